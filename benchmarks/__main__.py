@@ -1,0 +1,23 @@
+"""Prints the table of docs/performance.md. It needs an idle machine, and ModelNet under $EXPT_DATA."""
+
+import argparse
+import importlib
+
+# Each is a module whose `rows()` yields its rows.
+BENCHMARKS = ["networks", "neighbours", "engine_cost", "start_up", "preparing", "data_scaling"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(BENCHMARKS)}; by default all")
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := sorted(set(names) - set(BENCHMARKS)):
+        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
+    print("| Work | Beside | expt | The other | Ratio: median (range) | Aim |\n|---|---|---|---|---|---|")
+    for name in names:
+        for row in importlib.import_module(f"benchmarks.{name}").rows():
+            print(f"| {' | '.join(row.cells())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
