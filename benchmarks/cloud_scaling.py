@@ -95,7 +95,7 @@ def release_free_memory() -> None:
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["expt.models", "expt.ops.cpu.search", "expt.ops.cpu.pooled_mlp"])
+    context.set_forkserver_preload(["expt.models", "expt.ops.cpu.search", "expt.ops.cpu.mlp.pooled"])
     print(f"| Work | {' | '.join(f'{size:,}' for size in SIZES)} | Growth of time, memory |")
     print("|---" * (len(SIZES) + 2) + "|")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:

@@ -42,7 +42,7 @@ class Slot:
 
 def import_ahead() -> None:
     """What every job would otherwise import for itself. An optimizer imports dynamo, and a kernel Numba's maths."""
-    for module in ("expt.job", "expt.models", "expt.ops.cpu.pooled_mlp", "numba.np.arraymath", "torch._dynamo"):
+    for module in ("expt.job", "expt.models", "expt.ops.cpu.mlp.pooled", "numba.np.arraymath", "torch._dynamo"):
         importlib.import_module(module)
 
 

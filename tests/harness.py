@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(
         "expt.job",
         "expt.models",
         "torch._dynamo",
-        "expt.ops.cpu.pooled_mlp",
+        "expt.ops.cpu.mlp.pooled",
         "numba.np.arraymath",
         "torch.distributed.fsdp",
         "tests.harness",

@@ -27,10 +27,11 @@ class SharedMLP(nn.Module):
 
     def max_over_clouds(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
         """(clouds, channels) from (clouds, points, inputs)."""
-        if offsets is None and (layers := self._fusable_layers(x)):
-            from expt.ops.cpu.pooled_mlp import over_clouds
+        if layers := self._fusable_layers(x):
+            from expt.ops.cpu.mlp.pooled import over_clouds
 
-            return over_clouds(x, layers)
+            sizes = [x.shape[1]] * len(x) if offsets is None else packed.sizes_of(offsets, x.shape[1])
+            return over_clouds(x.flatten(0, 1), sizes, layers)
         return max_of_each(self(x), offsets)
 
     def max_over_balls(
@@ -55,7 +56,7 @@ class SharedMLP(nn.Module):
             pos = pos - for_each_point(origins, pos.shape[1], offsets)
             centres = centres - for_each_point(origins, centres.shape[1], centre_offsets)
         if len(layers := self._fusable_layers(pos)) > (0 if relu else 1):
-            from expt.ops.cpu.pooled_mlp import over_balls
+            from expt.ops.cpu.mlp.pooled import over_balls
 
             pooled = over_balls(pos, features, centres, found, unit, layers)
         else:

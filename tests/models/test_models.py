@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import expt
-from benchmarks.plain_pointnext import PlainPointNeXt
+from benchmarks.plain_networks import PlainPointNeXt
 from expt.models import PointNet, PointNet2, PointNeXt
 
 MODELS = {

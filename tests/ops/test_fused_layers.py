@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from expt.models.layers import SharedMLP
-from expt.ops.cpu import linear_max
 
 
 def mlp(widths, training):
@@ -24,31 +23,58 @@ def assert_same_function(model, call, inputs):
     for dtype in (torch.float32, torch.float64):
         own, leaves = copy.deepcopy(model).to(dtype), [x.detach().to(dtype).requires_grad_() for x in inputs]
         out = call(own, *leaves)
-        assert ("LinearNormMax" in graph_of(out)) == (dtype == torch.float32)
+        assert ("BatchNorm" in graph_of(out.grad_fn)) == (dtype == torch.float64)
         out.backward(torch.linspace(-1, 2, out.numel(), dtype=dtype).view_as(out))
         found.append([out, *(x.grad for x in leaves), *(p.grad for p in own.parameters()), *own.buffers()])
     for tuned, exact in zip(*found, strict=True):
         assert (tuned - exact).abs().max() <= 1e-4 * exact.abs().max()
 
 
-def graph_of(tensor):
-    return " ".join(type(node).__name__ for node in (tensor.grad_fn, *(n for n, _ in tensor.grad_fn.next_functions)))
+def graph_of(node):
+    return " ".join([type(node).__name__, *(graph_of(each) for each, _ in node.next_functions if each)])
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("widths", [[8, 6, 12], [8, 6, 7, 19]])
-@pytest.mark.parametrize("radius", [0.05, 0.3, 2.0])
-def test_over_balls(training, widths, radius, monkeypatch):
-    monkeypatch.setattr(linear_max, "_PRODUCT_SIZE", 3000)  # several parts
+@pytest.mark.parametrize("widths", [[8, 40], [8, 6, 12], [8, 64, 96], [8, 35, 50, 19]])
+@pytest.mark.parametrize(("clouds", "radius", "count"), [(5, 0.05, 8), (5, 0.3, 8), (2, 2.0, 8), (1, 0.8, 150)])
+def test_over_balls(training, widths, clouds, radius, count, threads):
+    model, relu = mlp(widths, training), len(widths) == 2
+    inputs = torch.rand(clouds, 160, 3), torch.randn(clouds, 160, 5)
+
+    def call(own, pos, x):
+        return own.max_over_balls(pos, x, pos[:, ::4], radius, count, 0.3, relu=relu)
+
+    assert_same_function(model, call, inputs)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("widths", [[4, 9], [4, 6, 40, 33]])
+@pytest.mark.parametrize(
+    ("shape", "offsets"), [((3, 50), None), ((2, 300), None), ((1, 400), torch.tensor([1, 99, 400]))]
+)
+def test_over_clouds(training, widths, shape, offsets, threads):
     model = mlp(widths, training)
-    inputs = torch.rand(5, 60, 3), torch.randn(5, 60, 5)
-    assert_same_function(model, lambda m, pos, x: m.max_over_balls(pos, x, pos[:, ::3], radius, 8, 0.3), inputs)
+    assert_same_function(model, lambda own, x: own.max_over_clouds(x, offsets), [torch.randn(*shape, 4) + 3])
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("widths", [[4, 9], [4, 6, 7, 33]])
-def test_over_clouds(training, widths):
-    assert_same_function(mlp(widths, training), SharedMLP.max_over_clouds, [torch.randn(3, 50, 4) + 3])
+@pytest.mark.parametrize("frozen", range(3))
+def test_one_norm_may_keep_its_running_statistics(frozen):
+    model = mlp([4, 5, 6, 7], training=True)
+    model.norms[frozen].eval()
+    assert_same_function(model, SharedMLP.max_over_clouds, [torch.randn(3, 20, 4)])
+
+
+def test_a_wrong_width_is_refused():
+    with pytest.raises(ValueError, match="expected 4 input channels, got 5"):
+        mlp([4, 9], training=True).max_over_clouds(torch.randn(3, 20, 5))
 
 
 def test_cumulative_running_statistics():

@@ -1,0 +1,175 @@
+"""An activation times a weight, then BatchNorm and the maximum of each group, never keeping the wide product.
+
+BatchNorm is monotonic in each channel, so only each group's extreme is normalised. Backwards, the
+gradient of the product y = x Wt is that of the winners plus, through the batch's statistics, a term
+linear in y. That term needs only products with a square matrix of x's width.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from expt.ops.cpu.mlp.activation import Activation, Gradients, Input, activate, pass_back
+from expt.ops.cpu.mlp.maximum import pool
+from expt.ops.cpu.mlp.products import TILE, from_panels, in_panels, multiply, scratch
+from expt.ops.cpu.mlp.rows import Rows, span
+from expt.ops.cpu.mlp.statistics import empty_moments, mean_and_inverse_std, measure
+from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, spread_element, store
+from expt.ops.cpu.threads import Array, kernel, run_parallel
+
+
+class _Winners(NamedTuple):
+    rows: Array  # (groups, outputs)
+    grad: Array  # (groups, outputs) of y
+    panels: Array  # of W
+    grad_panels: Array  # of W, for each thread
+
+
+class _Statistics(NamedTuple):
+    """Each row of x has the gradient copies * (constant + (x - mean) @ square)."""
+
+    apply: bool  # not with running statistics
+    terms: Array  # (2, inputs): the mean and the constant
+    square: Array  # in panels
+    grams: Array  # for each thread, the upper triangle of the sum of copies * outer(x - mean, x - mean)
+
+
+@kernel
+def _forward(
+    start: int,
+    stop: int,
+    rows: Rows,
+    activation: Activation,
+    panels: Array,
+    top: Array,
+    winners: Array,
+    is_training: bool,
+    moments: Array,
+    totals: Array,
+) -> None:
+    inputs = activation.values.shape[1]
+    x, y = scratch(rows.capacity, inputs), scratch(rows.capacity, LANES)
+    for chunk in range(start, stop):
+        first, count = span(rows, chunk)
+        activate(rows, chunk, activation, x)
+        for column in range(0, top.shape[1], LANES):
+            multiply(x, count, inputs, panels, column // LANES * inputs, 0, y, 0, False)
+            pool(rows, chunk, y, 0, top, winners, column)
+            if is_training:
+                measure(rows, chunk, y, moments, column)
+        for column in range(0, inputs * is_training, LANES):
+            total = spread(0)
+            for row in range(count):
+                total = multiply_add(load(x, row, column), spread(rows.copies[first + row]), total)
+            store(totals, chunk, column, total)
+
+
+@kernel
+def _through_statistics(
+    rows: Rows, chunk: int, x: Array, statistics: _Statistics, centred: Array, gram: Array, grad_x: Array
+) -> None:
+    (first, count), terms, inputs = span(rows, chunk), statistics.terms, statistics.terms.shape[1]
+    for row in range(count):
+        root = spread(np.sqrt(rows.copies[first + row]))
+        for column in range(0, inputs, LANES):
+            store(centred, row, column, (load(x, row, column) - load(terms, 0, column)) * root)
+    for column in range(0, inputs, LANES):
+        multiply(centred.T, column + LANES, count, centred, 0, column, gram, column, True)
+        multiply(centred, count, inputs, statistics.square, column // LANES * inputs, 0, grad_x, column, False)
+    for row in range(count):
+        root = spread(np.sqrt(rows.copies[first + row]))
+        for column in range(0, inputs, LANES):
+            store(grad_x, row, column, multiply_add(load(terms, 1, column), root, load(grad_x, row, column)) * root)
+
+
+@kernel
+def _to_winners(rows: Rows, chunk: int, x: Array, winners: _Winners, grad_panels: Array, grad_x: Array) -> None:
+    outputs = winners.grad.shape[1]
+    for panel in range(len(grad_panels) // outputs):
+        column = panel * LANES
+        for group in range(rows.chunk_starts[chunk], rows.chunk_starts[chunk + 1]):
+            for output in range(outputs):
+                row, place = np.int64(winners.rows[group, output]), panel * outputs + output
+                amount = spread_element(winners.grad, group, output)
+                store(
+                    grad_x, row, column, multiply_add(amount, load(winners.panels, place, 0), load(grad_x, row, column))
+                )
+                store(grad_panels, place, 0, multiply_add(amount, load(x, row, column), load(grad_panels, place, 0)))
+
+
+@kernel
+def _backward(
+    start: int,
+    stop: int,
+    rows: Rows,
+    activation: Activation,
+    winners: _Winners,
+    statistics: _Statistics,
+    out: Gradients,
+) -> None:
+    inputs = activation.values.shape[1]
+    x, centred, grad_x = scratch(rows.capacity, inputs), scratch(rows.capacity, inputs), scratch(rows.capacity, inputs)
+    for thread in range(start, stop):
+        for chunk in range(out.starts[thread], out.starts[thread + 1]):
+            activate(rows, chunk, activation, x)
+            if statistics.apply:
+                _through_statistics(rows, chunk, x, statistics, centred, statistics.grams[thread], grad_x)
+            else:
+                grad_x.fill(0)
+            _to_winners(rows, chunk, x, winners, winners.grad_panels[thread], grad_x)
+            pass_back(rows, chunk, activation, grad_x, thread, out)
+
+
+class LinearMax(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Rows,
+        first_norm: nn.BatchNorm1d | None,
+        norm: nn.BatchNorm1d,
+        weight: Tensor,
+        gain: Tensor,
+        bias: Tensor,
+        *inputs: Tensor,
+    ) -> Tensor:
+        ctx.input, ctx.is_training = Input(rows, first_norm, *inputs), norm.training
+        sign = torch.ones_like(gain).masked_fill_(gain < 0, -1)  # a negative gain makes the smallest value win
+        top, winners = (weight.new_empty((rows.groups, len(weight))) for _ in range(2))
+        moments, totals = empty_moments(rows, len(weight)), weight.new_empty((rows.chunks, weight.shape[1]))
+        arguments = rows, ctx.input.activation(*inputs[:2]), in_panels(weight.T * sign), top, winners
+        run_parallel(_forward, rows.chunks, *arguments, norm.training, moments.flatten(0, 1), totals)
+        if norm.training:
+            moments[:, :2] *= sign
+        mean, inverse_std = mean_and_inverse_std(norm, rows, moments)
+        centred = top.sub_(mean * sign)
+        ctx.save_for_backward(weight, gain, sign * inverse_std, centred, winners, totals, *inputs[:2])
+        return torch.addcmul(bias, centred, sign * inverse_std * gain)
+
+    @staticmethod
+    @once_differentiable
+    @torch.autocast("cpu", enabled=False)  # a backward pass may be started inside an autocast block
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, gain, signed_inverse_std, centred, winning_rows, totals, values, shifts = ctx.saved_tensors
+        rows, activation, (outputs, inputs) = ctx.input.rows, ctx.input.activation(values, shifts), weight.shape
+        found = ctx.input.empty_gradients(activation)
+        threads, inverse_std = len(found.starts) - 1, signed_inverse_std.abs()
+        grad_gain, grad_bias = (grad * centred).sum(dim=0) * signed_inverse_std, grad.sum(dim=0)
+        scale, share = gain * inverse_std, -ctx.is_training / rows.total
+        constant, sloped = scale * grad_bias * share, (scale * grad_gain * inverse_std * share)[:, None] * weight
+        total = totals.sum(dim=0) if ctx.is_training else totals.new_zeros(inputs)
+
+        grad_panels = weight.new_zeros((threads, outputs * inputs // LANES, LANES))
+        grams = weight.new_zeros((threads, inputs + TILE, inputs))
+        tensors = winning_rows, (grad * scale).contiguous(), in_panels(weight), grad_panels
+        winners = _Winners(*(tensor.detach().numpy() for tensor in tensors))
+        tensors_too = torch.stack([total / rows.total, constant @ weight]), in_panels(weight.T @ sloped), grams
+        statistics = _Statistics(ctx.is_training, *(tensor.numpy() for tensor in tensors_too))
+        run_parallel(_backward, threads, rows, activation, winners, statistics, found)
+
+        upper = grams.sum(dim=0)[:inputs].triu()
+        grad_weight = from_panels(grad_panels.sum(dim=0), outputs).addr(constant, total)
+        grad_weight.addmm_(sloped, upper + upper.triu(1).T)
+        return None, None, None, grad_weight, grad_gain, grad_bias, *ctx.input.finish(activation, found)
