@@ -29,13 +29,13 @@ def cloud(kind, size):
     }[kind]
 
 
-@pytest.mark.parametrize("size", [31, 33, 700])
+@pytest.mark.parametrize("size", [31, 33, 1100])
 @pytest.mark.parametrize(
     "kind", ["even", "ties", "in order on a line", "one point", "outliers", "far away", "not finite"]
 )
-def test_the_tree_and_the_grid_give_the_references_indices(kind, size, monkeypatch):
-    for threshold in ("_TREE_FOR_SAMPLING", "_GRID_FOR_BALLS", "_TREE_FOR_KNN"):
-        monkeypatch.setattr(search, threshold, 1)
+def test_the_tree_gives_the_references_indices(kind, size, monkeypatch):
+    for threshold in ("_TREE_FOR_SAMPLING", "_TREE_FOR_BALLS"):
+        monkeypatch.setattr(search, threshold, (1, 1))
     points = torch.stack([cloud(kind, size), cloud(kind, size).flip(0)])
     queries = torch.cat([points[:, :30], points[:, :30] + 0.1, points[:, :3] + 50], dim=1)
 
