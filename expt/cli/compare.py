@@ -14,7 +14,9 @@ from expt.terminal import print_line, print_problem
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="expt compare", description="Runs side by side, the best first.")
+    parser = argparse.ArgumentParser(
+        prog="expt compare", description="Runs side by side, the best first.", allow_abbrev=False
+    )
     add = parser.add_argument
     add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold them (default: outputs)")
     add("--format", choices=FORMATS, default="table")

@@ -12,7 +12,7 @@ from expt.cli.stored_runs import parser_for
 from expt.dist.launchers import rank
 
 if TYPE_CHECKING:
-    from expt.inference.evaluating import Request
+    from expt.inference.request import Request
 
 
 def _parse() -> argparse.Namespace:
@@ -48,7 +48,7 @@ def main() -> None:
         speaks = rank() == 0
     with exit_on_error(speaks):
         from expt.config.jobs import Job
-        from expt.inference.evaluating import Request
+        from expt.inference.request import Request
         from expt.supervisor import execute
 
         form, request = options.pop("format"), Request(**options)

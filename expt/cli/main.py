@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import sys
 
 _COMMANDS = {
@@ -15,11 +14,19 @@ _COMMANDS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="expt", description="Experiments in which a run is a function of its config.")
-    parser.add_argument("--version", action="version", version=f"expt {importlib.metadata.version('expt')}")
+    if sys.argv[1:] and sys.argv[1] in _COMMANDS:
+        importlib.import_module(_COMMANDS[sys.argv.pop(1)][0]).main()  # each command parses the rest itself
+    else:
+        _parser().parse_args(sys.argv[1:2])  # shows the help, the version or the mistake, and exits
+
+
+def _parser() -> argparse.ArgumentParser:
+    from importlib.metadata import version
+
+    description = "Experiments in which a run is a function of its config."
+    parser = argparse.ArgumentParser(prog="expt", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"expt {version('expt')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(sys.argv[1:2]).command
-    del sys.argv[1]  # each command parses the rest itself
-    importlib.import_module(_COMMANDS[command][0]).main()
+    return parser

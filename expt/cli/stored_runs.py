@@ -4,7 +4,7 @@ import argparse
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"expt {command}", description=description)
+    parser = argparse.ArgumentParser(prog=f"expt {command}", description=description, allow_abbrev=False)
     parser.add_argument("run", metavar="RUN", help="a run folder, whose best checkpoint is taken, or a checkpoint")
     parser.add_argument(
         "--weights",

@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 from expt import atomic
 from expt.config.placement import Placement, current_placement
 from expt.config.resolve import resolve
+from expt.config.targets import import_from
 from expt.failure import Failure
 
 
@@ -67,8 +68,8 @@ class Job:
         if self.directory:
             self.directory.mkdir(parents=True, exist_ok=True)
             os.chdir(self.directory)
-        if self.work is None and (folder := str(self.placement.working_folder)) not in sys.path:
-            sys.path.insert(0, folder)
+        if self.work is None:
+            import_from(self.placement.working_folder)
 
 
 def freeze(composed: DictConfig) -> Job:

@@ -22,7 +22,7 @@ _GROUPS = ("data", "data/transforms", "task")
 _SECTIONS = ("data", "model", "task", "engine", "dist")
 _ENGINE_KEYS = ("batch_size", "micro_batch", "precision", "eval_batches", "workers", "compile", "deterministic")
 # How a file becomes a sample. The model was trained on these, so other data is read the same way.
-PREPROCESSING = ("num_points", "features", "normalise", "size", "channels", "fit")
+PREPROCESSING = ("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index")
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from expt.errors import ConfigError, suggest
@@ -34,10 +35,18 @@ def _member(owner: Any, path: str) -> Any:
         return None
 
 
+def import_from(folder: Path) -> None:
+    """Let targets name the modules in `folder`."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
 def locate(target: Any, key: str) -> Callable[..., Any]:
+    """`key` is that of the target's mapping, or a flag."""
+    key = key if key.startswith("--") else f"{key}._target_"
     parts = target.split(".") if isinstance(target, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
-        raise ConfigError(f"{key}._target_ must be a module and a name in it, like mine.Net, but it is {target!r}.")
+        raise ConfigError(f"{key} must be a module and a name in it, like mine.Net, but it is {target!r}.")
     found: Any = None
     for depth, name in enumerate(parts):
         owner, found = found, _member(found, ".".join(parts[: depth + 1]))
@@ -48,9 +57,9 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
             if owner is None and not hint.endswith("?"):
                 hint = f"Put {name}.py in the working folder, or install the package."
             cause = f"{before[:-1]} has no {name}" if depth else f"there is no module {name}"
-            raise ConfigError(f"{key}._target_={target} was not found: {cause}. {hint}")
+            raise ConfigError(f"{key}={target} was not found: {cause}. {hint}")
     if not callable(found):
-        raise ConfigError(f"{key}._target_={target} is a {type(found).__name__}. Name a class or a function.")
+        raise ConfigError(f"{key}={target} is a {type(found).__name__}. Name a class or a function.")
     return typing.cast(Callable[..., Any], found)
 
 

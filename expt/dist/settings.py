@@ -11,7 +11,7 @@ from expt.dist.launchers import place
 from expt.errors import ConfigError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Dist(Checked):
     """conf/dist/local.yaml says what each means."""
 
@@ -52,7 +52,7 @@ class Dist(Checked):
         return torch.device(kind, here.local_rank % gpus)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Slurm(Dist):
     """The further keys of conf/dist/slurm.yaml, which hands them to the launcher."""
 

@@ -20,12 +20,14 @@ from expt.runs.records import to_json
 
 log = logging.getLogger(__name__)
 Format = Literal["safetensors", "onnx"]
+_NOTES_FORMAT = 1
 
 
 def _notes(stored: StoredRun) -> dict[str, str]:
     """What a user of the file needs beside the weights, each as JSON. It holds no path of this machine."""
     data = stored.config["data"]
     notes = {
+        "expt_format": _NOTES_FORMAT,  # safetensors' readers have taken the name `format`
         "class_names": stored.class_names,
         "model": stored.config["model"],
         "inputs": stored.checkpoint["inputs"]["arguments"],
@@ -56,6 +58,15 @@ def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str
     return content, f"Its {len(tensors)} tensors read back equal to the model's."
 
 
+def _refuse_to_replace(out: Path, checkpoint: Path) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():  # the new file would take the place of a device or a pipe, not go into it
+        raise ConfigError(f"{out} is {'a folder' if out.is_dir() else 'no ordinary file'}. Name a new file with --out.")
+    if out.samefile(checkpoint) or (out.resolve().parent.name == "checkpoints" and out.suffix == ".pt"):
+        raise ConfigError(f"{out} is a checkpoint. Name a new file with --out.")
+
+
 def export(
     run: str | Path,
     out: str | Path,
@@ -76,11 +87,7 @@ def export(
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
     stored = StoredRun(run, trust, weights)
-    if out.is_dir() or (
-        out.exists()
-        and (out.samefile(stored.path) or (out.resolve().parent.name == "checkpoints" and out.suffix == ".pt"))
-    ):
-        raise ConfigError(f"{out} is {'a folder' if out.is_dir() else 'a checkpoint'}. Name a new file with --out.")
+    _refuse_to_replace(out, stored.path)
     with messages_to_console(), own_random_state():
         if chosen == "onnx":
             from expt.inference.onnx_file import as_onnx

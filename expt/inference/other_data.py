@@ -23,14 +23,17 @@ def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | N
     """The model's number of each of the data's classes, by name. None where the labels can stay as they are."""
     if not (found and trained) or list(found) == list(trained):
         return None
-    if (_are_numbers(found) and len(found) <= len(trained)) or (_are_numbers(trained) and len(found) == len(trained)):
+    if not (unknown := [name for name in found if name not in trained]):  # first, as folders sort 0, 1, 10, 2
+        numbers = [trained.index(name) for name in found]
+        return None if numbers == list(range(len(found))) else numbers
+    if _are_numbers(found) and len(found) <= len(trained) and not all(map(str.isdecimal, trained)):
         return None
-    if unknown := [name for name in found if name not in trained]:
-        raise DataError(
-            f"The data has {len(unknown)} class(es) that the model was not trained on, such as {unknown[0]!r}. "
-            f"Rename or remove them. {suggest(unknown[0], trained)}"
-        )
-    return [trained.index(name) for name in found]
+    if _are_numbers(trained) and len(found) == len(trained) and not all(map(str.isdecimal, found)):
+        return None
+    raise DataError(
+        f"The data has {len(unknown)} class(es) that the model was not trained on, such as {unknown[0]!r}. "
+        f"Rename or remove them. {suggest(unknown[0], trained)}"
+    )
 
 
 @dataclass(frozen=True)

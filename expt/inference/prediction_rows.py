@@ -11,6 +11,7 @@ import numpy as np
 
 from expt.data.folders.listing import Listing
 from expt.data.progress import progress
+from expt.data.tree import FileTree
 from expt.errors import DataError
 from expt.inference.label_files import MARK, LabelFiles
 from expt.inference.predictor import Prediction, Predictor
@@ -22,16 +23,22 @@ from expt.terminal import print_problem
 Row = dict[str, Any]
 
 
-def _files(names: Sequence[str], suffixes: Sequence[str]) -> Iterator[tuple[str, DataError | None]]:
+def _files_in(folder: str, suffixes: Sequence[str] | None) -> list[str]:
+    if suffixes is not None:
+        return Listing(folder, suffixes, "*", [".seg"]).files
+    if found := sorted(FileTree(Path(folder).absolute()).stamps()):
+        return found
+    raise DataError(f"{folder} holds no file.")
+
+
+def _files(names: Sequence[str], suffixes: Sequence[str] | None) -> Iterator[tuple[str, DataError | None]]:
     """A folder stands for its files in order of name, or for an error."""
     for name in names:
         if not Path(name).is_dir():
             yield name, None
             continue
         try:
-            found = [
-                file for file in Listing(name, suffixes, "*", [".seg"]).files if Path(Path(file).stem).suffix != MARK
-            ]
+            found = [file for file in _files_in(name, suffixes) if Path(Path(file).stem).suffix != MARK]
         except DataError as error:
             yield name, DataError(str(error).removesuffix(" Check data.path."))
             continue

@@ -2,10 +2,10 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from expt.engine.batches import to_device
 from expt.engine.inputs import as_tensors
 from expt.engine.reader import one_thread
 from expt.errors import ConfigError, DataError
-from expt.inference.sources import BuiltInSource, OwnSource, Source
+from expt.inference.sources import BuiltInSource, OwnSource, Source, read_with
 from expt.inference.stored_run import StoredRun, Weights, own_random_state
 from expt.log.reporter import class_labels
 from expt.samples import model_arguments
@@ -33,7 +33,7 @@ from expt.tasks.segmentation import Segmentation
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Prediction:
     """For segmentation, the score of a class is the share of the points that have it as their label."""
 
@@ -55,7 +55,8 @@ class Predictor:
     """A trained model with the preprocessing of its run. Call it with a file's path, or with an array.
 
     Each input goes through the model alone, in float32 and with fixed draws, so nothing else affects its result.
-    `up` and `columns` describe point files that are laid out in another way than the training data's.
+    `up` and `columns` describe point files that are laid out in another way than the training data's. `reader` reads
+    files in expt's place: given a path, it returns an array, or a sample as the data set would give it.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Predictor:
         device: Literal["auto", "cpu", "cuda", "mps"] = "auto",
         up: Axis | None = None,
         columns: Sequence[str] | None = None,
+        reader: Callable[[Path], Any] | None = None,
         trust: bool = False,
     ) -> None:
         stored = StoredRun(run, trust, weights)
@@ -84,16 +86,20 @@ class Predictor:
             raise ConfigError(f"{' and '.join(layout)}: only for runs on a built-in data set of point clouds. Drop it.")
         self._transforms = stored.transforms("test")
         self.model, self.class_names = stored.model().to(self._device), stored.class_names
-        self.suffixes = self._source.suffixes  # of the files that it reads
+        self._reader = reader
+        self.suffixes = None if reader else self._source.suffixes  # of the files that it reads; None for any
 
     def __call__(self, source: Source) -> Prediction:
         """An array is a cloud's points, or an image's pixels. A dict is a sample as the data set would give it."""
         name = str(source) if isinstance(source, str | Path) else "The input"
         try:
-            reading = self._source.read(source)
-            if reading.remark:
-                log.warning("%s: %s", name, reading.remark)
-            with own_random_state(), torch.no_grad():
+            with own_random_state(self._device), torch.no_grad():
+                seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+                if self._reader and isinstance(source, str | Path):
+                    source = read_with(self._reader, Path(source))
+                reading = self._source.read(source)
+                if reading.remark:
+                    log.warning("%s: %s", name, reading.remark)
                 return self._predict(reading)
         except DataError as error:
             raise DataError(f"{name}: {str(error).rstrip('.')}.") from error
@@ -102,7 +108,8 @@ class Predictor:
         if self._labels_points and "pos" in reading.sample and "inverse" not in reading.sample:
             points = np.asarray(reading.sample["pos"], np.float64)[:, :3]
             reading = Reading(reading.sample | {"inverse": np.arange(len(points))}, points)
-        seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+        if self._inputs.get("pairs") and "x" not in reading.sample:
+            raise DataError("the run's samples are (x, y) pairs, so a dict needs an 'x'")
         with one_thread():
             sample = (reading.sample["x"], 0) if self._inputs.get("pairs") else reading.sample
             fields = as_tensors(self._transforms.apply("test", sample))
@@ -116,19 +123,20 @@ class Predictor:
         if output.isnan().any():
             raise DataError("the model's answer is not a number; check the scale of its values")
         output = output.float().cpu()
+        if not (self._inputs["packed"] and (len(output) > 1 or "inverse" in fields)):  # else a row for each point
+            output = output[0]
         if "inverse" in fields:
-            rows = output if self._inputs["packed"] else output[0]
-            return dataclasses.replace(self._segmented(rows[fields["inverse"]]), points=reading.points)
-        is_ranking = self._has_classes and output.ndim == 2
-        return Prediction(output[0].numpy(), self._ranked(output[0].double().softmax(0)) if is_ranking else {})
+            return dataclasses.replace(self._segmented(output[fields["inverse"]]), points=reading.points)
+        scores = self._ranked(output.double().softmax(0)) if self._has_classes and output.ndim == 1 else {}
+        return Prediction(output=output.numpy(), scores=scores)
 
     def _segmented(self, rows: Tensor) -> Prediction:
         if not self._has_classes:
-            return Prediction(rows.numpy(), {})
+            return Prediction(output=rows.numpy(), scores={})
         labels = rows.argmax(dim=1)
         shares = labels.bincount(minlength=rows.shape[1]).double() / len(labels)
         present = {name: share for name, share in self._ranked(shares).items() if share}
-        return Prediction(rows.numpy(), present, labels.numpy())
+        return Prediction(output=rows.numpy(), scores=present, labels=labels.numpy())
 
     def _ranked(self, scores: Tensor) -> dict[str, float]:
         names = class_labels(self.class_names, len(scores))

@@ -1,8 +1,8 @@
 """An evaluation's tables, pictures and files."""
 
-import contextlib
 import io
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from expt.runs.records import to_json
 from expt.tables import aligned, write_csv
 
 SCORES_FILE = "scores.json"
+FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class SplitScores:
         return rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """`folder` holds scores.json and, for each split, its predictions, its classes and its confusion matrix."""
 
@@ -56,7 +57,8 @@ class Evaluation:
 
     def as_json(self) -> str:
         samples = {name: len(split.samples) for name, split in self.splits.items()}
-        return to_json({**self.facts, "samples": samples, "metrics": self.metrics, "folder": str(self.folder)}, 2)
+        scores = {"samples": samples, "metrics": self.metrics, "folder": str(self.folder)}
+        return to_json({"format": FORMAT, **self.facts, **scores}, 2)
 
     def __str__(self) -> str:
         parts = []
@@ -74,13 +76,15 @@ def as_cell(value: Any) -> str:
     return "" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
-@contextlib.contextmanager
-def writing_into(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise ConfigError(f"Cannot write into {folder}: {error.strerror}. Choose a folder with --out.") from error
+def _refusal(folder: Path, cause: str | None) -> ConfigError:
+    return ConfigError(f"Cannot write into {folder}: {cause}. Choose a folder with --out.")
+
+
+def check_writable(folder: Path) -> None:
+    """Before the work is done, and without leaving an empty folder if that fails."""
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise _refusal(folder, f"{nearest} is no folder that you may write to")
 
 
 def _write_rows(path: Path, rows: list[Row]) -> None:
@@ -91,7 +95,8 @@ def _write_rows(path: Path, rows: list[Row]) -> None:
 
 def write_files(evaluation: Evaluation) -> None:
     folder = evaluation.folder
-    with writing_into(folder):
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
         for name, split in evaluation.splits.items():
             _write_rows(folder / f"{name}-predictions.csv", split.samples)
             if split.confusion is not None:
@@ -100,3 +105,5 @@ def write_files(evaluation: Evaluation) -> None:
                     names = class_labels(split.class_names, len(split.confusion))
                     confusion_picture(split.confusion.numpy(), names).save(file, "PNG")
         atomic.write_text(folder / SCORES_FILE, evaluation.as_json())
+    except OSError as error:
+        raise _refusal(folder, error.strerror) from error

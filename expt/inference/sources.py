@@ -1,7 +1,7 @@
 """From what a user hands in, a file, an array or a dict, to a sample like those that the run was trained on."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,19 @@ def _as_array(source: Any) -> NDArray[Any]:
     if array.dtype.hasobject:
         raise DataError(f"it is a {type(source).__name__}; give a path, an array of numbers or a dict")
     return array
+
+
+def read_with(reader: Callable[[Path], Any], path: Path) -> Source:
+    """A reader may give a pair, whose label is passed over, or what only the run's transforms turn into an array."""
+    if not path.is_file():
+        raise DataError("there is no such file")
+    try:
+        read = reader(path)
+    except Exception as error:
+        error.add_note(f"This happened while reading {path}.")
+        raise
+    read = read[0] if isinstance(read, tuple) else read
+    return read if isinstance(read, np.ndarray | torch.Tensor | Mapping) else {"x": read}
 
 
 class BuiltInSource:
@@ -70,8 +83,8 @@ class OwnSource:
         if isinstance(source, str | Path):
             if Path(source).suffix.lower() not in self.suffixes:
                 raise DataError(
-                    "the run's data set is your own, and expt does not know how it reads a file; save a sample's "
-                    "input as .npy, or pass the array to expt.Predictor"
+                    "the run's data set is your own, and expt does not know how it reads a file; name a function "
+                    "that does with --reader MODULE.NAME, or save a sample's input as .npy"
                 )
             content = read_file(Path(source))
             source = read_array(io.BytesIO(content), len(content))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import random
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +17,7 @@ from expt.ckpt.store import BEST, LAST
 from expt.config.build import build, wanted_from_data
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
-from expt.config.targets import target_nodes
+from expt.config.targets import import_from, target_nodes
 from expt.config.trust import foreign_targets, is_own, refusal
 from expt.constraints import check_value
 from expt.data.splits import Transforms
@@ -34,12 +33,15 @@ _KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inpu
 
 
 @contextlib.contextmanager
-def own_random_state() -> Iterator[None]:
-    """The caller's generators are afterwards as they were."""
+def own_random_state(device: torch.device | None = None) -> Iterator[None]:
+    """The caller's generators are afterwards as they were, that of `device` too."""
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device is not None and device.type != "cpu":
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
 
 
@@ -91,8 +93,8 @@ class StoredRun:
         foreign = [found for key, node in nodes.items() for found in foreign_targets(node, key)]
         if refused := [found for found in foreign if found in self._suspects]:
             raise refusal(self.path, refused)
-        if foreign and str(Path.cwd()) not in sys.path:
-            sys.path.insert(0, str(Path.cwd()))
+        if foreign:
+            import_from(Path.cwd())
         for key, node in nodes.items():
             check_targets(node, key, self.config)
 

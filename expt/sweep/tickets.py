@@ -12,9 +12,12 @@ import filelock
 from expt import atomic
 from expt.config.jobs import Report
 from expt.dist import slurm
+from expt.errors import ConfigError
+from expt.runs.records import check_format
 from expt.sweep.plan import Entry
 
 _FOLDER = ".submitted"  # beside the run folders
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Ticket:
     output: Path
 
     def keep(self, run: Path) -> None:
-        atomic.write_text(_path(run), json.dumps([self.job_id, str(self.report.path), str(self.output)]))
+        fields = {"format": _FORMAT, "job_id": self.job_id, "report": str(self.report.path), "output": str(self.output)}
+        atomic.write_text(_path(run), json.dumps(fields))
 
 
 def _path(run: Path) -> Path:
@@ -32,10 +36,16 @@ def _path(run: Path) -> Path:
 
 
 def _ticket(run: Path) -> Ticket | None:
-    if not _path(run).exists():
+    if not (path := _path(run)).exists():
         return None
-    job_id, report, output = json.loads(_path(run).read_bytes())
-    return Ticket(job_id, Report(Path(report)), Path(output))
+    try:
+        fields = json.loads(path.read_bytes())
+        check_format(fields["format"], path, _FORMAT)
+        return Ticket(fields["job_id"], Report(Path(fields["report"])), Path(fields["output"]))
+    except (ValueError, LookupError, TypeError) as error:
+        raise ConfigError(
+            f"{path} is damaged. Make sure that its run is not in SLURM's queue, and delete it."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -41,6 +41,7 @@ class Classification:
 
     def __init__(
         self,
+        *,
         label_smoothing: Fraction = 0.0,
         class_weights: Sequence[NonNegativeFloat] | None = None,
         ignore_index: int = -100,

@@ -19,13 +19,16 @@ class Segmentation(Classification):
 
     def __init__(
         self,
+        *,
         label_smoothing: Fraction = 0.0,
         class_weights: Sequence[NonNegativeFloat] | None = None,
         ignore_index: int = -1,
         focal_gamma: NonNegativeFloat = 0.0,
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("miou", "iou", "confusion"),
     ) -> None:
-        super().__init__(label_smoothing, class_weights, ignore_index, report=report)
+        super().__init__(
+            label_smoothing=label_smoothing, class_weights=class_weights, ignore_index=ignore_index, report=report
+        )
         self.focal_gamma = focal_gamma
 
     def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Any, Tensor]:

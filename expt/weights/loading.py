@@ -60,7 +60,8 @@ def load_into(
     """Everything but freezing. The stored optimizer state must be of `optimizer`'s kind."""
     plan = Planner(model, settings, source).plan(content)
     report = plan.report
-    report.frozen = select(dict(model.named_parameters()), as_list(settings.freeze), "ckpt.init.freeze")
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    report.frozen = select(parameters, as_list(settings.freeze), "ckpt.init.freeze")
     report.epoch, report.metrics = stored_epoch(content), stored_metrics(content, {*plan.values, *report.unexpected})
     states = {}
     if settings.optimizer and optimizer is not None:

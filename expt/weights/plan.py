@@ -13,7 +13,7 @@ from expt.errors import ConfigError, DataError, suggest
 from expt.weights.entries import Entry, find_entries, named_entries
 from expt.weights.keys import Item, Keys, submodules_of, unwrap
 from expt.weights.layers import adapt_channels, differs_only_in_channels, head_keys, input_weight, layer_of
-from expt.weights.report import Mismatch, WeightsReport, summarise
+from expt.weights.report import Mismatch, WeightsReport, keys_of, summarise
 from expt.weights.rule_sets import RULE_SETS
 
 _SHOWN = 8
@@ -200,7 +200,7 @@ class Planner:
             "of another size": [key for key in unasked if key in report.mismatched],
             "rules that match nothing": chosen.idle_rules,
         }
-        if lines := [f"{kind}: {', '.join(summarise(keys, report.all_keys))}" for kind, keys in faults.items() if keys]:
+        if lines := [f"{kind}: {', '.join(summarise(keys, keys_of(report)))}" for kind, keys in faults.items() if keys]:
             raise ConfigError(
                 "\n  ".join([f"{self._source} does not fit the model exactly:", *lines])
                 + "\nRename or drop keys with ckpt.init.rules, name ckpt.init.heads, or set ckpt.init.strict=false."

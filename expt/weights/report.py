@@ -25,7 +25,7 @@ class Mismatch:
     action: Literal["reset", "adapted"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class WeightsReport:
     """Keys are the model's, except for `dropped` and the keys of `renamed`, which are the file's."""
 
@@ -51,38 +51,39 @@ class WeightsReport:
         """Of the model's parameters, from 0 to 1."""
         return self.loaded_parameters / max(1, self.total_parameters)
 
-    @property
-    def all_keys(self) -> list[str]:
-        return [*self.loaded, *self.missing, *self.mismatched, *self.unexpected]
-
     def __str__(self) -> str:
         return self.__rich__().plain
 
     def __rich__(self) -> Text:
+        every_key = keys_of(self)
         percent = 1000 * self.loaded_parameters // max(1, self.total_parameters) / 10  # 100.0 only if it is all
         counts = f"{self.loaded_parameters:,} of {self.total_parameters:,} parameters ({percent}%)"
         text = Text(f"Loaded {counts} from {printable(self.source)}", "bold")
         text = Text().append(text)
         others = f" (ckpt.init.entry can choose {', '.join(self.other_entries)})" if self.other_entries else ""
         scores = [f"{name} {number(value)}" for name, value in self.metrics.items() if name.count("/") < 2]
-        parameters = [key for key in self.all_keys if not re.search("running_(mean|var)$|batches_tracked$", key)]
+        parameters = [key for key in every_key if not re.search("running_(mean|var)$|batches_tracked$", key)]
         sections = [
             ("entry", "", [self.entry + others] * (self.entry != TOP or bool(others))),
             ("epoch", "", [str(self.epoch)] * (self.epoch is not None)),
             ("metrics", "", _capped(scores)),
             ("unwrapped", "cyan", self.wrappers),
-            ("loaded", "green", summarise(self.loaded, self.all_keys)),
+            ("loaded", "green", summarise(self.loaded, every_key)),
             ("renamed", "cyan", _summarise_renames(self.renamed)),
             ("mismatched", "magenta", _capped([_describe(key, each) for key, each in self.mismatched.items()])),
-            ("missing", "yellow", summarise(self.missing, self.all_keys)),
-            ("unexpected", "red", summarise(self.unexpected, self.all_keys)),
-            ("dropped", "dim", summarise(self.dropped, [*self.dropped, *self.renamed, *self.all_keys])),
+            ("missing", "yellow", summarise(self.missing, every_key)),
+            ("unexpected", "red", summarise(self.unexpected, every_key)),
+            ("dropped", "dim", summarise(self.dropped, [*self.dropped, *self.renamed, *every_key])),
             ("frozen", "blue", summarise(self.frozen, parameters)),
         ]
         for title, style, lines in sections:
             for index, line in enumerate(lines):
                 text.append(f"\n  {'' if index else title:<12}{printable(line)}", style)
         return text
+
+
+def keys_of(report: WeightsReport) -> list[str]:
+    return [*report.loaded, *report.missing, *report.mismatched, *report.unexpected]
 
 
 def _describe(key: str, mismatch: Mismatch) -> str:

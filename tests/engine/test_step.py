@@ -31,7 +31,7 @@ def test_accumulation_equals_one_big_batch(tmp_path, micro_batch):
     data, weights, expected = blobs(23), [0.1, 1.0, 5.0, 2.0], mlp()
     data.tensors[1][torch.arange(23) % 3 > 0] = -100  # some micro-batches hold nothing that counts
     steps = [bare_step(expected, data, weight=torch.tensor(weights), label_smoothing=0.1) for _ in range(3)]
-    task = Classification(0.1, weights)
+    task = Classification(label_smoothing=0.1, class_weights=weights)
     fit(tmp_path, data=expt.Splits(data), task=task, sched=CONSTANT, epochs=3, batch_size=23, micro_batch=micro_batch)
     torch.testing.assert_close(checkpoint(tmp_path)["model"], expected.state_dict(), atol=1e-6, rtol=0)
     assert [row["train/loss"] for row in rows(tmp_path)] == pytest.approx([loss for loss, _ in steps], rel=1e-5)

@@ -6,9 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import sklearn.metrics
+import torch
 from PIL import Image
 
 import expt
+from expt.config.stored import Overrides
+from expt.inference.other_data import class_numbers
 from tests import small
 from tests.harness import checkpoint, result
 
@@ -42,6 +45,7 @@ def test_a_run_of_several_ranks_is_reproduced_in_one_process(project, limit):
     found = scores(project, project.latest)
     assert found["metrics"] == recorded(project.latest, "val", "test")
     assert found["samples"] == ({"val": 21, "test": 18} if limit == "null" else {"val": 14, "test": 14})
+    assert found["format"] == 1
     assert Path(found["folder"]).parent == project.latest / "evaluations"
 
 
@@ -121,6 +125,32 @@ def test_other_data_is_matched_by_class_name_and_read_as_in_training(shapes_run,
     assert "'tours'. Rename or remove them. Did you mean torus?" in elsewhere.refuse("evaluate", shapes_run, *other)
 
 
+@pytest.mark.parametrize(
+    ("found", "trained", "numbers"),
+    [("0 1 2", "0 1 10 2", [0, 1, 3]), ("2 1 0", "0 1 2", [2, 1, 0]), ("0 1", "a b c", None), ("a b", "0 1", None)],
+)
+def test_classes_that_are_named_by_numbers_are_matched_by_name_too(found, trained, numbers):
+    assert class_numbers(found.split(), trained.split()) == numbers
+
+
+def test_numbered_classes_that_do_not_match_are_refused():
+    with pytest.raises(expt.DataError, match="such as '0'"):
+        class_numbers(["0", "1"], ["1", "2"])
+
+
+def test_the_runs_own_data_in_another_place_is_not_scored_as_new(images_run, home, tmp_path):
+    moved = shutil.copytree(home.folder / "images", tmp_path / "moved", copy_function=shutil.copyfile)
+    assert expt.evaluate(images_run, f"data.path={moved}", out=tmp_path).metrics == recorded(images_run, "val", "test")
+    (moved / "red" / "0.png").unlink()
+    assert list(expt.evaluate(images_run, f"data.path={moved}", out=tmp_path).splits) == ["all"]
+
+
+def test_other_parts_keep_the_label_that_the_task_ignores():
+    stored = {"data": {"_target_": "expt.data.Parts", "ignore_index": 255}, "task": {"ignore_index": 255}}
+    other = Overrides.parse(["data=parts", "data.path=other"]).applied_to(stored, stored["data"])
+    assert (other["data"]["path"], other["data"]["ignore_index"]) == ("other", 255)
+
+
 def test_changed_data_is_mentioned(own_run, project):
     assert "not as it was" not in project.run("evaluate", own_run, "--out", "a").err
     assert "not as it was" in project.run("evaluate", own_run, "--out", "a", SHIFT="1").err
@@ -135,7 +165,8 @@ def test_changed_data_is_mentioned(own_run, project):
         (["optim.lr=1"], "cannot change"),
         (["engine.epochs=1"], "no effect on evaluation"),
         (["split=val"], "Did you mean --split=val?"),
-        (["--split", "dev"], "Choose from: train, val, test, all"),
+        (["--split", "../dev"], "split must be one of train, val, test, all"),
+        (["--seed", "1"], "Add --votes"),
         (["dist.nproc=0"], "dist.nproc must be"),
         (["--votes", "0"], "votes must be"),
         (["--votes", "2", "~data.transforms.vote.rotate"], "all votes would be alike"),
@@ -146,6 +177,15 @@ def test_changed_data_is_mentioned(own_run, project):
 )
 def test_mistakes(shapes_run, elsewhere, arguments, message):
     assert message in elsewhere.refuse("evaluate", shapes_run, *arguments)
+    assert all(any(folder.iterdir()) for folder in shapes_run.glob("evaluations/*"))
+
+
+def test_a_key_of_a_later_release_is_named(shapes_run, elsewhere):
+    stored = checkpoint(shapes_run, "best.pt")
+    stored["config"]["engine"]["later"] = True
+    torch.save(stored, "model.pt")
+    with pytest.raises(expt.ConfigError, match=r"engine\.later, which this expt does not know\. Upgrade"):
+        expt.evaluate("model.pt")
 
 
 def test_a_run_made_from_python_gives_only_its_weights(tmp_path):

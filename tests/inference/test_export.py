@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def test_safetensors(shapes_run, shapes, elsewhere):
     assert_same(safetensors.torch.load_file("new/a.bin"), stored["ema"]["model"])
     with safetensors.safe_open("new/a.bin", "pt") as file:
         assert json.loads(file.metadata()["class_names"]) == shapes[1]
+        assert file.metadata()["expt_format"] == "1"
     report = expt.load_weights(expt.load_model("best.pt"), "new/a.bin", strict=True)
     assert (report.epoch, report.metrics) == (stored["epoch"], stored["metrics"])
 
@@ -123,10 +125,12 @@ def test_a_file_that_is_not_the_model_is_not_written(shapes_run, tmp_path, monke
         (["--out", "a.bin"], "does not tell the format"),
         (["--out", "best.pt", "--format", "safetensors"], "is a checkpoint"),
         (["--out", ".", "--format", "safetensors"], "is a folder"),
+        (["--out", "pipe", "--format", "safetensors"], "is no ordinary file"),
         (["--out", "best.pt/a.safetensors"], "Cannot write"),
         (["--out", "a.onnx", "--shape", "64,5"], "takes batches of shape"),
     ],
 )
 def test_mistakes(shapes_run, elsewhere, arguments, message):
     shutil.copy(shapes_run / "checkpoints" / "best.pt", ".")
+    os.mkfifo("pipe")
     assert message in elsewhere.refuse("export", "best.pt", *arguments)

@@ -22,6 +22,14 @@ class Squares:
         prediction = model(batch[0])[:, 0].float()
         return expt.Output((prediction - batch[1]).square().sum(), len(prediction), prediction, batch[1])
 """
+READER = """
+import expt, numpy
+
+def read_row(path):
+    if not path.read_text():
+        raise expt.DataError("it is empty")
+    return numpy.array(path.read_text().split(), float), "a label"
+"""
 
 
 def alone(run):
@@ -62,10 +70,12 @@ def test_a_result_depends_on_the_points_alone(shapes_run, shapes, elsewhere):
 
 
 def test_the_callers_generators_are_left_alone(shapes_run, shapes):
+    device = next(expt.Predictor(shapes_run).model.parameters()).device
+
     def draws(work):
         random.seed(1), np.random.seed(1), torch.manual_seed(1)
         work()
-        return random.random(), np.random.rand(), torch.rand(1).item()
+        return random.random(), np.random.rand(), torch.rand(1).item(), torch.rand(1, device=device).item()
 
     assert draws(lambda: expt.Predictor(shapes_run)(shapes[0][0]["pos"])) == draws(lambda: None)
 
@@ -131,6 +141,15 @@ def test_a_users_own_clouds_are_segmented_too(parts_run, elsewhere):
     assert (np.loadtxt(row["labels"]) == (points[:, 2] > 0)).mean() > 0.85
 
 
+def test_points_that_cannot_be_followed_get_no_class_but_all_their_scores(parts_run, elsewhere):
+    stored = checkpoint(parts_run, "best.pt")
+    stored["config"]["data"] |= {"_target_": "theirs.clouds"}
+    stored["config"]["data"]["transforms"]["val"] = {"own": {"_target_": "copy.copy", "_partial_": True}}
+    torch.save(stored, "model.pt")
+    prediction = expt.Predictor("model.pt", trust=True)(np.random.RandomState(1).uniform(-0.6, 0.6, (90, 3)))
+    assert (prediction.class_name, prediction.output.shape) == (None, (90, 2))
+
+
 def test_images(images_run, elsewhere):
     pixels = np.full((50, 33, 3), (40, 200, 40), np.uint8)
     Image.fromarray(pixels).save("leaf.JPG", "JPEG")
@@ -147,7 +166,30 @@ def test_a_users_own_model_and_data(own_run, project):
     good, long, other = predictions(project, own_run, "two.npy", "long.npy", "mine.py", expect=2)
     assert good["class"] == "2"
     assert "takes x (5) of float32, but this is x (6)" in long["error"]
-    assert "save a sample's input as .npy" in other["error"]
+    assert "--reader MODULE.NAME" in other["error"]
+
+
+def test_a_users_own_reader(own_run, project):
+    (project.folder / "formats.py").write_text(READER)
+    (project.folder / "rows").mkdir()
+    for name, text in {"a.row": "1 1 4 1 1", "b": "1 4 1 1 1", "c.row": "", ".hidden": "x"}.items():
+        (project.folder / "rows" / name).write_text(text)
+    rows = predictions(project, own_run, "rows", "absent", "--reader", "formats.read_row", expect=2)
+    assert [row["class"] or row["error"] for row in rows] == ["2", "1", "it is empty.", "there is no such file."]
+    crash = project.run("predict", own_run, "mine.py", "--reader", "formats.read_row", expect=1).err
+    assert "ValueError" in crash
+    assert "while reading mine.py" in crash
+    assert "--reader=formats.row was not found" in project.refuse("predict", own_run, "rows", "--reader", "formats.row")
+
+
+def test_a_reader_of_another_format_feeds_the_built_in_preprocessing(shapes_run, shapes, tmp_path):
+    (file := tmp_path / "a.raw").write_bytes((points := shapes[0][0]["pos"] * 7).tobytes())
+    predictor = expt.Predictor(shapes_run, reader=lambda path: np.fromfile(path, np.float32).reshape(-1, 3))
+    assert predictor(file).scores == expt.Predictor(shapes_run)(points).scores
+
+
+def test_a_flag_is_spelt_out_so_that_a_later_one_cannot_change_its_meaning(elsewhere):
+    assert "unrecognized arguments: --tru" in elsewhere.run("predict", "run", "a.npy", "--tru", expect=2).err
 
 
 def test_a_task_without_classes_gives_the_models_output(project):

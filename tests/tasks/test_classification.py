@@ -12,7 +12,8 @@ from expt.tasks import Classification
 def test_loss_over_weight_is_torchs_mean(soft, weights, smoothing):
     logits = torch.randn(9, 3)
     target = torch.rand(9, 3).softmax(dim=1) if soft else torch.tensor([0, 1, 2, 255, 1, 1, 0, 255, 2])
-    output = Classification(smoothing, weights, ignore_index=255)(nn.Identity(), (logits, target))
+    task = Classification(label_smoothing=smoothing, class_weights=weights, ignore_index=255)
+    output = task(nn.Identity(), (logits, target))
     ignored = {} if soft else {"ignore_index": 255}
     expected = nn.functional.cross_entropy(
         logits, target, weights and torch.tensor(weights), label_smoothing=smoothing, **ignored
