@@ -1,5 +1,6 @@
 """An experiment framework in which a run is a function of its config.
 
+Public is what `__all__` lists, here and in the modules that it names. Everything else may change in any release.
 Exports are lazy, so that commands which need no torch do not wait for it.
 """
 
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from expt.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from expt import data, dist, models, ops, sched, tasks, transforms
     from expt.ckpt.initial import InitialWeights
     from expt.ckpt.settings import Checkpoints
     from expt.data.splits import Splits, Transforms
@@ -23,12 +25,41 @@ if TYPE_CHECKING:
     from expt.inference.stored_run import load_model
     from expt.log.settings import Log
     from expt.log.wandb import WandB
+    from expt.monitor import Monitor
     from expt.runs.folder import Result
     from expt.stateful import Stateful
     from expt.tasks.protocols import Metric, Output, Task
     from expt.timeline import Timeline
     from expt.weights.loading import load_weights
     from expt.weights.report import WeightsReport
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "ckpt.initial": ["InitialWeights"],
+            "ckpt.settings": ["Checkpoints"],
+            "data.splits": ["Splits", "Transforms"],
+            "dist.settings": ["Dist", "Slurm"],
+            "engine.callbacks": ["Callback", "EarlyStopping", "Run"],
+            "engine.engine": ["Engine"],
+            "engine.param_groups": ["ParamGroups"],
+            "errors": ["ConfigError", "DataError", "ExptError", "Interrupted", "TrainingError"],
+            "inference.evaluating": ["evaluate"],
+            "inference.exporting": ["export"],
+            "inference.predictor": ["Prediction", "Predictor"],
+            "inference.score_files": ["Evaluation"],
+            "inference.stored_run": ["load_model"],
+            "log.settings": ["Log"],
+            "log.wandb": ["WandB"],
+            "monitor": ["Monitor"],
+            "runs.folder": ["Result"],
+            "stateful": ["Stateful"],
+            "tasks.protocols": ["Metric", "Output", "Task"],
+            "timeline": ["Timeline"],
+            "weights.loading": ["load_weights"],
+            "weights.report": ["WeightsReport"],
+        },
+    )
 
 __all__ = [
     "Callback",
@@ -44,6 +75,7 @@ __all__ = [
     "Interrupted",
     "Log",
     "Metric",
+    "Monitor",
     "Output",
     "ParamGroups",
     "Prediction",
@@ -59,35 +91,15 @@ __all__ = [
     "Transforms",
     "WandB",
     "WeightsReport",
+    "data",
+    "dist",
     "evaluate",
     "export",
     "load_model",
     "load_weights",
+    "models",
+    "ops",
+    "sched",
+    "tasks",
+    "transforms",
 ]
-
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "ckpt.initial": ["InitialWeights"],
-        "ckpt.settings": ["Checkpoints"],
-        "data.splits": ["Splits", "Transforms"],
-        "dist.settings": ["Dist", "Slurm"],
-        "engine.callbacks": ["Callback", "EarlyStopping", "Run"],
-        "engine.engine": ["Engine"],
-        "engine.param_groups": ["ParamGroups"],
-        "errors": ["ConfigError", "DataError", "ExptError", "Interrupted", "TrainingError"],
-        "inference.evaluating": ["evaluate"],
-        "inference.exporting": ["export"],
-        "inference.predictor": ["Prediction", "Predictor"],
-        "inference.score_files": ["Evaluation"],
-        "inference.stored_run": ["load_model"],
-        "log.settings": ["Log"],
-        "log.wandb": ["WandB"],
-        "runs.folder": ["Result"],
-        "stateful": ["Stateful"],
-        "tasks.protocols": ["Metric", "Output", "Task"],
-        "timeline": ["Timeline"],
-        "weights.loading": ["load_weights"],
-        "weights.report": ["WeightsReport"],
-    },
-)

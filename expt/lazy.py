@@ -2,12 +2,18 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
-def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
-    """A module-level `__getattr__` for the names that each submodule in `exports` holds, and for submodules."""
+def lazy_exports(
+    package: str, exports: Mapping[str, Sequence[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, for the names that each submodule in `exports` holds, and submodules.
+
+    Hide them from type checkers, which would take any misspelt name for one that `__getattr__` finds.
+    """
 
     def find(name: str) -> Any:
         for module, names in exports.items():
@@ -17,4 +23,4 @@ def lazy_exports(package: str, exports: Mapping[str, Sequence[str]]) -> Callable
             return importlib.import_module(f"{package}.{name}")
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
-    return find
+    return find, lambda: list({*vars(sys.modules[package]), *sys.modules[package].__all__})

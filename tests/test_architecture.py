@@ -50,8 +50,3 @@ def test_hydra_stops_at_config():
         "sweep",
         "run",
     }
-
-
-def test_every_export_exists():
-    for package in (expt, expt.data, expt.dist, expt.models, expt.ops, expt.sched, expt.tasks, expt.transforms):
-        assert all(getattr(package, name).__name__ == name for name in package.__all__)

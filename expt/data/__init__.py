@@ -13,6 +13,20 @@ if TYPE_CHECKING:
     from expt.data.packing import pack_clouds
     from expt.data.sample_readers import sample_reader
     from expt.data.shapes import GeneratedShapes
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "fashion_mnist": ["FashionMNIST"],
+            "folders.clouds": ["CloudFolder"],
+            "folders.images": ["ImageFolder"],
+            "folders.parts": ["Parts"],
+            "modelnet.splits": ["ModelNet"],
+            "packing": ["pack_clouds"],
+            "sample_readers": ["sample_reader"],
+            "shapes": ["GeneratedShapes"],
+        },
+    )
 
 __all__ = [
     "CloudFolder",
@@ -24,17 +38,3 @@ __all__ = [
     "pack_clouds",
     "sample_reader",
 ]
-
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "fashion_mnist": ["FashionMNIST"],
-        "folders.clouds": ["CloudFolder"],
-        "folders.images": ["ImageFolder"],
-        "folders.parts": ["Parts"],
-        "modelnet.splits": ["ModelNet"],
-        "packing": ["pack_clouds"],
-        "sample_readers": ["sample_reader"],
-        "shapes": ["GeneratedShapes"],
-    },
-)

@@ -7,6 +7,11 @@ from expt.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from expt.dist.collectives import all_gather, all_gather_objects, all_mean, all_sum, barrier, rank_zero_first
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {"collectives": ["all_gather", "all_gather_objects", "all_mean", "all_sum", "barrier", "rank_zero_first"]},
+    )
 
 __all__ = [
     "all_gather",
@@ -20,7 +25,3 @@ __all__ = [
     "rank_zero_first",
     "world_size",
 ]
-
-__getattr__ = lazy_exports(
-    __name__, {"collectives": ["all_gather", "all_gather_objects", "all_mean", "all_sum", "barrier", "rank_zero_first"]}
-)

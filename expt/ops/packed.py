@@ -11,6 +11,8 @@ from torch import Tensor
 from expt.ops import neighbours
 from expt.ops.dispatch import not_compiled, use_cpu_kernels
 
+__all__ = ["ball_query", "farthest_point_sample", "interpolate", "knn"]
+
 
 def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
     """How many points each cloud has. `total` is the number of rows that the offsets must cover."""
