@@ -1,0 +1,2 @@
+_target_: cones.Compass
+width: 64
