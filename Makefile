@@ -13,15 +13,16 @@ setup: .venv/.installed
 run: setup
 	$(BIN)/python -m expt.run $(ARGS)
 
-# Two files at a time. Idle OpenMP threads would otherwise spin on the other's core.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# Two processes. Idle OpenMP threads would otherwise spin on the other's core.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2
 
 test: setup
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
 
-# Against SLURM, MPI, torchrun and published weights. Each skips, saying why, where it lacks its program or the hub.
+# The wheel, the manual's commands, SLURM, MPI, torchrun and published weights.
+# Each skips, saying why, where it lacks its program or the hub.
 test-slow: setup
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) --dist loadgroup -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import functools
+
 import hydra
 
 from expt.config.check import checked
@@ -5,9 +7,28 @@ from expt.config.resolve import resolve
 from expt.config.resolvers import register_resolvers
 from expt.config.search_path import BUILT_IN, ROOT_CONFIG
 
+# Every file of every group.
+OPTIONS = sorted(f"{path.parent.relative_to(BUILT_IN)}={path.stem}" for path in BUILT_IN.glob("*/**/*.yaml"))
 
-def config_of(*overrides):
+
+def composed(*overrides):
     with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         register_resolvers()
-        config = resolve(hydra.compose(ROOT_CONFIG, list(overrides)))
-    return checked({key: value for key, value in config.items() if key != "sweep"})
+        return hydra.compose(ROOT_CONFIG, list(overrides))
+
+
+def _checked(config):
+    return checked({key: value for key, value in resolve(config).items() if key != "sweep"})
+
+
+def config_of(*overrides):
+    return _checked(composed(*overrides))
+
+
+@functools.cache
+def config_of_option(option):
+    """Where it needs data.path, that is `files`."""
+    config = composed(option)
+    if "path" in config.data.keys() and "path" not in config.data:  # noqa: SIM118 (a missing value is only in the keys)
+        config.data.path = "files"
+    return _checked(config)

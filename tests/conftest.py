@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.dist.cluster import cluster, sandbox  # noqa: F401
 from tests.harness import Project
 
 

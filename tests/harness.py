@@ -1,8 +1,11 @@
 """Runs the command line in real processes, forked from a server that has imported torch, which saves seconds."""
 
+import functools
 import json
 import multiprocessing
 import os
+import runpy
+import socket
 import sys
 import tempfile
 import time
@@ -27,8 +30,11 @@ _CONTEXT.set_forkserver_preload(
 
 
 def _main(arguments, folder, environment, out, err):
-    if arguments[:1] in (["evaluate"], ["predict"], ["export"]):
+    if arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"]):
         from expt.cli.main import main
+    elif arguments and arguments[0].endswith(".py"):
+        sys.path.insert(0, str(folder))
+        main = functools.partial(runpy.run_path, arguments[0], run_name="__main__")
     else:
         from expt.run import main
 
@@ -44,6 +50,11 @@ def _main(arguments, folder, environment, out, err):
     sys.argv, sys.orig_argv = ["expt", *arguments], ["python", "-m", "expt.run", *arguments]
     sys.dont_write_bytecode = True  # tests edit modules faster than a timestamp can tell
     main()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):

@@ -12,7 +12,7 @@ import pytest
 from expt.dist.launchers import Place, find_place
 from expt.errors import ConfigError
 from tests.dist.ranks import RUN, assert_one_run, notes
-from tests.harness import result, wait_until
+from tests.harness import free_port, result, wait_until
 
 pytestmark = pytest.mark.slow
 PYTHON = sys.executable
@@ -23,11 +23,6 @@ MPI = {
     "mpirun.openmpi": ["--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", "2"],
     "mpiexec.mpich": ["-n", "2"],
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def start(project, *command, **environment):

@@ -1,24 +1,15 @@
 """Published weights. These tests skip where the hub is out of reach."""
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 
 import expt
 from tests.harness import result
+from tests.needs import need_fashion_mnist, on_hub
 
 pytestmark = pytest.mark.slow
 RESNET, BERT = "timm/resnet18.a1_in1k", "google-bert/bert-base-uncased"
-
-
-def on_hub(name):
-    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
-        try:
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "model.safetensors"), timeout=30)
-        except Exception as error:  # noqa: BLE001 (the client's transport errors have no common base)
-            pytest.skip(f"needs {name} from the Hugging Face Hub, which is out of reach: {type(error).__name__}")
-    return f"hf://{name}"
 
 
 def test_resnet18_loads_whole():
@@ -41,10 +32,7 @@ def test_bert_base_loads_into_the_vit_and_attends_as_bert_does():
 
 def test_fine_tuning_resnet18_beats_training_from_scratch(project):
     address = on_hub(RESNET)
-    try:
-        expt.data.FashionMNIST(download=False)
-    except expt.DataError:
-        pytest.skip("needs Fashion-MNIST under EXPT_DATA, or Debian's package dataset-fashion-mnist")
+    need_fashion_mnist()
 
     def accuracy(path):
         fewer_passes = "engine.eval_every_epochs=null", "engine.eval_batches=24", "ckpt.every_epochs=null"

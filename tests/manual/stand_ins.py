@@ -1,0 +1,72 @@
+"""Small generated stand-ins for the files that the manual's commands name."""
+
+import os
+import re
+
+import torch
+
+from tests.data import copies, writers
+from tests.data.folders import CLASSES, cloud, filled, put
+from tests.manual.pages import File, shown
+
+
+def _labelled(path):
+    for number in range(12):
+        scan = writers.scan(number, size=300)
+        scan.points /= abs(scan.points).max()
+        put(path, f"{number}.ply", writers.ply(scan))
+    return path
+
+
+def _scans(path, count):
+    for label, name in enumerate(CLASSES):
+        for number in range(count):
+            put(path, f"{name}/{number}.npy", writers.npy(cloud(label, number).points))
+
+
+def _hdf5(path):
+    folder = copies.hdf5(path)
+    for file in folder.glob("*.h5"):
+        file.rename(folder / f"{file.stem.replace('0', '_a').replace('1', '_b')}_scale75.h5")
+
+
+def _standard_data(path):
+    copies.folders(path).rename(path / "ModelNet10")
+    copies.folders(path)
+    copies.hdf5(path)
+    _labelled(path / "psb-parts")
+    put(path, "formats/pcd/chair.pcd", writers.pcd(cloud(0, 0)))
+
+
+def _own_project(path):
+    for file in shown("docs/own-project.md"):
+        if isinstance(file, File) and "mine." in str(file.name):
+            put(path.parent, file.name, file.text.encode())
+
+
+def _weights(**shapes):
+    return lambda path: torch.save({key: torch.ones(shape) for key, shape in shapes.items()}, path)
+
+
+_CONVOLUTION = 64, 64, 3, 3
+_MAKERS = {
+    "chair.pcd": lambda path: path.write_bytes(writers.pcd(cloud(0, 0))),
+    "main_split": _hdf5,
+    "mine.py": _own_project,
+    "moco.pth": _weights(**{"module.encoder_q.layer1.0.conv1.weight": _CONVOLUTION}),
+    "new_photos": lambda path: filled(path, kind="a.png", count=1),
+    "new_scans": lambda path: _scans(path, 2),
+    "old.pth": _weights(**{"stage1.0.conv.weight": _CONVOLUTION, "bn1.gamma": 64, "decoder.weight": 2}),
+    "photos": lambda path: filled(path, kind="a.png"),
+    "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
+    "scans": lambda path: _scans(path, 10),
+}
+
+
+def provide(folder, code):
+    """Whatever `code` names and is not there yet. The standard data sets always are, so nothing is downloaded."""
+    if not (root := folder / os.environ["EXPT_DATA"]).exists():
+        _standard_data(root)
+    for name in re.findall(r"[\w.]+", code.replace("=mine", "=mine.py")):
+        if name in _MAKERS and not (folder / name).exists():
+            _MAKERS[name](folder / name)

@@ -1,0 +1,49 @@
+"""What can be checked without running the pages."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from expt import transforms
+from tests.configs import OPTIONS
+from tests.manual.pages import PAGES, ROOT, File, shown, tokens
+
+
+def anchors(page):
+    found = list(tokens(page))
+    headings = [found[index + 1].content for index, token in enumerate(found) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    targets = (token.attrs.get("href") or token.attrs.get("src") for token in tokens(page))
+    return [target for target in targets if target and "://" not in target]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for link in links(page):
+        name, _, anchor = link.partition("#")
+        target = Path(page).parent / name if name else page
+        assert (ROOT / target).exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_file_that_is_shown_is_used_further_down(page):
+    """Or running the page would not try it."""
+    blocks = list(shown(page))
+    for index, block in enumerate(blocks):
+        if isinstance(block, File) and block.name:
+            assert Path(block.name).stem in str(blocks[index + 1 :]), block.name
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES) - set(links("README.md")) == {"README.md"}
+
+
+def test_every_transform_and_option_is_in_the_manual():
+    manual = "".join((ROOT / page).read_text() for page in PAGES)
+    options = [option.partition("=")[2] for option in OPTIONS]
+    assert [name for name in (*transforms.__all__, *options) if not re.search(rf"[`=]{name}\b", manual)] == []
