@@ -4,7 +4,7 @@ import argparse
 import importlib
 
 # Each is a module whose `rows()` yields its rows.
-BENCHMARKS = ["networks", "neighbours", "engine_cost", "start_up", "preparing", "data_scaling"]
+BENCHMARKS = ["networks", "arithmetic", "neighbours", "engine_cost", "start_up", "preparing", "data_scaling"]
 
 
 def main() -> None:
