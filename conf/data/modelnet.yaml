@@ -12,6 +12,7 @@ data:
   root: ${oc.env:EXPT_DATA,null}  # null: the user's cache folder
   num_points: 1024
   val_fraction: 0.1  # of each training class, held out to choose the best epoch
+  select_on_test: false  # true: hold nothing out, and let the test set choose, as most papers do
   packaging: auto  # hdf5, resampled or folders
   download: true
   url: null  # a mirror of the archive

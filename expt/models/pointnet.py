@@ -22,11 +22,14 @@ class _TNet(nn.Module):
         for parameter in self.head[-1].parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, offsets: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The new channels, and each cloud's matrix."""
         change: Tensor = self.head(self.pool.max_over_clouds(x, offsets).relu()).view(-1, x.shape[2], x.shape[2])
         if offsets is None:
-            return x + x @ change
-        return x + torch.cat([cloud @ own for cloud, own in zip(each_cloud(x, offsets), change, strict=True)], dim=1)
+            moved = x @ change
+        else:
+            moved = torch.cat([cloud @ own for cloud, own in zip(each_cloud(x, offsets), change, strict=True)], dim=1)
+        return x + moved, change + torch.eye(x.shape[2], device=x.device)
 
 
 class PointNet(nn.Module):
@@ -51,12 +54,15 @@ class PointNet(nn.Module):
         self.pool = SharedMLP([local_widths[-1], *global_widths])
         self.head = dense_head([global_widths[-1], *head_widths], num_classes, dropout)
 
-    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None, *, with_matrices: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor | None]:
+        """`with_matrices` also returns those of the feature T-Net, for `expt.tasks.OrthogonalClassification`."""
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         if self.input_transform is not None:
-            inputs = torch.cat([self.input_transform(inputs[..., :3], offsets), inputs[..., 3:]], dim=2)
-        features = self.local(inputs).relu()
+            inputs = torch.cat([self.input_transform(inputs[..., :3], offsets)[0], inputs[..., 3:]], dim=2)
+        features, matrices = self.local(inputs).relu(), None
         if self.feature_transform is not None:
-            features = self.feature_transform(features, offsets)
+            features, matrices = self.feature_transform(features, offsets)
         logits: Tensor = self.head(self.pool.max_over_clouds(features, offsets).relu())
-        return logits
+        return (logits, matrices) if with_matrices else logits

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +75,10 @@ def _encoder(
 
 
 class PointNeXt(nn.Module):
-    """`depths` is the number of inverted-residual blocks in each stage. None gives the S size's blocks instead."""
+    """`depths` is the number of inverted-residual blocks in each stage. None gives the S size's blocks instead.
+
+    `initial_values="torch"` starts the S size as the paper does. The other sizes always start so.
+    """
 
     def __init__(
         self,
@@ -89,6 +92,7 @@ class PointNeXt(nn.Module):
         dropout: FractionBelowOne = 0.5,
         depths: Sequence[NonNegativeInt] | None = None,
         stride: PositiveInt = 2,
+        initial_values: Literal["geometric", "torch"] = "geometric",
     ) -> None:
         super().__init__()
         self.in_channels = in_channels
@@ -97,7 +101,7 @@ class PointNeXt(nn.Module):
         width *= 2**stages
         self.pool = SharedMLP([3 + width, width, width])
         self.head = dense_head([width, 512, 256], num_classes, dropout)
-        if depths is None:
+        if depths is None and initial_values == "geometric":
             self._start_from_geometry()
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, Gathered, IoU, Mean, MeanClassAccuracy, MeanIoU
+from expt.tasks.orthogonal import OrthogonalClassification
 from expt.tasks.segmentation import Segmentation
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "Mean",
     "MeanClassAccuracy",
     "MeanIoU",
+    "OrthogonalClassification",
     "Segmentation",
 ]

@@ -50,3 +50,10 @@ def test_modelnet_brings_its_recipe_and_each_part_can_be_overridden(data):
     )
     assert (config["model"]["_target_"], config["task"]["label_smoothing"]) == ("expt.models.PointNet", 0)
     assert config["data"]["transforms"]["train"] == {}
+
+
+@pytest.mark.parametrize("option", [option for option in OPTIONS if option.startswith("experiment=modelnet")])
+def test_a_recipe_that_selects_on_the_test_set_is_labelled_and_can_stop_doing_so(option):
+    text = (BUILT_IN / f"{option.replace('=', '/')}.yaml").read_text()
+    assert config_of(option)["data"]["select_on_test"] == ("SELECTS ON THE TEST SET" in text)
+    assert not config_of(option, "data=modelnet")["data"]["select_on_test"]

@@ -174,3 +174,11 @@ def test_learning_from_the_real_meshes(real_data, project):
         "optim.lr=0.005",
     )
     assert result(project.latest)["metrics"]["val/acc"] > 0.6
+
+
+def test_selecting_on_the_test_set_holds_nothing_out_and_says_so(tmp_path, caplog):
+    copies.folders(tmp_path)
+    data = load(tmp_path, select_on_test=True).datasets
+    assert len(data["train"]) == sum(split == "train" for split, *_ in copies.shapes())
+    np.testing.assert_array_equal(arrays(data["val"])[0], arrays(data["test"])[0])
+    assert "The val split is the test set" in caplog.text

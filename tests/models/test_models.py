@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import expt
-from benchmarks.plain_networks import PlainPointNeXt
+from benchmarks.plain_networks import PlainPointNet, PlainPointNet2, PlainPointNeXt
 from expt.models import PointNet, PointNet2, PointNeXt
 
 MODELS = {
@@ -44,6 +44,24 @@ def test_pointnext_is_the_independently_written_plain_network(dtype, limits):
         block.skip.reset_parameters()  # at zero, a wrong skip path would not show
     plain.load_state_dict(model.state_dict())
     assert_agree(model, plain, (torch.rand(12, 256, 3) * 0.6).to(dtype), limits)
+
+
+@pytest.mark.parametrize(
+    ("network", "plain", "sizes"),
+    [(PointNet, PlainPointNet, {}), (PointNet2, PlainPointNet2, {"centres": (32, 8), "neighbours": (8, 8)})],
+)
+def test_the_other_benchmarked_networks_are_their_plain_ones(network, plain, sizes):
+    torch.manual_seed(0)
+    model, exact = network(5, dropout=0.0, **sizes), plain(5, dropout=0.0, **sizes).double()
+    exact.load_state_dict(model.state_dict())
+    assert_agree(model, exact, torch.rand(12, 160, 3) * 0.6, FLOAT32)
+
+
+def test_pointnext_can_start_as_the_plain_network_does():
+    torch.manual_seed(0)
+    model = PointNeXt(5, width=8, initial_values="torch")
+    torch.manual_seed(0)
+    torch.testing.assert_close(model.state_dict(), PlainPointNeXt(5, width=8).state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)

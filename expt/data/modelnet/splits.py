@@ -40,6 +40,7 @@ def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: i
 class ModelNet(Splits):
     """Clouds in the unit sphere, z up. `val_fraction` of each training class is held out.
 
+    With `select_on_test`, as in most papers, none is, and the test set picks the epoch, which flatters its score.
     `url` and `sha256` name a mirror of the archive that would be downloaded.
     """
 
@@ -53,6 +54,7 @@ class ModelNet(Splits):
         download: bool = True,
         url: str | None = None,
         sha256: str | None = None,
+        select_on_test: bool = False,
     ) -> None:
         edition = EDITIONS[classes]
         found, tree = find_or_download(data_root(root), classes, packaging, download, url, sha256)
@@ -74,10 +76,13 @@ class ModelNet(Splits):
                 "Scores are not comparable with published ones.",
                 *(tree.path, *counts, edition.name, *official),
             )
-        held = stratified_holdout(labels[train], val_fraction)
+        held = stratified_holdout(labels[train], 0 if select_on_test else val_fraction)
+        val = test if select_on_test else train[held]
+        if select_on_test:
+            log.warning("The val split is the test set, so the test score is that of its own best epoch: too high.")
         super().__init__(
             train=LabelledClouds(points, labels, train[~held]),
-            val=LabelledClouds(points, labels, train[held]) if held.any() else None,
+            val=LabelledClouds(points, labels, val) if len(val) else None,
             test=LabelledClouds(points, labels, test),
             class_names=names.tolist(),
             description=f"{edition.name} from {tree.path}",

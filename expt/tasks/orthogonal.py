@@ -1,0 +1,68 @@
+"""Classification for a PointNet with a feature T-Net, which trains badly unless its matrices stay near rotations."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from expt.constraints import Fraction, NonNegativeFloat, PositiveInt
+from expt.errors import ConfigError
+from expt.tasks.classification import Classification
+from expt.tasks.protocols import Output
+
+_REMEDY = "task=orthogonal needs model=pointnet with model.feature_transform=true. Set those, or task=classification."
+
+
+class _KeepingMatrices(nn.Module):
+    """Looks to a classification like a model that gives only scores."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.training = model, model.training
+        self.matrices: Tensor | None = None
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        try:
+            inspect.signature(self.model.forward).bind_partial(with_matrices=True)
+        except TypeError as error:
+            raise ConfigError(_REMEDY) from error
+        logits, self.matrices = self.model(*inputs, **named, with_matrices=True)
+        return logits
+
+
+class OrthogonalClassification(Classification):
+    """In training, each sample's loss gains `penalty` times the squared norm of A At - I, for its matrix A."""
+
+    def __init__(
+        self,
+        *,
+        penalty: NonNegativeFloat = 0.016,
+        label_smoothing: Fraction = 0.0,
+        class_weights: Sequence[NonNegativeFloat] | None = None,
+        ignore_index: int = -100,
+        topk: Sequence[PositiveInt] = (),
+        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+    ) -> None:
+        super().__init__(
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            ignore_index=ignore_index,
+            topk=topk,
+            report=report,
+        )
+        self.penalty = penalty
+
+    def __call__(self, model: nn.Module, batch: Any) -> Output:
+        if not model.training:
+            return super().__call__(model, batch)
+        keeping = _KeepingMatrices(model)
+        output = super().__call__(keeping, batch)
+        if (matrices := keeping.matrices) is None:
+            raise ConfigError(_REMEDY)
+        identity = torch.eye(matrices.shape[1], device=matrices.device)
+        errors = (matrices @ matrices.mT - identity).square().sum(dim=(1, 2))
+        output.loss = output.loss + self.penalty * errors.sum()
+        output.values = {**output.values, "orthogonality_error": errors.mean()}
+        return output
