@@ -5,6 +5,9 @@ import dataclasses
 import logging
 import shlex
 import signal
+from typing import Any
+
+from torch import nn
 
 from expt.config.build import build, build_data, build_model, build_parts
 from expt.config.check import checked, checked_dist
@@ -12,6 +15,7 @@ from expt.config.jobs import Job
 from expt.config.overrides import as_override
 from expt.config.sources import source_hashes
 from expt.config.trust import remember_as_own
+from expt.data.splits import Splits
 from expt.dist import slurm
 from expt.dist.collectives import broadcast
 from expt.dist.group import Ended, join, leave, on_failure, patient
@@ -19,7 +23,8 @@ from expt.dist.launchers import rank
 from expt.dist.quiet import one_voice
 from expt.dist.signals import stop_at_once_outside_training
 from expt.engine.holding import holding
-from expt.engine.training import plan_timeline, train
+from expt.engine.parts import Parts
+from expt.engine.training import plan_timeline, profile_finished, train
 from expt.failure import Failure
 from expt.log.messages import messages_to_console
 from expt.log.summary import show_result
@@ -29,6 +34,7 @@ from expt.runs.folder import RunFolder
 from expt.runs.identity import Recipe, changed_sources
 from expt.runs.opening import open_run, shorter_twin
 from expt.terminal import print_line
+from expt.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +70,8 @@ def _run(job: Job) -> float | None:
         if job.report and rank() == 0:
             job.report.note(folder=str(run.path), failure=None)
         if run.finished:
+            if parts.log.profile_steps:
+                profile_finished(*_build(config, parts, run.seed), run)
             run.link_as_latest()
             show_result(run.result, "This run had already finished")
             log.info("To train it again, add ckpt.resume=never.")
@@ -74,14 +82,19 @@ def _run(job: Job) -> float | None:
             parts.ckpt.check_files()
         if rank() == 0:
             remember_as_own(config)
-        with patient():
-            if config["seed"] is None:
-                parts = build_parts(config, run.seed)
-            data = build_data(config, run.seed)
-            model = build_model(config, data, parts.transforms, run.seed)
+        model, data, parts, timeline = _build(config, parts, run.seed)
         if not (run.attempts or parts.ckpt.continues or placement.in_sweep):
-            _mention_shorter_twin(run, plan_timeline(data, parts).total_steps)
-        return train(model, data, parts, run).metrics.get(parts.monitor.name)
+            _mention_shorter_twin(run, timeline.total_steps)
+        return train(model, data, parts, timeline, run).metrics.get(parts.monitor.name)
+
+
+def _build(config: dict[str, Any], parts: Parts, seed: int) -> tuple[nn.Module, Splits, Parts, Timeline]:
+    with patient():
+        if config["seed"] is None:  # it has been drawn since
+            parts = build_parts(config, seed)
+        data = build_data(config, seed)
+        model = build_model(config, data, parts.transforms, seed)
+    return model, data, parts, plan_timeline(data, parts)
 
 
 def _mention_shorter_twin(run: RunFolder, total_steps: int) -> None:

@@ -6,6 +6,7 @@ start in milliseconds, and from the same state as a single run.
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import multiprocessing
 import os
@@ -40,10 +41,20 @@ class Slot:
     output: Path | None = None  # instead of the console
 
 
+def _import_for_good(*modules: str) -> None:
+    """Imports make no garbage to speak of, and looking for it among their objects takes a fifth of their time."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def import_ahead() -> None:
     """What every job would otherwise import for itself. An optimizer imports dynamo, and a kernel Numba's maths."""
-    for module in ("expt.job", "expt.models", "expt.ops.cpu.mlp.pooled", "numba.np.arraymath", "torch._dynamo"):
-        importlib.import_module(module)
+    _import_for_good("expt.job", "expt.models", "expt.ops.cpu.mlp.pooled", "numba.np.arraymath", "torch._dynamo")
 
 
 def _take_slot(slot: Slot, ranks: int) -> None:
@@ -158,6 +169,7 @@ def relaying_signals(running: Callable[[], Sequence[Ranks]]) -> Iterator[Callabl
 def execute(job: Job) -> float | None:
     """Run one job, here or in `dist.nproc` processes. A failure is shown, and becomes a SystemExit."""
     if job.nproc == 1 or world_size() > 1:
+        _import_for_good("expt.job", "torch._dynamo")
         from expt.job import run_job
 
         return run_job(job)

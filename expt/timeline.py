@@ -1,6 +1,7 @@
 """Arithmetic between steps, epochs and positions in the data. Steps and epochs count from 1."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
 def cut(total: int, size: int) -> list[range]:
@@ -19,7 +20,7 @@ class Timeline:
     batch_size: int
     total_steps: int
 
-    @property
+    @cached_property
     def steps_per_epoch(self) -> int:
         return count_cuts(self.samples, self.batch_size)
 
@@ -39,5 +40,6 @@ class Timeline:
         return step % self.steps_per_epoch == 0
 
     def is_due(self, step: int, every_steps: int | None, every_epochs: int | None) -> bool:
-        intervals = every_steps, every_epochs and every_epochs * self.steps_per_epoch
-        return any(step % interval == 0 for interval in intervals if interval)
+        if every_steps and step % every_steps == 0:
+            return True
+        return every_epochs is not None and step % (every_epochs * self.steps_per_epoch) == 0

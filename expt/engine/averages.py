@@ -14,10 +14,13 @@ Value = Tensor | float
 
 
 def read_back(values: list[Value]) -> list[float]:
-    """Python numbers, in one transfer."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    numbers = iter(torch.stack(tensors).flatten().tolist() if tensors else ())
-    return [float(next(numbers) if isinstance(value, Tensor) else value) for value in values]
+    """Python numbers. Those on an accelerator come in one transfer."""
+    remote = [value.reshape(()) for value in values if isinstance(value, Tensor) and not value.is_cpu]
+    numbers = iter(torch.stack(remote).tolist() if remote else ())
+    return [
+        float((value.item() if value.is_cpu else next(numbers)) if isinstance(value, Tensor) else value)
+        for value in values
+    ]
 
 
 class Averages:

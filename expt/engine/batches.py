@@ -21,7 +21,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        if device.type != "cuda" or not batch.is_cpu or batch.layout != torch.strided:
+            return batch.to(device)
+        # Only a copy from pinned memory runs beside the host. A worker's batch has been pinned already.
+        return batch.pin_memory().to(device, non_blocking=True)
     if isinstance(batch, Mapping):
         return {name: to_device(value, device) for name, value in batch.items()}
     if isinstance(batch, list | tuple):

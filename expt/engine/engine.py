@@ -26,10 +26,10 @@ from expt.engine.holding import holding
 from expt.engine.optimizer import OptimizerFactory
 from expt.engine.param_groups import ParamGroups
 from expt.engine.parts import Parts
-from expt.engine.saving import read_weights
+from expt.engine.saving import checkpoint_weights
 from expt.engine.settings import Settings
 from expt.engine.state import load_model
-from expt.engine.training import train
+from expt.engine.training import plan_timeline, profile_finished, train
 from expt.errors import ConfigError, suggest
 from expt.failure import Failure
 from expt.log.messages import messages_to_console
@@ -142,8 +142,11 @@ class Engine:
             stack.enter_context(messages_to_console(parts.log.level))
             run = stack.enter_context(holding(open_run(folder, self._recipe, parts.ckpt.resume)))
             if not run.finished:
-                return train(self._model, self._data, parts, run)
+                return train(self._model, self._data, parts, plan_timeline(self._data, parts), run)
+            if parts.log.profile_steps:
+                profile_finished(self._model, self._data, parts, plan_timeline(self._data, parts), run)
             name = LAST if run.result.best_step is None else BEST
-            load_model(self._model.to(parts.device), decided_by_first(lambda: read_weights(run.checkpoints / name)))
+            weights = decided_by_first(lambda: checkpoint_weights(run.checkpoints / name))
+            load_model(self._model.to(parts.device), weights)
             show_result(run.result, "This run had already finished")
             return run.result

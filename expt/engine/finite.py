@@ -25,10 +25,12 @@ class BufferGuard:
         return [getattr(module, name) for module, name in self._places]
 
     def remember(self) -> None:
+        if not self._places:
+            return
         buffers = [buffer.detach() for buffer in self._buffers()]
         if any(buffer.shape != saved.shape for buffer, saved in zip(buffers, self._saved, strict=True)):
             self._saved = [buffer.clone() for buffer in buffers]
-        elif buffers:
+        else:
             torch._foreach_copy_(self._saved, buffers)
 
     def restore(self) -> None:

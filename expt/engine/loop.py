@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from signal import Signals
 from typing import Any
@@ -15,6 +16,7 @@ from expt.engine.evaluation import Evaluator, Scores
 from expt.engine.failures import count_skipped
 from expt.engine.forward import Forward
 from expt.engine.parts import Parts
+from expt.engine.profiler import Profiler
 from expt.engine.reader import Batch
 from expt.engine.saving import Saver
 from expt.engine.state import TrainState
@@ -44,13 +46,14 @@ class Loop:
     loader: Loader
     saver: Saver
     reporter: Reporter
+    profiler: Profiler
     signals: StopSignals
 
     def __post_init__(self) -> None:
         state, parts = self.state, self.parts
         forward = Forward(state.model, parts, state.precision, state.strategy)
         self.progress = state.progress
-        self._stepper = Stepper(state.model, parts, forward, state.optimizer, state.precision, self.run.seed)
+        self._stepper = Stepper(state, parts, forward, self.run.seed, self.profiler)
         self._evaluate = Evaluator(state.model, parts.task, forward, self.loader, self.data.class_names)
         self._view = Run(state.model, self.run.path, parts.monitor, self.timeline, state.progress)
 
@@ -67,16 +70,19 @@ class Loop:
             if signal := self._agreed_signal():
                 self._save()
                 raise StopRequested(signal)
-            self._train(self.reporter.pace.timed(batches))
+            self._train(batches)
             self._review()
+        self.profiler.report()  # if a callback has stopped the run within the profiled steps
         return self._test()
 
-    def _train(self, batch: Batch) -> None:
+    def _train(self, batches: Iterator[Batch]) -> None:
         progress, step = self.progress, self.progress.step + 1
+        self.profiler.begin_step()
+        batch = self.reporter.pace.timed(batches)
         if step == 1:
             self.reporter.show_samples(batch.parts)
         rate = self._rate(step)
-        outcome = self._stepper(batch, step, rate, self.state.ema)
+        outcome = self._stepper(batch, step, rate)
         progress.step, progress.reviewed = step, False
         if outcome.applied:
             progress.bad_steps_in_a_row = 0
@@ -85,19 +91,21 @@ class Loop:
         else:
             count_skipped(progress, batch, outcome, min(self.parts.settings.max_bad_steps, self.timeline.total_steps))
         self.reporter.step_done(step, batch.size, outcome.loss if outcome.applied else None, rate)
+        self.profiler.enter("callbacks")
         self._notify("on_step")
+        self.profiler.end_step(batch.size)
 
     def _review(self) -> None:
         """Evaluate, record and save, as far as each is due at this step."""
-        step, settings, scores = self.progress.step, self.parts.settings, Scores()
+        step, settings = self.progress.step, self.parts.settings
         save_is_due = self._agree()
-        rate = self._rate(step)  # before an evaluation can lower it
         every_epochs = None if settings.eval_every_steps else settings.eval_every_epochs
         evaluating = self._is_last_step() or self.timeline.is_due(step, settings.eval_every_steps, every_epochs)
-        if evaluating and "val" in self.data.datasets:
-            scores = self._validate()
         if evaluating or step % self.parts.log.every_steps == 0:
+            rate = self._rate(step)  # before an evaluation can lower it
+            scores = self._validate() if evaluating and "val" in self.data.datasets else Scores()
             self.reporter.record(step, self._training_values(rate) | scores.values, scores.matrices)
+            self.reporter.pace.mention_slow_loader(settings.workers, is_stream(self.data.datasets["train"]))
         self.progress.reviewed = True
         self.saver.store.raise_if_failed()
         if self._is_last_step() or save_is_due or self.saver.is_due():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from expt.dist.collectives import all_gather_objects
 from expt.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,17 @@ def choose_precision(asked: str, device: torch.device, earlier: str | None, fp32
             "ckpt.resume set to the run's folder."
         )
     return earlier or ("fp32" if fp32_only else native[0])
+
+
+def agree_on_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
+    choices = all_gather_objects(choose_precision(asked, device, earlier, fp32_only))
+    if len(set(choices)) == 1:
+        return choices[0]
+    log.warning(
+        "The ranks' hardware differs: engine.precision=auto picks %s. All train in fp32. Set it to choose another.",
+        ", ".join(f"{name} on rank {choices.index(name)}" for name in dict.fromkeys(choices)),
+    )
+    return "fp32"
 
 
 class Precision:

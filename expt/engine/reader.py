@@ -1,7 +1,6 @@
 """Reading samples, each with draws of its own, and stacking them."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,20 +20,19 @@ class Batch:
     numbers: Sequence[int]  # which of those this rank has; in evaluation, the batch's place in its split
     parts: list[Any]  # this rank's, collated
 
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.samples))
+    def __post_init__(self) -> None:
+        self.size = sum(map(len, self.samples))
 
 
-@contextlib.contextmanager
-def one_thread() -> Iterator[None]:
+class one_thread:  # a class, as contextlib's generators cost too much to run for each batch
     """As in a loader worker. The number of threads changes how torch's sums are rounded."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_num_threads(self._threads)
 
 
 @dataclass
@@ -48,6 +46,9 @@ class Reader:
     seed: int
     num_classes: int | None = None
 
+    def __post_init__(self) -> None:
+        self._draw = Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
+
     def __getitem__(self, request: Request) -> list[Any]:
         epoch, parts = request
         with one_thread():
@@ -55,10 +56,12 @@ class Reader:
 
     def sample(self, epoch: int, index: int, taken: Sequence[Any] = ()) -> Any:
         """`taken` holds the sample if a stream has given it already."""
-        draw = Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
-        seed_globals(derive_seed(self.seed, draw, epoch, index))
-        with naming_sample(self.split, index):
+        seed_globals(derive_seed(self.seed, self._draw, epoch, index))
+        try:
             return self.transforms.apply(self.split, taken[0] if taken else self.dataset[index])
+        except Exception:
+            with naming_sample(self.split, index):  # only now, as a `with` for each sample shows in a short step
+                raise
 
     def stack(self, samples: list[Any], numbers: Sequence[int]) -> Any:
         try:

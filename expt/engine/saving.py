@@ -40,8 +40,11 @@ class Saver:
         return [BEST] * (progress.best_step == progress.step) + [milestone_name(epoch)] * is_milestone
 
     def is_due(self) -> bool:
-        step, settings = self._state.progress.step, self._settings
-        return self._timeline.is_due(step, settings.every_steps, settings.every_epochs) or bool(self._names())
+        progress, settings, timeline = self._state.progress, self._settings, self._timeline
+        may_get_a_name = progress.best_step == progress.step or timeline.ends_epoch(progress.step)
+        return timeline.is_due(progress.step, settings.every_steps, settings.every_epochs) or (
+            may_get_a_name and bool(self._names())
+        )
 
     def is_due_by_this_clock(self) -> bool:
         minutes = self._settings.every_minutes
@@ -75,8 +78,8 @@ class Saver:
     def load_best(self) -> None:
         self.wait()
         if self._state.progress.best_step not in (None, self._state.progress.step):
-            self._state.load_weights(decided_by_first(lambda: read_weights(self.store.folder / BEST)))
+            self._state.load_weights(decided_by_first(lambda: checkpoint_weights(self.store.folder / BEST)))
 
 
-def read_weights(path: Path) -> dict[str, Any]:
+def checkpoint_weights(path: Path) -> dict[str, Any]:
     return {name: value for name, value in read_checkpoint(path).items() if name in ("model", "ema")}

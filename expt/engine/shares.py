@@ -12,6 +12,8 @@ def micro_batches(samples: Sequence[int], settings: Settings) -> list[Sequence[i
     """Those of a global batch. With `engine.micro_batch` they are the same at any world size."""
     if settings.micro_batch:
         return [samples[part.start : part.stop] for part in cut(len(samples), settings.micro_batch)]
+    if world_size() == 1:
+        return [samples]
     least = 2 if settings.batch_size >= 2 * world_size() else 1  # BatchNorm needs two, also in a short last batch
     count = max(1, min(world_size(), len(samples) // least))
     return [samples[a:b] for a, b in pairwise(len(samples) * i // count for i in range(count + 1))]

@@ -1,5 +1,7 @@
 """How fast a run goes."""
 
+import logging
+import math
 import resource
 import sys
 import time
@@ -9,7 +11,14 @@ from typing import TypeVar
 
 import torch
 
+from expt.dist.launchers import local_world_size
+from expt.processes import usable_cores
+
+log = logging.getLogger(__name__)
 Item = TypeVar("Item")
+# A loader is slow once the run has waited this long for it, and for this share of the recent steps.
+_SLOW_SECONDS, _SLOW_SHARE = 1.0, 0.4
+_SECONDS_THROUGH_A_WORKER = 0.002  # about what handing a batch over costs: a shorter wait is not worth a word
 
 
 class Pace:
@@ -19,7 +28,7 @@ class Pace:
         self._device = device
         self._recent: deque[tuple[int, float, float]] = deque(maxlen=50)  # samples, wait, whole step
         self._asked = self._received = self._first_done = 0.0
-        self._steps = 0
+        self._steps, self._waited, self._has_mentioned = 0, 0.0, False
 
     def timed(self, batches: Iterator[Item]) -> Item:
         self._asked = time.perf_counter()
@@ -31,10 +40,30 @@ class Pace:
         now = time.perf_counter()
         if self._steps == 0:
             self._first_done = now
-        elif self._steps == 1:
+        else:
+            self._waited += self._received - self._asked
+        if self._steps == 1:
             self._recent.clear()  # the first step starts workers and compiles kernels
         self._steps += 1
         self._recent.append((samples, self._received - self._asked, now - self._asked))
+
+    def mention_slow_loader(self, workers: int, is_stream: bool) -> None:
+        """Once in an attempt."""
+        if self._has_mentioned or self._waited < _SLOW_SECONDS or len(self._recent) < 3:
+            return
+        _, waited, spent = map(sum, zip(*self._recent, strict=True))
+        if waited < max(_SLOW_SHARE * spent, _SECONDS_THROUGH_A_WORKER * len(self._recent)):
+            return
+        reading = workers * spent or waited  # workers that are waited for have been busy all along
+        enough = min(math.ceil(reading / (spent - waited)), usable_cores() // local_world_size())
+        if is_stream:
+            remedy = "A stream is read in the training process. With an indexed data set, engine.workers reads ahead."
+        elif enough > workers:
+            remedy = f"Try engine.workers={enough}, which changes neither the run's id nor its result."
+        else:
+            remedy = "There are no cores for more workers: make samples cheaper to read, or give the run more cores."
+        log.warning("The run spends %.0f%% of its steps waiting for data. %s", 100 * waited / spent, remedy)
+        self._has_mentioned = True
 
     def _peak_bytes(self) -> int:
         if self._device.type == "cuda":

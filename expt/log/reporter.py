@@ -79,7 +79,7 @@ class Reporter:
 
         self._trackers.each(show)
 
-    def step_done(self, step: int, samples: int, loss: Tensor | None, rate: float) -> None:
+    def step_done(self, step: int, samples: int, loss: float | None, rate: float) -> None:
         self.pace.step_done(samples)
         if self._bar:
             if loss is not None:

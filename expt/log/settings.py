@@ -14,5 +14,6 @@ class Log(Checked):
     every_steps: PositiveInt = 20
     level: Literal["debug", "info", "warning", "error", "DEBUG", "INFO", "WARNING", "ERROR"] = "info"
     max_file_mb: PositiveFloat = 20
+    profile_steps: PositiveInt | None = None
     tensorboard: bool = True
     wandb: WandB | None = None

@@ -20,7 +20,7 @@ from expt.runs.records import FORMAT, METRICS_FILE, RESULT_FILE, read_result, to
 
 CONFIG_FILE = "config.yaml"
 # In the order in which they are set aside: while result.json remains, the folder is still this run's.
-CONTENTS = ("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "logs", CONFIG_FILE, RESULT_FILE)
+CONTENTS = ("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs", CONFIG_FILE, RESULT_FILE)
 _recording = threading.RLock()  # another rank's failure is recorded from another thread
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,6 +37,11 @@ def _inputs_and_target(batch: Any) -> tuple[list[Any], dict[str, Any], Tensor]:
     return inputs, named, target
 
 
+def _is_small_on_cpu(labels: Tensor) -> bool:
+    """Then NumPy counts them several times as fast as torch, which shows in a step of a millisecond."""
+    return labels.is_cpu and labels.numel() <= 1024
+
+
 class Classification:
     """Cross-entropy. `expt.samples.model_arguments` says how the model is called."""
 
@@ -64,17 +70,23 @@ class Classification:
     def __call__(self, model: nn.Module, batch: Any) -> Output:
         logits, target = self._scores_and_target(model, batch)
         self._check_shapes(logits, target)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if logits.dtype not in (torch.float32, torch.float64):
+            logits = logits.float()
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(logits)
         loss, weight = (
             self._soft_loss(logits, target) if target.is_floating_point() else self._loss(logits, target.long())
         )
-        values = {}
-        if model.training:
-            right, counted = self.metrics["acc"].sums(logits, target)
-            values["acc"] = right / counted.clamp(min=1)
-        return Output(loss, weight, logits, target, values)
+        return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
+
+    def _accuracy(self, logits: Tensor, target: Tensor) -> Tensor | float:
+        if _is_small_on_cpu(target) and not target.is_floating_point():
+            labels = target.numpy()
+            counted = labels != self.ignore_index
+            hits = counted & (logits.detach().numpy().argmax(1) == labels)
+            return int(np.count_nonzero(hits)) / max(1, int(np.count_nonzero(counted)))
+        right, total = self.metrics["acc"].sums(logits, target)
+        return torch.div(right, total.clamp(min=1))
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
         return nn.functional.cross_entropy(
@@ -89,9 +101,8 @@ class Classification:
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self._cross_entropy(logits, labels, "sum")
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _loss(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
         """The weight is the divisor of torch's own mean."""
-        counted = labels != self.ignore_index
         try:
             loss = self._summed_loss(logits, labels)
         except IndexError as error:
@@ -99,6 +110,9 @@ class Classification:
                 f"The model scores classes 0 to {logits.shape[1] - 1}, but a label is outside them ({error}) "
                 "Check data.num_classes, or set task.ignore_index to a label that is not to count."
             ) from error
+        if self.class_weights is None and _is_small_on_cpu(labels):
+            return loss, int(np.count_nonzero(labels.numpy() != self.ignore_index))
+        counted = labels != self.ignore_index
         weights = counted if self.class_weights is None else self.class_weights[labels * counted] * counted
         return loss, weights.sum()
 

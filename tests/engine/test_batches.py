@@ -9,7 +9,7 @@ import torch
 
 import expt
 from benchmarks.run_comparison import differences
-from expt.engine.batches import Loader
+from expt.engine.batches import Loader, to_device
 from expt.engine.settings import Settings
 from expt.timeline import count_cuts
 from tests.harness import result, rows
@@ -132,3 +132,19 @@ def test_streams(tmp_path, caplog):
     assert "will not be exact" in caplog.text
     with pytest.raises(expt.ConfigError, match=r"engine\.max_steps"):
         fit(tmp_path / "endless", data=expt.Splits(Counter()))
+
+
+def test_batches_go_to_a_gpu_from_pinned_memory_without_waiting():
+    class Watched(torch.Tensor):
+        def pin_memory(self):
+            calls.append("pin")
+            return self
+
+        def to(self, device, **options):
+            calls.append((device.type, options))
+            return self
+
+    calls = []
+    for device in ("cuda", "mps", "cpu"):
+        to_device({"x": [torch.zeros(2).as_subclass(Watched)]}, torch.device(device))
+    assert calls == ["pin", ("cuda", {"non_blocking": True}), ("mps", {})]

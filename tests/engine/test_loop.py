@@ -97,11 +97,13 @@ def test_a_users_task_and_callback_log_values(tmp_path):
     assert outcome.metrics["val/mae"] == min(row["val/mae"] for row in rows(tmp_path))
 
 
-def test_nothing_is_read_from_the_device_for_loggings_sake(tmp_path):
+def test_a_step_reads_from_an_accelerator_once(tmp_path):
     class Reads(TorchFunctionMode):
         names = []  # noqa: RUF012
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function == torch.Tensor.is_cpu.__get__:
+                return False
             if function.__name__ in (
                 "item",
                 "tolist",
@@ -129,8 +131,7 @@ def test_nothing_is_read_from_the_device_for_loggings_sake(tmp_path):
             log=expt.Log(),
             callbacks={"reads": reads},
         )
-    # The one read decides whether the step is finite.
-    assert reads.names[reads.names.index(3) : reads.names.index(5)] == [3, "__bool__", 4, "__bool__"]
+    assert reads.names[reads.names.index(3) : reads.names.index(5)] == [3, "tolist", 4, "tolist"]
 
 
 def test_fit_again_loads_the_result_and_other_settings_are_refused(tmp_path):

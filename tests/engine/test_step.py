@@ -197,3 +197,9 @@ def test_compile_without_a_compiler_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(expt.ConfigError, match=r"engine\.compile=false"):
         fit(tmp_path, compile=True)
+
+
+def test_ranks_that_pick_different_precisions_say_so(monkeypatch, caplog):
+    monkeypatch.setattr(precision, "all_gather_objects", lambda own: ["bf16", "bf16", "fp16"])
+    assert precision.agree_on_precision("auto", torch.device("cpu"), None, fp32_only=False) == "fp32"
+    assert "bf16 on rank 0, fp16 on rank 2. All train in fp32" in caplog.text

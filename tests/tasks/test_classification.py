@@ -34,3 +34,13 @@ def test_loss_over_weight_is_torchs_mean(soft, weights, smoothing):
 def test_misfits_are_explained(task, batch, message):
     with pytest.raises(expt.ExptError, match=message):
         task(nn.Identity(), batch)
+
+
+@pytest.mark.parametrize("samples", [50, 2000])  # NumPy counts the few, and torch the many
+@pytest.mark.parametrize("ignored", [-100, 1])
+def test_training_accuracy_and_weight_leave_out_ignored_labels(samples, ignored):
+    logits, labels = torch.randn(samples, 3), torch.randint(3, (samples,))
+    labels[::4] = ignored
+    output, counted = Classification(ignore_index=ignored)(torch.nn.Identity(), (logits, labels)), labels != ignored
+    assert output.weight == counted.sum()
+    assert float(output.values["acc"]) == pytest.approx((logits.argmax(1) == labels)[counted].float().mean().item())
