@@ -1,6 +1,7 @@
 """Writing files so that a reader, or a crash, finds the old content or the new and nothing between."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,9 @@ def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # some network shares cannot
+            raise
     finally:
         os.close(descriptor)
 

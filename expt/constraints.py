@@ -115,6 +115,8 @@ def check_value(key: str, value: Any, annotation: Any) -> None:
     if typing.get_origin(annotation) is Literal:
         hint = suggest(str(value), map(str, typing.get_args(annotation)), f"{key}=")
         message += f" {hint}" if hint.endswith("?") else ""
+    elif isinstance(value, int | float) and _fits(str(value), annotation):
+        message += f" If it is meant as text, quote it: \"{key}='...'\"."
     raise ConfigError(message)
 
 

@@ -1,6 +1,7 @@
 """The console that every part writes to."""
 
 import os
+import re
 import sys
 from typing import TextIO
 
@@ -41,6 +42,8 @@ def print_line(text: str) -> None:
 
 
 def print_problem(text: str) -> None:
+    """It may quote a file's name or content, whose control codes are shown and not obeyed."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
     if is_interactive() and os.isatty(2):
         console.print(text, style="yellow", soft_wrap=True)
     else:

@@ -55,11 +55,11 @@ class Overrides:
                 _apply(config, override)
         return dict(config[name])
 
-    def applied_to(self, stored: dict[str, Any], preprocessing: dict[str, Any]) -> dict[str, Any]:
+    def applied_to(self, stored: dict[str, Any]) -> dict[str, Any]:
         """A group that is chosen anew replaces the stored one, but other data keeps the stored transforms."""
         config = copy.deepcopy(stored)
         if groups := {override.key_or_group for override in self.parsed} & set(_GROUPS):
-            self._choose_groups(config, groups, preprocessing)
+            self._choose_groups(config, groups, stored["data"])
         for override in self.parsed:
             if override.key_or_group not in _GROUPS and _group_of(override) not in groups:
                 _apply(config, override)

@@ -19,6 +19,7 @@ from expt.dist.rendezvous import is_loopback, meet
 from expt.dist.settings import Dist
 from expt.dist.watch import FirstWatch, OtherWatch, Watch
 from expt.failure import Failure
+from expt.processes import usable_cores
 
 _LEAST_SECONDS_TO_MEET = 120  # ranks start at different times, whatever dist.timeout says
 _FOREVER = timedelta(days=20)
@@ -55,12 +56,11 @@ def _choose_interface(address: str, on_one_machine: bool) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def _share_cores(here: Place) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
-        share = (
-            int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or (psutil.cpu_count(logical=False) or 1) // here.local_size
-        )
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), share)))
+def cores_for_each(here: Place) -> int:
+    granted, physical = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)), psutil.cpu_count(logical=False) or 1
+    if here.launcher in ("expt", "torchrun"):  # these start all their ranks within what one process was granted
+        return min(granted or physical, usable_cores()) // here.local_size
+    return granted or physical // here.local_size
 
 
 def join(settings: Dist | None = None, occasion: str = "", folder: Path = Path()) -> Group | None:
@@ -87,7 +87,8 @@ def _form(here: Place, settings: Dist, occasion: str, folder: Path) -> Group:
     watch = (OtherWatch if here.rank else FirstWatch)(meeting.links, count, _report, settings.timeout)
     watch.start()
     _choose_interface(meeting.own_address, here.on_one_machine)
-    _share_cores(here)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_for_each(here))))
     made_default = not c10d.is_initialized()
     if made_default:
         on_gpus = settings.device in ("auto", "cuda") and torch.cuda.is_available()

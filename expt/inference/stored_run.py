@@ -83,7 +83,7 @@ class StoredRun:
         if not is_at_home:
             _forget_other_machine(stored)
         stored["data"] |= _settled(stored["data"], self.checkpoint.get("data_settings", {}))
-        self.config = (overrides or Overrides()).applied_to(stored, stored["data"])
+        self.config = (overrides or Overrides()).applied_to(stored)
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"

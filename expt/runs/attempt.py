@@ -16,7 +16,7 @@ from expt.processes import usable_cores
 
 def command_to_go_on() -> str:
     """This process's command, less what would make it start afresh."""
-    return shlex.join(argument for argument in sys.orig_argv if argument != "ckpt.resume=never")
+    return shlex.join(argument for argument in sys.orig_argv if argument.lstrip("+") != "ckpt.resume=never")
 
 
 def submission() -> str | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import os
+import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from expt.runs.attempt import describe_attempt
 from expt.runs.identity import Recipe, changed_sources
 from expt.runs.records import FORMAT, METRICS_FILE, RESULT_FILE, read_result, to_json
 
+log = logging.getLogger(__name__)
 CONFIG_FILE = "config.yaml"
 # In the order in which they are set aside: while result.json remains, the folder is still this run's.
 CONTENTS = ("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs", CONFIG_FILE, RESULT_FILE)
@@ -132,8 +133,10 @@ class RunFolder:
         return aside
 
     def link_as_latest(self) -> None:
-        latest, staged = self.path.with_name("latest"), self.path.with_name(f".latest-{os.getpid()}")
+        latest, staged = self.path.with_name("latest"), self.path.with_name(f".latest-{secrets.token_hex(8)}")
         if self.links_latest and not self.is_view and (latest.is_symlink() or not latest.exists()):
-            staged.unlink(missing_ok=True)
-            staged.symlink_to(self.path.name)
-            staged.replace(latest)
+            try:
+                staged.symlink_to(self.path.name)
+                staged.replace(latest)
+            except OSError as error:  # some file systems have no links
+                log.warning("Cannot point %s at this run: %s. Name the run by its own folder.", latest, error.strerror)

@@ -19,6 +19,7 @@ from expt.dist.signals import StopSignals
 from expt.errors import ConfigError
 from expt.failure import Failure
 from expt.paths import short_path
+from expt.processes import STOP_SIGNALS
 from expt.runs.opening import record_death
 from expt.sweep.plan import Entry
 from expt.sweep.submitted import run_submitted
@@ -88,8 +89,9 @@ class Submissions:
             dataclasses.replace(entry.job, report=report, requeues=keys.get("max_num_timeout"))
             for entry, report in zip(entries, reports, strict=True)
         ]
-        # No Ctrl-C between a submission and its ticket. Local jobs keep the mask, and so are stopped only by `_cancel`.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        # No stop between a submission and its ticket. Local jobs keep the mask, and so are stopped only by `_cancel`.
+        held = STOP_SIGNALS if self._cluster == "slurm" else [signal.SIGINT]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
         try:
             with _outside_any_job():
                 handles = _executor(keys, self._cluster).map_array(run_submitted, jobs)
@@ -147,9 +149,8 @@ class Submissions:
                 while time.monotonic() < until and tally.signal == signals.received:
                     time.sleep(0.05)
                 tally.signal = signals.received
-                for folder in [
-                    folder for active in [self._active()] for folder in self._tickets if folder not in active
-                ]:
+                active = self._active()
+                for folder in [folder for folder in self._tickets if folder not in active]:
                     entry, ticket = tally.entries[folder], self._tickets.pop(folder)
                     tally.ended(entry, self._outcome(entry, ticket, cancelled), is_shown=False)
                 if self._cluster == "slurm" and tally.signal not in (None, signal.SIGINT):

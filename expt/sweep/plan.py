@@ -25,6 +25,10 @@ class Request:
     label: str  # the overrides that set it apart
     launcher: dict[str, Any]  # its hydra.launcher keys
 
+    @property
+    def name(self) -> str:
+        return f"#{self.job.number} {self.label}".rstrip()
+
 
 @dataclass
 class Entry:
@@ -45,7 +49,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return f"#{self.request.job.number} {self.request.label}".rstrip()
+        return self.request.name
 
     @property
     def record(self) -> dict[str, Any]:
@@ -109,7 +113,7 @@ def _refuse(requests: Sequence[Request], found: Sequence[Entry | Failure]) -> No
     jobs: dict[Failure, list[str]] = {}
     for request, each in zip(requests, found, strict=True):
         if isinstance(each, Failure):
-            jobs.setdefault(each, []).append(f"#{request.job.number} {request.label}".rstrip())
+            jobs.setdefault(each, []).append(request.name)
     lines = [
         f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {failure.text.removeprefix('Error: ')}"
         for failure, names in jobs.items()

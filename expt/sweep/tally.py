@@ -59,11 +59,10 @@ class Tally:
                 say(printable(f"{twin} is the same run as {entry.name}: they differ only outside the run id."))
 
     def started(self, entry: Entry, output: Path | None) -> None:
-        say(
-            printable(f"Starting {entry.name}, with its output in {short_path(output)}")
-            if output
-            else f"\n== {entry.name}"
-        )
+        if output:
+            say(printable(f"Starting {entry.name}, with its output in {short_path(output)}"))
+        else:
+            say(f"\n== {printable(entry.name)}")
 
     def ended(self, entry: Entry, failure: Failure | None, is_shown: bool) -> None:
         """`is_shown` if the job wrote to this console."""

@@ -56,6 +56,8 @@ MISTAKES = {
     "+data.transforms.trian={}": "Did you mean data.transforms.train?",
     "+callbacks.patience=3": "callbacks.patience is not a callback",
     "optim.lr=0.1,0.2": "Add -m",
+    "ckpt.init.path=2024": "quote it: \"ckpt.init.path='...'\"",
+    "ckpt.init.path='a\x1b[2J'": r"a\x1b[2J",
     "name=a=b": "quote a value",
     "+sched=step": "without the +",
     "dist.nproc=0": "dist.nproc must be",

@@ -102,6 +102,34 @@ def test_mpi(project, launcher):
     assert result(project.latest)["status"] == "failed"
 
 
+def test_two_mpich_launches_of_one_command_do_not_meet(project):
+    if not shutil.which("mpiexec.mpich"):
+        pytest.skip("needs mpiexec.mpich")
+    gate = 'until [ "$PMI_RANK" = 0 ] || [ -e "$GATE" ]; do sleep 0.1; done; exec "$@"'
+    command = "mpiexec.mpich", "-n", "2", "sh", "-c", gate, "sh", PYTHON, "-m", "expt.run", RUN, "name=${oc.env:NAME}"
+
+    def invitations():
+        return [text for path in project.folder.glob("outputs/.rendezvous/*") if (text := path.read_text())]
+
+    slow = start(project, *command, NAME="slow", GATE="go")
+    try:
+        wait_until(invitations)
+        posted = invitations()
+        output_of(start(project, *command, NAME="quick", GATE="."))
+        assert invitations() == posted
+        (project.folder / "go").touch()
+        output_of(slow)
+    finally:
+        slow.terminate()
+    ends = [(folder.name.partition("-")[0], result(folder)["status"]) for folder in project.runs()]
+    assert ends == [("quick", "finished"), ("slow", "finished")]
+
+
+def test_a_meeting_place_that_cannot_be_written_is_named(project):
+    (project.folder / "outputs").touch()
+    assert "outputs/.rendezvous, which cannot be written" in project.refuse(RUN, PMI_SIZE="2", PMI_RANK="0")
+
+
 def test_mvapich2_by_its_variables_and_despite_a_stale_file(project):
     def rank(number):
         values = {"RANK": number, "SIZE": 2, "LOCAL_RANK": number, "LOCAL_SIZE": 2}

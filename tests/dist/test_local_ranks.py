@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from expt import dist
+from expt.dist import group
+from expt.dist.launchers import Place
 from tests.dist.ranks import RUN, assert_one_run, notes
 from tests.harness import result, wait_until
 
@@ -33,6 +35,17 @@ def test_the_collectives_work_in_a_single_process():
     with dist.rank_zero_first():
         assert (dist.all_sum(3), dist.all_mean(torch.tensor(3.0)).item(), dist.all_gather_objects("a")) == (3, 3, ["a"])
     assert dist.all_gather(torch.arange(3)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "granted", "usable", "each"),
+    [("expt", 0, 128, 16), ("expt", 0, 8, 2), ("expt", 16, 128, 4), ("torchrun", 16, 16, 4), ("srun", 8, 8, 8)],
+)
+def test_four_ranks_share_the_cores_that_they_were_granted(monkeypatch, launcher, granted, usable, each):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(granted))
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(group, "usable_cores", lambda: usable)
+    assert group.cores_for_each(Place(launcher, size=4, local_size=4)) == each
 
 
 def test_runs_at_once_never_meet_and_listen_on_loopback_only(project):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 
@@ -51,6 +52,24 @@ def test_a_sweep_is_one_array_of_what_is_not_done_and_is_never_queued_twice(proj
     assert waiting.wait().status == 0
     assert waiting.err.count("ran other code than there was at this launch: ranked.py") == 2
     assert [result(folder)["status"] for folder in project.runs()] == ["finished"] * 3
+
+
+def test_a_waiting_sweep_that_is_terminated_leaves_its_job_in_the_queue(project, cluster):
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        sweep = project.start(*PRESET)
+        wait_until(lambda: "Submitted" in sweep.output_so_far())
+        jobs = queued()
+        time.sleep(0.5)  # until it waits
+        os.kill(sweep.pid, signal.SIGTERM)
+        assert sweep.wait().status == 143
+        assert "1 run: 1 queued" in sweep.out
+        assert "interrupted by SIGTERM. To go on" in sweep.err
+        assert "Submitted" not in project.run(*PRESET, "sweep.wait=false").out
+        assert (len(jobs), queued()) == (1, jobs)
+        ask("scancel", *jobs)
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")
 
 
 def test_a_time_limit_and_a_preemption_each_requeue_once_and_change_no_bit(project, cluster):

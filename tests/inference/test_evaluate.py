@@ -147,7 +147,7 @@ def test_the_runs_own_data_in_another_place_is_not_scored_as_new(images_run, hom
 
 def test_other_parts_keep_the_label_that_the_task_ignores():
     stored = {"data": {"_target_": "expt.data.Parts", "ignore_index": 255}, "task": {"ignore_index": 255}}
-    other = Overrides.parse(["data=parts", "data.path=other"]).applied_to(stored, stored["data"])
+    other = Overrides.parse(["data=parts", "data.path=other"]).applied_to(stored)
     assert (other["data"]["path"], other["data"]["ignore_index"]) == ("other", 255)
 
 

@@ -1,5 +1,12 @@
+import errno
+import os
+import stat
+from pathlib import Path
+
 import pytest
 
+from expt.runs.identity import Recipe
+from expt.runs.opening import open_run
 from tests.harness import contents, result, wait_until
 
 RUN = "experiment=mine"
@@ -96,3 +103,20 @@ def test_a_damaged_record_is_named(project):
     project.run(RUN)
     (project.latest / "result.json").write_text("{")
     assert "result.json is damaged" in project.refuse(RUN)
+
+
+def test_a_file_system_without_links_or_folder_syncs_can_hold_a_run(tmp_path, monkeypatch, caplog):
+    def no_link(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(Path, "symlink_to", no_link)
+    monkeypatch.setattr(os, "fsync", sync)
+    with open_run(tmp_path / "run", Recipe({"seed": 0}), "auto") as run:
+        run.links_latest = True
+        run.begin_attempt({})
+    assert result(tmp_path / "run")["status"] == "running"
+    assert "latest at this run: Operation not supported" in caplog.text

@@ -4,12 +4,15 @@ import os
 import re
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from benchmarks.run_comparison import differences
-from expt.sweep.local import share_out
+from expt.errors import ConfigError
+from expt.sweep.local import _slots, share_out
+from expt.sweep.tickets import look_at
 from tests.harness import contents, result, wait_until
 
 SWEEP = "-m", "experiment=mine"
@@ -142,6 +145,22 @@ def test_slots_get_their_own_cores_and_gpus():
         ([4, 5, 6, 7], ["c", "d"]),
     ]
     assert [(s.cores, s.gpus) for s in share_out([4, 6], ["a"], 3, 1)] == [([4], ["a"]), ([6], ["a"]), ([4], ["a"])]
+
+
+@pytest.mark.parametrize(("nproc", "shares"), [(1, [["5"], ["7"]]), (2, [["5", "7"], ["5", "7"]])])
+def test_jobs_that_must_share_gpus_are_warned_of(monkeypatch, capsys, nproc, shares):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    entry = SimpleNamespace(gpus=2, job=SimpleNamespace(nproc=nproc))
+    assert [slot.gpus for slot in _slots([entry], parallel=2)] == shares
+    assert capsys.readouterr().err == "Warning: 2 jobs at once want 4 GPUs, so they share the 2 here.\n" * (nproc == 2)
+
+
+@pytest.mark.parametrize(("ticket", "message"), [("[", "is damaged"), ('{"format": 2}', "Upgrade expt")])
+def test_a_ticket_that_cannot_be_read_is_named(tmp_path, ticket, message):
+    (tmp_path / ".submitted").mkdir()
+    (tmp_path / ".submitted" / "run.json").write_text(ticket)
+    with pytest.raises(ConfigError, match=rf"run\.json .*{message}"):
+        look_at([SimpleNamespace(folder=tmp_path / "run")])
 
 
 def test_configs_are_fixed_at_launch_and_edited_code_is_reported(project):

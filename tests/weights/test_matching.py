@@ -221,6 +221,7 @@ def test_tied_weights_need_only_one_of_their_names():
     assert expt.load_weights(model, {"1.weight": torch.eye(3)}, strict=True).share == 1
     assert torch.equal(model[0].weight, torch.eye(3))
     assert "ties them" in refusal(model, {"0.weight": torch.ones(3, 3), "1.weight": torch.zeros(3, 3)})
+    assert expt.load_weights(model, {"0.weight": torch.eye(3)}, freeze="1").frozen == ["1.weight"]
 
 
 def test_extra_state_is_loaded_and_its_failure_undone():
