@@ -51,6 +51,11 @@ def main() -> None:
             raise ConfigError(f"None of the {len(runs)} runs has {' and '.join(options.where)}. Loosen --where.")
         comparison = compare(chosen, options.each, options.sort, options.reverse)
         print_line(FORMATS[options.format](comparison, options.metric))
+        for row in (row for row in comparison.rows if row.differing_code):
+            _warn(
+                f"Warning: the runs averaged with {row.runs[0].folder.name} ran different code: {row.differing_code}. "
+                "--each shows them apart."
+            )
         if options.plot:
             from expt.compare.plot import MOST_CURVES, plot
 

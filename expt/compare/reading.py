@@ -28,6 +28,7 @@ class StoredRun:
     seed: int
     settings: dict[str, Any]  # by override name, without the seed
     choices: dict[str, str]
+    sources: dict[str, str]
     metrics: dict[str, float]
     monitor: str
     higher_is_better: bool
@@ -77,6 +78,7 @@ def _read_run(folder: Path) -> StoredRun:
         int(record["seed"]),
         {key: value for key, value in settings_in_id(config).items() if key != "seed"},
         {group: str(option) for group, option in record.get("choices", {}).items()},
+        dict(record["sources"]),
         {name: float(value) for name, value in record["metrics"].items() if value is not None},
         str(monitor["name"]),
         bool(monitor["higher_is_better"]),

@@ -10,6 +10,7 @@ from typing import Any
 
 from expt.compare.reading import StoredRun
 from expt.errors import ConfigError, suggest
+from expt.runs.identity import changed_sources
 
 NOT_SET = "(not set)"
 
@@ -40,6 +41,11 @@ class Row:
     def metrics(self) -> dict[str, Spread]:
         names = dict.fromkeys(name for run in self.runs for name in run.metrics)
         return {name: Spread.of([run.metrics[name] for run in self.runs if name in run.metrics]) for name in names}
+
+    @property
+    def differing_code(self) -> str:
+        """The source files on which its runs differ, as text."""
+        return next(filter(None, (changed_sources(self.runs[0].sources, run.sources) for run in self.runs)), "")
 
     def setting(self, key: str) -> Any:
         return setting_of(self.runs[0], key)

@@ -33,6 +33,9 @@ NEUTRAL_VALUES: dict[str, Any] = {"dist.sync_batchnorm": False}
 
 RESUME_MODES = ("auto", "never", "always")
 LENGTH_KEYS = ("engine.epochs", "engine.max_steps")
+# Mappings that mean the same empty as left out. A left-out `data.transforms.test` stands for `val`, and a user's
+# class may read the names of a mapping's keys.
+_SAME_IF_EMPTY = ("optim.groups.rules", *(f"data.transforms.{name}" for name in ("train", "val", "vote", "batch")))
 _ABSENT = object()
 
 
@@ -73,7 +76,7 @@ def settings_in_id(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any
             or value == neutral
         ):
             continue
-        if not isinstance(value, Mapping) or (target and not value):
+        if not isinstance(value, Mapping) or (not value and prefix and key not in _SAME_IF_EMPTY):
             settings[key] = _normalised(value)
             continue
         settings |= settings_in_id(value, f"{key}.")

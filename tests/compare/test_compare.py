@@ -150,3 +150,12 @@ def test_it_does_not_import_torch(project):
     done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, check=True)
     assert "finished" in done.stdout
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "hydra"}
+
+
+def test_a_mean_over_runs_of_different_code_is_pointed_out(project, compare):
+    assert compare().err == ""
+    record = result(folder := project.runs()[0])
+    record["sources"]["mine.py"] = "edited"
+    (folder / "result.json").write_text(json.dumps(record))
+    assert compare().err.count("ran different code: mine.py.") == 1
+    assert compare("--each").err == ""

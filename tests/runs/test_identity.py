@@ -57,6 +57,14 @@ def test_the_order_of_objects_given_to_a_users_class_counts():
     assert id_of(model=first) != id_of(model=second)
 
 
+def test_an_empty_mapping_counts_where_it_means_something():
+    heads = ({"a": {}}, {"a": {}, "b": {}}, {"b": {}})
+    assert len({id_of(model={"_target_": "mine.Net", "heads": each}) for each in heads}) == 3
+    val = {"val": {"a": {"_target_": "a"}}}
+    as_val, no_steps, no_votes = (id_of(data={"transforms": val | more}) for more in ({}, {"test": {}}, {"vote": {}}))
+    assert no_votes == as_val != no_steps
+
+
 def test_a_users_url_is_inside_the_id():
     assert id_of(data={"_target_": "mine.D", "url": "a"}) != id_of(data={"_target_": "mine.D", "url": "b"})
 
