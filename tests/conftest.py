@@ -3,9 +3,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.dist.cluster import cluster, sandbox  # noqa: F401
 from tests.harness import Project
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, which torch's compiler does
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from expt.errors import ConfigError, ExptError
 from expt.inference.onnx_sampling import OPSET, farthest_point_sample
 from expt.models import DGCNN
-from expt.ops import reference_kernels, traced
+from expt.ops import reference_kernels
 
 _TOLERANCE = 1e-3  # of the largest output
 _TOLERANCE_OF_DGCNN = 2e-2  # rounding decides which of two equally near features is a neighbour
@@ -75,7 +75,7 @@ def _convert(model: nn.Module, arguments: Arguments, any_points: bool) -> onnx.M
                 output_names=["output"],
                 dynamic_shapes=[axes] * len(arguments),
                 opset_version=OPSET,
-                custom_translation_table={traced.farthest_point_sample._opoverload: farthest_point_sample},
+                custom_translation_table={torch.ops.expt.farthest_point_sample.default: farthest_point_sample},
                 optimize=False,  # its rewrite rules take a small epsilon for zero
                 verbose=False,
             )

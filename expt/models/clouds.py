@@ -3,14 +3,13 @@
 Clouds of varying size are held as one long cloud, (1, points, channels), with `offsets` that say where each ends.
 """
 
-import itertools
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from expt.errors import DataError
 from expt.ops import farthest_point_sample, interpolate, packed
+from expt.ops.dispatch import operator
+from expt.ops.offsets import offsets_of, sizes_of
 
 
 def point_inputs(pos: Tensor, x: Tensor | None, in_channels: int, offsets: Tensor | None = None) -> Tensor:
@@ -26,14 +25,21 @@ def point_inputs(pos: Tensor, x: Tensor | None, in_channels: int, offsets: Tenso
 
 
 def each_cloud(x: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
-    return torch.split(x, packed.sizes_of(offsets, x.shape[1]), dim=1)
+    return torch.split(x, sizes_of(offsets, x.shape[1]), dim=1)
+
+
+@operator("rows_of_maxima", lambda x, offsets: x.new_empty((offsets.shape[0], x.shape[2]), dtype=torch.long))
+def _rows_of_maxima(x: Tensor, offsets: Tensor) -> Tensor:
+    rows = torch.cat([torch.max(cloud, dim=1).indices for cloud in each_cloud(x, offsets)])
+    rows[1:] += offsets[:-1, None].to(rows.device)
+    return rows
 
 
 def max_of_each(x: Tensor, offsets: Tensor | None) -> Tensor:
     """(clouds, channels)."""
     if offsets is None:
         return torch.max(x, dim=1).values
-    return torch.cat([max_of_each(cloud, None) for cloud in each_cloud(x, offsets)])
+    return x[0].gather(0, _rows_of_maxima(x.detach(), offsets))
 
 
 def for_each_point(of_clouds: Tensor, points: int, offsets: Tensor | None) -> Tensor:
@@ -43,11 +49,23 @@ def for_each_point(of_clouds: Tensor, points: int, offsets: Tensor | None) -> Te
     return of_clouds.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)), dim=0, output_size=points)[None]
 
 
-def sample_centres(pos: Tensor, offsets: Tensor | None, count: Callable[[int], int]) -> tuple[Tensor, Tensor | None]:
-    """The indices of `count(size)` farthest points of each cloud, and their offsets."""
+def _thinned(size: int, stride: int, most: int | None) -> int:
+    count = max(1, size // stride)
+    return count if most is None else min(count, most)
+
+
+@operator("thinned_offsets", lambda offsets, stride, most: offsets.new_empty(offsets.shape, dtype=torch.long))
+def _thinned_offsets(offsets: Tensor, stride: int, most: int | None) -> Tensor:
+    return offsets_of([_thinned(size, stride, most) for size in sizes_of(offsets)], offsets.device)
+
+
+def sample_centres(
+    pos: Tensor, offsets: Tensor | None, stride: int = 1, most: int | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The indices of each cloud's farthest points, one for every `stride` and up to `most`, and their offsets."""
     if offsets is None:
-        return farthest_point_sample(pos, count(pos.shape[1])), None
-    ends = offsets.new_tensor(list(itertools.accumulate(map(count, packed.sizes_of(offsets)))))
+        return farthest_point_sample(pos, _thinned(pos.shape[1], stride, most)), None
+    ends = _thinned_offsets(offsets, stride, most)
     return packed.farthest_point_sample(pos[0], offsets, ends)[None], ends
 
 

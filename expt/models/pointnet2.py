@@ -21,7 +21,7 @@ class _SetAbstraction(nn.Module):
     def forward(
         self, pos: Tensor, features: Tensor | None, offsets: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        chosen, ends = sample_centres(pos, offsets, lambda size: min(self.centres, size))
+        chosen, ends = sample_centres(pos, offsets, most=self.centres)
         centres = gather_points(pos, chosen)
         pooled = self.mlp.max_over_balls(pos, features, centres, self.radius, self.neighbours, 1.0, offsets, ends)
         return centres, pooled.relu(), ends

@@ -49,7 +49,7 @@ class _Block(nn.Module):
 
     def forward(self, level: _Level) -> _Level:
         pos, features, offsets = level
-        chosen, ends = sample_centres(pos, offsets, lambda size: max(1, size // self.stride))
+        chosen, ends = sample_centres(pos, offsets, stride=self.stride)
         centres = gather_points(pos, chosen)
         pooled = self.mlp.max_over_balls(
             pos, features, centres, self.radius, self.neighbours, self.radius, offsets, ends, relu=self.skip is None

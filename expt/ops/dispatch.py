@@ -1,6 +1,8 @@
-"""Chooses between the tuned CPU kernels and the plain PyTorch reference."""
+"""Chooses between the tuned kernels and the plain PyTorch reference, and shows the kernels to torch.compile."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -8,12 +10,40 @@ import torch
 from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_KERNELS = {"cpu": "numba", "cuda": "triton"}
 _reference_only = False
 
 
 def not_compiled(function: Function) -> Function:
-    """torch.compile runs `function` as it is, since it cannot trace through Numba."""
-    return cast(Function, torch.compiler.disable(function))
+    """torch.compile runs `function` as it is, since it cannot trace through Numba.
+
+    torch.compiler.disable would import the compiler, which takes about as long as importing torch.
+    """
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        may_be_traced = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
+        return (disabled if may_be_traced else function)(*arguments, **keywords)
+
+    return cast(Function, call)
+
+
+def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Function], Function]:
+    """Makes a function one node, `torch.ops.expt.<name>`, in a traced graph. Other callers skip torch's dispatcher."""
+
+    def register(function: Function) -> Function:
+        node = torch.library.custom_op(f"expt::{name}", function, mutates_args=())
+        node.register_fake(empty_result)
+        direct = not_compiled(function)
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            return (node if torch.compiler.is_compiling() else direct)(*arguments)
+
+        return cast(Function, call)
+
+    return register
 
 
 @contextlib.contextmanager
@@ -28,4 +58,8 @@ def reference_kernels() -> Iterator[None]:
 
 
 def use_cpu_kernels(points: Tensor) -> bool:
-    return not _reference_only and points.device.type == "cpu" and points.dtype == torch.float32
+    return not _reference_only and _KERNELS.get(points.device.type) == "numba" and points.dtype == torch.float32
+
+
+def use_gpu_kernels(points: Tensor) -> bool:
+    return not _reference_only and _KERNELS.get(points.device.type) == "triton" and points.dtype == torch.float32

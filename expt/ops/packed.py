@@ -9,38 +9,54 @@ import torch
 from torch import Tensor
 
 from expt.ops import neighbours
-from expt.ops.dispatch import not_compiled, use_cpu_kernels
+from expt.ops.dispatch import operator, use_cpu_kernels, use_gpu_kernels
+from expt.ops.gpu import checked
+from expt.ops.interpolation import weighted_by_nearness
+from expt.ops.offsets import sizes_of
+
+_Sizes = tuple[list[int], list[int]]
 
 __all__ = ["ball_query", "farthest_point_sample", "interpolate", "knn"]
 
 
-def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
-    """How many points each cloud has. `total` is the number of rows that the offsets must cover."""
-    ends = offsets.tolist() if offsets.ndim == 1 and not offsets.is_floating_point() else []
-    sizes = [end - start for start, end in zip([0, *ends], ends, strict=False)]
-    if not sizes or min(sizes) < 1 or total not in (None, ends[-1]):
-        raise ValueError(f"expected offsets that rise from above 0 to the number of points, {total}, got {offsets}")
-    return sizes
+def _coordinates(*clouds: Tensor) -> list[Tensor]:
+    return [each[0] for each in neighbours.as_coordinates(*(cloud[None] for cloud in clouds))]
 
 
-def _clouds(
-    points: Tensor, offsets: Tensor, others: Tensor, other_offsets: Tensor
-) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _sizes(offsets: Tensor, total: int, other_offsets: Tensor, other_total: int | None) -> _Sizes:
+    sizes, others = sizes_of(offsets, total), sizes_of(other_offsets, other_total)
+    if len(sizes) != len(others):
+        raise ValueError(f"expected equally many clouds, got {len(sizes)} and {len(others)}")
+    return sizes, others
+
+
+def _clouds(points: Tensor, others: Tensor, sizes: _Sizes) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each cloud's first row, with its `points` and `others` as batches of one."""
-    parts = points.split(sizes_of(offsets, len(points))), others.split(sizes_of(other_offsets, len(others)))
-    if len(parts[0]) != len(parts[1]):
-        raise ValueError(f"expected equally many clouds, got {len(parts[0])} and {len(parts[1])}")
     first = 0
-    for cloud, other in zip(*parts, strict=True):
+    for cloud, other in zip(points.split(sizes[0]), others.split(sizes[1]), strict=True):
         yield first, cloud[None], other[None]
         first += len(cloud)
 
 
-@not_compiled
 def farthest_point_sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
     """Indices (samples,), of which each cloud's end at its entry of `sample_offsets`."""
-    chosen = offsets.new_empty(sum(sizes_of(sample_offsets)), dtype=torch.long, device=points.device)
-    clouds = list(_clouds(points, offsets, chosen, sample_offsets))
+    return _sample(points.detach(), offsets, sample_offsets)
+
+
+def _empty_sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
+    return points.new_empty(torch.library.get_ctx().new_dynamic_size(min=1), dtype=torch.long)
+
+
+@operator("packed_farthest_point_sample", _empty_sample)
+def _sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
+    (points,) = _coordinates(points)
+    sizes, counts = _sizes(offsets, len(points), sample_offsets, None)
+    for size, count in zip(sizes, counts, strict=True):
+        neighbours.check_count(count, size)
+    if use_gpu_kernels(points) and (kernel := checked.farthest_point_sample(points.device, max(sizes))):
+        return kernel(points, offsets, sum(counts), sample_offsets)
+    chosen = points.new_empty(sum(counts), dtype=torch.long)
+    clouds = list(_clouds(points, chosen, (sizes, counts)))
 
     def sample(start: int, stop: int) -> None:
         for first, cloud, places in clouds[start:stop]:
@@ -54,20 +70,45 @@ def farthest_point_sample(points: Tensor, offsets: Tensor, sample_offsets: Tenso
     return torch.cat([neighbours.farthest_point_sample(cloud, n.shape[1])[0] + first for first, cloud, n in clouds])
 
 
-@not_compiled
 def ball_query(
     points: Tensor, offsets: Tensor, centres: Tensor, centre_offsets: Tensor, radius: float, count: int
 ) -> Tensor:
     """Indices (centres, count). A row with no hit holds its cloud's first point."""
-    clouds = _clouds(points, offsets, centres, centre_offsets)
+    neighbours.check_ball(radius, count)
+    return _ball_query(points.detach(), offsets, centres.detach(), centre_offsets, radius, count)
+
+
+def _empty_search(points: Tensor, offsets: Tensor, queries: Tensor, *others: int) -> Tensor:
+    return neighbours.empty_indices(queries, count=others[-1])
+
+
+@operator("packed_ball_query", _empty_search)
+def _ball_query(
+    points: Tensor, offsets: Tensor, centres: Tensor, centre_offsets: Tensor, radius: float, count: int
+) -> Tensor:
+    points, centres = _coordinates(points, centres)
+    sizes = _sizes(offsets, len(points), centre_offsets, len(centres))
+    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device)):
+        return kernel(points, offsets, centres, centre_offsets, radius, count)
+    clouds = _clouds(points, centres, sizes)
     return torch.cat([neighbours.ball_query(cloud, own, radius, count)[0] + first for first, cloud, own in clouds])
 
 
-@not_compiled
 def knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor, count: int) -> Tensor:
     """Indices (queries, count). In a cloud of fewer than `count` points, rows are padded with their nearest."""
+    if count < 1:
+        raise ValueError(f"count must be positive, got {count}")
+    return _knn(points.detach(), offsets, queries.detach(), query_offsets, count)
+
+
+@operator("packed_knn", _empty_search)
+def _knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor, count: int) -> Tensor:
+    points, queries = _coordinates(points, queries)
+    sizes = _sizes(offsets, len(points), query_offsets, len(queries))
+    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, count)):
+        return kernel(points, offsets, queries, query_offsets, count)
     parts = []
-    for first, cloud, own in _clouds(points, offsets, queries, query_offsets):
+    for first, cloud, own in _clouds(points, queries, sizes):
         found = neighbours.knn(cloud, own, min(count, cloud.shape[1]))[0] + first
         parts.append(torch.cat([found, found[:, :1].expand(-1, count - found.shape[1])], dim=1))
     return torch.cat(parts)
@@ -76,4 +117,4 @@ def knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor,
 def interpolate(values: Tensor, points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor) -> Tensor:
     """(queries, channels) from `values` (points, channels)."""
     found = knn(points, offsets, queries, query_offsets, 3)
-    return neighbours.weighted_by_nearness(values[None], points[None], queries[None], found[None])[0]
+    return weighted_by_nearness(values[None], points[None], queries[None], found[None])[0]

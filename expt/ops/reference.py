@@ -44,3 +44,38 @@ def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
         distances = squared_distances(part, points).nan_to_num(nan=torch.inf, posinf=torch.inf)
         parts.append(distances.argsort(dim=2, stable=True)[..., :count].clone())
     return torch.cat(parts, dim=1)
+
+
+def gather_points(values: Tensor, indices: Tensor) -> Tensor:
+    """Rows of `values` (clouds, points, channels) at `indices` (clouds, ...), as (clouds, ..., channels)."""
+    clouds, size, channels = values.shape
+    first_row = torch.arange(clouds, device=values.device).mul(size).view(-1, *[1] * (indices.ndim - 1))
+    rows = values.reshape(-1, channels).index_select(0, (indices + first_row).flatten())
+    return rows.view(*indices.shape, channels)
+
+
+@torch.no_grad()
+def _weights(points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    distances = (gather_points(points, found) - queries[:, :, None]).square().sum(dim=3).sqrt()
+    counted = (found != found[..., :1]) | (torch.arange(found.shape[2], device=found.device) == 0)
+    weights = counted / (distances + 1e-8)
+    return weights / weights.sum(dim=2, keepdim=True)
+
+
+def interpolate(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    """The mean of `values` at `found` (clouds, queries, count), by inverse distance. Padding does not count."""
+    weights = _weights(points, queries, found)
+    total = gather_points(values, found[..., 0]) * weights[..., :1]
+    for k in range(1, found.shape[2]):  # one at a time, so that no tensor is wider than the result
+        total = torch.addcmul(total, gather_points(values, found[..., k]), weights[..., k : k + 1])
+    return total
+
+
+def interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    """The gradient of the values, given that of the result."""
+    (clouds, size, _), weights = points.shape, _weights(points, queries, found)
+    rows = found + size * torch.arange(clouds, device=found.device)[:, None, None]
+    total = gradient.new_zeros((clouds * size, gradient.shape[2]))
+    for k in range(found.shape[2]):
+        total.index_add_(0, rows[..., k].flatten(), (gradient * weights[..., k : k + 1]).flatten(0, 1))
+    return total.unflatten(0, (clouds, size))

@@ -1,20 +1,12 @@
-"""The kernels as torch.export sees them: the reference's results, in a graph that fits any batch and cloud size."""
+"""The searches as torch.export sees them: the reference's results, in a graph that fits any batch and cloud size.
+
+Sampling is not here. It stays one node, which an exporter turns into a loop.
+"""
 
 import torch
 from torch import Tensor
 
 from expt.ops import reference
-
-
-@torch.library.custom_op("expt::farthest_point_sample", mutates_args=())
-def farthest_point_sample(points: Tensor, count: int) -> Tensor:
-    """One node, which an exporter turns into a loop. Traced, it would be a few nodes for each point."""
-    return reference.farthest_point_sample(points, count)
-
-
-@farthest_point_sample.register_fake
-def _shape_of_sample(points: Tensor, count: int) -> Tensor:
-    return points.new_empty((points.shape[0], count), dtype=torch.long)
 
 
 def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Tensor:

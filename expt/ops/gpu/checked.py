@@ -1,0 +1,115 @@
+"""Hands out a kernel once it has given the reference's result on this device; else warns, and hands out None.
+
+Each variant is a program of its own, so each is checked, at its first use in a process.
+"""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from expt.ops import reference
+
+log = logging.getLogger(__name__)
+Kernel = Callable[..., Tensor]
+_Trial = Callable[..., tuple[Tensor, Tensor]]  # (kernel, device, *variant) to its result and the reference's
+
+_SAMPLING_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)  # a larger cloud does not fit in registers
+_KNN_SLOTS = (32, 128)  # for more neighbours, the reference's sort is the better way
+
+
+def farthest_point_sample(device: torch.device, largest_cloud: int) -> Kernel | None:
+    block = next((block for block in _SAMPLING_BLOCKS if block >= largest_cloud), None)
+    return _checked("sampling", "farthest_point_sample", _try_sampling, device, block)
+
+
+def ball_query(device: torch.device) -> Kernel | None:
+    return _checked("search", "ball_query", _try_ball_query, device)
+
+
+def knn(device: torch.device, count: int) -> Kernel | None:
+    slots = next((slots for slots in _KNN_SLOTS if slots >= count), None)
+    return None if slots is None else _checked("search", "knn", _try_knn, device, slots)
+
+
+def interpolate(device: torch.device) -> Kernel | None:
+    return _checked("interpolation", "interpolate", _try_interpolation, device)
+
+
+def interpolate_backward(device: torch.device) -> Kernel | None:
+    return _checked("interpolation", "interpolate_backward", _try_gradient, device)
+
+
+@functools.cache
+def _checked(module: str, name: str, trial: _Trial, device: torch.device, *variant: Any) -> Kernel | None:
+    try:
+        kernel = functools.partial(getattr(importlib.import_module(f"expt.ops.gpu.{module}"), name), *variant)
+        ours, expected = trial(kernel, device, *variant)
+        tolerance = 1e-5 if expected.is_floating_point() else 0
+        if torch.allclose(ours.double(), expected.double(), rtol=tolerance, atol=tolerance):
+            return kernel
+        _warn(f"The Triton kernel for {name} gives wrong results on {device}", "Install the Triton that torch names.")
+    except torch.OutOfMemoryError:
+        raise  # no fault of the kernel's, and the reference needs more
+    except ImportError as error:
+        _warn(f"Triton cannot be imported ({error})", "On Linux, torch's CUDA builds bring it along.")
+    except Exception as error:  # noqa: BLE001 (Triton, its compilers and the driver share no other base)
+        cause = str(error).strip().rpartition("\n")[2]  # a compiler's message begins with the source
+        _warn(
+            f"Triton cannot build or run a kernel on {device} ({type(error).__name__}: {cause})",
+            "Triton needs a C compiler, Python's headers, a writable TRITON_CACHE_DIR and a GPU that it supports.",
+        )
+    return None
+
+
+@functools.cache
+def _warn(cause: str, remedy: str) -> None:
+    log.warning("%s, so plain PyTorch does that work, more slowly. %s", cause, remedy)
+
+
+def _random(device: torch.device, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(shape[1])
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
+def _lattice(device: torch.device, size: int) -> Tensor:
+    """Two clouds, full of ties and of near ties that rounding decides. The second ends in NaN."""
+    points = (_random(device, 2, size, 3) * 7).round() / 10
+    points[1, -1, 0] = torch.nan
+    return points
+
+
+def _try_sampling(kernel: Kernel, device: torch.device, block: int | None) -> tuple[Tensor, Tensor]:
+    points = _lattice(device, (block or 2048) - 3)
+    return kernel(points, None, 16, None), reference.farthest_point_sample(points, 16)
+
+
+def _try_ball_query(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
+    points = _lattice(device, 300)
+    centres = points[:, -7:].contiguous()
+    return kernel(points, None, centres, None, 0.3, 40), reference.ball_query(points, centres, 0.3, 40)
+
+
+def _try_knn(kernel: Kernel, device: torch.device, slots: int) -> tuple[Tensor, Tensor]:
+    points = _lattice(device, 150)
+    queries = points[:, -3:].contiguous()
+    return kernel(points, None, queries, None, slots - 1), reference.knn(points, queries, slots - 1)
+
+
+def _neighbourhoods(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    points, queries = _random(device, 2, 9, 3), _random(device, 2, 21, 3)
+    return points, queries, reference.knn(points, queries, 3)
+
+
+def _try_interpolation(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
+    arguments = _random(device, 2, 9, 37), *_neighbourhoods(device)
+    return kernel(*arguments), reference.interpolate(*arguments)
+
+
+def _try_gradient(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
+    arguments = _random(device, 2, 21, 37), *_neighbourhoods(device)
+    return kernel(*arguments), reference.interpolate_backward(*arguments)

@@ -1,0 +1,64 @@
+"""What the kernels share: how they are built and launched, and how they find their cloud and measure in it.
+
+Every kernel takes clouds concatenated, with `ends` that say where each ends. Places in the batch are 64-bit numbers,
+and places in one cloud 32-bit.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INFINITY = tl.constexpr(float("inf"))
+LARGEST = tl.constexpr(2**31 - 1)  # above every index, and above the bits of every distance
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Built once for each set of constants. Triton would build it again for sizes and addresses that divide by 16."""
+    parameters = inspect.signature(function).parameters.values()
+    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr])
+
+
+def launch(built: Any, programs: int, *arguments: Any, warps: int) -> None:
+    """On the current stream of the first argument's device. Only a grid's first axis is long enough for any batch."""
+    with torch.cuda.device_of(arguments[0]):
+        # A fused multiply-add would round differently from the reference, and so break ties differently.
+        built[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
+
+
+def ends_of(batch: Tensor, offsets: Tensor | None) -> Tensor:
+    """Offsets as the kernels read them. A batch without any is dense: (clouds, points, ...)."""
+    if offsets is None:
+        clouds, size = batch.shape[:2]
+        return torch.arange(size, clouds * size + 1, size, device=batch.device)
+    return offsets.to(batch.device, torch.long, non_blocking=batch.is_cuda and not offsets.is_pinned()).contiguous()
+
+
+@triton.jit
+def extent(ends: tl.tensor, cloud: tl.tensor) -> tl.tensor:
+    """A cloud's first row and its size."""
+    start = tl.load(ends + cloud - 1, mask=cloud > 0, other=0)
+    return start, (tl.load(ends + cloud) - start).to(tl.int32)
+
+
+@triton.jit
+def coordinates(points: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Masked rows are NaN, which is near to nothing."""
+    at = points + 3 * tl.cast(rows, tl.int64)
+    nan = float("nan")
+    return tl.load(at, mask, nan), tl.load(at + 1, mask, nan), tl.load(at + 2, mask, nan)
+
+
+@triton.jit
+def squared_length(dx: tl.tensor, dy: tl.tensor, dz: tl.tensor) -> tl.tensor:
+    return dx * dx + dy * dy + dz * dz
+
+
+@triton.jit
+def ordered_bits(distances: tl.tensor) -> tl.tensor:
+    """Integers in the order of the distances, with NaN as infinity. A warp reduces integers in one instruction."""
+    return tl.where(distances < INFINITY, distances, INFINITY).to(tl.int32, bitcast=True)

@@ -1,0 +1,44 @@
+"""Offsets, which say where each cloud of a concatenated batch ends, and the clouds' sizes on the host.
+
+Reading a GPU's tensor waits for all its queued work. So sizes are remembered for as long as their offsets live
+unchanged, and a network waits once for a batch, not in every layer.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_known = WeakIdKeyDictionary()  # offsets: (their count of changes in place, sizes)
+
+
+def _is_worth_remembering(offsets: Tensor) -> bool:
+    return not offsets.is_cpu and not offsets.is_inference()  # inference mode counts no changes
+
+
+def offsets_of(sizes: Sequence[int], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        offsets = torch.tensor(list(itertools.accumulate(sizes)), device="cpu").to(device, non_blocking=True)
+    if _is_worth_remembering(offsets):
+        _known[offsets] = offsets._version, list(sizes)
+    return offsets
+
+
+def _read(offsets: Tensor) -> list[int]:
+    ends = offsets.tolist() if offsets.ndim == 1 and not offsets.is_floating_point() else []
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
+    """How many points each cloud has. `total` is the number of rows that the offsets must cover."""
+    if torch.compiler.is_compiling() or not _is_worth_remembering(offsets):
+        sizes = _read(offsets)
+    else:
+        if offsets not in _known or _known[offsets][0] != offsets._version:
+            _known[offsets] = offsets._version, _read(offsets)
+        sizes = list(_known[offsets][1])
+    if not sizes or min(sizes) < 1 or total not in (None, sum(sizes)):
+        raise ValueError(f"expected offsets that rise from above 0 to the number of points, {total}, got {offsets}")
+    return sizes
