@@ -38,7 +38,7 @@ class Forward:
         seed_globals(seed, parts.device)
         # Memory that NumPy has seen cannot be resized, which is how FSDP frees it.
         plain = (parts.create_graph and torch.is_grad_enabled()) or isinstance(self.strategy, Sharded)
-        kernels = reference_kernels() if plain else contextlib.nullcontext()
+        kernels = reference_kernels() if plain and parts.device.type == "cpu" else contextlib.nullcontext()
         try:
             with kernels, self._precision.autocast():
                 output = parts.task(self._model, to_device(batch, parts.device))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from expt.models.clouds import for_each_point, max_of_each
 from expt.ops import ball_query, gather_points, packed
 from expt.ops.dispatch import use_cpu_kernels
+from expt.ops.offsets import sizes_of
 
 
 class SharedMLP(nn.Module):
@@ -30,7 +31,7 @@ class SharedMLP(nn.Module):
         if layers := self._fusable_layers(x):
             from expt.ops.cpu.mlp.pooled import over_clouds
 
-            sizes = [x.shape[1]] * len(x) if offsets is None else packed.sizes_of(offsets, x.shape[1])
+            sizes = [x.shape[1]] * len(x) if offsets is None else sizes_of(offsets, x.shape[1])
             return over_clouds(x.flatten(0, 1), sizes, layers)
         return max_of_each(self(x), offsets)
 

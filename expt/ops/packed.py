@@ -44,7 +44,8 @@ def farthest_point_sample(points: Tensor, offsets: Tensor, sample_offsets: Tenso
 
 
 def _empty_sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
-    return points.new_empty(torch.library.get_ctx().new_dynamic_size(min=1), dtype=torch.long)
+    least = 2 if offsets.shape[0] > 1 else 1  # BatchNorm asks whether it has more than one row
+    return points.new_empty(torch.library.get_ctx().new_dynamic_size(min=least), dtype=torch.long)
 
 
 @operator("packed_farthest_point_sample", _empty_sample)

@@ -10,6 +10,7 @@ import torch
 
 from expt import ops
 from expt.models import DGCNN, PointNet2, PointNeXt, PointNeXtSegmenter
+from expt.ops.dispatch import not_compiled
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODELS = {
@@ -83,6 +84,22 @@ def test_a_network_is_one_graph(name, is_packed):
             assert_same_step(model, compiled, batch([40, 50, 19, 25, 31] if is_packed else [40] * 4, is_packed))
 
 
+def test_a_function_that_is_not_compiled_runs_as_it_is_and_compiles_nothing_anew():
+    seen = []
+
+    @not_compiled
+    def doubled(x):
+        seen.append(torch.compiler.is_compiling())
+        return torch.from_numpy(x.numpy() * 2)
+
+    compiled = torch.compile(lambda x: doubled(x + 1) + 1, backend="eager", dynamic=True)
+    assert compiled(torch.ones(2)).tolist() == [5, 5]
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert compiled(torch.ones(3)).tolist() == [5, 5, 5]
+    assert seen == [False, False]
+
+
+@pytest.mark.slow
 def test_using_the_kernels_imports_neither_compiler():
     script = (
         "import sys, torch; from expt.models import PointNeXtSegmenter as Net;"

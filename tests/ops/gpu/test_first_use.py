@@ -30,6 +30,7 @@ def gradient(points):
     return torch.autograd.grad(ops.interpolate(values, points, points[:, :2] + 0.1).sum(), values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "names", "call"),
     [

@@ -15,6 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpr
 KINDS = ["even", "ties", "one point", "broken"]
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def clouds(kind, count, size, device):
     points = torch.rand(count, size, 3, generator=torch.Generator().manual_seed(size))
     if kind == "ties":
@@ -59,21 +63,20 @@ def test_a_batch_with_offsets_is_one_launch(device, launches, kind):
     assert launches == ["_in_registers", "_in_registers", "_ball", "_nearest"]
 
 
-@pytest.mark.parametrize("count", [1, 32, 33, pytest.param(128, marks=pytest.mark.slow), 129])
+@pytest.mark.parametrize("count", [1, 32, *slow(33, 128), 129])
 def test_any_number_of_neighbours(device, launches, count):
     points = clouds("ties", 1, 200, device)
     assert_as_reference(ops.knn, points, points[:, :2], count)
     assert launches == ["_nearest"] * (count <= 128)
 
 
-@pytest.mark.parametrize(
-    "size", [256, 257, 1024, 1025, 4000, 8192, 8193, pytest.param(100_001, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("size", [256, 257, 1025, 8192, *slow(1024, 4000, 8193, 100_001)])
 def test_sampling_at_any_size(device, launches, size):
     assert_as_reference(ops.farthest_point_sample, clouds("ties", 1, size, device), 6)
     assert launches[-1] == ("_in_registers" if size <= 8192 else "_in_tiles")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_sampling_in_tiles_of_several_blocks(device, launches, monkeypatch, kind):
     from expt.ops.gpu import sampling
@@ -140,7 +143,7 @@ def test_half_precision_is_widened_and_double_is_left_to_the_reference(device, l
     assert len(launches) == (0 if dtype == torch.float64 else 5)
 
 
-@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("is_packed", [*slow(False), True])
 def test_a_networks_outputs_and_gradients(device, launches, is_packed):
     torch.manual_seed(0)
     model = PointNeXtSegmenter(3, width=4, stages=2, radius=0.4, neighbours=4, dropout=0.0).to(device)
