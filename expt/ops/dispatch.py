@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _KERNELS = {"cpu": "numba", "cuda": "triton"}
@@ -19,7 +20,7 @@ def not_compiled(function: Function) -> Function:
 
     torch.compiler.disable would import the compiler, which takes about as long as importing torch.
     """
-    disabled = torch._disable_dynamo(function)
+    disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

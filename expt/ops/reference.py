@@ -78,4 +78,4 @@ def interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, foun
     total = gradient.new_zeros((clouds * size, gradient.shape[2]))
     for k in range(found.shape[2]):
         total.index_add_(0, rows[..., k].flatten(), (gradient * weights[..., k : k + 1]).flatten(0, 1))
-    return total.unflatten(0, (clouds, size))
+    return total.view(clouds, size, gradient.shape[2])
