@@ -26,9 +26,10 @@ class Monitor:
             return cls(name, choices[name])
         if name.startswith("val_ema/") and not has_ema:
             raise ConfigError(f"ckpt.monitor={name} needs EMA weights. Set engine.ema, to 0.999 for example.")
+        hint = suggest(name if "/" in name else f"val/{name}", choices, "ckpt.monitor=")
         raise ConfigError(
             f"ckpt.monitor={name} is not a held-out score of this task, which has {', '.join(choices)}. "
-            + suggest(name if "/" in name else f"val/{name}", choices, "ckpt.monitor=")
+            + (hint if hint.endswith("?") else "Set ckpt.monitor to one of them.")
         )
 
     def improves(self, value: float, best: float | None, min_delta: float = 0.0) -> bool:

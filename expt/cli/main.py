@@ -17,7 +17,7 @@ def main() -> None:
     if sys.argv[1:] and sys.argv[1] in _COMMANDS:
         importlib.import_module(_COMMANDS[sys.argv.pop(1)][0]).main()  # each command parses the rest itself
     else:
-        _parser().parse_args(sys.argv[1:2])  # shows the help, the version or the mistake, and exits
+        _parser().parse_args(sys.argv[1:2] or ["--help"])  # shows the help, the version or the mistake, and exits
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -45,6 +45,8 @@ def _is_small_on_cpu(labels: Tensor) -> bool:
 class Classification:
     """Cross-entropy. `expt.samples.model_arguments` says how the model is called."""
 
+    _has_seen_soft_labels = False
+
     def __init__(
         self,
         *,
@@ -117,6 +119,13 @@ class Classification:
         return loss, weights.sum()
 
     def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, float]:
+        if not self._has_seen_soft_labels:  # only the first batch, since looking waits for the device
+            if ((target < 0) | (target > 1.001)).any():
+                raise DataError(
+                    "Classification reads floating-point labels as probabilities, but these are not all from 0 to 1. "
+                    "For regression, choose a task of your own with task=NAME."
+                )
+            self._has_seen_soft_labels = True
         loss = nn.functional.cross_entropy(
             logits, target.to(logits), self.class_weights, reduction="sum", label_smoothing=self.label_smoothing
         )

@@ -44,3 +44,9 @@ def test_training_accuracy_and_weight_leave_out_ignored_labels(samples, ignored)
     output, counted = Classification(ignore_index=ignored)(torch.nn.Identity(), (logits, labels)), labels != ignored
     assert output.weight == counted.sum()
     assert float(output.values["acc"]) == pytest.approx((logits.argmax(1) == labels)[counted].float().mean().item())
+
+
+@pytest.mark.parametrize("target", [[-0.6, 0.8], [3.0, 0.0]])
+def test_the_targets_of_a_regression_are_not_taken_for_soft_labels(target):
+    with pytest.raises(expt.DataError, match="For regression"):
+        Classification()(nn.Identity(), (torch.zeros(1, 2), torch.tensor([target])))
