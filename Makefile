@@ -10,6 +10,11 @@ setup: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# The libraries that the benchmarks compare with.
+.venv/.peers: .venv/.installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
 run: setup
 	$(BIN)/python -m expt.run $(ARGS)
 
@@ -21,7 +26,7 @@ test: setup
 
 # The wheel, the manual's commands, SLURM, MPI, torchrun and published weights.
 # Each skips, saying why, where it lacks its program or the hub.
-test-slow: setup
+test-slow: .venv/.peers
 	$(PYTEST) --dist loadgroup -m slow $(ARGS)
 
 lint: setup
@@ -29,11 +34,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Needs ModelNet40 under $EXPT_DATA, and an idle machine.
-bench: setup
-	$(BIN)/python -m benchmarks.train_step
-	$(BIN)/python -m benchmarks.cloud_scaling
-	$(BIN)/python -m benchmarks.save_stall
-	$(BIN)/python -m benchmarks.sweep_costs
-	$(BIN)/python -m benchmarks.failure_delay
-	$(BIN)/python -m benchmarks.kill_resume
+# The table of docs/performance.md. Needs ModelNet40 and ModelNet10 under $EXPT_DATA, and an idle machine.
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -79,7 +79,8 @@ class Environment:
             out, err = process.communicate(timeout=600)
         finally:
             process.kill()
-        assert (process.returncode, "" if expect else err) == (expect, ""), out[-1500:] + err
+        assert process.returncode == expect, out[-1500:] + err
+        assert expect or all("waiting for data" in line for line in err.splitlines()), err  # that depends on the clock
         return out + err
 
 
@@ -125,7 +126,7 @@ def test_whatever_it_imports_is_declared(user):
     declared = {canonicalize_name(requirement.name) for requirement in required_by(user.expt, extras)}
     providers = importlib.metadata.packages_distributions()
     provided = {module for module, names in providers.items() if declared & set(map(canonicalize_name, names))}
-    assert imported - provided - sys.stdlib_module_names == {"expt"}
+    assert imported - provided - sys.stdlib_module_names == {"expt", "triton"}  # which torch brings where it is of use
 
 
 def test_mypy_sees_the_types(user, cones):

@@ -12,22 +12,24 @@ import expt
 Sample = dict[str, Any]
 
 
-class Cones(torch.utils.data.Dataset[Sample]):
+def cone(random: np.random.Generator, points: int) -> Sample:
     """Points on a cone as `pos`, and the unit vector from its base to its tip as `y`."""
+    axis, side, front = np.linalg.qr(random.normal(size=(3, 3)))[0] * random.choice([-1, 1])
+    depth = np.sqrt(random.random((points, 1)))
+    angle = random.uniform(0, 2 * np.pi, (points, 1))
+    pos = depth * (random.uniform(0.2, 0.5) * (np.cos(angle) * side + np.sin(angle) * front) - axis)
+    return {"pos": 3 * (pos - pos.mean(axis=0)).astype(np.float32), "y": axis.astype(np.float32)}
 
+
+class Cones(torch.utils.data.Dataset[Sample]):
     def __init__(self, size: int, seed: int, points: int = 64) -> None:
-        self.size, self.seed, self.points = size, seed, points
+        self.samples = [cone(np.random.default_rng([seed, index]), points) for index in range(size)]
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.samples)
 
     def __getitem__(self, index: int) -> Sample:
-        random = np.random.default_rng([self.seed, index])
-        axis, side, front = np.linalg.qr(random.normal(size=(3, 3)))[0] * random.choice([-1, 1])
-        depth = np.sqrt(random.random((self.points, 1)))
-        angle = random.uniform(0, 2 * np.pi, (self.points, 1))
-        pos = depth * (random.uniform(0.2, 0.5) * (np.cos(angle) * side + np.sin(angle) * front) - axis)
-        return {"pos": 3 * (pos - pos.mean(axis=0)).astype(np.float32), "y": axis.astype(np.float32)}
+        return self.samples[index]
 
 
 class Mirror:

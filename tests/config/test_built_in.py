@@ -9,26 +9,40 @@ from expt.config.check import FROM_DATA
 from expt.config.search_path import BUILT_IN
 from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings
-from tests.configs import config_of
-
-OPTIONS = sorted(
-    f"{path.parent.relative_to(BUILT_IN)}={path.stem}"
-    for path in BUILT_IN.glob("*/**/*.yaml")
-    if "hydra" not in path.parts
-)
+from tests.configs import OPTIONS, config_of, config_of_option
+from tests.data import copies
+from tests.data.folders import filled
+from tests.needs import need_fashion_mnist
 
 
-NEED_A_PATH = ("data=cloud_folder", "data=image_folder", "data=parts", "data=scenes", "experiment=psb_parts")
+def data_of(config, folder):
+    """On generated files, where it reads any."""
+    match config["data"]["_target_"].removeprefix("expt.data."):
+        case "GeneratedShapes":
+            return expt.data.GeneratedShapes(2, 2, 2)
+        case "FashionMNIST":
+            need_fashion_mnist()
+        case "ModelNet":
+            copies.folders(folder).rename(folder / "ModelNet10")
+            copies.folders(folder)
+            copies.hdf5(folder)
+            config = config | {"data": config["data"] | {"root": str(folder), "download": False}}
+        case target:
+            filled(folder / "files", kind="a.png" if target == "ImageFolder" else "a.csv")
+    return build_data(config, seed=0)
 
 
 @pytest.mark.parametrize("option", OPTIONS)
-def test_every_config_builds_and_lists_every_argument(option):
-    config = config_of(option, *["data.path=anywhere"] * (option in NEED_A_PATH))
-    build_parts(config, seed=0)
-    data = build_data(config_of("data.train_size=2", "data.val_size=2", "data.test_size=2"), seed=0)
+def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = config_of_option(option)
+    parts, data = build_parts(config, seed=0), data_of(config, tmp_path)
+    transforms = expt.Transforms() if option.startswith("data/transforms=") else parts.transforms
+    data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
     with torch.device("meta"):
-        model = build_model(config, data, expt.Transforms(), seed=0)
-    assert [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1].out_features == 8
+        model = build_model(config, data, transforms, seed=0)
+    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+    assert last.out_features == data.num_classes
     for key, node in target_nodes(config):
         if node["_target_"].startswith("expt."):
             assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= set(FROM_DATA)

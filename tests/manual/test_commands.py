@@ -54,7 +54,9 @@ def shortened(words):
     if not re.search(r"expt[. ]run\b(?! --(help|cfg))", line):
         return words
     continues = "ckpt.resume=" in line
-    added = [f"engine.max_steps={4 if continues else 2}", "engine.batch_size=8", "engine.eval_batches=1"]
+    is_short = re.search(r"engine.max_steps=\d\d?\b", line)
+    added = ["engine.batch_size=8", "engine.eval_batches=1"]
+    added += [f"engine.max_steps={4 if continues else 2}"] * (not is_short)
     added += ["ckpt.resume=never"] * (not continues)
     added += ["hydra.sweeper.n_trials=2"] * ("hydra/sweeper=" in line)
     added += ["dist.gpus_per_node=0"] * ("dist=slurm" in line)
