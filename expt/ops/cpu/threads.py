@@ -34,9 +34,13 @@ def _pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+def as_arrays(*arguments: Any) -> list[Any]:
+    return [each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments]
+
+
 def run_parallel(function: Callable[..., None], items: int, *arguments: Any) -> None:
     """Call `function(start, stop, *arguments)` on ranges that cover `items`; tensors arrive as arrays."""
-    arrays = [each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments]
+    arrays = as_arrays(*arguments)
     threads = max(1, min(torch.get_num_threads(), items))
     edges = [items * thread // threads for thread in range(threads + 1)]
     others = [_pool().submit(function, edges[i], edges[i + 1], *arrays) for i in range(1, threads)]

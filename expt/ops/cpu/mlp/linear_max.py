@@ -1,7 +1,6 @@
-"""An activation times a weight, then BatchNorm and the maximum of each group, never keeping the wide product.
+"""The maximum of each group of an activation times a weight, and the product's statistics, never keeping the product.
 
-BatchNorm is monotonic in each channel, so only each group's extreme is normalised. Backwards, the
-gradient of the product y = x Wt is that of the winners plus, through the batch's statistics, a term
+Backwards, the gradient of the product y = x Wt is that of the winners plus, through the statistics, a term
 linear in y. That term needs only products with a square matrix of x's width.
 """
 
@@ -9,16 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from expt.ops.cpu.mlp.activation import Activation, Gradients, Input, activate, pass_back
+from expt.ops.cpu.mlp.activation import (
+    Activation,
+    Gradients,
+    activate,
+    activation_of,
+    empty_gradients,
+    of_activation,
+    pass_back,
+)
 from expt.ops.cpu.mlp.maximum import pool
 from expt.ops.cpu.mlp.products import TILE, from_panels, in_panels, multiply, scratch
 from expt.ops.cpu.mlp.rows import Rows, span
-from expt.ops.cpu.mlp.statistics import empty_moments, mean_and_inverse_std, measure
+from expt.ops.cpu.mlp.statistics import empty_moments, gradient_line, mean_and_variance, measure
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, spread_element, store
-from expt.ops.cpu.threads import Array, kernel, run_parallel
+from expt.ops.cpu.threads import Array, as_arrays, kernel, run_parallel
 
 
 class _Winners(NamedTuple):
@@ -46,7 +53,7 @@ def _forward(
     panels: Array,
     top: Array,
     winners: Array,
-    is_training: bool,
+    measures: bool,
     moments: Array,
     totals: Array,
 ) -> None:
@@ -58,9 +65,9 @@ def _forward(
         for column in range(0, top.shape[1], LANES):
             multiply(x, count, inputs, panels, column // LANES * inputs, 0, y, 0, False)
             pool(rows, chunk, y, 0, top, winners, column)
-            if is_training:
+            if measures:
                 measure(rows, chunk, y, moments, column)
-        for column in range(0, inputs * is_training, LANES):
+        for column in range(0, inputs if measures else 0, LANES):
             total = spread(0)
             for row in range(count):
                 total = multiply_add(load(x, row, column), spread(rows.copies[first + row]), total)
@@ -126,50 +133,34 @@ def _backward(
 class LinearMax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        rows: Rows,
-        first_norm: nn.BatchNorm1d | None,
-        norm: nn.BatchNorm1d,
-        weight: Tensor,
-        gain: Tensor,
-        bias: Tensor,
-        *inputs: Tensor,
-    ) -> Tensor:
-        ctx.input, ctx.is_training = Input(rows, first_norm, *inputs), norm.training
-        sign = torch.ones_like(gain).masked_fill_(gain < 0, -1)  # a negative gain makes the smallest value win
+        ctx: Any, rows: Rows, values: Tensor, shifts: Tensor, terms: Tensor, weight: Tensor, measures: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each group's maximum of the product and, if it `measures`, the product's mean and variance."""
         top, winners = (weight.new_empty((rows.groups, len(weight))) for _ in range(2))
-        moments, totals = empty_moments(rows, len(weight)), weight.new_empty((rows.chunks, weight.shape[1]))
-        arguments = rows, ctx.input.activation(*inputs[:2]), in_panels(weight.T * sign), top, winners
-        run_parallel(_forward, rows.chunks, *arguments, norm.training, moments.flatten(0, 1), totals)
-        if norm.training:
-            moments[:, :2] *= sign
-        mean, inverse_std = mean_and_inverse_std(norm, rows, moments)
-        centred = top.sub_(mean * sign)
-        ctx.save_for_backward(weight, gain, sign * inverse_std, centred, winners, totals, *inputs[:2])
-        return torch.addcmul(bias, centred, sign * inverse_std * gain)
+        moments, totals = empty_moments(rows, len(weight)), weight.new_zeros((rows.chunks, weight.shape[1]))
+        arguments = activation_of(values, shifts, terms), in_panels(weight.T), top, winners, measures, moments, totals
+        run_parallel(_forward, rows.chunks, rows, *arguments)
+        ctx.rows, statistics = rows, mean_and_variance(rows, moments) if measures else None
+        ctx.save_for_backward(values, shifts, terms, weight, winners, totals, statistics)
+        return top, statistics
 
     @staticmethod
     @once_differentiable
-    @torch.autocast("cpu", enabled=False)  # a backward pass may be started inside an autocast block
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, gain, signed_inverse_std, centred, winning_rows, totals, values, shifts = ctx.saved_tensors
-        rows, activation, (outputs, inputs) = ctx.input.rows, ctx.input.activation(values, shifts), weight.shape
-        found = ctx.input.empty_gradients(activation)
-        threads, inverse_std = len(found.starts) - 1, signed_inverse_std.abs()
-        grad_gain, grad_bias = (grad * centred).sum(dim=0) * signed_inverse_std, grad.sum(dim=0)
-        scale, share = gain * inverse_std, -ctx.is_training / rows.total
-        constant, sloped = scale * grad_bias * share, (scale * grad_gain * inverse_std * share)[:, None] * weight
-        total = totals.sum(dim=0) if ctx.is_training else totals.new_zeros(inputs)
-
+    def backward(ctx: Any, grad: Tensor, grad_statistics: Tensor) -> tuple[Tensor | None, ...]:
+        values, shifts, terms, weight, winning_rows, totals, statistics = ctx.saved_tensors
+        rows, found, (outputs, inputs) = ctx.rows, empty_gradients(ctx.rows, values), weight.shape
+        threads, measured, total = len(found.starts) - 1, statistics is not None, totals.sum(dim=0)
+        _, constant, slope = (
+            gradient_line(rows, statistics, grad_statistics) if measured else grad.new_zeros(3, outputs)
+        )
         grad_panels = weight.new_zeros((threads, outputs * inputs // LANES, LANES))
-        grams = weight.new_zeros((threads, inputs + TILE, inputs))
-        tensors = winning_rows, (grad * scale).contiguous(), in_panels(weight), grad_panels
-        winners = _Winners(*(tensor.detach().numpy() for tensor in tensors))
-        tensors_too = torch.stack([total / rows.total, constant @ weight]), in_panels(weight.T @ sloped), grams
-        statistics = _Statistics(ctx.is_training, *(tensor.numpy() for tensor in tensors_too))
-        run_parallel(_backward, threads, rows, activation, winners, statistics, found)
+        grams, sloped = weight.new_zeros((threads, inputs + TILE, inputs)), slope[:, None] * weight
+        with torch.autocast("cpu", enabled=False):  # a backward pass may be started inside an autocast block
+            line, square = torch.stack([total / rows.total, constant @ weight]), in_panels(weight.T @ sloped)
+        winners = _Winners(*as_arrays(winning_rows, grad.contiguous(), in_panels(weight), grad_panels))
+        through = _Statistics(measured, *as_arrays(line, square, grams))
+        run_parallel(_backward, threads, rows, activation_of(values, shifts, terms), winners, through, found)
 
         upper = grams.sum(dim=0)[:inputs].triu()
-        grad_weight = from_panels(grad_panels.sum(dim=0), outputs).addr(constant, total)
-        grad_weight.addmm_(sloped, upper + upper.triu(1).T)
-        return None, None, None, grad_weight, grad_gain, grad_bias, *ctx.input.finish(activation, found)
+        grad_weight = from_panels(grad_panels.sum(dim=0), outputs).addr_(constant, total)
+        return None, *of_activation(found, terms), grad_weight.addmm_(sloped, upper + upper.triu(1).T), None

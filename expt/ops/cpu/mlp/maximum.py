@@ -4,10 +4,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from expt.ops.cpu.mlp.activation import Activation, Gradients, Input, activate, pass_back
+from expt.ops.cpu.mlp.activation import (
+    Activation,
+    Gradients,
+    activate,
+    activation_of,
+    empty_gradients,
+    of_activation,
+    pass_back,
+)
 from expt.ops.cpu.mlp.products import scratch
 from expt.ops.cpu.mlp.rows import Rows, span
 from expt.ops.cpu.mlp.vectors import LANES, if_beats, load, spread, store
@@ -53,18 +61,16 @@ def _backward(
 
 class Maximum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Rows, norm: nn.BatchNorm1d | None, *inputs: Tensor) -> Tensor:
-        ctx.input = Input(rows, norm, *inputs)
-        top, winners = torch.empty_like(inputs[1]), torch.empty_like(inputs[1])
-        run_parallel(_forward, rows.chunks, rows, ctx.input.activation(*inputs[:2]), top, winners)
-        ctx.save_for_backward(winners, *inputs[:2])
+    def forward(ctx: Any, rows: Rows, values: Tensor, shifts: Tensor, terms: Tensor) -> Tensor:
+        ctx.rows, top, winners = rows, torch.empty_like(shifts), torch.empty_like(shifts)
+        run_parallel(_forward, rows.chunks, rows, activation_of(values, shifts, terms), top, winners)
+        ctx.save_for_backward(values, shifts, terms, winners)
         return top
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        winners, values, shifts = ctx.saved_tensors
-        activation = ctx.input.activation(values, shifts)
-        found = ctx.input.empty_gradients(activation)
-        run_parallel(_backward, len(found.starts) - 1, ctx.input.rows, activation, grad.contiguous(), winners, found)
-        return None, None, *ctx.input.finish(activation, found)
+        values, shifts, terms, winners = ctx.saved_tensors
+        activation, found = activation_of(values, shifts, terms), empty_gradients(ctx.rows, values)
+        run_parallel(_backward, len(found.starts) - 1, ctx.rows, activation, grad.contiguous(), winners, found)
+        return None, *of_activation(found, terms)

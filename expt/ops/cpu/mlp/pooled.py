@@ -1,7 +1,7 @@
 """A shared MLP and its maximum over ball neighbourhoods or whole clouds, built from the fused layers."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from expt.ops.cpu.mlp.linear import Linear
 from expt.ops.cpu.mlp.linear_max import LinearMax
 from expt.ops.cpu.mlp.maximum import Maximum
 from expt.ops.cpu.mlp.rows import Rows, from_ball_query, from_whole_clouds
+from expt.ops.cpu.mlp.statistics import Statistics
 from expt.ops.cpu.mlp.vectors import LANES
 from expt.ops.dispatch import Function, not_compiled
 
@@ -27,21 +28,54 @@ def _padded(tensor: Tensor, axes: int = 1) -> Tensor:
     return (nn.functional.pad(tensor, amounts) if any(amounts) else tensor).contiguous()
 
 
+def _apply(function: Any, *arguments: Any) -> Any:
+    return function.apply(*arguments)  # which torch leaves without types
+
+
+def _terms(norm: nn.BatchNorm1d, statistics: Tensor | None, total: int) -> Tensor:
+    """An activation's terms. In training, the norm's running statistics move as they do in torch."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    assert norm.num_batches_tracked is not None
+    mean, variance = norm.running_mean, norm.running_var
+    if norm.training:
+        assert statistics is not None
+        mean, variance = statistics[:, : norm.num_features]
+        norm.num_batches_tracked += 1
+        momentum = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+        norm.running_mean.lerp_(mean.detach(), momentum)
+        norm.running_var.lerp_(variance.detach() * (total / (total - 1)), momentum)
+    return _padded(
+        torch.stack([mean, norm.weight * torch.rsqrt(variance + norm.eps), norm.bias, torch.zeros_like(mean)])
+    )
+
+
+def _linear_norm_max(rows: Rows, activation: Sequence[Tensor], weight: Tensor, norm: nn.BatchNorm1d) -> Tensor:
+    """BatchNorm is monotonic, so only each group's extreme is normalised. With a negative gain, that is the least."""
+    gain = _padded(norm.weight)
+    sign = torch.ones_like(gain).masked_fill_(gain < 0, -1)
+    top, statistics = _apply(LinearMax, rows, *activation, _padded(weight, axes=2) * sign[:, None], norm.training)
+    if statistics is not None:
+        statistics = torch.stack([statistics[0] * sign, statistics[1]])
+    mean, scale, bias, _ = _terms(norm, statistics, rows.total)
+    return torch.addcmul(bias, top - mean * sign, scale * sign)
+
+
 def _finish(rows: Rows, values: Tensor, shifts: Tensor | None, norm: nn.BatchNorm1d | None, layers: Layers) -> Tensor:
-    """(groups, channels), from the input of `norm` and the layers after that."""
-    channels, values = values.shape[1], _padded(values)
+    """(groups, channels), from the input of `norm` and the layers after that. Without a norm there is no ReLU."""
+    channels, values = len(layers[-1][0]) if layers else values.shape[1], _padded(values)
+    shifts = values.new_zeros((rows.groups, values.shape[1])) if shifts is None else _padded(shifts)
     if norm is None:
-        affine = values.new_ones(values.shape[1]), values.new_zeros(values.shape[1])
+        terms = values.new_tensor([[0], [1], [0], [-torch.inf]]).repeat(1, values.shape[1])
     else:
-        affine = _padded(norm.weight), _padded(norm.bias)
-    inputs = values, values.new_zeros((rows.groups, values.shape[1])) if shifts is None else _padded(shifts), *affine
-    if not layers:
-        return cast(Tensor, Maximum.apply(rows, norm, *inputs)[:, :channels])
-    weight, next_norm = _padded(layers[0][0], axes=2), layers[0][1]
-    if len(layers) > 1:
-        return _finish(rows.in_order(), Linear.apply(rows, norm, weight, *inputs), None, next_norm, layers[1:])
-    pooled = LinearMax.apply(rows, norm, next_norm, weight, _padded(next_norm.weight), _padded(next_norm.bias), *inputs)
-    return cast(Tensor, pooled if len(weight) == next_norm.num_features else pooled[:, : next_norm.num_features])
+        terms = _terms(norm, _apply(Statistics, rows, values, shifts) if norm.training else None, rows.total)
+    for weight, norm in layers[:-1]:
+        values, statistics = _apply(Linear, rows, values, shifts, terms, _padded(weight, axes=2))
+        rows, terms = rows.in_order(), _terms(norm, statistics, rows.total)
+        shifts = values.new_zeros((rows.groups, values.shape[1]))
+    activation = values, shifts, terms
+    pooled: Tensor = _linear_norm_max(rows, activation, *layers[-1]) if layers else _apply(Maximum, rows, *activation)
+    return pooled if pooled.shape[1] == channels else pooled[:, :channels]
 
 
 @_in_float32
@@ -62,7 +96,7 @@ def over_balls(
     values = inputs.flatten(0, 1) @ weight.T
     shifts = ((centres - origin) / unit).float().flatten(0, 1) @ weight[:, :3].T
     rows = from_ball_query(found.contiguous().numpy(), points.shape[1])
-    return _finish(rows, values, shifts, norm, layers[1:]).unflatten(0, centres.shape[:2])
+    return _finish(rows, values, shifts, norm, layers[1:]).view(*centres.shape[:2], -1)
 
 
 @_in_float32
@@ -76,5 +110,5 @@ def over_clouds(x: Tensor, sizes: Sequence[int], layers: Layers) -> Tensor:
     else:
         pooled = _finish(rows, x, None, None, layers)
     if len(set(groups)) == 1:
-        return pooled.unflatten(0, (len(groups), -1)).max(dim=1).values
+        return torch.max(pooled.view(len(groups), groups[0], -1), dim=1).values
     return torch.stack([cloud.max(dim=0).values for cloud in torch.split(pooled, groups)])

@@ -15,7 +15,7 @@ _LINE = 16  # floats in a cache line
 
 def in_panels(matrix: Tensor) -> Tensor:
     """(panels * rows, LANES): each panel's rows follow one another in memory."""
-    return matrix.unflatten(1, (-1, LANES)).transpose(0, 1).reshape(-1, LANES).contiguous()
+    return matrix.reshape(len(matrix), -1, LANES).transpose(0, 1).reshape(-1, LANES).contiguous()
 
 
 def from_panels(panels: Tensor, rows: int) -> Tensor:

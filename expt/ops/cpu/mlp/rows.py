@@ -70,9 +70,10 @@ def _fill(found: Array, size: int, rows: Rows) -> tuple[int, int]:
 def from_ball_query(found: Array, size: int) -> Rows:
     """`found` is the result of `ball_query` on clouds of `size` points."""
     clouds, centres, count = found.shape
-    starts = (np.empty(length + 1, np.int64) for length in (clouds * centres, clouds * centres, clouds))
-    room = np.empty(found.size, np.int64), np.empty(found.size, np.float32), *starts
-    rows = Rows(*room, capacity=max(_CHUNK_ROWS, count), total=found.size, is_gathered=True)  # type: ignore[misc]
+    group_starts, chunk_starts = np.empty((2, clouds * centres + 1), np.int64)
+    source, copies = np.empty(found.size, np.int64), np.empty(found.size, np.float32)
+    part_starts, capacity = np.empty(clouds + 1, np.int64), max(_CHUNK_ROWS, count)
+    rows = Rows(source, copies, group_starts, chunk_starts, part_starts, capacity, found.size, is_gathered=True)
     used, chunks = _fill(found, size, rows)
     return rows._replace(
         source=rows.source[:used], copies=rows.copies[:used], chunk_starts=rows.chunk_starts[: chunks + 1]

@@ -9,18 +9,19 @@ from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 # Numba keeps its cache by these features, so stored code never meets another LANES.
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
 LANES = 32 if "+avx512f" in _FEATURES else 16  # two registers on x86
 Vector = Any
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     pass
 
 
