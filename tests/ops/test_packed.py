@@ -25,17 +25,19 @@ def cloud(kind, size):
         "one point": torch.ones(size, 3),
         "outliers": torch.cat([points[3:], torch.eye(3) * torch.tensor([1e4, -1e15, 1e30])]),
         "far away": points + 1e4,
-        "not finite": points.index_fill(0, torch.tensor([5]), torch.nan),
+        "not finite": torch.where(points < 0.02, torch.nan, torch.where(points > 0.98, torch.inf, points - 0.5)),
+        "mostly NaN": torch.where(points < 0.8, torch.nan, points),
     }[kind]
 
 
 @pytest.mark.parametrize("size", [31, 33, 1100])
 @pytest.mark.parametrize(
-    "kind", ["even", "ties", "in order on a line", "one point", "outliers", "far away", "not finite"]
+    "kind", ["even", "ties", "in order on a line", "one point", "outliers", "far away", "not finite", "mostly NaN"]
 )
 def test_the_tree_gives_the_references_indices(kind, size, monkeypatch):
     for threshold in ("_TREE_FOR_SAMPLING", "_TREE_FOR_BALLS"):
         monkeypatch.setattr(search, threshold, (1, 1))
+    monkeypatch.setattr(search, "_BLOCKS_FOR_A_HIT", -1)  # so that the scan leaves every ball to the tree
     points = torch.stack([cloud(kind, size), cloud(kind, size).flip(0)])
     queries = torch.cat([points[:, :30], points[:, :30] + 0.1, points[:, :3] + 50], dim=1)
 
@@ -62,6 +64,19 @@ def test_a_large_cloud_agrees_with_scipy():
     np.testing.assert_array_equal(ops.knn(points, centres, 5)[0], tree.query(centres[0], 5)[1])
     first_hits = [hits[:8] for hits in tree.query_ball_point(centres[0], 0.15, return_sorted=True)]
     assert ops.ball_query(points, centres, 0.15, 8)[0].tolist() == first_hits
+
+
+def test_a_deep_tree_with_dense_and_sparse_parts_gives_the_references_indices():
+    points = (cloud("even", 33_000)[None] ** 3 * 200).round() / 200
+    centres = points[:, :512]
+
+    def results():
+        sampled = ops.farthest_point_sample(points, 256)
+        return [sampled, ops.ball_query(points, centres, 0.03, 8), ops.knn(points, centres[:, :50], 8)]
+
+    with ops.reference_kernels():
+        expected = results()
+    torch.testing.assert_close(results(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kernels", [contextlib.nullcontext, ops.reference_kernels])

@@ -3,7 +3,7 @@
 A box's distance is summed like a point's, so rounding never makes it the larger, and pruning changes no result.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,7 @@ def farthest(points: Array, chosen: Array) -> None:
 
 
 @kernel
-def _insert(ranked: Array, total: int, key: int) -> int:
+def _insert(ranked: Array, total: int, key: Any) -> int:
     """Keeps the smallest keys in order, and returns their number."""
     slot = min(total, len(ranked) - 1)
     while slot and key < ranked[np.uint64(slot - 1)]:

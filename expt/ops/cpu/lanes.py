@@ -20,7 +20,7 @@ _INTEGER = ir.IntType(32)
 _INTEGERS, _FLOATS = ir.VectorType(_INTEGER, WIDTH), ir.VectorType(ir.FloatType(), WIDTH)
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _LanesType(types.Type):
     pass
 
 

@@ -11,8 +11,8 @@ from expt.ops.cpu import kd_tree, scan
 from expt.ops.cpu.threads import Array, run_parallel
 
 # A tree repays its building from these numbers of points, and of searches among them.
-_TREE_FOR_SAMPLING, _TREE_FOR_BALLS = (2000, 200), (4000, 300)
-_SORTED_FOR_KNN = 50
+_TREE_FOR_SAMPLING, _TREE_FOR_BALLS = (2500, 256), (8000, 512)
+_SORTED_FOR_KNN = 600  # of queries * (neighbours + 8)
 _BLOCKS_FOR_A_HIT = 8  # where a ball's hits are rarer, the tree finds them sooner than a scan
 
 
@@ -25,20 +25,20 @@ def _farthest_by_tree(start: int, stop: int, points: Array, chosen: Array) -> No
         kd_tree.farthest(points[cloud], chosen[cloud])
 
 
-def _search_trees(search: Callable[..., None], clouds: list[tuple[Array, Array, Array]], *arguments: Any) -> None:
+def _search_trees(
+    search: Callable[..., None], clouds: list[tuple[Array, Array, Array]], *arguments: Any, is_sorted: bool = True
+) -> None:
     """Each of `clouds` is its points, its queries and their results."""
-
-    def tree_of(points: Array, queries: Array) -> kd_tree.Tree:
-        return kd_tree.build(points, is_sorted=len(queries) >= _SORTED_FOR_KNN)
 
     def whole_clouds(start: int, stop: int) -> None:
         for points, queries, found in clouds[start:stop]:
-            search(0, len(queries), tree_of(points, queries), queries, found, *arguments)
+            search(0, len(queries), kd_tree.build(points, is_sorted), queries, found, *arguments)
 
-    shared = len(clouds) % torch.get_num_threads()
-    run_parallel(whole_clouds, len(clouds) - shared)
+    shared = len(clouds) % torch.get_num_threads()  # too few to give each thread one
+    if len(clouds) > shared:
+        run_parallel(whole_clouds, len(clouds) - shared)
     for points, queries, found in clouds[len(clouds) - shared :]:
-        run_parallel(search, len(queries), tree_of(points, queries), queries, found, *arguments)
+        run_parallel(search, len(queries), kd_tree.build(points, is_sorted), queries, found, *arguments)
 
 
 def farthest_point_sample(points: Tensor, count: int) -> Tensor:
@@ -64,5 +64,6 @@ def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Te
 
 def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
     found = torch.empty((*queries.shape[:2], count), dtype=torch.long)
-    _search_trees(kd_tree.nearest, list(zip(points.numpy(), queries.numpy(), found.numpy(), strict=True)))
+    clouds = list(zip(points.numpy(), queries.numpy(), found.numpy(), strict=True))
+    _search_trees(kd_tree.nearest, clouds, is_sorted=queries.shape[1] * (count + 8) >= _SORTED_FOR_KNN)
     return found
