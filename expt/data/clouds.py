@@ -1,16 +1,20 @@
 """Labelled clouds of one size, held in an array."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from expt.constraints import Range
+
+PointCount = Annotated[int, Range(at_least=2, at_most=1_000_000)]
 
 
 class LabelledClouds:
     """The `rows` of `points` (clouds, points, 3) and `labels`, as dicts of `pos` and `y`."""
 
     def __init__(self, points: NDArray[np.float32], labels: NDArray[np.int64], rows: NDArray[np.intp]) -> None:
-        self._points, self._labels, self._rows = points, labels, rows
+        self._points, self._labels, self._rows = np.asarray(points), labels, rows
 
     def __len__(self) -> int:
         return len(self._rows)

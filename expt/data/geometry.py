@@ -1,5 +1,6 @@
 """From meshes and raw clouds to clouds of a set size in the unit sphere."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,12 +54,17 @@ def triangulate(vertices: Coordinates, polygons: Indices) -> Indices:
 
 
 def _area_vectors(vertices: Coordinates, triangles: Indices) -> Coordinates:
-    a, b, c = (vertices[triangles[..., corner]] for corner in range(3))
+    a, b, c = (vertices.take(triangles[..., corner], axis=0) for corner in range(3))
     return np.asarray(np.cross(b - a, c - a) / 2, np.float64)
 
 
 def triangle_areas(vertices: Coordinates, triangles: Indices) -> NDArray[np.float64]:
-    return np.asarray(np.linalg.norm(_area_vectors(vertices, triangles), axis=1))
+    return _lengths(_area_vectors(vertices, triangles))
+
+
+def _lengths(vectors: Coordinates) -> NDArray[np.float64]:
+    x, y, z = vectors.T  # several times as fast as a sum along so short an axis
+    return np.asarray(np.sqrt(x * x + y * y + z * z))
 
 
 def face_normals(vertices: Coordinates, triangles: Indices) -> Coordinates:
@@ -74,7 +80,7 @@ def vertex_normals(vertices: Coordinates, triangles: Indices) -> Coordinates:
 def unit_vectors(vectors: Coordinates) -> Coordinates:
     """A zero vector stays zero."""
     vectors = _near_one(vectors)
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    lengths = _lengths(vectors)[:, None]
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
@@ -87,8 +93,17 @@ class SurfacePoints:
     v: Coordinates
 
     def blend(self, of_vertices: Coordinates) -> Coordinates:
-        a, b, c = (of_vertices[self.triangles[:, corner]] for corner in range(3))
+        a, b, c = (of_vertices.take(self.triangles[:, corner], axis=0) for corner in range(3))
         return np.asarray(a + self.u[:, None] * (b - a) + self.v[:, None] * (c - a))
+
+
+@functools.lru_cache(maxsize=1)
+def _draws(count: int) -> tuple[Coordinates, Coordinates, Coordinates]:
+    """For each point, a share of the whole area, and a place within a triangle."""
+    # RandomState's stream is frozen across NumPy versions; Generator's is not.
+    where, u, v = np.random.RandomState(0).random_sample((3, count))
+    outside = u + v > 1
+    return where, np.where(outside, 1 - u, u), np.where(outside, 1 - v, v)
 
 
 def spread_over_surface(vertices: Coordinates, triangles: Indices, count: int) -> SurfacePoints:
@@ -96,11 +111,8 @@ def spread_over_surface(vertices: Coordinates, triangles: Indices, count: int) -
     cumulative = np.cumsum(triangle_areas(_near_one(vertices), triangles))
     if not len(cumulative) or not 0 < cumulative[-1] < np.inf:
         raise DataError("its faces have no measurable area, so there is no surface to sample")
-    # RandomState's stream is frozen across NumPy versions; Generator's is not.
-    where, u, v = np.random.RandomState(0).random_sample((3, count))
-    chosen = triangles[np.searchsorted(cumulative, where * cumulative[-1], side="right")]
-    outside = u + v > 1
-    return SurfacePoints(chosen, np.where(outside, 1 - u, u), np.where(outside, 1 - v, v))
+    where, u, v = _draws(count)
+    return SurfacePoints(triangles[np.searchsorted(cumulative, where * cumulative[-1], side="right")], u, v)
 
 
 def sample_surface(vertices: Coordinates, triangles: Indices, count: int) -> Coordinates:
@@ -123,7 +135,7 @@ def to_unit_sphere(points: Coordinates) -> NDArray[np.float32]:
     points = _near_one(points)
     centred = points - points.mean(axis=0)
     centred /= np.abs(centred).max()  # first, so that the squares below neither overflow nor vanish
-    return np.asarray(centred / np.linalg.norm(centred, axis=1).max(), np.float32)
+    return np.asarray(centred / _lengths(centred).max(), np.float32)
 
 
 def to_centre(points: Coordinates) -> NDArray[np.float32]:

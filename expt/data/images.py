@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.sample_readers import from_bytes
+
+def from_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.asarray(pixels, np.float32) / np.float32(255)
 
 
 class LabelledImages:

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from expt.data.progress import progress
@@ -46,6 +47,11 @@ def reading(
             results = pool.map(functools.partial(_content_or_error, read, tree), files, chunksize=at_once)
         with progress(f"Preparing {len(files):,} files of {tree.path} (once)", len(files)) as advance:
             yield counted(advance)
+    except BrokenProcessPool as error:
+        raise DataError(
+            f"A process that was reading the files of {tree.path} died, perhaps for lack of memory: {workers} files "
+            "are read at once, and text takes about eight times its size. Split the largest, or run with more memory."
+        ) from error
     finally:
         pool.shutdown(cancel_futures=True)
 

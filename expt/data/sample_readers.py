@@ -12,14 +12,15 @@ from PIL import Image, ImageOps
 
 from expt.constraints import Checked, Range
 from expt.data import geometry
+from expt.data.clouds import PointCount
 from expt.data.geometry import Coordinates, Shape
+from expt.data.images import from_bytes
 from expt.data.readers import READERS, read_shape
 from expt.data.readers.columns import COLUMN_NAMES
 from expt.data.readers.image import IMAGE_SUFFIXES, read_image
 from expt.data.tree import read_file
 from expt.errors import ConfigError, DataError
 
-PointCount = Annotated[int, Range(at_least=2, at_most=1_000_000)]
 ImageSize = Annotated[int, Range(at_least=1, at_most=8192)]
 Features = Literal["auto"] | Sequence[Literal["normal", "colour"]]
 Normalisation = Literal["sphere", "centre"]
@@ -146,10 +147,6 @@ class ImageReader(SampleReader):
             inner, image = image.resize((width, height), Image.Resampling.BICUBIC), Image.new(image.mode, square)
             image.paste(inner, ((self.size - width) // 2, (self.size - height) // 2))
         return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
-
-
-def from_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return np.asarray(pixels, np.float32) / np.float32(255)
 
 
 _READERS: dict[str, tuple[Any, dict[str, Any]]] = {

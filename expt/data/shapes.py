@@ -1,12 +1,11 @@
 """Generated 3-D shapes: data for trying expt that needs no download."""
 
 from collections.abc import Callable
-from typing import Annotated
 
 import numpy as np
 
-from expt.constraints import PositiveInt, Range
-from expt.data.clouds import LabelledClouds
+from expt.constraints import PositiveInt
+from expt.data.clouds import LabelledClouds, PointCount
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 from expt.data.splits import Splits
 
@@ -63,7 +62,7 @@ class GeneratedShapes(Splits):
         train_size: PositiveInt = 2048,
         val_size: PositiveInt = 512,
         test_size: PositiveInt = 512,
-        num_points: Annotated[int, Range(at_least=2)] = 256,
+        num_points: PointCount = 256,
     ) -> None:
         surfaces = [sample_surface(*mesh(), _SURFACE_POINTS) for mesh in _MESHES.values()]
         sizes = (train_size, val_size, test_size)

@@ -62,7 +62,7 @@ class Splits:
         if class_names is not None and num_classes not in (None, len(class_names)):
             raise ConfigError(f"num_classes is {num_classes}, but there are {len(class_names)} class_names.")
         self.num_classes = num_classes if class_names is None else len(class_names)
-        self.class_names = [str(name) for name in class_names or range(num_classes or 0)]
+        self.class_names = [str(name) for name in (range(num_classes or 0) if class_names is None else class_names)]
         self.collate = collate
         self.description = description
         self.fingerprint = fingerprint

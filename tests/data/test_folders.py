@@ -17,7 +17,7 @@ from PIL import Image
 
 import expt
 from expt.data import CloudFolder, ImageFolder, ModelNet, Parts, pack_clouds, sample_reader
-from expt.data.sample_readers import ImageReader
+from expt.data.sample_readers import CloudReader, ImageReader
 from tests.configs import config_of
 from tests.data import writers
 from tests.data.folders import CLASSES, cloud, encoded, filled, put
@@ -311,3 +311,13 @@ def test_bad_images_are_listed(tmp_path):
         put(tmp_path, f"pôle/{name}", content)
     with pytest.raises(expt.DataError, match=r"(?s)5 file.*cut off.*empty.*not an image.*limit.*limit"):
         ImageFolder(str(tmp_path), 16)
+
+
+def test_a_reading_process_that_is_killed_gets_a_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(CloudReader, "parse", lambda *_: os._exit(1))
+    with pytest.raises(expt.DataError, match="died, perhaps for lack of memory"):
+        CloudFolder(filled(tmp_path, "{name}/{split}/{number}"), 32)
+
+
+def test_class_names_may_be_an_array():
+    assert expt.Splits([(0, 0)], class_names=np.array(["a", "b"])).class_names == ["a", "b"]

@@ -223,6 +223,11 @@ def test_bad_hdf5(fill, cause):
         read_hdf5(content)
 
 
+def test_the_array_called_points_is_taken_whatever_lies_beside_it():
+    shape = read_shape("a.npz", writers.npz(data=MESH.normals, points=MESH.points))
+    np.testing.assert_array_equal(shape.vertices, MESH.points)
+
+
 class Explodes:
     def __reduce__(self):
         return pytest.fail, ("it was unpickled",)

@@ -46,6 +46,7 @@ def test_off_as_people_save_it(content):
         (SQUARE.replace("2.5 2 0", "2.5 nan 0"), "line 5: a coordinate is not a finite"),
         (SQUARE.replace("2.5 2 0", "2.5 2"), "line 5: expected a vertex"),
         (SQUARE.replace("2 3\n", "2 4"), "line 7: a face names a vertex outside 0 to 3"),
+        (SQUARE.replace("4 0 1 2 3", "3 0 1 4"), "line 7: a face names a vertex outside 0 to 3"),
         (SQUARE.replace("2 3\n", "2"), "line 7: expected a face with 4"),
         (SQUARE.replace("4 0 1", "4000000000000 0 1"), "line 7: a face claims"),
     ],
@@ -53,6 +54,12 @@ def test_off_as_people_save_it(content):
 def test_bad_off(content, cause):
     with pytest.raises(expt.DataError, match=cause):
         read_shape("a.off", content.encode())
+
+
+@pytest.mark.parametrize(("other", "expected"), [("3 0 2 3", 5), ("4 0 1 2 3", 7.5), ("2 0 1", 2.5)])
+def test_a_first_triangle_says_nothing_of_the_other_faces(other, expected):
+    content = SQUARE.replace("4 1 0", "4 2 0").replace("4 0 1 2 3", f"3 0 1 2\n{other}")
+    assert area(read_shape("a.off", content.encode())) == expected
 
 
 @pytest.mark.parametrize("start", range(6))
@@ -90,6 +97,16 @@ def test_survey_coordinates_keep_their_shape():
         "# id z y x\n0 3 2 1.5\n1 6 5 4",
         "# z y x are in metres\n1.5 2 3\n4 5 6",
         ",x,y,z\n0,1.5,2,3\n1,4,5,6",
+        "Point #,x,y,z\n0,1.5,2,3\n1,4,5,6",
+        "Pt # x y z\n0 1.5 2 3\n1 4 5 6",
+        "#;x;y;z\n0;1,5;2;3\n1;4;5;6",
+        "x y z # in metres\n1.5 2 3\n4 5 6",
+        "Point ID\tX [m]\tY [m]\tZ [m]\n0\t1.5\t2\t3\n1\t4\t5\t6",
+        "name,x,y,z,note\nP1,1.5,2,3,the big old oak\nP2,4,5,6,gate",
+        "z,y,x\nm,m,m\n3,2,1.5\n6,5,4",
+        "Point #,x,y,z\n,m,m,m\n0,1.5,2,3\n1,4,5,6",
+        "1.5,2,3,oak; old\n4,5,6,gate",
+        "z,y,x,450,500,550,600\n3,2,1.5,0,0,0,0\n6,5,4,0,0,0,0",
         "// X [m] Y [m] Z [m]\n1.5 2 3\n4 5 6",
         "Point;Northing;Easting;Elevation;\n7;2;1,5;3;\n8;5;4;6;",
     ],
@@ -98,11 +115,25 @@ def test_tables(text):
     assert read_shape("a.txt", text.encode()).vertices.tolist() == [[1.5, 2, 3], [4, 5, 6]]
 
 
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.lists(st.floats(-1e4, 1e4) | st.floats(-1e20, 1e20), min_size=6, max_size=6), st.integers(1, 17), st.data())
+def test_numbers_with_equally_many_decimals_are_read_exactly(values, places, data):
+    words = [f"{value:.{places}f}" for value in values]
+    words[4] = data.draw(st.sampled_from([words[4], words[4] + "e2", words[4] + "1", words[4][:-1], "7"]))
+    shape = read_shape("a.xyz", "{} {} {}\n{} {} {}".format(*words).encode())
+    assert shape.vertices.ravel().tolist() == list(map(float, words))
+
+
 def test_a_header_that_names_no_axis_is_mentioned():
     content = b"id,a,b,c\n1,2,3,4"
     assert "first three columns" in read_shape("a.csv", content).remark
     named = read_shape("a.csv", content, ["_", "x", "y", "z"])
     assert (named.vertices.tolist(), named.remark) == ([[2, 3, 4]], None)
+
+
+def test_columns_that_are_skipped_may_hold_text():
+    content = b"P1,2,1.5,3,\nP2,5,4,6,old oak"
+    assert read_shape("a.csv", content, ["_", "y", "x", "z", "_"]).vertices.tolist() == [[1.5, 2, 3], [4, 5, 6]]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +144,10 @@ def test_a_header_that_names_no_axis_is_mentioned():
         ("3\n1 2 3", "promises 3"),
         ("n/a,2,3\n4,5,6", "line 1"),
         (",2,3\n4,5,6", "line 1"),
+        ("id,x,y,z,note\nP1,1,n/a,3,oak\nP2,4,5,6,gate", "line 2: expected numbers"),
         ("1 2 3\n4 inf 6", "line 2"),
+        ("1.0 2.0 3.0\n4.0.0 5 6.0", "line 2"),
+        ("1.0 2.0 3.0\n4.0 .-5 6.0", "line 2"),
         ("1,2,3\n#N/A,5,6", "line 2: expected numbers"),
         ("1 2 3\n4 5 -1.#IND", "line 2: expected numbers"),
         ("1.5;2;3\n1,234;5;6", "line 2: .*both commas and points"),

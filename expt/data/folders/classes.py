@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from expt.data.folders.listing import Listing, check_splits, split_rows
 from expt.data.folders.store import Store
+from expt.data.images import from_bytes
 from expt.data.limits import MOST_CLASSES
-from expt.data.sample_readers import from_bytes
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)

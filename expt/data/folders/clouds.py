@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from expt.constraints import FractionBelowOne
+from expt.data.clouds import PointCount
 from expt.data.folders.classes import check_labels, classification_splits, folder_splits, numbered_classes
 from expt.data.folders.listing import SPLIT_NAMES, Listing, places_of, suffix_of
 from expt.data.folders.store import Contents, Store, stored
@@ -18,7 +19,7 @@ from expt.data.packing import pack_clouds
 from expt.data.readers import columns as column_readers
 from expt.data.readers.hdf5 import HDF5_SUFFIXES, read_hdf5
 from expt.data.readers.npy import shape_from_array
-from expt.data.sample_readers import Axis, CloudReader, Features, Normalisation, PointCount
+from expt.data.sample_readers import Axis, CloudReader, Features, Normalisation
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError

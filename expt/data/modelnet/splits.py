@@ -1,16 +1,17 @@
 """ModelNet as training, held-out and test splits."""
 
-import functools
+import contextlib
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
 
-from expt.constraints import FractionBelowOne, Range
+from expt.constraints import FractionBelowOne
 from expt.data.cache import cached_folder
-from expt.data.clouds import LabelledClouds, stratified_holdout
+from expt.data.clouds import LabelledClouds, PointCount, stratified_holdout
 from expt.data.locations import data_root
 from expt.data.modelnet.editions import EDITIONS, TEN_CLASSES
 from expt.data.modelnet.find import find_or_download
@@ -26,15 +27,24 @@ _CACHE_VERSION = 1  # raise it whenever the same files would give other points
 
 def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: int) -> Path:
     name = EDITIONS[classes].name
-    try:
+
+    @contextlib.contextmanager
+    def with_remedy() -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise DataError(
+                f"{error}\nPut a whole copy of {name} at {tree.path}, or move that away to have one downloaded."
+            ) from error
+
+    def build(folder: Path) -> None:
+        with with_remedy():
+            files = list_files(tree, stamps, packaging, classes)
+        prepare(tree, files, num_points, folder)
+
+    with with_remedy():
         stamps = tree.stamps()
-        files = list_files(tree, stamps, packaging, classes)
-    except DataError as error:
-        raise DataError(
-            f"{error}\nPut a whole copy of {name} at {tree.path}, or move that away to have one downloaded."
-        ) from error
-    recipe = [_CACHE_VERSION, str(tree.path.resolve()), num_points]
-    return cached_folder(name, recipe, stamps, functools.partial(prepare, tree, files, num_points))
+    return cached_folder(name, [_CACHE_VERSION, str(tree.path.resolve()), num_points], stamps, build)
 
 
 class ModelNet(Splits):
@@ -48,7 +58,7 @@ class ModelNet(Splits):
         self,
         classes: Literal[10, 40] = 40,
         root: str | None = None,
-        num_points: Annotated[int, Range(at_least=2, at_most=1_000_000)] = 1024,
+        num_points: PointCount = 1024,
         val_fraction: FractionBelowOne = 0.1,
         packaging: Literal["auto", "folders", "hdf5", "resampled"] = "auto",
         download: bool = True,

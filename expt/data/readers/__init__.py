@@ -34,4 +34,5 @@ def read_shape(name: str, content: bytes, columns: Sequence[str] | None = None) 
         raise DataError(f"its name does not end in one of {', '.join(READERS)}")
     if not content or content.isspace():
         raise DataError("the file is empty")
-    return explain_columns(READERS[suffix](content), columns)
+    read = READERS[suffix]
+    return explain_columns(read_table(content, columns) if read is read_table else read(content), columns)

@@ -105,23 +105,26 @@ def _guess_names(extra: Coordinates) -> list[str]:
     return names + ["label"] * rest
 
 
+def fitting_names(columns: Sequence[str], least: int, most: int) -> list[str]:
+    """`columns`, for a file with `least` to `most` of them. Its label may be missing."""
+    for names in (list(columns), [name for name in columns if name != "label"]):
+        if least <= len(names) <= most:
+            return names
+    raise DataError(f"it has {least} columns, but data.columns names {len(columns)}")
+
+
 def explain_columns(shape: Shape, columns: Sequence[str] | None) -> Shape:
-    """Turn `unnamed` into fields. `columns` names all of a file's columns; its label may be missing."""
+    """Turn `unnamed` into fields. `columns` names all of a file's columns."""
     extra = shape.fields.get("unnamed")
     if extra is None:
         return shape
     if isinstance(extra, DataError):
-        if columns is not None:
-            raise extra
         return dataclasses.replace(shape, fields={**dict.fromkeys(_NAMES, extra), **shape.fields})
     extra = extra.reshape(len(shape.vertices), extra.shape[-1])
     table = np.hstack([shape.vertices, extra])
-    names = ["x", "y", "z", *_guess_names(extra)] if columns is None else list(columns)
-    if columns is not None and len(names) != table.shape[1]:
-        names = [name for name in names if name != "label"]
-        if len(names) != table.shape[1]:
-            raise DataError(f"it has {table.shape[1]} columns, but data.columns names {len(columns)}")
+    width = table.shape[1]
+    names = ["x", "y", "z", *_guess_names(extra)] if columns is None else fitting_names(columns, width, width)
     vertices = finite(table[:, [names.index(axis) for axis in "xyz"]])
     found = named_fields(names, lambda which: table[:, which])
     named = {name: field for name, field in shape.fields.items() if name != "unnamed"}
-    return Shape(vertices, shape.triangles, shape.remark if columns is None else None, found | named)
+    return Shape(vertices, shape.triangles, shape.remark, found | named)

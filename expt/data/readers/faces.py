@@ -1,5 +1,6 @@
 """Polygons, as the mesh formats list them, into triangles."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -22,10 +23,9 @@ def triangles_of(
     """None if there are only points and edges. The file numbers its vertices from `first`."""
     parts = []
     for places, polygons in groups:
-        outside = np.flatnonzero(((polygons < 0) | (polygons >= len(vertices))).any(axis=1))
-        if len(outside):
+        if (outside := (polygons < 0) | (polygons >= len(vertices))).any():
             cause = f"a face names a vertex outside {first} to {len(vertices) - 1 + first}"
-            raise error(places[outside[0]], cause)
+            raise error(places[int(outside.any(axis=1).argmax())], cause)
         if polygons.shape[1] >= 3:
             parts.append(triangulate(vertices, polygons))
     return np.concatenate(parts) if parts else None
@@ -45,6 +45,11 @@ def counted_faces(lines: Lines, faces: range, vertices: Coordinates, column: int
     """From lines that give a number of corners in `column`, and then their indices."""
     if not faces:
         return None
+    if lines.texts[faces[0]].startswith("3") and not column:
+        with contextlib.suppress(DataError):  # most meshes hold only triangles, which need one pass
+            table = lines.numbers(faces, range(4), np.int64, "a triangle")
+            if (table[:, 0] == 3).all():
+                return triangles_of([(faces, table[:, 1:])], vertices, lines.error)
     sizes = lines.numbers(faces, [column], np.int64, "a face: its number of corners, then their indices")[:, 0]
     groups = []
     for size in np.unique(sizes).tolist():

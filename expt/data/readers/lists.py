@@ -11,7 +11,7 @@ from expt.errors import DataError
 
 
 def read_labels(content: bytes) -> NDArray[np.int64]:
-    lines = Lines(content).with_decimal_points()
+    lines = Lines(content)
     rows = range(len(lines.texts))
     if rows and lines.texts[0].strip("\"'")[:1].isalpha() and lines.texts[0].lower() not in ("nan", "inf"):
         rows = rows[1:]  # a header

@@ -19,7 +19,7 @@ from expt.data.readers.columns import LABEL_NAMES, field_or_error, finite, named
 from expt.data.readers.faces import numbered_face_error, triangles_of
 from expt.errors import DataError
 
-_POINT_KEYS = ("points", "pos", "xyz", "coord", "coords", "vertices", "point_cloud", "pointcloud", "data")
+_POINT_KEYS = ("pos", "xyz", "coord", "coords", "vertices", "point_cloud", "pointcloud", "data")
 _FIELD_KEYS = {
     "normal": ("normals", "normal"),
     "colour": ("colours", "colors", "colour", "color", "rgb"),
@@ -73,6 +73,8 @@ def read_npy(content: bytes) -> Shape:
 
 
 def _points_key(keys: Collection[str]) -> str:
+    if "points" in keys:
+        return "points"
     found = [key for key in _POINT_KEYS if key in keys] or list(keys)
     if len(found) != 1:
         raise DataError(f"it is not clear which array holds the points: {', '.join(found)[:80]}; call one 'points'")

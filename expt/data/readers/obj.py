@@ -20,7 +20,7 @@ def _join_continued(texts: list[str]) -> None:
 
 
 def read_obj(content: bytes) -> Shape:
-    lines = Lines(content).with_decimal_points()
+    lines = Lines(content)
     _join_continued(lines.texts)
     rows: dict[str, list[int]] = {"v": [], "vn": [], "f": []}
     polygons, normals_pair_up = [], True

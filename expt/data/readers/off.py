@@ -43,7 +43,7 @@ def _fields(lines: Lines, rows: range) -> Fields:
 def read_off(content: bytes) -> Shape:
     if re.match(rb"\s*\w*OFF\s+BINARY", content):
         raise DataError("binary OFF cannot be read; save it as text")
-    lines = Lines(content).with_decimal_points()
+    lines = Lines(content)
     vertex_count, face_count, first = _header(lines)
     surplus = len(lines.texts) - first - vertex_count - face_count
     if surplus < 0:

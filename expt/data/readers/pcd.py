@@ -122,7 +122,7 @@ def _unpacked_colours(read: ReadColumns, column: int) -> NDArray[np.uint8]:
 
 def read_pcd(content: bytes) -> Shape:
     parts = split_binary(content, rb"DATA[ \t]+binary(?:_compressed)?")
-    lines = parts[0] if parts else Lines(content).with_decimal_points()
+    lines = parts[0] if parts else Lines(content)
     header = _header(lines)
     if not (header.form.startswith("binary") if parts else header.form == "ascii"):
         raise lines.error(header.end - 1, "expected DATA ascii, binary or binary_compressed, and then the points")
@@ -137,7 +137,7 @@ def read_pcd(content: bytes) -> Shape:
         return np.asarray(read_all(which)[seen])
 
     fields = named_fields(header.names, read)
-    for name in {"rgb", "rgba"} & set(header.names):
+    if name := next((name for name in ("rgb", "rgba") if name in header.names), None):
         fields["colour"] = field_or_error("colour", _unpacked_colours, read, header.names.index(name))
     remark = None if seen.all() else f"{(~seen).sum()} empty pixel(s) of its grid were left out"
     return Shape(finite(vertices[seen]), remark=remark, fields=fields)

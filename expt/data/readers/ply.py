@@ -188,7 +188,7 @@ def read_ply(content: bytes) -> Shape:
     parts = split_binary(content, b"end_header")
     if parts and any(re.match(r"format\s+binary", text, re.IGNORECASE) for text in parts[0].texts):
         return _read_binary(_header(parts[0])[0], parts[1])
-    lines = Lines(content).with_decimal_points()
+    lines = Lines(content)
     elements, order, first = _header(lines)
     if order != "=":
         raise DataError("it is cut off after its header, or its binary data was saved as text")

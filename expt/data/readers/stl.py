@@ -28,7 +28,7 @@ def _binary(content: bytes) -> Coordinates:
 
 
 def _text(content: bytes) -> Coordinates:
-    lines = Lines(content).with_decimal_points()
+    lines = Lines(content)
     keywords = [text.split(None, 1)[0].lower() for text in lines.texts]
     if "solid" not in keywords:
         raise DataError("it is not STL: no line starts with solid")

@@ -39,29 +39,46 @@ def _first_refused(parse: Callable[[Sequence[int]], object], indices: Sequence[i
     return indices[0]
 
 
+def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64] | None:
+    """The table, if all its numbers have equally many decimals. Read as whole numbers, they take half the time.
+
+    Both a number's digits and the power of ten are exact as floats, so their quotient is rounded as parsing rounds.
+    """
+    decimals = re.search(r"\.([0-9]{1,15})", texts[0])
+    if not decimals or texts[0].count(".") != len(texts[0].split(delimiter)):
+        return None
+    places, text = len(decimals[1]), "\n".join(texts)
+    if re.search(rf"\.(?![0-9]{{{places}}}(?![^\s,;]))", text):
+        return None
+    try:
+        digits = np.loadtxt(text.replace(".", "").split("\n"), np.int64, delimiter=delimiter, ndmin=2, comments=None)
+    except ValueError:
+        return None
+    is_exact = digits.size == text.count(".") and digits.min() > -(2**53) and digits.max() < 2**53
+    return np.asarray(digits / 10**places) if is_exact else None
+
+
 class Lines:
     """A file's lines without comments and blank ones, each with its number in the file."""
 
-    def __init__(self, content: bytes) -> None:
-        text = decode(content).replace("\r\n", "\n").replace("\r", "\n")
-        stripped = list(map(str.strip, _COMMENT.sub("", text).split("\n")))
+    def __init__(self, content: bytes, spaced: bool = True) -> None:
+        """`spaced` is for formats that separate by spaces, in which a comma can only be a decimal one."""
+        text = decode(content)
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
         self._start = text[:_START]
-        self.texts = list(filter(None, stripped))
-        self._stripped = stripped
-
-    def with_decimal_points(self) -> "Lines":
-        """For formats that separate by spaces, in which a comma can only be a decimal one."""
-        self.texts = [text.replace(",", ".") for text in self.texts]
-        return self
+        if "#" in text:
+            text = _COMMENT.sub("", text)
+        self._stripped = list(map(str.strip, (text.replace(",", ".") if spaced else text).split("\n")))
+        self.texts = list(filter(None, self._stripped))
 
     def _number(self, index: int) -> int:
         return next(itertools.islice((number for number, text in enumerate(self._stripped, 1) if text), index, None))
 
-    def comment_above(self, index: int) -> str:
-        """The comment that fills the line before, if that is near the file's start."""
-        above = self._start.split("\n")[: self._number(index) - 1]
-        line = next(filter(None, map(str.strip, reversed(above))), "")
-        return line.lstrip("# ") if line.startswith("#") else ""
+    def above(self, index: int) -> str:
+        """The line before, with its comment, if that is near the file's start."""
+        start, before = self._start.split("\n"), self._number(index) - 1
+        return next(filter(None, map(str.strip, reversed(start[:before]))), "") if before < len(start) else ""
 
     def error(self, index: int, cause: str) -> DataError:
         return DataError(f"line {self._number(index)}: {cause}")
@@ -81,7 +98,10 @@ class Lines:
         """
 
         def parse(part: Sequence[int]) -> NDArray[Any]:
-            texts = [self.texts[i] for i in part]
+            texts = self.texts[part.start : part.stop] if isinstance(part, range) else [self.texts[i] for i in part]
+            table = _fixed_point(texts, delimiter) if dtype is np.float64 else None
+            if table is not None and max(columns) < table.shape[1]:
+                return table.take(columns, axis=1)
             return np.loadtxt(texts, dtype, delimiter=delimiter, usecols=columns, ndmin=2, comments=None, quotechar='"')
 
         try:
@@ -91,7 +111,6 @@ class Lines:
             raise self.error(index, f"expected {what}, found {self.texts[index][:60]!r}") from None
         if len(table) != len(indices):
             raise self.error(indices[0], "a quotation mark from here on is not closed")
-        broken = np.flatnonzero(~np.isfinite(table).all(axis=1))
-        if value and len(broken):
-            raise self.error(indices[broken[0]], f"{value} is not a finite number")
+        if value and not (is_finite := np.isfinite(table)).all():
+            raise self.error(indices[int(is_finite.all(axis=1).argmin())], f"{value} is not a finite number")
         return table
