@@ -8,6 +8,7 @@ import pytest
 from expt import transforms
 from tests.configs import OPTIONS
 from tests.manual.pages import PAGES, ROOT, File, shown, tokens
+from tests.promises.surface import SURFACE, read
 
 
 def anchors(page):
@@ -47,3 +48,15 @@ def test_every_transform_and_option_is_in_the_manual():
     manual = "".join((ROOT / page).read_text() for page in PAGES)
     options = [option.partition("=")[2] for option in OPTIONS]
     assert [name for name in (*transforms.__all__, *options) if not re.search(rf"[`=]{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_names_and_keys_on_a_page_are_public_ones(page):
+    listed = read(SURFACE)
+    known = {"expt.run", *listed, *(name.rpartition(".")[0] for name in listed)}
+    for name, keys in listed.items():
+        section = name.removeprefix("config ").partition("=")[0].replace("/", ".")
+        known |= {f"{section}.{key}" for key in [*keys.split(), "_target_"]}
+    code = " ".join(token.content for token in tokens(page) if token.type == "code_inline")
+    named = re.findall(r"(?<![\w./+])(?:expt|engine|ckpt|dist|log|sched|sweep|task|data|optim)(?:\.\w+)+", code)
+    assert {name for name in named if not name.endswith(".py")} - known == set()
