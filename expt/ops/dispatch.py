@@ -2,47 +2,52 @@
 
 import contextlib
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
+from torch._C._dynamo import eval_frame
+
+from expt.ops.offsets import read_afresh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _KERNELS = {"cpu": "numba", "cuda": "triton"}
 _reference_only = False
 
 
-def not_compiled(function: Function) -> Function:
-    """torch.compile runs `function` as it is, since it cannot trace through Numba.
+def _when_traced(stand_in: Callable[..., Any], function: Function) -> Function:
+    """A traced graph gets `stand_in`. Every other caller gets `function`, which torch.compile never looks into."""
 
-    torch.compiler.disable would import the compiler, which takes about as long as importing torch.
-    """
-    disabled = _disable_dynamo(function)
-
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        may_be_traced = torch.compiler.is_compiling() or "torch._dynamo" in sys.modules
-        return (disabled if may_be_traced else function)(*arguments, **keywords)
+        return (stand_in if torch.compiler.is_compiling() else function)(*arguments, **keywords)
 
-    return cast(Function, call)
+    # torch.compiler.disable does as much, but imports the compiler, which takes about as long as importing torch.
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return cast(Function, functools.wraps(function)(call))
+
+
+def not_compiled(function: Function) -> Function:
+    """torch.compile breaks its graph and runs `function` as it is, since it cannot trace through Numba."""
+    return _when_traced(
+        lambda *arguments, **keywords: torch.compiler.disable(function)(*arguments, **keywords), function
+    )
 
 
 def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Function], Function]:
     """Makes a function one node, `torch.ops.expt.<name>`, in a traced graph. Other callers skip torch's dispatcher."""
 
     def register(function: Function) -> Function:
-        node = torch.library.custom_op(f"expt::{name}", function, mutates_args=())
+        # A CUDA graph cannot record the host's reading of offsets.
+        tags = [torch.Tag.cudagraph_unsafe] if "offsets" in inspect.signature(function).parameters else []
+        schema = torch.library.infer_schema(function, mutates_args=())
+        node = torch.library.custom_op(
+            f"expt::{name}", read_afresh()(function), mutates_args=(), schema=schema, tags=tags
+        )
         node.register_fake(empty_result)
-        direct = not_compiled(function)
-
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            return (node if torch.compiler.is_compiling() else direct)(*arguments)
-
-        return cast(Function, call)
+        return _when_traced(node, function)
 
     return register
 

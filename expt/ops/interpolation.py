@@ -10,17 +10,21 @@ from expt.ops.dispatch import use_gpu_kernels
 from expt.ops.gpu import checked
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
 def weighted_by_nearness(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
     if values.ndim != 3 or values.shape[:2] != points.shape[:2] or values.device != points.device:
         raise ValueError(
             f"expected a row of values for each point of {tuple(points.shape)} on {points.device}, "
             f"got {tuple(values.shape)} on {values.device}"
         )
-    tensors = values, points.detach(), queries.detach()
-    values, points, queries = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in tensors)
-    if torch.compiler.is_exporting() or not all(use_gpu_kernels(each) for each in (values, points, queries)):
+    values, points, queries = _widened(values), _widened(points), _widened(queries)
+    is_tuned = use_gpu_kernels(values) and use_gpu_kernels(points) and use_gpu_kernels(queries)
+    if not is_tuned or torch.compiler.is_exporting():
         return reference.interpolate(values, points, queries, found)
-    return cast(Tensor, _forward(values, points, queries, found))
+    return cast(Tensor, _forward(values, points.detach(), queries.detach(), found))
 
 
 @torch.library.custom_op("expt::interpolate", mutates_args=())

@@ -4,8 +4,9 @@ Reading a GPU's tensor waits for all its queued work. So sizes are remembered fo
 unchanged, and a network waits once for a batch, not in every layer.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,16 @@ _known = WeakIdKeyDictionary()  # offsets: (their count of changes in place, siz
 
 def _is_worth_remembering(offsets: Tensor) -> bool:
     return not offsets.is_cpu and not offsets.is_inference()  # inference mode counts no changes
+
+
+@contextlib.contextmanager
+def read_afresh() -> Iterator[None]:
+    """For calls from compiled code, which fills a tensor anew without counting that as a change."""
+    _known.clear()
+    try:
+        yield
+    finally:
+        _known.clear()
 
 
 def offsets_of(sizes: Sequence[int], device: torch.device) -> Tensor:

@@ -92,11 +92,12 @@ def test_a_function_that_is_not_compiled_runs_as_it_is_and_compiles_nothing_anew
         seen.append(torch.compiler.is_compiling())
         return torch.from_numpy(x.numpy() * 2)
 
-    compiled = torch.compile(lambda x: doubled(x + 1) + 1, backend="eager", dynamic=True)
+    compiled = torch.compile(lambda x: doubled(x + 1) + 1, backend="eager")
     assert compiled(torch.ones(2)).tolist() == [5, 5]
+    other = not_compiled(lambda x, y: x * y)  # the two share their wrapper's code
     with torch._dynamo.config.patch(error_on_recompile=True):
-        assert compiled(torch.ones(3)).tolist() == [5, 5, 5]
-    assert seen == [False, False]
+        assert torch.compile(lambda x: other(x + 1, x), backend="eager")(torch.ones(3)).tolist() == [2, 2, 2]
+    assert seen == [False]
 
 
 @pytest.mark.slow

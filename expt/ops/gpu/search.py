@@ -9,7 +9,7 @@ from torch import Tensor
 
 from expt.ops.gpu.language import LARGEST, coordinates, ends_of, extent, kernel, launch, ordered_bits, squared_length
 
-_QUERIES, _BLOCK = 4, 128
+_BLOCK = 128
 
 
 @triton.jit
@@ -124,23 +124,26 @@ def _search(
     query_offsets: Tensor | None,
     count: int,
     setting: float,
+    at_once: int,
 ) -> Tensor:
     found = points.new_empty((*queries.shape[:-1], count), dtype=torch.long)
     ends, query_ends = ends_of(points, offsets), ends_of(queries, query_offsets)
-    programs = queries.numel() // 3 // _QUERIES + len(ends)
+    programs = queries.numel() // 3 // at_once + len(ends)
     arguments = points, ends, queries, query_ends, found, len(ends), count, int(offsets is not None)
-    launch(built, programs, *arguments, setting, _QUERIES, _BLOCK, warps=1)
+    launch(built, programs, *arguments, setting, at_once, _BLOCK, warps=1)
     return found
 
 
 def ball_query(
     points: Tensor, offsets: Tensor | None, centres: Tensor, centre_offsets: Tensor | None, radius: float, count: int
 ) -> Tensor:
-    return _search(_ball, points, offsets, centres, centre_offsets, count, ctypes.c_float(radius * radius).value)
+    limit = ctypes.c_float(radius * radius).value
+    return _search(_ball, points, offsets, centres, centre_offsets, count, limit, at_once=4)
 
 
 def knn(
     slots: int, points: Tensor, offsets: Tensor | None, queries: Tensor, query_offsets: Tensor | None, count: int
 ) -> Tensor:
     """`slots` is a power of two, at least `count`."""
-    return _search(_nearest, points, offsets, queries, query_offsets, count, slots)
+    at_once = 4 if slots <= 32 else 2  # more would spill from the registers
+    return _search(_nearest, points, offsets, queries, query_offsets, count, slots, at_once)

@@ -1,6 +1,7 @@
 """The Triton kernels against the reference, through the public functions."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -159,6 +160,19 @@ def test_a_networks_outputs_and_gradients(device, launches, is_packed):
     assert launches == ["_in_registers", "_ball"] * 2 + ["_nearest", "_interpolate"] * 2 + ["_interpolate"] * 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+def test_a_compiled_network_launches_the_same_kernels(device, launches):
+    torch.manual_seed(0)
+    model = PointNeXtSegmenter(3, width=4, stages=1, radius=0.4, neighbours=4, dropout=0.0).to(device)
+    pos, offsets, results = clouds("even", 1, 40, device)[0], ends([25, 15], device), []
+    for each in (model, torch.compile(model, fullgraph=True)):
+        logits = each(pos, offsets=offsets)
+        results.append((logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert sorted(launches) == sorted(["_in_registers", "_ball", "_nearest", "_interpolate", "_interpolate"] * 2)
+
+
 def test_offsets_are_read_from_the_device_once_until_they_change(device, launches, monkeypatch):
     reads, read = [], offsets_module._read
     monkeypatch.setattr(offsets_module, "_read", lambda offsets: reads.append(offsets) or read(offsets))
@@ -171,6 +185,8 @@ def test_offsets_are_read_from_the_device_once_until_they_change(device, launche
     offsets[0] = 13
     with pytest.raises(ValueError, match="offsets that rise"):
         model(pos, offsets=offsets)
+    offsets.data[0] = 9  # uncounted, as compiled code writes
+    assert torch.ops.expt.thinned_offsets(offsets, 3, None).tolist() == [3, 4]
 
 
 @pytest.mark.parametrize(
