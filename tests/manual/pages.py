@@ -43,7 +43,3 @@ def shown(page):
             name = re.search(r"^# (\S+\.(?:py|yaml))$", token.content, re.MULTILINE)
             assert name or token.info == "python", f"{page}: say sh, python or text, or name the file:\n{token.content}"
             yield File(name and name[1], token.content)
-
-
-def commands(page):
-    return [each.line for each in shown(page) if isinstance(each, Command)]

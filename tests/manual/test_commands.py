@@ -1,6 +1,7 @@
 """Runs what each page shows, in order, in one folder."""
 
 import importlib
+import importlib.util
 import os
 import re
 import shutil
@@ -13,13 +14,13 @@ import pytest
 from benchmarks.__main__ import BENCHMARKS
 from tests.data.folders import put
 from tests.harness import Project, free_port, result, rows
-from tests.manual.pages import PAGES, ROOT, File, commands, shown
+from tests.manual.pages import PAGES, ROOT, File, shown
 from tests.manual.stand_ins import provide
 from tests.needs import need_fashion_mnist, on_hub
 
 pytestmark = pytest.mark.slow
 NOT_RUN = {
-    r"make [\w-]+": "CI itself is these targets, apart from bench, which takes an idle machine. They must exist",
+    r"make [\w-]+": "CI itself is these targets, apart from bench, which is shortened below. They must exist",
     r"pip install .*": "it would replace this environment; test_wheel.py installs into one of its own",
     r"python -m tests\.[\w.]+": "it writes into the checkout; tests/promises runs what it calls. It must import",
     r"python -m benchmarks\.\w+": "minutes of timing on an idle machine. It must import",
@@ -43,9 +44,9 @@ def is_excused(line):
     return True
 
 
-def benchmarks_in(line):
-    """They have a test of their own."""
-    return (line.split()[3:] or BENCHMARKS) if line.split()[:3] == ["python", "-m", "benchmarks"] else []
+def is_benchmark(line):
+    """Each has a test of its own."""
+    return line.split()[:3] == ["python", "-m", "benchmarks"] and set(line.split()[3:]) <= set(BENCHMARKS)
 
 
 def shortened(words):
@@ -96,7 +97,7 @@ def follow(page, project, request):
             if not each.name:
                 provide(project.folder, each.text)
                 project.run("block.py")
-        elif not (is_excused(each.line) or benchmarks_in(each.line)):
+        elif not (is_excused(each.line) or is_benchmark(each.line)):
             print(f"$ {each.line}")
             skip_if_lacking(each.line, request)
             provide(project.folder, each.line)
@@ -128,7 +129,10 @@ def test_a_page_works_as_written(page, reader, request):
         assert sum(rows(run)[-1].keys() >= {"val/mae", "train/bias", "weight_norm"} for run in reader.runs()) == 1
 
 
-@pytest.mark.parametrize("name", sorted({n for page in PAGES for line in commands(page) for n in benchmarks_in(line)}))
-def test_a_benchmark_gives_its_first_row(name, real_data):
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmark_gives_its_first_row(name, real_data, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("EXPT_CACHE", str(tmp_path_factory.getbasetemp() / "prepared-once"))
+    if not all(map(importlib.util.find_spec, ("accelerate", "fpsample", "lightning"))):
+        pytest.skip("needs the extra [bench]")
     table = subprocess.check_output([sys.executable, "-m", "tests.manual.first_rows", name], cwd=ROOT, text=True)
     assert re.search(r"^\|.*\| [\d.]+x as ", table, re.MULTILINE)
