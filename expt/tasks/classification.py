@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,9 +36,9 @@ def _inputs_and_target(batch: Any) -> tuple[list[Any], dict[str, Any], Tensor]:
     return inputs, named, target
 
 
-def _is_small_on_cpu(labels: Tensor) -> bool:
-    """Then NumPy counts them several times as fast as torch, which shows in a step of a millisecond."""
-    return labels.is_cpu and labels.numel() <= 1024
+def _are_few(labels: Tensor) -> bool:
+    """Then Python counts them faster than torch's operators start, which shows in a step of a millisecond."""
+    return labels.is_cpu and labels.ndim == 1 and labels.numel() <= 256
 
 
 class Classification:
@@ -82,11 +81,10 @@ class Classification:
         return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
 
     def _accuracy(self, logits: Tensor, target: Tensor) -> Tensor | float:
-        if _is_small_on_cpu(target) and not target.is_floating_point():
-            labels = target.numpy()
-            counted = labels != self.ignore_index
-            hits = counted & (logits.detach().numpy().argmax(1) == labels)
-            return int(np.count_nonzero(hits)) / max(1, int(np.count_nonzero(counted)))
+        if _are_few(target) and not target.is_floating_point():
+            pairs = zip(logits.argmax(1).tolist(), target.tolist(), strict=True)
+            hits = [guess == label for guess, label in pairs if label != self.ignore_index]
+            return sum(hits) / max(1, len(hits))
         right, total = self.metrics["acc"].sums(logits, target)
         return torch.div(right, total.clamp(min=1))
 
@@ -112,8 +110,8 @@ class Classification:
                 f"The model scores classes 0 to {logits.shape[1] - 1}, but a label is outside them ({error}) "
                 "Check data.num_classes, or set task.ignore_index to a label that is not to count."
             ) from error
-        if self.class_weights is None and _is_small_on_cpu(labels):
-            return loss, int(np.count_nonzero(labels.numpy() != self.ignore_index))
+        if self.class_weights is None and _are_few(labels):
+            return loss, labels.numel() - labels.tolist().count(self.ignore_index)
         counted = labels != self.ignore_index
         weights = counted if self.class_weights is None else self.class_weights[labels * counted] * counted
         return loss, weights.sum()

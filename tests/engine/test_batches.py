@@ -10,7 +10,9 @@ import torch
 import expt
 from benchmarks.run_comparison import differences
 from expt.engine.batches import Loader, to_device
+from expt.engine.reader import Reader
 from expt.engine.settings import Settings
+from expt.seeding import Draw, derive_seed, seed_globals
 from expt.timeline import count_cuts
 from tests.harness import result, rows
 from tests.small import blobs, fit, mlp, splits
@@ -54,6 +56,28 @@ def test_samples_depend_on_neither_workers_batching_nor_where_reading_began():
     expected = samples(read())
     assert samples(read(workers=2)) == samples(read(batch_size=7, micro_batch=2)) == expected
     assert samples(read(first_step=5)) == expected[14:]
+
+
+class SeldomDraws(Draws):
+    def __init__(self, draw, drawing):
+        self.size, self.draw, self.drawing, self.reads = 12, draw, drawing, []
+
+    def __getitem__(self, index):
+        self.reads.append(index)
+        return self.draw() if index in self.drawing else 0.0
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.normal, lambda: float(torch.initial_seed() % 2**20)])
+@pytest.mark.parametrize("drawing", [{0, 5}, {3, 5}, {5, 6, 9}])
+def test_data_that_seldom_draws_gets_each_samples_own_seeds(draw, drawing):
+    data, expected = SeldomDraws(draw, drawing), []
+    for index in range(12):
+        seed_globals(derive_seed(7, Draw.TRAIN_SAMPLE, 1, index))
+        expected.append(draw() if index in drawing else 0.0)
+    reader = Reader("train", data, expt.Transforms(), list, 7)
+    assert reader[1, [range(4), range(4, 8), range(8, 12)]] == [expected[:4], expected[4:8], expected[8:]]
+    is_surprise = min(drawing) >= 4 and draw in (random.random, np.random.normal)
+    assert len(data.reads) == 12 + 4 * is_surprise
 
 
 def test_workers_persist_across_epochs_and_end_with_the_loader():

@@ -36,7 +36,7 @@ def test_misfits_are_explained(task, batch, message):
         task(nn.Identity(), batch)
 
 
-@pytest.mark.parametrize("samples", [50, 2000])  # NumPy counts the few, and torch the many
+@pytest.mark.parametrize("samples", [50, 2000])  # Python counts the few, and torch the many
 @pytest.mark.parametrize("ignored", [-100, 1])
 def test_training_accuracy_and_weight_leave_out_ignored_labels(samples, ignored):
     logits, labels = torch.randn(samples, 3), torch.randint(3, (samples,))
