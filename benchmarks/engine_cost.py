@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from benchmarks.project.mine import Net, Vectors
 from benchmarks.side_by_side import Row, take_turns
 
-BATCH, STEPS, UNTIMED = 16, 410, 10
+BATCH, STEPS, UNTIMED = 16, 210, 10
 
 
 class Clock:
