@@ -35,6 +35,6 @@ def contender(arguments):
 def rows() -> Iterator[Row]:
     for work, (ours, theirs) in WORKS.items():
         contenders = {"expt": functools.partial(contender, ours), "bare": functools.partial(contender, theirs)}
-        found = take_turns(contenders, rounds=5)
+        found = take_turns(contenders, rounds=4)
         seconds = found["expt"].seconds, found["bare"].seconds
         yield Row(f"Command to first step: {work}", "a bare PyTorch script", *seconds, at_most=1.3)

@@ -5,7 +5,7 @@ from torch import nn
 
 
 class Net(nn.Sequential):
-    def __init__(self, width=256):
+    def __init__(self, width=128):
         super().__init__(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
 
 

@@ -5,20 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from expt.constraints import NonNegativeFloat, check_value
 from expt.dist.shards import cut_like
+from expt.engine.fusing import fused_step, lay_out_state, may_fuse
 from expt.engine.param_groups import ParamGroups
 from expt.errors import ConfigError
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
-_FUSED_ON: dict[type, tuple[str, ...]] = {
-    torch.optim.Adam: ("cpu", "cuda", "mps"),
-    torch.optim.AdamW: ("cpu", "cuda", "mps"),
-    torch.optim.SGD: ("cpu", "cuda", "mps"),
-    torch.optim.Adagrad: ("cpu",),
-}
 
 
 def _make(factory: OptimizerFactory, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -42,28 +37,6 @@ def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def _fusable(optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> bool:
-    """Whether torch has a fused kernel for this optimizer and these parameters, and the config leaves the choice."""
-    devices = _FUSED_ON.get(type(optimizer), ())  # not for a subclass, whose step may do anything
-    return not (
-        optimizer.defaults.get("differentiable")
-        or any(optimizer.defaults.get(choice) is not None for choice in ("fused", "foreach"))
-    ) and all(
-        type(each) is nn.Parameter  # not sharded
-        and each.device.type in devices
-        and each.dtype in (torch.float32, torch.float64)
-        and each.layout == torch.strided
-        and (each.is_contiguous() or each.is_contiguous(memory_format=torch.channels_last))
-        for each in parameters
-    )
-
-
-def _laid_out_like(value: Any, parameter: Tensor) -> Any:
-    """A fused kernel walks a parameter and its state in the order of their memory, whatever their strides."""
-    alike = isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape
-    return torch.empty_like(parameter).copy_(value) if alike and value.stride() != parameter.stride() else value
-
-
 class Optimizer:
     def __init__(self, factory: OptimizerFactory, groups: ParamGroups, model: nn.Module) -> None:
         has_weight_decay = "weight_decay" in try_optimizer(factory).param_groups[0]
@@ -72,7 +45,7 @@ class Optimizer:
         self.parameters = [parameter for group in self.inner.param_groups for parameter in group["params"]]
         names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = [names[parameter] for parameter in self.parameters]
-        self._chooses_fusing = _fusable(self.inner, self.parameters)
+        self._chooses_fusing = may_fuse(self.inner, self.parameters)
         if self._chooses_fusing:
             for group in self.inner.param_groups:
                 group["fused"] = True
@@ -86,18 +59,10 @@ class Optimizer:
             group["lr"] = rate * group.get("lr_scale", 1.0)
 
     def step(self) -> None:
-        if self._chooses_fusing and not isinstance(self.inner, torch.optim.Adam):
-            for group in self.inner.param_groups:
-                group["fused"] = self._fits_fused_step(group)
-        self.inner.step()
-        if self._chooses_fusing:  # unlike the others, fused kernels do not tell autograd what they have changed
-            torch.autograd.graph.increment_version(self.parameters)
-
-    def _fits_fused_step(self, group: dict[str, Any]) -> bool:
-        """SGD and Adagrad fuse no sparse gradient, and SGD no parameter's first step with another's later one."""
-        stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
-        has_state = {bool(self.inner.state.get(parameter)) for parameter in stepping}
-        return len(has_state) < 2 and not any(parameter.grad.is_sparse for parameter in stepping)
+        if self._chooses_fusing:
+            fused_step(self.inner, self.parameters)
+        else:
+            self.inner.step()
 
     def state_dict(self) -> dict[str, Any]:
         """Settings come from the config, so of the groups only what has changed since is restored."""
@@ -131,6 +96,5 @@ class Optimizer:
                 "param_groups": [group | adapted.get(self._names[group["params"][0]], {}) for group in groups],
             }
         )
-        is_fused = self._chooses_fusing or self.inner.defaults.get("fused")
-        for parameter, values in self.inner.state.items() if is_fused else ():
-            values.update({key: _laid_out_like(value, parameter) for key, value in values.items()})
+        if self._chooses_fusing or self.inner.defaults.get("fused"):
+            lay_out_state(self.inner)

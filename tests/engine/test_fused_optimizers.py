@@ -37,6 +37,23 @@ def test_fused_by_default_and_equal_to_the_plain_one_also_when_a_parameter_joins
     assert [{group["fused"] for group in each.inner.param_groups} for each in (fused, plain)] == [{True}, {False}]
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("settings", [{}, {"amsgrad": True, "maximize": True, "betas": (0.5, 0.7), "eps": 0.1}])
+def test_adams_kernel_gives_the_bits_of_torchs_fused_step(kind, settings):
+    direct, wrapped = (made(kind, mlp(), weight_decay=0.1, **settings, fused=fused) for fused in (None, True))
+    for each in (direct, wrapped):
+        train(each, range(5), skipping={(2, 1)})
+    torch.testing.assert_close(direct.parameters, wrapped.parameters, atol=0, rtol=0)
+    torch.testing.assert_close(direct.state_dict()["state"], wrapped.state_dict()["state"], atol=0, rtol=0)
+
+
+def test_hooks_on_the_step_are_called():
+    optimizer, calls = made(torch.optim.AdamW, mlp()), []
+    optimizer.inner.register_step_post_hook(lambda *_: calls.append(None))
+    train(optimizer, range(3))
+    assert len(calls) == 3
+
+
 class Own(torch.optim.AdamW):
     pass
 
