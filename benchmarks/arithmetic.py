@@ -21,7 +21,8 @@ SIZE = 3072
 PRODUCT = 2 * SIZE**3
 
 
-def library_product(library):
+def library_product(name):
+    library = {"torch": torch, "numpy": np}[name]  # a module cannot be sent to another process
     a, b = (library.ones((SIZE, SIZE), dtype=library.float32) for _ in range(2))
     out = a @ b
 
@@ -64,8 +65,8 @@ def in_fused_layers(batch):
 def rows():
     batches = list(real_batches(ROUNDS + 1))
     peaks = {
-        "torch.matmul": functools.partial(library_product, torch),
-        "numpy.matmul": functools.partial(library_product, np),
+        "torch.matmul": functools.partial(library_product, "torch"),
+        "numpy.matmul": functools.partial(library_product, "numpy"),
         "expt's product in the cache": product_in_cache,
     }
     found = take_turns({"step": functools.partial(training, PointNeXt, True, batches), **peaks}, ROUNDS)
