@@ -21,7 +21,9 @@ from expt.data.sample_readers import CloudReader
 SIZES = (1024, 4096, 16_384, 100_000)
 MESHES = ("chair", "desk", "toilet")
 SAMPLING, BALLS, KNN = "Farthest-point sampling", "Ball query", "kNN"
-ROUNDS = 7
+# Leaf size, compact nodes, balanced tree. The first is SciPy's default.
+BUILDS = [(16, True, True), (32, True, False), (16, False, False), (32, False, False), (64, False, False)]
+ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,11 @@ def their_ways(case: Case, points: np.ndarray, centres: np.ndarray) -> list[Call
             lambda tree, workers: tree.query_ball_point(centres, case.radius, workers=workers, return_sorted=False),
         ]
 
-    def build_and_search(search: Callable, leaf: int, compact: bool, balanced: bool, workers: int) -> object:
+    def build_and_search(search: Callable, build: tuple[int, bool, bool], workers: int) -> object:
+        leaf, compact, balanced = build
         return search(cKDTree(points, leaf, compact_nodes=compact, balanced_tree=balanced), workers)
 
-    settings = itertools.product(searches, (16, 32, 64), (False, True), (False, True), (1, -1))
+    settings = itertools.product(searches, BUILDS, (1, -1))
     return [functools.partial(build_and_search, *each) for each in settings]
 
 
@@ -88,7 +91,7 @@ def contender(ways_of: Callable, cases: list[Case]) -> Callable[[int], float]:
     def fastest(number: int) -> list[Callable]:
         case = cases[number]
         ways = [ways_of(case, *cloud) for cloud in zip(case.clouds, case.centres, strict=True)]
-        finalists = sorted(range(len(ways[0])), key=lambda way: seconds_of(ways[0][way]))[:4]
+        finalists = sorted(range(len(ways[0])), key=lambda way: seconds_of(ways[0][way]))[:3]
         best = min(finalists, key=lambda way: sum(seconds_of(each[way]) for each in ways))
         return [each[best] for each in ways]
 

@@ -55,7 +55,8 @@ def triangulate(vertices: Coordinates, polygons: Indices) -> Indices:
 
 def _area_vectors(vertices: Coordinates, triangles: Indices) -> Coordinates:
     a, b, c = (vertices.take(triangles[..., corner], axis=0) for corner in range(3))
-    return np.asarray(np.cross(b - a, c - a) / 2, np.float64)
+    (ux, uy, uz), (vx, vy, vz) = (b - a).T, (c - a).T  # np.cross is slow on so short an axis
+    return np.asarray(np.stack([uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx]).T / 2, np.float64)
 
 
 def triangle_areas(vertices: Coordinates, triangles: Indices) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,11 @@ File = TypeVar("File")
 Content = TypeVar("Content")
 
 
+def _become_reader(parent_pid: int) -> None:
+    become_helper(parent_pid, [signal.SIGINT])
+    gc.freeze()  # collecting would touch, and so copy, every object that the fork inherited
+
+
 def _content_or_error(read: Callable[[FileTree, File], Content], tree: FileTree, file: File) -> Content | DataError:
     try:
         return read(tree, file)
@@ -34,7 +40,7 @@ def reading(
     """Each file with what `read` made of it, in order."""
     workers = min(usable_cores(), len(files), 16)
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, become_helper, (os.getpid(), [signal.SIGINT]))
+    pool = ProcessPoolExecutor(workers, context, _become_reader, (os.getpid(),))
 
     def counted(advance: Callable[[int], None]) -> Iterator[tuple[File, Content | DataError]]:
         for pair in zip(files, results, strict=True):

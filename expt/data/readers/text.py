@@ -13,6 +13,7 @@ from expt.errors import DataError
 
 # A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
 _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?:INF|IND|[QS]NAN))[^\n]*")
+_FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
 _START = 2**16
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
 
@@ -48,13 +49,15 @@ def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64]
     if not decimals or texts[0].count(".") != len(texts[0].split(delimiter)):
         return None
     places, text = len(decimals[1]), "\n".join(texts)
-    if re.search(rf"\.(?![0-9]{{{places}}}(?![^\s,;]))", text):
+    forms = f"{text}\n".encode().translate(_FORMS)
+    points = forms.count(b"." + b"0" * places + b" ")
+    if points != text.count("."):
         return None
     try:
         digits = np.loadtxt(text.replace(".", "").split("\n"), np.int64, delimiter=delimiter, ndmin=2, comments=None)
     except ValueError:
         return None
-    is_exact = digits.size == text.count(".") and digits.min() > -(2**53) and digits.max() < 2**53
+    is_exact = digits.size == points and digits.min() > -(2**53) and digits.max() < 2**53
     return np.asarray(digits / 10**places) if is_exact else None
 
 
