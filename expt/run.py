@@ -12,6 +12,7 @@ from expt.config.jobs import freeze
 from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes
 from expt.config.resolvers import register_resolvers
 from expt.config.search_path import BUILT_IN, ROOT_CONFIG, search_user_configs
+from expt.config.targets import import_from
 from expt.dist.launchers import rank
 from expt.supervisor import execute
 from expt.sweep.launcher import refuse_sweep_settings, sweeping
@@ -24,8 +25,7 @@ def _launch(composed: DictConfig) -> float | None:
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors instead of printing them
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    import_from(Path.cwd())
     search_user_configs()
     register_resolvers()
     with exit_on_error():

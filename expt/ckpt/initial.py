@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,6 +69,7 @@ class InitialWeights(Checked):
     """Start from anyone's weights. conf/ckpt/default.yaml says what each key means."""
 
     path: str | None = None
+    _: KW_ONLY
     entry: str | None = None
     submodule: str | int | None = None
     into: str | int | None = None

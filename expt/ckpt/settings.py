@@ -1,7 +1,7 @@
 """The `ckpt` group."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ class Checkpoints(Checked):
     """Besides this cadence, a run saves at each new best, when it is interrupted, and at its end."""
 
     monitor: str = "val/acc"
+    _: KW_ONLY
     resume: str = "auto"
     every_steps: PositiveInt | None = None
     every_epochs: PositiveInt | None = 1

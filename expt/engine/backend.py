@@ -14,6 +14,7 @@ from expt.dist.launchers import world_size
 from expt.errors import ConfigError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
 
 
 def keep_freed_memory() -> None:
@@ -38,9 +39,13 @@ def algorithms(deterministic: bool) -> Iterator[None]:
 
 
 def check_can_compile(device: torch.device) -> None:
-    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
-    if device.type == "cpu" and not any(map(shutil.which, compilers)):
-        raise ConfigError("torch.compile needs a C++ compiler on the CPU. Install one, or set engine.compile=false.")
+    if device.type not in _COMPILERS:
+        return
+    language, variable, usual = _COMPILERS[device.type]
+    if not any(map(shutil.which, [os.environ[variable]] if variable in os.environ else usual)):
+        raise ConfigError(
+            f"torch.compile needs a {language} compiler on this device. Install one, or set engine.compile=false."
+        )
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from expt.constraints import Checked, PositiveFloat, PositiveInt
 from expt.log.wandb import WandB
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Log(Checked):
     """Training values are averaged over `every_steps`. A log file and its one predecessor share `max_file_mb`."""
 

@@ -19,7 +19,7 @@ _SECONDS_TO_CONNECT, _SECONDS_TO_FINISH = 30, 120
 _SECONDS_TO_STOP = 8  # a requeue may be waiting
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WandB(Checked):
     project: str = "expt"
     entity: str | None = None
