@@ -1,15 +1,12 @@
 """Seeds as functions of a position in the run, so that no generator state is ever saved."""
 
 import enum
-import functools
 import hashlib
 import random
 import struct
 
 import numpy as np
 import torch
-
-_pack = struct.Struct("<4Q").pack
 
 
 class Draw(enum.IntEnum):
@@ -27,7 +24,8 @@ class Draw(enum.IntEnum):
 
 
 def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
-    return int.from_bytes(hashlib.blake2b(_pack(seed, draw, major, minor), digest_size=8).digest(), "little")
+    digest = hashlib.blake2b(struct.pack("<4Q", seed, draw, major, minor), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
@@ -35,20 +33,7 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     # NumPy and torch share an algorithm: the same 32 bits would give them the same stream.
     np.random.seed(seed >> 32)
-    seed_torch(seed)
+    # torch.manual_seed visits every backend, which is too slow to do for each sample.
+    torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-def seed_torch(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, a hundred times as slowly
-
-
-@functools.lru_cache(maxsize=1)
-def _first_draws(seed: int) -> tuple[float, float]:
-    return random.Random(seed).random(), np.random.RandomState(seed >> 32).random()
-
-
-def drew_since(seed: int) -> bool:
-    """Whether `random` or NumPy has been used since `seed_globals(seed)`. Asking uses them."""
-    return (random.random(), np.random.random()) != _first_draws(seed)

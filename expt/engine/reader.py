@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from expt.data.splits import Transforms, naming_sample
 from expt.errors import DataError
-from expt.seeding import Draw, derive_seed, drew_since, seed_globals, seed_torch
+from expt.seeding import Draw, derive_seed, seed_globals
 
 Request = tuple[int, list[Sequence[int]]]  # an epoch, and the sample numbers of each micro-batch
 
@@ -47,43 +47,16 @@ class Reader:
     num_classes: int | None = None
 
     def __post_init__(self) -> None:
-        self._purpose = Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
-        self._draws: bool | None = None  # from `random` or NumPy; None until the first micro-batch has shown it
+        self._draw = Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
 
     def __getitem__(self, request: Request) -> list[Any]:
         epoch, parts = request
         with one_thread():
-            return [self._micro_batch(epoch, numbers) for numbers in parts]
+            return [self.stack([self.sample(epoch, index) for index in part], part) for part in parts]
 
-    def _micro_batch(self, epoch: int, numbers: Sequence[int]) -> Any:
-        """Seeding `random` and NumPy takes longer than reading a small sample, so data that uses neither is spared it.
-
-        If it does draw later, that micro-batch is read again with its seeds, and from then on nothing is spared.
-        """
-        if self._draws is None:
-            return self._first_micro_batch(epoch, numbers)
-        if not self._draws:
-            seed_globals(0)
-            batch = self.stack([self.sample(epoch, index, seed_with=seed_torch) for index in numbers], numbers)
-            self._draws = drew_since(0)
-            if not self._draws:
-                return batch
-        return self.stack([self.sample(epoch, index) for index in numbers], numbers)
-
-    def _first_micro_batch(self, epoch: int, numbers: Sequence[int]) -> Any:
-        seeds, samples, drew = [derive_seed(self.seed, self._purpose, epoch, index) for index in numbers], [], False
-        for index, seed in zip(numbers[:-1], seeds, strict=False):
-            samples.append(self.sample(epoch, index))
-            drew = drew or drew_since(seed)
-        batch = self.stack([*samples, self.sample(epoch, numbers[-1])], numbers)
-        self._draws = drew or drew_since(seeds[-1])
-        return batch
-
-    def sample(
-        self, epoch: int, index: int, taken: Sequence[Any] = (), seed_with: Callable[[int], None] = seed_globals
-    ) -> Any:
+    def sample(self, epoch: int, index: int, taken: Sequence[Any] = ()) -> Any:
         """`taken` holds the sample if a stream has given it already."""
-        seed_with(derive_seed(self.seed, self._purpose, epoch, index))
+        seed_globals(derive_seed(self.seed, self._draw, epoch, index))
         try:
             return self.transforms.apply(self.split, taken[0] if taken else self.dataset[index])
         except Exception:

@@ -58,26 +58,24 @@ def test_samples_depend_on_neither_workers_batching_nor_where_reading_began():
     assert samples(read(first_step=5)) == expected[14:]
 
 
-class SeldomDraws(Draws):
-    def __init__(self, draw, drawing):
-        self.size, self.draw, self.drawing, self.reads = 12, draw, drawing, []
+class Peeks(Draws):
+    """Leaves the generators as it found them, so that nothing shows afterwards that it needed its seeds."""
 
     def __getitem__(self, index):
-        self.reads.append(index)
-        return self.draw() if index in self.drawing else 0.0
+        states = random.getstate(), np.random.get_state()
+        drawn = random.random(), np.random.random()
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        return drawn
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.normal, lambda: float(torch.initial_seed() % 2**20)])
-@pytest.mark.parametrize("drawing", [{0, 5}, {3, 5}, {5, 6, 9}])
-def test_data_that_seldom_draws_gets_each_samples_own_seeds(draw, drawing):
-    data, expected = SeldomDraws(draw, drawing), []
-    for index in range(12):
+def test_data_that_restores_the_generators_gets_each_samples_own_seeds():
+    expected = []
+    for index in range(8):
         seed_globals(derive_seed(7, Draw.TRAIN_SAMPLE, 1, index))
-        expected.append(draw() if index in drawing else 0.0)
-    reader = Reader("train", data, expt.Transforms(), list, 7)
-    assert reader[1, [range(4), range(4, 8), range(8, 12)]] == [expected[:4], expected[4:8], expected[8:]]
-    is_surprise = min(drawing) >= 4 and draw in (random.random, np.random.normal)
-    assert len(data.reads) == 12 + 4 * is_surprise
+        expected.append((random.random(), np.random.random()))
+    reader = Reader("train", Peeks(8), expt.Transforms(), list, 7)
+    assert reader[1, [range(4), range(4, 8)]] == [expected[:4], expected[4:]]
 
 
 def test_workers_persist_across_epochs_and_end_with_the_loader():
