@@ -1,6 +1,5 @@
 """One optimizer step: accumulate, unscale, clip, then update or skip."""
 
-import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -121,7 +120,7 @@ class Stepper:
         return total, weight, logged
 
     def _backward(self, loss: Tensor, share: float) -> None:
-        start = _constant(share, loss.dtype, loss.device)
+        start = torch.full_like(loss, share)  # anew each time, as it may become a parameter's gradient
         if not self._parts.create_graph:
             loss.backward(start)
             return
@@ -134,11 +133,6 @@ class Stepper:
             return own
         tensors = [torch.as_tensor(each, dtype=torch.float32, device=self._parts.device) for each in own]
         return list(all_sum(torch.stack([each.detach().reshape(()) for each in tensors])))
-
-
-@functools.lru_cache(maxsize=8)
-def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), value, dtype=dtype, device=device)
 
 
 def _stand_in(batch: Batch) -> list[tuple[int, Any]]:

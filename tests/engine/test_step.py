@@ -203,3 +203,14 @@ def test_ranks_that_pick_different_precisions_say_so(monkeypatch, caplog):
     monkeypatch.setattr(precision, "all_gather_objects", lambda own: ["bf16", "bf16", "fp16"])
     assert precision.agree_on_precision("auto", torch.device("cpu"), None, fp32_only=False) == "fp32"
     assert "bf16 on rank 0, fp16 on rank 2. All train in fp32" in caplog.text
+
+
+def test_clipping_a_parameter_that_reaches_the_loss_by_views_changes_no_later_step(tmp_path):
+    model = torch.nn.ParameterDict({"offset": torch.zeros(1)})
+
+    def task(model, batch):
+        return expt.Output(model["offset"].view(()), len(batch[0]))
+
+    settings = {"task": task, "ckpt": expt.Checkpoints("val/loss"), "max_steps": 3, "clip_norm": 0.01}
+    fit(tmp_path, model, expt.Splits(blobs(32), blobs(8)), **settings)
+    assert [row["train/grad_norm"] for row in rows(tmp_path) if "train/grad_norm" in row] == [1 / 8] * 3
