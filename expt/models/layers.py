@@ -28,7 +28,7 @@ class SharedMLP(nn.Module):
 
     def max_over_clouds(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
         """(clouds, channels) from (clouds, points, inputs)."""
-        if layers := self._fusable_layers(x):
+        if layers := self._fusable_layers(x.shape[0] * x.shape[1]):
             from expt.ops.cpu.mlp.pooled import over_clouds
 
             sizes = [x.shape[1]] * len(x) if offsets is None else sizes_of(offsets, x.shape[1])
@@ -56,7 +56,7 @@ class SharedMLP(nn.Module):
             origins = pos[0, torch.cat([offsets.new_zeros(1), offsets[:-1]])].detach()
             pos = pos - for_each_point(origins, pos.shape[1], offsets)
             centres = centres - for_each_point(origins, centres.shape[1], centre_offsets)
-        if len(layers := self._fusable_layers(pos)) > (0 if relu else 1):
+        if len(layers := self._fusable_layers(found.numel())) > (0 if relu else 1):
             from expt.ops.cpu.mlp.pooled import over_balls
 
             pooled = over_balls(pos, features, centres, found, unit, layers)
@@ -67,18 +67,28 @@ class SharedMLP(nn.Module):
             pooled = torch.max(self(grouped), dim=2).values
         return pooled.relu() if relu else pooled
 
-    def _fusable_layers(self, x: Tensor) -> list[tuple[Tensor, nn.BatchNorm1d]]:
-        """The layers for the fused kernels. Those call no module, so one that is swapped or hooked rules them out."""
+    def _fusable_layers(self, rows: int) -> list[tuple[Tensor, nn.BatchNorm1d]]:
+        """The layers for the fused kernels. Those call no module and check no bounds, so all else is left to torch."""
         layers: list[tuple[Tensor, nn.BatchNorm1d]] = []
         for linear, norm in zip(self.linears, self.norms, strict=True):
             if not (type(linear) is nn.Linear and type(norm) is nn.BatchNorm1d) or _is_hooked(linear, norm, self):
                 return []
-            if not (
-                use_cpu_kernels(linear.weight) and linear.bias is None and norm.affine and norm.track_running_stats
-            ):
+            if not _is_ordinary(linear, norm) or (layers and linear.weight.shape[1] != len(layers[-1][0])):
                 return []
             layers.append((linear.weight, norm))
-        return layers if x.shape[0] * x.shape[1] > 1 else []
+        return layers if rows > 1 else []
+
+
+def _is_ordinary(linear: nn.Linear, norm: nn.BatchNorm1d) -> bool:
+    width = (len(linear.weight),)
+    of_norm = norm.weight, norm.bias, norm.running_mean, norm.running_var
+    return (
+        use_cpu_kernels(linear.weight)
+        and linear.bias is None
+        and norm.track_running_stats
+        and (norm.num_features,) == width
+        and all(each is not None and each.shape == width and each.dtype == torch.float32 for each in of_norm)
+    )
 
 
 def _is_hooked(*modules: nn.Module) -> bool:

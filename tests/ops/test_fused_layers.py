@@ -96,3 +96,22 @@ def test_a_hooked_layer_is_really_called():
     model.linears[1].register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
     model.max_over_clouds(torch.randn(2, 20, 4))
     assert seen == [(40, 6)]
+
+
+@pytest.mark.parametrize("place", ["linears", "norms"])
+def test_layers_that_do_not_fit_each_other_get_torchs_error(place):
+    model = mlp([4, 20, 6], training=True)
+    if place == "linears":
+        model.linears[1] = torch.nn.Linear(24, 6, bias=False)
+    else:
+        model.norms[0] = torch.nn.BatchNorm1d(24)
+    with pytest.raises(RuntimeError, match="24"):
+        model.max_over_clouds(torch.randn(2, 20, 4))
+
+
+def test_a_norm_without_a_bias_and_a_single_row_are_left_to_torch():
+    model, pos = mlp([3, 5, 6], training=True), torch.rand(1, 20, 3)
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        model.max_over_balls(pos, None, pos[:, :1], 0.5, 1, 1.0)
+    model.norms[0].bias = None
+    torch.testing.assert_close(model.max_over_clouds(pos), model(pos).max(dim=1).values)
