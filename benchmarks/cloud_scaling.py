@@ -8,7 +8,6 @@ peak resident size. Each figure comes from a process of its own. It needs Linux.
 
 import ctypes
 import multiprocessing
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.side_by_side import resident_bytes
 from expt.data import pack_clouds
 from expt.engine.backend import keep_freed_memory
 from expt.models import PointNeXtSegmenter
@@ -68,19 +68,15 @@ def prepare(work: str, size: int) -> Callable[[], object]:
     return calls[WORKS.index(work)]
 
 
-def resident_megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-
-
 def measure(work: str, size: int) -> tuple[float, float]:
     torch.set_num_threads(1)
     prepare(work, SIZES[0] + 2)()  # loads the kernels
     call, times = prepare(work, size), []
     release_free_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = resident_megabytes("VmRSS")
+    before = resident_bytes("VmRSS")
     call()
-    megabytes = resident_megabytes("VmHWM") - before
+    megabytes = (resident_bytes("VmHWM") - before) / 1e6
     keep_freed_memory()  # as the engine does
     for _ in range(REPEATS + 1):
         start = time.process_time()

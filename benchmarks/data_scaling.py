@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import resource
 import statistics
 import tempfile
 import time
@@ -13,12 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import expt
 from benchmarks.engine_cost import Clock
 from benchmarks.project.mine import Net, Vectors
-from benchmarks.side_by_side import Row, take_turns
+from benchmarks.side_by_side import Row, resident_bytes, take_turns
 
 STEPS, POINTS, CLASSES = 60, 256, 10
 # What each run gives, in this order, with its unit and its bound. A tenth more is within the noise of a step's time.
@@ -54,12 +52,12 @@ def contender(kind, size, scratch):
     folder = Path(tempfile.mkdtemp(dir=scratch))
     os.environ["EXPT_CACHE"] = str(folder / "cache")
     run(kind(100, folder / "small"), folder)  # imports all that a run needs
-    build, imported = kind(size, folder), psutil.Process().memory_info().rss
+    build, imported = kind(size, folder), resident_bytes("VmRSS")
 
     def figures():
         while True:
             yield from run(build, folder)
-            yield (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - imported) / 1e6
+            yield (resident_bytes("VmHWM") - imported) / 1e6
 
     return functools.partial(next, figures())
 

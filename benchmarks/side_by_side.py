@@ -1,11 +1,12 @@
 """Contenders that take turns, each in a process of its own, and the rows of the table that they make."""
 
 import multiprocessing
-import resource
+import re
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 # Called once in the contender's process. What it returns is called with the number of each round, and is timed,
 # unless it returns the seconds itself.
@@ -52,6 +53,11 @@ def _amount(value: float, unit: str) -> str:
     return f"{value:.3g} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
+def resident_bytes(field: str) -> int:
+    """VmRSS is now, and VmHWM the peak. getrusage's peak would include that of the parent process."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
 def _serve(contender: Contender, connection) -> None:
     work = contender()
     connection.send(None)
@@ -59,7 +65,7 @@ def _serve(contender: Contender, connection) -> None:
         start = time.perf_counter()
         own = work(number)
         seconds = time.perf_counter() - start if own is None else own
-        connection.send((seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
+        connection.send((seconds, resident_bytes("VmHWM")))
 
 
 def take_turns(contenders: dict[str, Contender], rounds: int, warm_up: int = 1) -> dict[str, Measured]:
