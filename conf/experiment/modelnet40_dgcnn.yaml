@@ -14,3 +14,4 @@ sched:
 engine:
   epochs: 250
   clip_norm: null
+  precision: fp32

@@ -15,3 +15,4 @@ model:
 engine:
   epochs: 250
   clip_norm: null
+  precision: fp32

@@ -3,3 +3,6 @@
 defaults:
   - override /data: modelnet_selected_on_test
   - override /model: pointnet2
+
+engine:
+  precision: fp32

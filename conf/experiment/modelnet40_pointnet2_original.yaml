@@ -13,3 +13,4 @@ engine:
   epochs: 250
   batch_size: 16
   clip_norm: null
+  precision: fp32

@@ -5,3 +5,5 @@ defaults:
 
 model:
   initial_values: torch
+engine:
+  precision: fp32

@@ -6,3 +6,5 @@ defaults:
 model:
   width: 64
   initial_values: torch
+engine:
+  precision: fp32
