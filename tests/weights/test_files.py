@@ -10,6 +10,7 @@ import pathlib
 import random
 import sys
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -113,7 +114,12 @@ def test_a_file_that_would_call_something_is_refused(tmp_path, save, call, stran
 
 @pytest.mark.filterwarnings("ignore")
 def test_torchscript_is_code(tmp_path):
-    torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "a.pt")
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(torch.nn.Linear(2, 2)).save(tmp_path / "a.pt")
+    else:  # newer releases of torch cannot write it, but such files are still about
+        torch.save({}, tmp_path / "a.pt")
+        with zipfile.ZipFile(tmp_path / "a.pt", "a") as archive:
+            archive.writestr("a/constants.pkl", b"")
     assert "TorchScript" in refusal(torch.nn.Linear(2, 2), tmp_path / "a.pt")
 
 

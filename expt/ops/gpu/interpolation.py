@@ -36,7 +36,7 @@ def _interpolate(
     index = part.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     start, rows = cloud.to(tl.int64) * size, cloud.to(tl.int64) * per_cloud + index
     has_a = index < per_cloud
-    has_b, has_c = has_a & (count > 1), has_a & (count > 2)
+    has_b, has_c = index < tl.where(count > 1, per_cloud, 0), index < tl.where(count > 2, per_cloud, 0)
     a = start + tl.load(found + rows * count, has_a, 0)
     b = start + tl.load(found + rows * count + 1, has_b, 0)
     c = start + tl.load(found + rows * count + 2, has_c, 0)
