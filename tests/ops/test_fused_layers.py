@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from expt.models.layers import SharedMLP
+from expt.ops.cpu.mlp import team
 
 
 def mlp(widths, training):
@@ -115,3 +116,14 @@ def test_a_norm_without_a_bias_and_a_single_row_are_left_to_torch():
         model.max_over_balls(pos, None, pos[:, :1], 0.5, 1, 1.0)
     model.norms[0].bias = None
     torch.testing.assert_close(model.max_over_clouds(pos), model(pos).max(dim=1).values)
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_threads_do_each_item_once_and_pass_errors_on(has_openmp, threads, monkeypatch):
+    if not has_openmp:
+        monkeypatch.setattr(team, "_start_team", None)
+    done = []
+    team.run_on_team(lambda start, stop: done.extend(range(start, stop)), 10)
+    assert sorted(done) == list(range(10))
+    with pytest.raises(ZeroDivisionError):
+        team.run_on_team(lambda start, stop: 1 / (stop - 10), 10)

@@ -38,14 +38,19 @@ def as_arrays(*arguments: Any) -> list[Any]:
     return [each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments]
 
 
+def shares(items: int) -> list[tuple[int, int]]:
+    """A start and a stop for each thread."""
+    threads = max(1, min(torch.get_num_threads(), items))
+    return [(items * thread // threads, items * (thread + 1) // threads) for thread in range(threads)]
+
+
 def run_parallel(function: Callable[..., None], items: int, *arguments: Any) -> None:
     """Call `function(start, stop, *arguments)` on ranges that cover `items`; tensors arrive as arrays."""
     arrays = as_arrays(*arguments)
-    threads = max(1, min(torch.get_num_threads(), items))
-    edges = [items * thread // threads for thread in range(threads + 1)]
-    others = [_pool().submit(function, edges[i], edges[i + 1], *arrays) for i in range(1, threads)]
+    first, *rest = shares(items)
+    others = [_pool().submit(function, *share, *arrays) for share in rest]
     try:
-        function(edges[0], edges[1], *arrays)
+        function(*first, *arrays)
     finally:
         wait(others)
     for other in others:

@@ -18,8 +18,9 @@ from expt.ops.cpu.mlp.activation import (
 from expt.ops.cpu.mlp.products import TILE, in_panels, multiply, scratch
 from expt.ops.cpu.mlp.rows import Rows, span
 from expt.ops.cpu.mlp.statistics import empty_moments, gradient_line, mean_and_variance, measure
+from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, store
-from expt.ops.cpu.threads import Array, kernel, run_parallel
+from expt.ops.cpu.threads import Array, kernel
 
 
 @kernel
@@ -82,7 +83,7 @@ class Linear(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         """The product, and its mean and variance."""
         y, moments = weight.new_empty((len(rows.source), len(weight))), empty_moments(rows, len(weight))
-        run_parallel(_forward, rows.chunks, rows, activation_of(values, shifts, terms), in_panels(weight.T), y, moments)
+        run_on_team(_forward, rows.chunks, rows, activation_of(values, shifts, terms), in_panels(weight.T), y, moments)
         ctx.rows, statistics = rows, mean_and_variance(rows, moments)
         ctx.save_for_backward(values, shifts, terms, weight, y, statistics)
         return y, statistics
@@ -94,5 +95,5 @@ class Linear(torch.autograd.Function):
         activation, found = activation_of(values, shifts, terms), empty_gradients(ctx.rows, values)
         grad_weights = weight.new_zeros((len(found.starts) - 1, len(weight) + TILE, weight.shape[1]))
         of_y = y, grad.contiguous(), gradient_line(ctx.rows, statistics, grad_statistics)
-        run_parallel(_backward, len(grad_weights), ctx.rows, activation, in_panels(weight), *of_y, found, grad_weights)
+        run_on_team(_backward, len(grad_weights), ctx.rows, activation, in_panels(weight), *of_y, found, grad_weights)
         return None, *of_activation(found, terms), grad_weights[:, : len(weight)].sum(dim=0)

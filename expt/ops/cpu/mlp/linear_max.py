@@ -24,8 +24,9 @@ from expt.ops.cpu.mlp.maximum import pool
 from expt.ops.cpu.mlp.products import TILE, from_panels, in_panels, multiply, scratch
 from expt.ops.cpu.mlp.rows import Rows, span
 from expt.ops.cpu.mlp.statistics import empty_moments, gradient_line, mean_and_variance, measure
+from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, spread_element, store
-from expt.ops.cpu.threads import Array, as_arrays, kernel, run_parallel
+from expt.ops.cpu.threads import Array, as_arrays, kernel
 
 
 class _Winners(NamedTuple):
@@ -139,7 +140,7 @@ class LinearMax(torch.autograd.Function):
         top, winners = (weight.new_empty((rows.groups, len(weight))) for _ in range(2))
         moments, totals = empty_moments(rows, len(weight)), weight.new_zeros((rows.chunks, weight.shape[1]))
         arguments = activation_of(values, shifts, terms), in_panels(weight.T), top, winners, measures, moments, totals
-        run_parallel(_forward, rows.chunks, rows, *arguments)
+        run_on_team(_forward, rows.chunks, rows, *arguments)
         ctx.rows, statistics = rows, mean_and_variance(rows, moments) if measures else None
         ctx.save_for_backward(values, shifts, terms, weight, winners, totals, statistics)
         return top, statistics
@@ -159,7 +160,7 @@ class LinearMax(torch.autograd.Function):
             line, square = torch.stack([total / rows.total, constant @ weight]), in_panels(weight.T @ sloped)
         winners = _Winners(*as_arrays(winning_rows, grad.contiguous(), in_panels(weight), grad_panels))
         through = _Statistics(measured, *as_arrays(line, square, grams))
-        run_parallel(_backward, threads, rows, activation_of(values, shifts, terms), winners, through, found)
+        run_on_team(_backward, threads, rows, activation_of(values, shifts, terms), winners, through, found)
 
         upper = grams.sum(dim=0)[:inputs].triu()
         grad_weight = from_panels(grad_panels.sum(dim=0), outputs).addr_(constant, total)

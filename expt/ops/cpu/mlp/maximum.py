@@ -18,8 +18,9 @@ from expt.ops.cpu.mlp.activation import (
 )
 from expt.ops.cpu.mlp.products import scratch
 from expt.ops.cpu.mlp.rows import Rows, span
+from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, if_beats, load, spread, store
-from expt.ops.cpu.threads import Array, kernel, run_parallel
+from expt.ops.cpu.threads import Array, kernel
 
 
 @kernel
@@ -63,7 +64,7 @@ class Maximum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Rows, values: Tensor, shifts: Tensor, terms: Tensor) -> Tensor:
         ctx.rows, top, winners = rows, torch.empty_like(shifts), torch.empty_like(shifts)
-        run_parallel(_forward, rows.chunks, rows, activation_of(values, shifts, terms), top, winners)
+        run_on_team(_forward, rows.chunks, rows, activation_of(values, shifts, terms), top, winners)
         ctx.save_for_backward(values, shifts, terms, winners)
         return top
 
@@ -72,5 +73,5 @@ class Maximum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, shifts, terms, winners = ctx.saved_tensors
         activation, found = activation_of(values, shifts, terms), empty_gradients(ctx.rows, values)
-        run_parallel(_backward, len(found.starts) - 1, ctx.rows, activation, grad.contiguous(), winners, found)
+        run_on_team(_backward, len(found.starts) - 1, ctx.rows, activation, grad.contiguous(), winners, found)
         return None, *of_activation(found, terms)

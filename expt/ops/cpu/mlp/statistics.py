@@ -9,8 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from expt.ops.cpu.mlp.activation import Gradients, empty_gradients, of_values_and_shifts
 from expt.ops.cpu.mlp.rows import Rows, span
+from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, store
-from expt.ops.cpu.threads import Array, kernel, run_parallel
+from expt.ops.cpu.threads import Array, kernel
 
 
 def empty_moments(rows: Rows, channels: int) -> Tensor:
@@ -93,7 +94,7 @@ class Statistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Rows, values: Tensor, shifts: Tensor) -> Tensor:
         moments = empty_moments(rows, values.shape[1])
-        run_parallel(_forward, rows.chunks, rows, values, shifts, moments)
+        run_on_team(_forward, rows.chunks, rows, values, shifts, moments)
         ctx.rows, statistics = rows, mean_and_variance(rows, moments)
         ctx.save_for_backward(values, shifts, statistics)
         return statistics
@@ -103,5 +104,5 @@ class Statistics(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, shifts, statistics = ctx.saved_tensors
         found, line = empty_gradients(ctx.rows, values), gradient_line(ctx.rows, statistics, grad)
-        run_parallel(_backward, len(found.starts) - 1, ctx.rows, values, shifts, line, found)
+        run_on_team(_backward, len(found.starts) - 1, ctx.rows, values, shifts, line, found)
         return None, *of_values_and_shifts(found)
