@@ -24,8 +24,8 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2
 test: setup
 	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
 
-# The wheel, the manual's commands, SLURM, MPI, torchrun and published weights.
-# Each skips, saying why, where it lacks its program or the hub.
+# Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI and published weights.
+# Each skips, saying why, where it lacks its program, its data or the hub.
 test-slow: .venv/.peers
 	$(PYTEST) --dist loadgroup -m slow $(ARGS)
 

@@ -94,6 +94,7 @@ mount -o remount,size=50m disk && $run > second.out && cp -r disk/run resumed
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_leaves_a_resumable_run(project):
     if sys.platform != "linux" or subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
         pytest.skip("needs a mount namespace for a small disk")

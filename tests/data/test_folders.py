@@ -238,6 +238,7 @@ def test_one_file_alone_gives_the_data_sets_sample(tmp_path, option, kind, make)
     )
 
 
+@pytest.mark.slow
 def test_the_real_meshes_give_modelnets_samples(real_data, tmp_path):
     for name in ("chair", "sofa"):
         for path in (sorted((real_data / "ModelNet10" / name / split).iterdir())[0] for split in ("train", "test")):
@@ -250,6 +251,7 @@ def test_the_real_meshes_give_modelnets_samples(real_data, tmp_path):
         sample_reader({"_target_": "expt.Splits"})
 
 
+@pytest.mark.slow
 def test_the_real_parts(real_data):
     data = Parts(str(real_data / "psb-parts"))
     assert (sizes(data), data.num_classes, data.class_names[0]) == (

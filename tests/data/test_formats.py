@@ -70,6 +70,7 @@ def test_files_that_trimesh_writes(suffix, form, arguments):
         np.testing.assert_allclose(shape.fields["colour"], colours / 255, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_real_pcd_files(real_data):
     paths = sorted(real_data.glob("formats/pcd/*.pcd"))
     assert len(paths) == 9

@@ -144,12 +144,14 @@ def test_an_archive_writes_nothing(tmp_path):
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [archive]
 
 
+@pytest.mark.slow
 def test_real_modelnet40(real_data):
     data = load(real_data, num_points=1024)
     assert [len(dataset) for dataset in data.datasets.values()] == [8858, 985, 2468]
     assert len(set(arrays(data.datasets["val"])[1])) == data.num_classes == 40
 
 
+@pytest.mark.slow
 def test_the_real_resampled_clouds_lie_on_the_real_upright_ones(real_data, tmp_path):
     folder = shutil.copytree(
         real_data / "formats" / "modelnet40_normal_resampled", tmp_path / "modelnet40_normal_resampled"
@@ -164,6 +166,7 @@ def test_the_real_resampled_clouds_lie_on_the_real_upright_ones(real_data, tmp_p
         assert cKDTree(sample["pos"]).query(upright)[0].mean() < 0.08
 
 
+@pytest.mark.slow
 def test_learning_from_the_real_meshes(real_data, project):
     project.run(
         "data=modelnet10",

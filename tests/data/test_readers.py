@@ -207,6 +207,7 @@ def exact_area(path):
     return sum(np.linalg.norm(np.cross(vertices[f], vertices[f[1:] + f[:1]]).sum(axis=0)) / 2 for f in faces)
 
 
+@pytest.mark.slow
 def test_every_real_off_file(real_data):
     paths = sorted(real_data.glob("formats/off/*/*.off"))
     assert len(paths) >= 29

@@ -45,6 +45,7 @@ def pictures(folder):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_neither_kills_nor_workers_change_a_bit(project, kind):
     run = command(project, kind)
     project.run(*run, "hydra.run.dir=unbroken")
@@ -67,6 +68,7 @@ def test_the_picture_survives_a_stop_in_the_first_steps_evaluation(project):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_two_ranks_learn_what_one_does(project, kind):
     run = *command(project, kind), "optim=sgd", "optim.lr=0.01", "engine.precision=fp32", "engine.max_steps=2"
     for ranks in (1, 2):

@@ -10,6 +10,8 @@ from benchmarks.run_comparison import differences
 from tests.dist.ranks import RUN, assert_agree, notes, trained
 from tests.harness import Project, checkpoint, result, rows
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("same_result")]
+
 FSDP = "dist.nproc=2", "dist.strategy=fsdp"
 STREAMS = [f"data.{split}._target_=ranked.NumberedStream" for split in ("train", "val")]
 STREAMS += ["engine.max_steps=8", "+model.in_channels=5"]

@@ -62,6 +62,7 @@ def test_sigkill(project, unbroken, moment):
     wait_until(lambda: not killed.survivors())
 
 
+@pytest.mark.slow
 def test_random_kills(tmp_path):
     landed, outcomes = kill_resume.trial(tmp_path, kills=6, seed=0, parallel=2)
     assert len(landed) == 6

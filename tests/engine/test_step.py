@@ -181,6 +181,7 @@ def test_deterministic_mode_or_autotuning(tmp_path, deterministic):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on the CPU")
+@pytest.mark.slow
 def test_compile_trains_the_same_function_and_saves_bare_keys(tmp_path):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for name, compiled in (("eager", False), ("compiled", True)):

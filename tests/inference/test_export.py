@@ -86,6 +86,7 @@ def test_the_kernels_give_the_same_indices_ties_included():
     ],
     ids=["pointnet", "pointnet2", "pointnext", "dgcnn", "resnet", "vit"],
 )
+@pytest.mark.slow
 def test_every_built_in_network(make, shapes):
     torch.manual_seed(0)
     model, inputs = make(), [torch.rand(7, *shape) for shape in shapes.values()]

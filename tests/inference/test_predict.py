@@ -216,6 +216,7 @@ def test_what_is_no_run(shapes_run, elsewhere, run, message):
     assert message in elsewhere.refuse("predict", run, "a.npy")
 
 
+@pytest.mark.slow
 def test_a_model_of_the_modelnet10_meshes_predicts_on_pcd_files(real_data, project):
     training = "model=pointnet_small", "data.num_points=512", "engine.epochs=10", "optim.lr=0.005"
     project.run("data=modelnet10", f"data.root={real_data}", *training)

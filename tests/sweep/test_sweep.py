@@ -178,6 +178,7 @@ def test_configs_are_fixed_at_launch_and_edited_code_is_reported(project):
     assert "#0 seed=0 ran other code" not in job.err
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_goes_on_to_the_same_best(project):
     pytest.importorskip("optuna")
     search = *SWEEP, "hydra/sweeper=search", "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=2"
