@@ -4,6 +4,7 @@ They are forked from this process, which has imported torch but has run neither 
 start in milliseconds, and from the same state as a single run.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -48,6 +49,7 @@ def _import_for_good(*modules: str) -> None:
         for module in modules:
             importlib.import_module(module)
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or some extensions report their frozen objects as leaks
     finally:
         gc.enable()
 
