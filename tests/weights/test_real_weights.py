@@ -8,7 +8,7 @@ import expt
 from tests.harness import result
 from tests.needs import need_fashion_mnist, on_hub
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hub")]  # a group starts early, and fine-tuning is long
 RESNET, BERT = "timm/resnet18.a1_in1k", "google-bert/bert-base-uncased"
 
 
