@@ -26,7 +26,7 @@ test: setup
 
 # Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI and published weights.
 # Each skips, saying why, where it lacks its program, its data or the hub.
-test-slow: .venv/.peers
+test-slow: setup
 	$(PYTEST) --dist loadgroup -m slow $(ARGS)
 
 lint: setup

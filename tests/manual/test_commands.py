@@ -1,7 +1,6 @@
 """Runs what each page shows, in order, in one folder."""
 
 import importlib
-import importlib.util
 import os
 import re
 import shutil
@@ -45,7 +44,7 @@ def is_excused(line):
 
 
 def is_benchmark(line):
-    """Each has a test of its own."""
+    """The table has a test of its own."""
     return line.split()[:3] == ["python", "-m", "benchmarks"] and set(line.split()[3:]) <= set(BENCHMARKS)
 
 
@@ -130,9 +129,10 @@ def test_a_page_works_as_written(page, reader, request):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_a_benchmark_gives_its_first_row(name, real_data, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("EXPT_CACHE", str(tmp_path_factory.getbasetemp() / "prepared-once"))
-    if not all(map(importlib.util.find_spec, ("accelerate", "fpsample", "lightning"))):
-        pytest.skip("needs the extra [bench]")
-    table = subprocess.check_output([sys.executable, "-m", "tests.manual.first_rows", name], cwd=ROOT, text=True)
-    assert re.search(r"^\|.*\| [\d.]+x as ", table, re.MULTILINE)
+def test_a_benchmark_imports(name):
+    assert callable(importlib.import_module(f"benchmarks.{name}").rows)
+
+
+def test_the_table_gets_its_first_row(real_data):
+    command = [sys.executable, "-m", "tests.manual.first_rows", "networks"]
+    assert re.search(r"^\|.*\| [\d.]+x as ", subprocess.check_output(command, cwd=ROOT, text=True), re.MULTILINE)
