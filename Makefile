@@ -18,16 +18,17 @@ setup: .venv/.installed
 run: setup
 	$(BIN)/python -m expt.run $(ARGS)
 
-# Two processes. Idle OpenMP threads would otherwise spin on the other's core.
-PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2
+# Idle OpenMP threads would otherwise spin on another test's core.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest
 
+# Three processes on two cores, as the tests of time-outs mostly wait.
 test: setup
-	$(PYTEST) --dist loadfile -m 'not slow' $(ARGS)
+	$(PYTEST) --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
 
 # Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI and published weights.
 # Each skips, saying why, where it lacks its program, its data or the hub.
 test-slow: setup
-	$(PYTEST) --dist loadgroup -m slow $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.side_by_side import Row, take_turns
+from expt._base.processes import usable_cores
 from expt.data.locations import data_root
-from expt.processes import usable_cores
 
 POINTS = 1024
 ROUNDS = 3

@@ -37,6 +37,7 @@ engine:
   deterministic: false  # deterministic algorithms instead of cuDNN autotuning
   workers: 0  # loader processes
   compile: false
+  keep_freed_memory: true  # on a CPU, glibc reuses large blocks and returns none, for the rest of the process
 
 optim:
   groups:

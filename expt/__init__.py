@@ -6,12 +6,16 @@ Exports are lazy, so that commands which need no torch do not wait for it.
 
 from typing import TYPE_CHECKING
 
-from expt.lazy import lazy_exports
+from expt._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from expt import data, dist, models, ops, sched, tasks, transforms
+    from expt._base.timeline import Timeline
     from expt.ckpt.initial import InitialWeights
+    from expt.ckpt.pretrained.loading import load_weights
+    from expt.ckpt.pretrained.report import WeightsReport
     from expt.ckpt.settings import Checkpoints
+    from expt.ckpt.state import Stateful
     from expt.data.splits import Splits, Transforms
     from expt.dist.settings import Dist, Slurm
     from expt.engine.callbacks import Callback, EarlyStopping, Run
@@ -25,13 +29,9 @@ if TYPE_CHECKING:
     from expt.inference.stored_run import load_model
     from expt.log.settings import Log
     from expt.log.wandb import WandB
-    from expt.monitor import Monitor
     from expt.runs.folder import Result
-    from expt.stateful import Stateful
+    from expt.tasks.monitor import Monitor
     from expt.tasks.protocols import Metric, Output, Task
-    from expt.timeline import Timeline
-    from expt.weights.loading import load_weights
-    from expt.weights.report import WeightsReport
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
@@ -51,13 +51,13 @@ else:
             "inference.stored_run": ["load_model"],
             "log.settings": ["Log"],
             "log.wandb": ["WandB"],
-            "monitor": ["Monitor"],
+            "tasks.monitor": ["Monitor"],
             "runs.folder": ["Result"],
-            "stateful": ["Stateful"],
+            "ckpt.state": ["Stateful"],
             "tasks.protocols": ["Metric", "Output", "Task"],
-            "timeline": ["Timeline"],
-            "weights.loading": ["load_weights"],
-            "weights.report": ["WeightsReport"],
+            "_base.timeline": ["Timeline"],
+            "ckpt.pretrained.loading": ["load_weights"],
+            "ckpt.pretrained.report": ["WeightsReport"],
         },
     )
 

@@ -1,7 +1,11 @@
-"""Errors that are shown as one message, without a traceback, and the exit status of each."""
+"""Errors that are shown as one message, without a traceback, and how a failure goes to another process."""
 
 import difflib
+import importlib.util
+import signal
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 
 class ExptError(Exception):
@@ -46,3 +50,52 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     if not choices:
         return "There is nothing to choose from."
     return f"Choose from: {', '.join(choices[:25])}{', ...' if len(choices) > 25 else ''}."
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise ConfigError(
+            f"{purpose}: this needs expt's extra [{extra}]. Install it with: pip install {' '.join(missing)}"
+        )
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int  # to exit with
+    summary: str  # for the run's record
+    text: str  # for the console
+
+    @classmethod
+    def saying(cls, message: str, status: int = 1) -> "Failure":
+        return cls(status, message, f"Error: {message}")
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """One message for a known cause, a traceback for the rest."""
+        if isinstance(error, KeyboardInterrupt):
+            error = Interrupted("Interrupted outside training. To go on, run the same command again.", signal.SIGINT)
+        if not isinstance(error, ExptError):
+            summary, text = traceback.format_exception_only(error), traceback.format_exception(error)
+            return cls(1, "".join(summary).strip(), "".join(text).rstrip())
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        return cls(error.exit_status, message, message if isinstance(error, Interrupted) else f"Error: {message}")
+
+    @property
+    def is_interruption(self) -> bool:
+        return self.status > 128
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status == 2
+
+    def show(self) -> None:
+        from expt._base.terminal import print_problem  # rich takes a while to import
+
+        print_problem(self.text)
+
+    def on_rank(self, rank: int) -> "Failure":
+        if self.is_interruption or (rank == 0 and not self.text.startswith("Traceback")):
+            return self
+        return replace(
+            self, summary=f"On rank {rank}: {self.summary}", text=f"{self.text}\nThis happened on rank {rank}."
+        )

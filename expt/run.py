@@ -8,14 +8,13 @@ import hydra
 from omegaconf import DictConfig
 
 from expt.cli.exits import exit_on_error
+from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, search_user_configs
 from expt.config.jobs import freeze
 from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes
-from expt.config.resolvers import register_resolvers
-from expt.config.search_path import BUILT_IN, ROOT_CONFIG, search_user_configs
 from expt.config.targets import import_from
-from expt.dist.launchers import rank
-from expt.supervisor import execute
-from expt.sweep.launcher import refuse_sweep_settings, sweeping
+from expt.dist.environment import rank
+from expt.launch.supervisor import execute
+from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
 
 
 def _launch(composed: DictConfig) -> float | None:

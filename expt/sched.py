@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
 
-from expt.constraints import Checked, Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Range
-from expt.monitor import Drought, Monitor
-from expt.timeline import Timeline
+from expt._base.timeline import Timeline
+from expt._base.validation import Checked, Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt.tasks.monitor import Monitor, Patience
 
 __all__ = ["Constant", "Cosine", "Plateau", "Polynomial", "Schedule", "Steps"]
 
@@ -101,19 +101,19 @@ class Plateau(Constant):
     min_delta: NonNegativeFloat = 0.0
     min_lr: NonNegativeFloat = 1e-6
     _reductions: int = field(default=0, init=False)
-    _drought: Drought = field(default_factory=Drought, init=False)
+    _patience: Patience = field(default_factory=Patience, init=False)
 
     def _after_warmup(self, peak: float, step: int, timeline: Timeline) -> float:
         return max(peak * self.factor**self._reductions, min(self.min_lr, peak))
 
     def observe(self, monitor: Monitor, value: float) -> None:
-        if self._drought.observe(monitor, value, self.min_delta) >= self.patience:
+        if self._patience.observe(monitor, value, self.min_delta) >= self.patience:
             self._reductions += 1
-            self._drought.length = 0
+            self._patience.bad_evaluations = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reductions": self._reductions, **self._drought.state_dict()}
+        return {"reductions": self._reductions, **self._patience.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._reductions = state["reductions"]
-        self._drought.load_state_dict(state)
+        self._patience.load_state_dict(state)

@@ -3,9 +3,7 @@ import functools
 import hydra
 
 from expt.config.check import checked
-from expt.config.resolve import resolve
-from expt.config.resolvers import register_resolvers
-from expt.config.search_path import BUILT_IN, ROOT_CONFIG
+from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve
 
 # Every file of every group.
 OPTIONS = sorted(f"{path.parent.relative_to(BUILT_IN)}={path.stem}" for path in BUILT_IN.glob("*/**/*.yaml"))

@@ -1,24 +1,39 @@
-"""Runs the command line in real processes, forked from a server that has imported torch, which saves seconds."""
+"""Runs the command line: in this process where that shows the same, and else in a real one.
 
+Real processes are forked from a server that has imported torch, which saves seconds.
+"""
+
+import contextlib
 import functools
+import gc
+import importlib
 import json
+import logging
 import multiprocessing
 import os
+import re
 import runpy
+import signal
 import socket
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
+from hydra.core.plugins import Plugins
+
+from expt._base import files
+from expt._base.processes import STOP_SIGNALS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "expt.run",
-        "expt.job",
+        "expt.launch.job",
         "expt.models",
         "torch._dynamo",
         "expt.ops.cpu.mlp.pooled",
@@ -27,17 +42,24 @@ _CONTEXT.set_forkserver_preload(
         "tests.harness",
     ]
 )
+Plugins.instance()  # which imports them all
+gc.freeze()  # or each fork would copy every page that the collector looks at
+
+# Sweeps, ranks, workers, scripts and trackers have processes of their own, and signals need one.
+_NEEDS_A_PROCESS = re.compile(r"(^| )-m |nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|WORLD_SIZE|OMP_|PYTHON")
+
+
+def _entry(arguments):
+    sys.argv, sys.orig_argv = ["expt", *arguments], ["python", "-m", "expt.run", *arguments]
+    sys.dont_write_bytecode = True  # tests edit modules faster than a timestamp can tell
+    if arguments and arguments[0].endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return functools.partial(runpy.run_path, arguments[0], run_name="__main__")
+    is_command = arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"])
+    return importlib.import_module("expt.cli.main" if is_command else "expt.run").main
 
 
 def _main(arguments, folder, environment, out, err):
-    if arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"]):
-        from expt.cli.main import main
-    elif arguments and arguments[0].endswith(".py"):
-        sys.path.insert(0, str(folder))
-        main = functools.partial(runpy.run_path, arguments[0], run_name="__main__")
-    else:
-        from expt.run import main
-
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -47,9 +69,58 @@ def _main(arguments, folder, environment, out, err):
     for descriptor, path in ((1, out), (2, err)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
-    sys.argv, sys.orig_argv = ["expt", *arguments], ["python", "-m", "expt.run", *arguments]
-    sys.dont_write_bytecode = True  # tests edit modules faster than a timestamp can tell
-    main()
+    _entry(arguments)()
+
+
+@contextlib.contextmanager
+def _as_a_new_process(folder, environment):
+    """Afterwards this process is as it was, and has forgotten the project's modules."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(contextlib.chdir(folder))
+        undo.enter_context(mock.patch.dict(os.environ, environment))
+        undo.enter_context(mock.patch.multiple(sys, argv=[], orig_argv=[], path=sys.path[:], dont_write_bytecode=True))
+        undo.enter_context(mock.patch.multiple(logging.root, handlers=[]))
+        undo.enter_context(mock.patch.object(files, "flush_to_disk", files.flush_to_disk))  # mine.py replaces it
+        undo.callback(logging.root.setLevel, logging.root.level)
+        for number in STOP_SIGNALS:
+            undo.callback(signal.signal, number, signal.getsignal(number))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.showwarning = lambda *warning: sys.stderr.write(warnings.formatwarning(*warning[:4]))
+        known = set(sys.modules)
+        try:
+            yield
+        finally:
+            for name in sys.modules.keys() - known:
+                if str(vars(sys.modules[name]).get("__file__")).startswith(str(folder)):
+                    del sys.modules[name]
+            sys.path_importer_cache.pop(str(folder), None)
+
+
+@contextlib.contextmanager
+def _captured(descriptor, name):
+    with tempfile.TemporaryFile("a+", buffering=1) as file, mock.patch.object(sys, name, file):
+        before = os.dup(descriptor)
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield file
+        finally:
+            os.dup2(before, descriptor)
+            os.close(before)
+
+
+class Call:
+    """A command that has run in this process."""
+
+    def __init__(self, folder, arguments, environment):
+        with _captured(1, "stdout") as out, _captured(2, "stderr") as err, _as_a_new_process(folder, environment):
+            self.status = 0
+            try:
+                _entry(arguments)()
+            except SystemExit as end:
+                self.status = end.code or 0
+            out.seek(0), err.seek(0)
+            self.out, self.err = out.read(), err.read()
 
 
 def free_port():
@@ -108,7 +179,11 @@ class Project:
         return self.jobs[-1]
 
     def run(self, *arguments, expect=0, **environment):
-        job = self.start(*arguments, **environment).wait()
+        arguments = [str(argument) for argument in arguments]
+        if _NEEDS_A_PROCESS.search(" ".join([*arguments, *map(str, environment.items()), ""])):
+            job = self.start(*arguments, **environment).wait()
+        else:
+            job = Call(self.folder, arguments, environment)
         assert job.status == expect, f"exit {job.status}\n{job.out[-1500:]}\n{job.err}"
         return job
 

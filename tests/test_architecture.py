@@ -7,18 +7,16 @@ import expt
 
 PACKAGE = Path(expt.__file__).parent
 LAYERS = [
-    {"errors", "lazy", "atomic", "processes", "seeding", "stateful", "terminal", "timeline", "paths", "tables"},
-    {"constraints", "failure", "samples", "extras", "patterns"},
-    {"ops"},
-    {"runs", "dist", "tasks", "transforms", "data"},
-    {"models", "monitor", "ckpt", "log", "compare"},
-    {"sched", "weights"},
+    {"_base"},  # with errors.py
+    {"ops", "dist", "runs"},
+    {"data"},
+    {"tasks", "transforms", "models"},
+    {"sched", "log"},
+    {"ckpt"},
     {"engine"},
     {"config"},
-    {"job", "inference"},
-    {"supervisor"},
-    {"sweep"},
-    {"cli"},
+    {"inference", "launch"},
+    {"cli", "sweep"},
     {"run", "__main__", "__init__"},
 ]
 
@@ -36,17 +34,23 @@ def imports():
 def test_a_part_imports_only_from_lower_layers():
     height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
     pairs = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("expt.")}
+    pairs = {tuple("_base" if each == "errors" else each for each in pair) for pair in pairs}
     assert {(part, other) for part, other in pairs if part != other and height[other] >= height[part]} == set()
 
 
 def test_the_engine_knows_no_data_set_or_model():
     used = {name for part, name in imports() if part == "engine" and name.startswith(("expt.data", "expt.models"))}
-    assert {name.split(".")[2] for name in used} == {"splits", "fingerprint"}
+    assert {name.split(".")[2] for name in used} == {"splits", "fingerprint", "loader"}
 
 
 def test_hydra_stops_at_config():
     assert {part for part, name in imports() if name.split(".")[0] in ("hydra", "omegaconf")} == {
         "config",
-        "sweep",
+        "launch",
         "run",
     }
+
+
+def test_no_room_is_a_heap():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
+    assert len(list(PACKAGE.glob("engine/**/*.py"))) <= 18

@@ -2,7 +2,7 @@ import pytest
 
 import expt
 from expt import sched
-from expt.monitor import Monitor
+from expt.tasks.monitor import Monitor
 
 TIMELINE = expt.Timeline(samples=100, batch_size=10, total_steps=40)
 

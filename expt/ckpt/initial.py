@@ -6,9 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from expt.ckpt.locating import MODEL_FILES, checkpoint_path
-from expt.ckpt.store import BEST, LAST
-from expt.constraints import Checked, NonNegativeInt, check_value
+from expt._base.validation import Checked, NonNegativeInt, check_value
+from expt.ckpt.store import BEST, LAST, MODEL_FILES, checkpoint_path
 from expt.errors import ConfigError, suggest
 
 RuleSet = Literal["bert_to_vit", "vit_to_reversible"]

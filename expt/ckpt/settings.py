@@ -5,10 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from expt._base.validation import Checked, PositiveFloat, PositiveInt
 from expt.ckpt.initial import InitialWeights
-from expt.ckpt.locating import checkpoint_path
-from expt.ckpt.store import LAST
-from expt.constraints import Checked, PositiveFloat, PositiveInt
+from expt.ckpt.store import LAST, checkpoint_path
 from expt.errors import ConfigError, suggest
 from expt.runs.identity import RESUME_MODES
 
@@ -43,7 +42,7 @@ class Checkpoints(Checked):
         """The checkpoint of another run that this one starts from."""
         return None if self.resume in RESUME_MODES else checkpoint_path(self.resume, (LAST,))
 
-    def spell_out_paths(self, config: dict[str, Any]) -> None:
+    def resolve_paths(self, config: dict[str, Any]) -> None:
         """Put absolute paths in the `ckpt` config, so that one file gives one run id."""
         if self.continues:
             config["resume"] = str(self.continues)

@@ -1,24 +1,135 @@
-"""The checkpoints of one run.
+"""The checkpoints of one run: zip archives of tensors and plain data, with a format version.
 
 Each save writes one `step-N.pt`. `best.pt`, a milestone and `last.pt` then become further names of
 that file, in this order, and only after that are old files removed.
 """
 
+import copy
 import itertools
 import logging
 import os
-from collections.abc import Callable, Sequence
+import pickle
+import zipfile
+import zlib
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from expt import atomic
-from expt.ckpt.files import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from expt.ckpt.snapshot import Snapshots
-from expt.errors import DataError
+import numpy as np
+import torch
+from torch import Tensor
+
+from expt._base.files import PARTIAL_SUFFIX, atomic_writer, link_atomically
+from expt.errors import ConfigError, DataError
+from expt.runs.records import check_format
 
 log = logging.getLogger(__name__)
+
+FORMAT = 1
 LAST, BEST = "last.pt", "best.pt"
+
+
+class DamagedCheckpoint(DataError):
+    pass
+
+
+def write_checkpoint(state: dict[str, Any], path: Path) -> None:
+    with atomic_writer(path) as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def _verify(path: Path) -> None:
+    # torch stores a CRC for each record but does not check it when loading.
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            # torch would read a record that is marked as a folder as uninitialised memory.
+            if member.external_attr or member.compress_size != member.file_size:
+                raise zipfile.BadZipFile(f"the directory entry of {member.filename} is wrong")
+        if (record := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Raises DamagedCheckpoint unless every byte of content is as it was written."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise DataError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
+    try:
+        _verify(path)
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise DataError(f"{path} holds more than tensors and plain data, so expt did not write it.") from error
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError) as error:
+        raise DamagedCheckpoint(
+            f"{path} is cut off or damaged ({str(error).splitlines()[0] if str(error) else 'no end'})"
+        ) from error
+    if not isinstance(state, dict) or "format" not in state:
+        raise DataError(f"{path} is not a checkpoint of an expt run.")
+    check_format(state["format"], path, FORMAT)
+    return state
+
+
+def read_weights_only(path: Path) -> dict[str, Any]:
+    return {name: value for name, value in read_checkpoint(path).items() if name in ("model", "ema")}
+
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+class Snapshots:
+    """Frozen copies of training state, which can be written while training goes on.
+
+    Each goes into the same CPU memory, as touching fresh pages costs more than the copy.
+    So a snapshot is valid only until the next is taken.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Tensor] = {}
+
+    def take(self, state: dict[str, Any]) -> dict[str, Any]:
+        spare, self._buffers = self._buffers, {}
+        copies: dict[Any, Tensor] = {}
+
+        def copy_tensor(tensor: Tensor, key: str) -> Tensor:
+            if tensor.layout != torch.strided:
+                return tensor.to("cpu", copy=True)
+            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if identity not in copies:  # tied weights stay one tensor
+                buffer = spare.pop(key, None)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = torch.empty_like(tensor, device="cpu")
+                copies[identity] = self._buffers[key] = buffer.copy_(tensor)
+            return copies[identity]
+
+        def freeze(value: Any, key: str) -> Any:
+            if isinstance(value, Tensor):
+                return copy_tensor(value.detach(), key)
+            if type(value) in _PLAIN:
+                return value
+            if isinstance(value, np.generic):
+                return value.item()
+            if isinstance(value, Mapping):
+                # A model's state dict carries its layers' versions as an attribute.
+                frozen = copy.copy(value) if type(value) is OrderedDict else {}
+                frozen.update({freeze(name, key): freeze(item, f"{key}/{name}") for name, item in value.items()})
+                return frozen
+            for kind in (list, tuple, set):
+                if isinstance(value, kind):
+                    return kind(freeze(item, f"{key}/{index}") for index, item in enumerate(value))
+            raise ConfigError(
+                f"The state at {key[1:]} is a {type(value).__name__}, but checkpoints hold only tensors, numbers, "
+                "text, lists and dicts. Convert it in state_dict(), and back in load_state_dict()."
+            )
+
+        return dict(freeze(state, ""))
 
 
 def milestone_name(epoch: int) -> str:
@@ -55,7 +166,7 @@ class CheckpointStore:
     def publish(self, path: Path, names: Sequence[str]) -> None:
         for name in (*names, LAST):
             if not ((self.folder / name).exists() and path.samefile(self.folder / name)):
-                atomic.link(path, self.folder / name)
+                link_atomically(path, self.folder / name)
         for old in self._numbered("step")[self._keep :]:
             old.unlink()
 
@@ -79,7 +190,7 @@ class CheckpointStore:
 
     def load_newest(self) -> tuple[Path, dict[str, Any]] | None:
         """The furthest checkpoint that is whole. Damaged ones are named, and renamed to `*.damaged`."""
-        for leftover in self.folder.glob(f".*{atomic.PARTIAL_SUFFIX}"):
+        for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         newest: tuple[Path, dict[str, Any]] | None = None
         whole: list[os.stat_result] = []
@@ -112,3 +223,19 @@ class CheckpointStore:
             aside = path.rename(next(name for name in names if not name.exists()))
             log.warning("%s. It is kept as %s", cause, aside.name)
         return newest
+
+
+# What a model's folder, or its repository on the hub, calls its weights, in order of preference.
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
+    """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
+    path = Path(run_or_file).expanduser()
+    # In the hub's cache an index is a link_atomically, and its shards lie beside the link.
+    path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
+    if not path.is_dir():
+        return path
+    checkpoints = [path / "checkpoints" / name for name in names]
+    candidates = [*checkpoints, *(path / name for name in (*names, *other_files))]
+    return next(filter(Path.exists, candidates), checkpoints[-1])

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
+from expt._base.tables import printable
+from expt._base.terminal import print_line, print_problem
 from expt.cli.exits import exit_on_error
-from expt.compare.filters import matching
-from expt.compare.formats import FORMATS
-from expt.compare.reading import find_runs, read_runs
-from expt.compare.rows import compare
 from expt.errors import ConfigError
-from expt.tables import printable
-from expt.terminal import print_line, print_problem
+from expt.runs.compare.filters import matching
+from expt.runs.compare.formats import FORMATS
+from expt.runs.compare.reading import find_runs, read_runs
+from expt.runs.compare.rows import compare
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,7 +57,7 @@ def main() -> None:
                 "--each shows them apart."
             )
         if options.plot:
-            from expt.compare.plot import MOST_CURVES, plot
+            from expt.runs.compare.plot import MOST_CURVES, plot
 
             plot(comparison, options.curve, options.plot)
             if len(comparison.rows) > MOST_CURVES:

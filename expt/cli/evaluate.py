@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from expt.cli.exits import exit_on_error
 from expt.cli.stored_runs import parser_for
-from expt.dist.launchers import rank
+from expt.dist.environment import rank
 
 if TYPE_CHECKING:
-    from expt.inference.request import Request
+    from expt.inference.scorer import EvaluationOptions
 
 
 def _parse() -> argparse.Namespace:
@@ -31,25 +31,25 @@ def _parse() -> argparse.Namespace:
     return parser.parse_intermixed_args()
 
 
-def _evaluate(request: "Request", form: str) -> None:
-    from expt.inference.evaluating import carry_out
+def _evaluate(options: "EvaluationOptions", form: str) -> None:
+    from expt._base.terminal import print_line
+    from expt.inference.evaluating import run_evaluation
     from expt.log.messages import messages_to_console
-    from expt.terminal import print_line
 
     # JSON is alone on standard output, whatever the user's code prints.
     with contextlib.redirect_stdout(sys.stderr if form == "json" else sys.stdout), messages_to_console():
-        evaluation = carry_out(request)
+        evaluation = run_evaluation(options)
     print_line(evaluation.as_json().rstrip() if form == "json" else f"\n{evaluation}")
 
 
 def main() -> None:
-    options = vars(_parse())
+    arguments = vars(_parse())
     with exit_on_error():
         speaks = rank() == 0
     with exit_on_error(speaks):
         from expt.config.jobs import Job
-        from expt.inference.request import Request
-        from expt.supervisor import execute
+        from expt.inference.scorer import EvaluationOptions
+        from expt.launch.supervisor import execute
 
-        form, request = options.pop("format"), Request(**options)
-        execute(Job.doing(functools.partial(_evaluate, request, form), request.dist))
+        form, options = arguments.pop("format"), EvaluationOptions(**arguments)
+        execute(Job.doing(functools.partial(_evaluate, options, form), options.dist))

@@ -4,8 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from expt.errors import ExptError
-from expt.failure import Failure
+from expt.errors import ExptError, Failure
 
 
 @contextlib.contextmanager

@@ -41,10 +41,10 @@ def _reader(name: str | None) -> Callable[[Path], Any] | None:
 def main() -> None:
     arguments = _parse()
     with exit_on_error():
+        from expt._base.terminal import print_line
         from expt.inference.prediction_rows import as_text, predict_files
         from expt.inference.predictor import Predictor
         from expt.log.messages import messages_to_console
-        from expt.terminal import print_line
 
         # Standard output is for the result alone, whatever the user's model prints.
         with contextlib.redirect_stdout(sys.stderr), messages_to_console("warning"):

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.config.check import FROM_DATA
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of
 from expt.data.splits import Splits, Transforms
+from expt.engine.experiment import Components
 from expt.engine.param_groups import ParamGroups
-from expt.engine.parts import Parts
 from expt.engine.settings import Settings
 from expt.errors import ConfigError
-from expt.seeding import Draw, derive_seed, seed_globals
 
 
 def build(node: Any, key: str) -> Any:
@@ -41,9 +41,9 @@ def _without(node: dict[str, Any], name: str) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key != name}
 
 
-def build_parts(config: dict[str, Any], seed: int) -> Parts:
-    seed_globals(derive_seed(seed, Draw.PARTS))
-    return Parts(
+def build_components(config: dict[str, Any], seed: int) -> Components:
+    seed_globals(derive_seed(seed, Draw.COMPONENTS))
+    return Components(
         settings=Settings(**config["engine"]),
         transforms=Transforms(**build(config["data"]["transforms"], "data.transforms")),
         optim=build(_without(config["optim"], "groups") | {"_partial_": True}, "optim"),

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from expt.config.resolve import dotted_keys
+from expt._base.validation import Seed, check_value
+from expt.config.compose import dotted_keys
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, public_name, target_nodes
-from expt.constraints import Seed, check_value
 from expt.data.splits import Transforms
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings

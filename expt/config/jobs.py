@@ -12,11 +12,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from expt import atomic
+from expt._base.files import write_atomically
+from expt.config.compose import resolve
 from expt.config.placement import Placement, current_placement
-from expt.config.resolve import resolve
 from expt.config.targets import import_from
-from expt.failure import Failure
+from expt.errors import Failure
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Report:
         return json.loads(self.path.read_bytes()) if self.path.exists() else {}
 
     def note(self, **facts: Any) -> None:
-        atomic.write_text(self.path, json.dumps(self.read() | facts))
+        write_atomically(self.path, json.dumps(self.read() | facts))
 
     @property
     def failure(self) -> Failure | None:

@@ -12,8 +12,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from expt.config.resolve import resolve
-from expt.config.search_path import BUILT_IN, ROOT_CONFIG
+from expt.config.compose import BUILT_IN, ROOT_CONFIG, resolve
 from expt.errors import ConfigError, suggest
 
 COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
@@ -38,7 +37,7 @@ def _one_value(override: Override) -> str:
 
 def _diagnose_new_key(key: str, arguments: Sequence[str]) -> ConfigError:
     """Check the config as if every key had been added with `++`: that knows what each target takes."""
-    from expt.config.build import build_parts
+    from expt.config.build import build_components
     from expt.config.check import checked
 
     loader = GlobalHydra.instance().config_loader()
@@ -53,7 +52,7 @@ def _diagnose_new_key(key: str, arguments: Sequence[str]) -> ConfigError:
         if key.startswith("sweep."):
             known = set(hydra.compose(ROOT_CONFIG).sweep)
             return ConfigError(f"{key} is not a known key. {suggest(key.removeprefix('sweep.'), known, 'sweep.')}")
-        build_parts(checked({name: value for name, value in resolved.items() if name != "sweep"}), seed=0)
+        build_components(checked({name: value for name, value in resolved.items() if name != "sweep"}), seed=0)
     except ConfigError as error:
         return error
     except COMPOSITION_ERRORS:

@@ -12,15 +12,14 @@ import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
+from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve, search_user_configs
 from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes
-from expt.config.resolve import resolve
-from expt.config.resolvers import register_resolvers
-from expt.config.search_path import BUILT_IN, ROOT_CONFIG, search_user_configs
 from expt.errors import ConfigError, suggest
 
 _GROUPS = ("data", "data/transforms", "task")
 _SECTIONS = ("data", "model", "task", "engine", "dist")
-_ENGINE_KEYS = ("batch_size", "micro_batch", "precision", "eval_batches", "workers", "compile", "deterministic")
+_BATCH_KEYS = ("batch_size", "micro_batch", "eval_batches", "workers")
+_ENGINE_KEYS = (*_BATCH_KEYS, "precision", "compile", "deterministic", "keep_freed_memory")
 # How a file becomes a sample. The model was trained on these, so other data is read the same way.
 PREPROCESSING = ("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index")
 

@@ -1,19 +1,14 @@
 """Which targets of a config that came in a checkpoint may be built. Building one runs its code."""
 
-import hashlib
 import importlib
-import json
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from torch import nn
 
 from expt.errors import ConfigError
 
-log = logging.getLogger(__name__)
 _OWN_PACKAGES = ("expt.data", "expt.models", "expt.tasks", "expt.transforms")
 
 
@@ -33,30 +28,6 @@ def foreign_targets(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
     for name, child in children:
         yield from foreign_targets(child, f"{key}.{name}" if key else str(name))
-
-
-def _mark(config: dict[str, Any]) -> Path:
-    """It lies outside the run folder, which may come from anyone, and is named by the whole config."""
-    digest = hashlib.sha256(json.dumps(config, default=repr, skipkeys=True).encode()).hexdigest()
-    return platformdirs.user_state_path("expt") / "own-runs" / digest
-
-
-def remember_as_own(config: dict[str, Any]) -> None:
-    mark = _mark(config)
-    try:
-        mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        mark.touch()
-    except OSError as error:
-        log.warning(
-            "Cannot note this run as yours in %s (%s), so using it may need --trust.", mark.parent, error.strerror
-        )
-
-
-def is_own(config: dict[str, Any]) -> bool:
-    try:
-        return _mark(config).exists()
-    except OSError:  # a state folder that cannot be read
-        return False
 
 
 def refusal(path: Path, targets: list[tuple[str, Any]]) -> ConfigError:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from expt.lazy import lazy_exports
+from expt._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from expt.data.fashion_mnist import FashionMNIST

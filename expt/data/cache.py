@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from expt import atomic
+from expt._base.files import flush_to_disk
 from expt.data.locations import cache_root
 from expt.data.locking import exclusively
 from expt.errors import DataError
@@ -58,7 +58,7 @@ def _rebuild(folder: Path, build: Callable[[Path], None]) -> None:
         build(staging)
         (staging / _MANIFEST).write_text(json.dumps(_sizes(staging)))
         for path in staging.iterdir():
-            atomic.flush_to_disk(path)
+            flush_to_disk(path)
         # Runs that still map an outdated cache keep their data: POSIX frees it when they end.
         for outdated in [path for path in folder.parent.iterdir() if path.is_dir() and path != staging]:
             log.info("Replacing prepared data that is outdated or damaged: %s", outdated)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.constraints import Range
+from expt._base.validation import Range
 
 PointCount = Annotated[int, Range(at_least=2, at_most=1_000_000)]
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import requests
 
-from expt import atomic
+from expt._base.files import atomic_writer
 from expt.data.locations import cache_root
 from expt.data.locking import exclusively
 from expt.data.progress import progress
@@ -71,7 +71,7 @@ def download(archive: Archive, folder: Path) -> Path:
         with exclusively(lock, f"downloading {archive.name}"):
             if not path.exists():
                 folder.mkdir(parents=True, exist_ok=True)
-                with atomic.replacing(path) as file:
+                with atomic_writer(path) as file:
                     _receive(archive, file)
     except (DataError, OSError, zlib.error) as error:  # the errors of requests are OSErrors
         raise DataError(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from expt.constraints import FractionBelowOne, PositiveInt
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.cache import cached_folder
 from expt.data.clouds import stratified_holdout
 from expt.data.download import Archive, download
@@ -60,6 +61,7 @@ def _unpack(paths: dict[str, Path], folder: Path) -> None:
             out.write(content[header:])
 
 
+@records_arguments
 class FashionMNIST(Splits):
     """Grey images of 28 x 28 pixels. `train_size` keeps that many training images, the same number of each class.
 

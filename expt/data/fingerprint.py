@@ -1,7 +1,8 @@
-"""A summary of the data that changes when the data does, made without reading any training sample."""
+"""What a checkpoint notes of the data: a summary that changes when the data does, and the model's inputs."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from expt.data.splits import Splits, is_stream, length_of, naming_sample
+from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt.data.samples import as_tensors, describe_arguments, fields_of
+from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample
 from expt.data.tree import FileTree
-from expt.seeding import Draw, derive_seed, seed_globals
+from expt.errors import ConfigError
 
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array
@@ -82,7 +85,7 @@ def _files(path: Path) -> Iterator[bytes]:
 
 
 def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
-    """`path` is the config's data.path, if it has one."""
+    """`path` is the config's data.path, if it has one. No training sample is read."""
     summary: dict[str, Any] = {"classes": data.class_names}
     for split, dataset in data.datasets.items():
         summary[f"{split} size"] = length_of(dataset)
@@ -95,3 +98,28 @@ def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
     if isinstance(path, str) and Path(path).exists():
         summary["files in data.path"] = _digest(_files(Path(path)))
     return summary
+
+
+def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
+    """What the model is called with, from one sample as evaluation sees it. A stream gives no `arguments`."""
+    inputs: dict[str, Any] = {"arguments": {}, "packed": getattr(data.collate, "__name__", "") == "pack_clouds"}
+    seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+    for split in ("val", "test", "train"):
+        if split in data.datasets and not is_stream(data.datasets[split]):
+            with naming_sample(split, 0):
+                raw = data.datasets[split][0]
+                fields = as_tensors(transforms.apply("val" if split == "val" else "test", raw))
+            inputs["arguments"], inputs["pairs"] = describe_arguments(fields), not isinstance(raw, Mapping)
+            inputs["tensors"] = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
+            break
+    with contextlib.suppress(ConfigError):  # then the model did not get it from the data either
+        inputs["in_channels"] = data.find_in_channels(transforms)
+    return inputs
+
+
+def same_classes(stored: Sequence[str], found: Sequence[str]) -> bool:
+    """A stored run may have read as Latin-1, and so garbled, the names that were in another encoding than UTF-8."""
+    return len(stored) == len(found) and all(
+        old == new or ("\x80" <= max(old, default="") <= "\xff" < max(new, default=""))
+        for old, new in zip(stored, found, strict=True)
+    )

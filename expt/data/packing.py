@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from expt.data.samples import OF_ORIGINAL_POINTS, point_fields
 from expt.errors import DataError
-from expt.samples import OF_ORIGINAL_POINTS, point_fields
 
 
 def _ends(parts: Sequence[Any]) -> torch.Tensor:

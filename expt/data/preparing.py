@@ -12,17 +12,17 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
+from expt._base.processes import init_worker_process, stop_signals_blocked, usable_cores
 from expt.data.progress import progress
 from expt.data.tree import FileTree
 from expt.errors import DataError
-from expt.processes import become_helper, starting_helpers, usable_cores
 
 File = TypeVar("File")
 Content = TypeVar("Content")
 
 
 def _become_reader(parent_pid: int) -> None:
-    become_helper(parent_pid, [signal.SIGINT])
+    init_worker_process(parent_pid, [signal.SIGINT])
     gc.freeze()  # collecting would touch, and so copy, every object that the fork inherited
 
 
@@ -48,7 +48,7 @@ def reading(
             yield pair
 
     try:
-        with starting_helpers():
+        with stop_signals_blocked():
             at_once = min(16, 1 + len(files) // (8 * workers))
             results = pool.map(functools.partial(_content_or_error, read, tree), files, chunksize=at_once)
         with progress(f"Preparing {len(files):,} files of {tree.path} (once)", len(files)) as advance:

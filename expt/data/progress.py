@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from expt.terminal import console, is_interactive
+from expt._base.terminal import console, is_interactive
 
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from expt.constraints import Checked, Range
+from expt._base.validation import Checked, Range
 from expt.data import geometry
 from expt.data.clouds import PointCount
 from expt.data.geometry import Coordinates, Shape
 from expt.data.images import from_bytes
-from expt.data.readers import READERS, read_shape
-from expt.data.readers.columns import COLUMN_NAMES
-from expt.data.readers.image import IMAGE_SUFFIXES, read_image
+from expt.data.io import READERS, read_shape
+from expt.data.io.columns import COLUMN_NAMES
+from expt.data.io.image import IMAGE_SUFFIXES, read_image
 from expt.data.tree import read_file
 from expt.errors import ConfigError, DataError
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from expt.constraints import PositiveInt
+from expt._base.constructors import records_arguments
+from expt._base.validation import PositiveInt
 from expt.data.clouds import LabelledClouds, PointCount
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 from expt.data.splits import Splits
@@ -54,6 +55,7 @@ def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int
     return LabelledClouds(clouds, labels, np.arange(size))
 
 
+@records_arguments
 class GeneratedShapes(Splits):
     """Eight solids, each stretched, turned and made noisy. The run's seed does not change them."""
 

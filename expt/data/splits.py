@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from expt.constraints import PositiveInt
+from expt._base.validation import PositiveInt
+from expt.data.samples import FEATURES
 from expt.errors import ConfigError, DataError, suggest
-from expt.samples import FEATURES
 
 Pipeline = Mapping[str, Callable[..., Any] | None]
 

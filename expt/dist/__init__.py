@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from expt.dist.launchers import local_rank, local_world_size, rank, world_size
-from expt.lazy import lazy_exports
+from expt._base.lazy import lazy_exports
+from expt.dist.environment import local_rank, local_world_size, rank, world_size
 
 if TYPE_CHECKING:
     from expt.dist.collectives import all_gather, all_gather_objects, all_mean, all_sum, barrier, rank_zero_first

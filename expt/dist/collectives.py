@@ -10,8 +10,8 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
-from expt.dist.group import join, patient
-from expt.dist.launchers import rank, world_size
+from expt.dist.environment import rank, world_size
+from expt.dist.group import init_group, no_timeout
 
 Item = TypeVar("Item")
 Number = TypeVar("Number", Tensor, float)
@@ -20,7 +20,7 @@ _in_turn = False  # within `rank_zero_first`
 
 
 def _group_for(tensor: Tensor) -> Any:
-    group = join()
+    group = init_group()
     return group.control if group and tensor.device.type == "cpu" else None
 
 
@@ -47,13 +47,13 @@ def all_gather(tensor: Tensor) -> Tensor:
 def all_gather_objects(item: Item) -> list[Item]:
     """Each rank's `item`, which must pickle, in the order of the ranks."""
     items = [item] * world_size()
-    if group := join():
+    if group := init_group():
         c10d.all_gather_object(items, item, group.control)
     return items
 
 
 def barrier() -> None:
-    if group := join():
+    if group := init_group():
         c10d.barrier(group.control)
 
 
@@ -61,10 +61,10 @@ def barrier() -> None:
 def rank_zero_first() -> Iterator[None]:
     """The other ranks enter the block when rank 0 has left it, however long that takes. It may hold no collective."""
     global _in_turn
-    if _in_turn or not join():
+    if _in_turn or not init_group():
         yield
         return
-    with patient():
+    with no_timeout():
         if rank():
             barrier()
         _in_turn = True
@@ -102,7 +102,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 def broadcast(item: Item, source: int = 0) -> Item:
-    if not (group := join()):
+    if not (group := init_group()):
         return item
     packer = _Packer(packed := io.BytesIO())
     packer.dump(item if rank() == source else None)
@@ -116,15 +116,15 @@ def broadcast(item: Item, source: int = 0) -> Item:
     return item
 
 
-def decided_by_first(decide: Callable[[], Item]) -> Item:
-    """Rank 0 takes its time, and all get its answer."""
-    with patient():
-        return cast(Item, broadcast(None if rank() else decide()))
+def from_rank_zero(function: Callable[[], Item]) -> Item:
+    """Only rank 0 calls `function`, for however long, and all get its result."""
+    with no_timeout():
+        return cast(Item, broadcast(None if rank() else function()))
 
 
-def highest(flags: Sequence[int]) -> list[int]:
-    """The maximum of each over the ranks."""
-    if not (group := join()):
+def all_reduce_max(flags: Sequence[int]) -> list[int]:
+    """Of each number, over the ranks."""
+    if not (group := init_group()):
         return list(flags)
     values = torch.tensor(flags, dtype=torch.int64)
     c10d.all_reduce(values, c10d.ReduceOp.MAX, group.control)
@@ -132,7 +132,7 @@ def highest(flags: Sequence[int]) -> list[int]:
 
 
 @torch.no_grad()
-def copy_from_first(tensors: Sequence[Tensor]) -> None:
+def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
     """Overwrite these tensors, of one device, with rank 0's: one broadcast for each dtype."""
     if world_size() == 1:
         return

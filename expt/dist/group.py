@@ -1,4 +1,4 @@
-"""Joining the other ranks, once for the life of the process, and ending together."""
+"""The process group, which is made once for the life of the process, and how its ranks fail together."""
 
 import atexit
 import contextlib
@@ -14,34 +14,36 @@ import psutil
 import torch
 import torch.distributed as c10d
 
-from expt.dist.launchers import Place, place
-from expt.dist.rendezvous import is_loopback, meet
+from expt._base.compat import collectives_begun
+from expt._base.processes import usable_cores
+from expt.dist.environment import Environment, environment
+from expt.dist.rendezvous import is_loopback, rendezvous
 from expt.dist.settings import Dist
-from expt.dist.watch import FirstWatch, OtherWatch, Watch
-from expt.failure import Failure
-from expt.processes import usable_cores
+from expt.dist.watchdog import PeerWatchdog, RankZeroWatchdog, Watchdog
+from expt.errors import Failure
 
-_LEAST_SECONDS_TO_MEET = 120  # ranks start at different times, whatever dist.timeout says
+_LEAST_SECONDS_TO_CONNECT = 120  # ranks start at different times, whatever dist.timeout says
 _FOREVER = timedelta(days=20)
 
 
 @dataclass
 class Group:
     control: Any  # a gloo group for small values and objects, beside the default one for gradients
-    watch: Watch
+    watchdog: Watchdog
     made_default: bool
 
 
-class Ended(SystemExit):
+class AlreadyReported(SystemExit):
     """The job has failed or was interrupted, and that has been reported."""
 
 
 _group: Group | None = None
+_calls = 0  # of `init_group`, which each of expt's collectives makes
 _listeners: list[Callable[[Failure], None]] = []
 
 
 def _report(failure: Failure) -> None:
-    if place().rank:  # it speaks for a rank 0 that cannot
+    if environment().rank:  # it speaks for a rank 0 that cannot
         sys.stderr = sys.__stderr__
     for listener in _listeners[::-1] or [Failure.show]:
         listener(failure)
@@ -56,37 +58,38 @@ def _choose_interface(address: str, on_one_machine: bool) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def cores_for_each(here: Place) -> int:
+def cores_for_each(here: Environment) -> int:
     granted, physical = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)), psutil.cpu_count(logical=False) or 1
     if here.launcher in ("expt", "torchrun"):  # these start all their ranks within what one process was granted
         return min(granted or physical, usable_cores()) // here.local_size
     return granted or physical // here.local_size
 
 
-def join(settings: Dist | None = None, occasion: str = "", folder: Path = Path()) -> Group | None:
+def init_group(settings: Dist | None = None, key: str = "", folder: Path = Path()) -> Group | None:
     """None in a single process."""
-    global _group
-    here = place()
+    global _group, _calls
+    here = environment()
     if here.size == 1:
         return None
+    _calls += 1
     if _group is None:
-        _group = _form(here, settings or Dist(), occasion, folder)
-        atexit.register(leave)
+        _group = _create_group(here, settings or Dist(), key, folder)
+        atexit.register(destroy_group)
     elif settings is not None:
-        _group.watch.timeout = settings.timeout
+        _group.watchdog.timeout = settings.timeout
     return _group
 
 
-def _form(here: Place, settings: Dist, occasion: str, folder: Path) -> Group:
-    meeting = meet(here, occasion, folder, max(settings.timeout, _LEAST_SECONDS_TO_MEET))
+def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> Group:
+    peers = rendezvous(here, key, folder, max(settings.timeout, _LEAST_SECONDS_TO_CONNECT))
     groups: list[Any] = []
 
     def count() -> list[int]:
-        return [group._get_sequence_number_for_group() for group in groups] or [0, 0]
+        return [collectives_begun(group, _calls) for group in groups] or [0, 0]
 
-    watch = (OtherWatch if here.rank else FirstWatch)(meeting.links, count, _report, settings.timeout)
-    watch.start()
-    _choose_interface(meeting.own_address, here.on_one_machine)
+    watchdog = (PeerWatchdog if here.rank else RankZeroWatchdog)(peers.links, count, _report, settings.timeout)
+    watchdog.start()
+    _choose_interface(peers.own_address, here.on_one_machine)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores_for_each(here))))
     made_default = not c10d.is_initialized()
@@ -94,27 +97,27 @@ def _form(here: Place, settings: Dist, occasion: str, folder: Path) -> Group:
         on_gpus = settings.device in ("auto", "cuda") and torch.cuda.is_available()
         if on_gpus:
             torch.cuda.set_device(here.local_rank % torch.cuda.device_count())
-        # The watch enforces dist.timeout. torch's own limit is for the deadlocks that the watch cannot see.
+        # The watchdog enforces dist.timeout. torch's own limit is for the deadlocks that the watchdog cannot see.
         limit = min(timedelta(seconds=2 * settings.timeout + 600), _FOREVER)
         backend = "nccl" if on_gpus else "gloo"
-        c10d.init_process_group(backend, store=meeting.store, rank=here.rank, world_size=here.size, timeout=limit)
+        c10d.init_process_group(backend, store=peers.store, rank=here.rank, world_size=here.size, timeout=limit)
     control = c10d.new_group(backend="gloo", timeout=_FOREVER)
     groups += [c10d.group.WORLD, control]
-    return Group(control, watch, made_default)
+    return Group(control, watchdog, made_default)
 
 
-def leave() -> None:
+def destroy_group() -> None:
     global _group
     group, _group = _group, None
     if group is not None:
-        group.watch.leave()
+        group.watchdog.stop()
         if group.made_default and c10d.is_initialized():
             c10d.destroy_process_group()
 
 
-def patient() -> contextlib.AbstractContextManager[None]:
+def no_timeout() -> contextlib.AbstractContextManager[None]:
     """For work of any length, such as preparing data, which dist.timeout is not to cut short."""
-    return contextlib.nullcontext() if _group is None else _group.watch.patient()
+    return contextlib.nullcontext() if _group is None else _group.watchdog.no_timeout()
 
 
 @contextlib.contextmanager
@@ -124,14 +127,19 @@ def on_failure(listener: Callable[[Failure], None]) -> Iterator[None]:
     _listeners.append(listener)
     try:
         yield
-    except Ended:
+    except AlreadyReported:
         raise
     except BaseException as error:
         if _group is None:
             listener(Failure.of(error))
             raise
-        status = _group.watch.fail(Failure.of(error))
+        status = _group.watchdog.fail(Failure.of(error))
         _group = None  # with the others gone, there is nobody to take leave of
-        raise Ended(status) from None
+        raise AlreadyReported(status) from None
     finally:
         _listeners.remove(listener)
+
+
+def failing_together() -> contextlib.AbstractContextManager[None]:
+    """On several ranks, a failure within the block is shown once and ends them all, unless a caller sees to that."""
+    return on_failure(Failure.show) if _group is not None and not _listeners else contextlib.nullcontext()

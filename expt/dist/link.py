@@ -32,10 +32,10 @@ class Link:
         with self._sending, contextlib.suppress(OSError):  # `receive` reports a closed link
             self._connection.sendall(json.dumps(message).encode() + b"\n")
 
-    def receive(self, patiently: bool = False) -> Message | None:
+    def receive(self, no_timeout: bool = False) -> Message | None:
         """None if the other side has gone, or does not speak this language. Reads nothing beyond the message."""
         try:
-            if patiently:
+            if no_timeout:
                 wait([self._connection])
             while not self._unread.endswith(b"\n"):
                 waiting = self._connection.recv(65536, socket.MSG_PEEK)

@@ -1,29 +1,123 @@
-"""How ranks find each other: rank 0 listens on a free port and posts an invitation, which the others answer.
+"""How ranks find each other: rank 0 listens on a free port and publishes that endpoint, and the others connect.
 
-The invitation holds a random token, so a stale one leads nowhere, and its readers look again.
+An endpoint holds a random token, so a stale one leads nowhere, and its readers look again.
 """
 
+import contextlib
+import hashlib
 import ipaddress
+import json
 import os
+import secrets
 import socket
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch.distributed as c10d
 
-from expt.dist.boards import Board, choose_board
-from expt.dist.launchers import Place
+from expt.dist.environment import Environment
 from expt.dist.link import Link, Message
 from expt.dist.slurm import node_address
 from expt.errors import ConfigError, TrainingError
+
+
+class AddressStore:
+    """Where rank 0 publishes its endpoint. With neither torchrun's store nor a file, that can only be MASTER_PORT."""
+
+    def __init__(self, here: Environment, name: str) -> None:
+        self.host = os.environ.get("MASTER_ADDR", "") if here.launcher == "torchrun" else ""
+        self.name, self.port, self.token = name, 0, secrets.token_hex(16)
+        self.where = "the network"
+
+    @contextlib.contextmanager
+    def published(self, endpoint: Message) -> Iterator[None]:
+        yield
+
+    def read(self) -> Message | None:
+        return {"host": self.host, "port": self.port, "token": self.token}
+
+
+class _TorchAddressStore(AddressStore):
+    def __init__(self, here: Environment, name: str, store: c10d.Store) -> None:
+        super().__init__(here, name)
+        self._store = store
+
+    @contextlib.contextmanager
+    def published(self, endpoint: Message) -> Iterator[None]:
+        self._store.set(self.name, json.dumps(endpoint))
+        yield
+
+    def read(self) -> Message | None:
+        return dict(json.loads(self._store.get(self.name))) if self._store.check([self.name]) else None
+
+
+class _FileAddressStore(AddressStore):
+    def __init__(self, here: Environment, name: str, folder: Path) -> None:
+        super().__init__(here, name)
+        self._path = folder / name
+        self.where = f"the network, and that all ranks see the same {folder}"
+
+    @contextlib.contextmanager
+    def published(self, endpoint: Message) -> Iterator[None]:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(0o600)
+            self._path.write_text(json.dumps(endpoint))
+        except OSError as error:
+            raise ConfigError(
+                f"The ranks find each other through {self._path.parent}, which cannot be written: {error.strerror}. "
+                "Start them in a folder that you may write to."
+            ) from error
+        try:
+            yield
+        finally:
+            self._path.unlink(missing_ok=True)
+
+    def read(self) -> Message | None:
+        try:
+            list(self._path.parent.iterdir())  # makes NFS forget that the file was missing
+            endpoint = json.loads(self._path.read_bytes())
+        except (OSError, ValueError):  # not there yet, or half written
+            return None
+        return endpoint if isinstance(endpoint, dict) and endpoint.keys() == {"host", "port", "token"} else None
+
+
+def _launch_name(here: Environment) -> object:
+    """MPICH has no name for a launch. On one machine, all its ranks descend from one proxy."""
+    if here.launcher in ("torchrun", "expt", "submitit", "srun"):
+        return here.job
+    ancestors = psutil.Process().parents() if here.on_one_machine else []
+    return here.job, sys.argv, [each.pid for each in ancestors if each.name().startswith("hydra_pmi_proxy")]
+
+
+def _choose_store(here: Environment, key: str, folder: Path, wait: timedelta) -> AddressStore:
+    name = "expt-" + hashlib.sha256(repr((_launch_name(here), here.size, key)).encode()).hexdigest()[:16]
+    if c10d.group.WORLD is not None:
+        return _TorchAddressStore(here, name, c10d.group.WORLD.get_group_store())
+    if here.launcher != "torchrun":
+        return _FileAddressStore(
+            here, name, Path(here.job) if here.launcher == "expt" else folder / "outputs/.rendezvous"
+        )
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    if not host or not port.isdecimal():
+        raise ConfigError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Set both, or start with torchrun.")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _TorchAddressStore(here, name, c10d.TCPStore(host, int(port), timeout=wait))
+    addresses = AddressStore(here, name)
+    addresses.port, addresses.token = int(port), name
+    return addresses
+
 
 LOOPBACK = "127.0.0.1"
 
 
 @dataclass
-class Meeting:
+class Rendezvous:
     links: dict[int, Link]  # by the rank at the other end
     store: c10d.Store
     own_address: str  # at which the other ranks reach this one
@@ -43,73 +137,75 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Rank 0 cannot listen on port {port}: {error.strerror}. Set another MASTER_PORT.") from error
 
 
-def _host(place: Place, board: Board, wait: timedelta) -> Meeting:
-    if place.on_one_machine and not board.port:
+def _host(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendezvous:
+    if here.on_one_machine and not addresses.port:
         host = LOOPBACK
     else:
-        host = board.host or os.environ.get("MASTER_ADDR") or node_address() or socket.gethostname()
+        host = addresses.host or os.environ.get("MASTER_ADDR") or node_address() or socket.gethostname()
     links: dict[int, Link] = {}
     deadline = time.monotonic() + wait.total_seconds()
     with (
-        _listen(host, board.port) as door,
-        board.posted({"host": host, "port": door.getsockname()[1], "token": board.token}),
+        _listen(host, addresses.port) as server,
+        addresses.published({"host": host, "port": server.getsockname()[1], "token": addresses.token}),
     ):
-        while missing := [rank for rank in range(1, place.size) if rank not in links]:
-            door.settimeout(max(0.01, deadline - time.monotonic()))
+        while missing := [rank for rank in range(1, here.size) if rank not in links]:
+            server.settimeout(max(0.01, deadline - time.monotonic()))
             try:
-                link = Link(door.accept()[0])
+                link = Link(server.accept()[0])
             except TimeoutError:
                 raise TrainingError(
                     f"Ranks {missing} did not reach rank 0 at {host} in {wait.total_seconds():g} seconds. Check "
-                    f"their output, {board.where}. MASTER_ADDR sets the address, and dist.timeout the wait."
+                    f"their output, {addresses.where}. MASTER_ADDR sets the address, and dist.timeout the wait."
                 ) from None
-            greeting = link.receive() or {}
-            if greeting.get("token") == board.token and greeting.get("rank") in missing:
-                links[greeting["rank"]] = link
-                link.send(token=board.token)
+            hello = link.receive() or {}
+            if hello.get("token") == addresses.token and hello.get("rank") in missing:
+                links[hello["rank"]] = link
+                link.send(token=addresses.token)
             else:
                 link.close()
     # A host's own name often resolves to loopback on that host. The other machines' links show its real address.
     own_address = min((link.own_address for link in links.values()), key=is_loopback)
-    store_door = _listen(host, 0)
-    port = store_door.getsockname()[1]
+    store_server = _listen(host, 0)
+    port = store_server.getsockname()[1]
     store = c10d.TCPStore(
-        own_address, port, is_master=True, timeout=wait, wait_for_workers=False, master_listen_fd=store_door.detach()
+        own_address, port, is_master=True, timeout=wait, wait_for_workers=False, master_listen_fd=store_server.detach()
     )
     for link in links.values():
         link.send(address=own_address, port=port)
-    return Meeting(links, store, own_address)
+    return Rendezvous(links, store, own_address)
 
 
-def _knock(invitation: Message, rank: int) -> Link | None:
+def _connect(endpoint: Message, rank: int) -> Link | None:
     try:
-        link = Link(socket.create_connection((invitation["host"], invitation["port"]), timeout=2))
+        link = Link(socket.create_connection((endpoint["host"], endpoint["port"]), timeout=2))
     except OSError:
         return None
-    link.send(token=invitation["token"], rank=rank)
-    if link.receive() == {"token": invitation["token"]}:
+    link.send(token=endpoint["token"], rank=rank)
+    if link.receive() == {"token": endpoint["token"]}:
         return link
     link.close()
     return None
 
 
-def _visit(place: Place, board: Board, wait: timedelta) -> Meeting:
+def _join(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendezvous:
     deadline = time.monotonic() + wait.total_seconds()
-    while (invitation := board.read()) is None or (link := _knock(invitation, place.rank)) is None:
+    while (endpoint := addresses.read()) is None or (link := _connect(endpoint, here.rank)) is None:
         if time.monotonic() > deadline:
             raise TrainingError(
-                f"Rank {place.rank} did not reach rank 0 in {wait.total_seconds():g} seconds. Check its output, "
-                f"{board.where}. MASTER_ADDR sets the address, and dist.timeout the wait."
+                f"Rank {here.rank} did not reach rank 0 in {wait.total_seconds():g} seconds. Check its output, "
+                f"{addresses.where}. MASTER_ADDR sets the address, and dist.timeout the wait."
             )
         time.sleep(0.05)
-    welcome = link.receive(patiently=True)
-    if welcome is None:
-        raise TrainingError(f"Rank 0 gave up before all ranks had met. Its own message says why (rank {place.rank}).")
-    store = c10d.TCPStore(welcome["address"], welcome["port"], timeout=wait)
-    return Meeting({0: link}, store, welcome["address"] if is_loopback(link.own_address) else link.own_address)
+    store_address = link.receive(no_timeout=True)
+    if store_address is None:
+        raise TrainingError(
+            f"Rank 0 gave up before all ranks had connected. Its own message says why (rank {here.rank})."
+        )
+    store = c10d.TCPStore(store_address["address"], store_address["port"], timeout=wait)
+    return Rendezvous({0: link}, store, store_address["address"] if is_loopback(link.own_address) else link.own_address)
 
 
-def meet(place: Place, occasion: str, folder: Path, seconds: float) -> Meeting:
-    """`occasion` tells apart the meetings of one launch, such as a sweep's jobs. `folder` is the working one."""
+def rendezvous(here: Environment, key: str, folder: Path, seconds: float) -> Rendezvous:
+    """`key` tells apart the jobs of one launch, such as a sweep's. `folder` is the working one."""
     wait = timedelta(seconds=seconds)
-    return (_visit if place.rank else _host)(place, choose_board(place, occasion, folder, wait), wait)
+    return (_join if here.rank else _host)(here, _choose_store(here, key, folder, wait), wait)

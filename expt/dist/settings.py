@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from expt.constraints import Checked, NonNegativeInt, PositiveFloat, PositiveInt
-from expt.dist.launchers import place
+from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt
+from expt.dist.environment import environment
 from expt.errors import ConfigError
 
 
@@ -25,7 +25,7 @@ class Dist(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        here = place()
+        here = environment()
         if here.size > 1 and self.nproc not in (1, here.local_size):
             raise ConfigError(
                 f"dist.nproc={self.nproc}, but {here.launcher} has started {here.local_size} ranks on this machine "
@@ -33,7 +33,7 @@ class Dist(Checked):
             )
 
     def pick_device(self) -> torch.device:
-        here = place()
+        here = environment()
         kinds = ("cuda", "mps", "cpu") if here.size == 1 else ("cuda", "cpu")
         present = [kind for kind in kinds if torch.get_device_module(kind).is_available()]
         if self.device not in ("auto", *present):

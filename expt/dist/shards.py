@@ -5,20 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from expt.dist.launchers import rank
+from expt.dist.environment import rank
 
 
 def is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "device_mesh")  # without importing DTensor, which is slow
 
 
-def own_part(tensor: Any) -> Tensor:
+def local_shard(tensor: Any) -> Tensor:
     """A view, through which the part can be changed."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
 
 
-def cut_like(whole: Any, like: Any) -> Any:
+def shard_like(whole: Any, like: Any) -> Any:
     if not (is_sharded(like) and isinstance(whole, Tensor) and whole.shape == like.shape):
         return whole
     from torch.distributed.tensor import distribute_tensor
@@ -26,7 +26,7 @@ def cut_like(whole: Any, like: Any) -> Any:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def made_whole(state: Any) -> Any:
+def gather_shards(state: Any) -> Any:
     """On rank 0's CPU, one tensor at a time, so that no device holds the whole model. Every rank must call it."""
     if is_sharded(state):
         whole = state.full_tensor()
@@ -34,5 +34,5 @@ def made_whole(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
     state = copy.copy(state)  # keeps the layers' versions on a model's state dict
-    state.update({name: made_whole(item) for name, item in state.items()})
+    state.update({name: gather_shards(item) for name, item in state.items()})
     return state

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from expt.dist.launchers import rank
+from expt._base.processes import STOP_SIGNALS
+from expt.dist.environment import rank
 from expt.errors import Interrupted
-from expt.processes import STOP_SIGNALS
 
 # Wrappers such as `timeout` signal both the process and its group, which is one request, not two.
 _ECHO_SECONDS = 0.02

@@ -2,24 +2,27 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from expt.dist.collectives import all_gather_objects
-from expt.dist.launchers import rank
+from expt.dist.environment import rank
 
 Value = Tensor | float
 
 
-def read_back(values: list[Value]) -> list[float]:
-    """Python numbers. Those on an accelerator come in one transfer."""
-    remote = [value.reshape(()) for value in values if isinstance(value, Tensor) and not value.is_cpu]
+def read_back(*groups: Sequence[Value]) -> list[list[float]]:
+    """Each group as Python numbers. Those on an accelerator come in one transfer."""
+    remote = [
+        value.reshape(()) for group in groups for value in group if isinstance(value, Tensor) and not value.is_cpu
+    ]
     numbers = iter(torch.stack(remote).tolist() if remote else ())
     return [
-        float((value.item() if value.is_cpu else next(numbers)) if isinstance(value, Tensor) else value)
-        for value in values
+        [float((each.item() if each.is_cpu else next(numbers)) if isinstance(each, Tensor) else each) for each in group]
+        for group in groups
     ]
 
 
@@ -32,9 +35,7 @@ class Averages:
 
     def state_dict(self) -> dict[str, Any]:
         """The terms of all ranks, so all must call it. They are sorted: a sum must not depend on who held which."""
-        own = {
-            name: [read_back(list(side)) for side in zip(*terms, strict=True)] for name, terms in self._terms.items()
-        }
+        own = {name: read_back(*zip(*terms, strict=True)) for name, terms in self._terms.items()}
         everyones: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for each in all_gather_objects(own):
             for name, sides in each.items():

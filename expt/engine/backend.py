@@ -1,17 +1,21 @@
-"""Process-wide settings of torch and the memory allocator."""
+"""The machine under a run: process-wide settings of torch and the allocator, and running out of memory or disk."""
 
 import contextlib
 import ctypes
+import errno
 import os
 import platform
+import re
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from expt.dist.launchers import world_size
-from expt.errors import ConfigError
+from expt.dist.environment import world_size
+from expt.engine.settings import Settings
+from expt.errors import ConfigError, TrainingError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
@@ -26,12 +30,14 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def algorithms(deterministic: bool) -> Iterator[None]:
-    """Deterministic algorithms, or else the fastest that cuDNN can find."""
+def backend_settings(device: torch.device, settings: Settings) -> Iterator[None]:
+    """Deterministic algorithms, or else the fastest that cuDNN can find. The allocator's settings outlast the block."""
+    if device.type == "cpu" and settings.keep_freed_memory:
+        keep_freed_memory()
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = not deterministic
-        if deterministic and not torch.are_deterministic_algorithms_enabled():
+        torch.backends.cudnn.benchmark = not settings.deterministic
+        if settings.deterministic and not torch.are_deterministic_algorithms_enabled():
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
             undo.callback(torch.use_deterministic_algorithms, False)
@@ -51,3 +57,23 @@ def check_can_compile(device: torch.device) -> None:
 def describe_hardware(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
     return {"device": device.type, "name": name, "threads": torch.get_num_threads(), "ranks": world_size()}
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(folder: Path, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, MemoryError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise TrainingError(
+                f"There is no room to write in {folder}: {error.strerror}. Earlier checkpoints are whole. "
+                "Free some space, or lower ckpt.keep, and run the same command again to go on."
+            ) from error
+        says_so = isinstance(error, RuntimeError) and re.search("can't allocate memory|out of memory", str(error))
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+            size = settings.batching.samples_per_pass
+            raise TrainingError(
+                f"Out of memory with {size} samples in a forward pass: {error}\nTry engine.micro_batch="
+                f"{max(1, size // 2)}, which accumulates the same global batch from smaller parts."
+            ) from error
+        raise

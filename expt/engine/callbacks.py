@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from expt.constraints import NonNegativeFloat, PositiveInt, check_value
-from expt.engine.progress import Progress
+from expt._base.timeline import Timeline
+from expt._base.validation import NonNegativeFloat, PositiveInt, check_value
+from expt.ckpt.state import Progress
 from expt.errors import ConfigError
-from expt.monitor import Drought, Monitor
-from expt.timeline import Timeline
+from expt.tasks.monitor import Monitor, Patience
 
 HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
 
@@ -66,14 +66,14 @@ class EarlyStopping(Callback):
     def __init__(self, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0) -> None:
         check_value("patience", patience, PositiveInt)
         self.patience, self.min_delta = patience, min_delta
-        self._drought = Drought()
+        self._patience = Patience()
 
     def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
-        if self._drought.observe(run.monitor, metrics[run.monitor.name], self.min_delta) >= self.patience:
+        if self._patience.observe(run.monitor, metrics[run.monitor.name], self.min_delta) >= self.patience:
             run.stop(f"{run.monitor.name} has not improved in {self.patience} evaluations")
 
     def state_dict(self) -> dict[str, Any]:
-        return self._drought.state_dict()
+        return self._patience.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drought.load_state_dict(state)
+        self._patience.load_state_dict(state)

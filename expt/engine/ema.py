@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from expt.dist.shards import cut_like, own_part
+from expt._base.compat import foreach_copy_, foreach_lerp_
+from expt.dist.shards import local_shard, shard_like
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
-def _own_parts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: own_part(value) for key, value in tensors.items()}
+def _local_shards(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: local_shard(value) for key, value in tensors.items()}
 
 
 class Ema:
@@ -28,7 +28,7 @@ class Ema:
     def restart(self) -> None:
         self.updates = 0
         self.weights = {key: value.clone() for key, value in _tensors(self._model).items()}
-        self._own = _own_parts(self.weights)
+        self._own = _local_shards(self.weights)
         # Counters are copied, and so are masks, whose infinities would average to NaN.
         self._averaged = [key for key, v in self._own.items() if v.is_floating_point() and v.isfinite().all()]
         self._copied = [key for key in self.weights if key not in set(self._averaged)]
@@ -36,21 +36,21 @@ class Ema:
     def update(self) -> None:
         decay = min(self._decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else self._decay
         self.updates += 1
-        live = _own_parts(_tensors(self._model))
-        torch._foreach_lerp_([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
+        live = _local_shards(_tensors(self._model))
+        foreach_lerp_([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
         if self._copied:
-            torch._foreach_copy_([self._own[k] for k in self._copied], [live[k] for k in self._copied])
+            foreach_copy_([self._own[k] for k in self._copied], [live[k] for k in self._copied])
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Within the block the model holds the averaged weights."""
-        live = _own_parts(_tensors(self._model))
+        live = _local_shards(_tensors(self._model))
         raw = [value.clone() for value in live.values()]
-        torch._foreach_copy_(list(live.values()), [self._own[key] for key in live])
+        foreach_copy_(list(live.values()), [self._own[key] for key in live])
         try:
             yield
         finally:
-            torch._foreach_copy_(list(live.values()), raw)
+            foreach_copy_(list(live.values()), raw)
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.weights, "updates": self.updates}
@@ -58,4 +58,4 @@ class Ema:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         for key, value in self.weights.items():
-            value.copy_(cut_like(state["model"][key], value))
+            value.copy_(shard_like(state["model"][key], value))

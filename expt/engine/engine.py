@@ -1,67 +1,68 @@
-"""The engine as a Python object, with no Hydra."""
+"""The life of a run: open its folder, resume, train, test, close. The command and Python both come through here."""
 
-import contextlib
 import dataclasses
-import functools
 import inspect
+import logging
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
+import torch
 from torch import nn
 
+from expt._base.constructors import constructor_of
+from expt._base.terminal import console
+from expt._base.validation import Seed, check_value
+from expt.ckpt.pretrained.loading import load_initial
+from expt.ckpt.resume import find_resume
+from expt.ckpt.saver import Saver
 from expt.ckpt.settings import Checkpoints
-from expt.ckpt.store import BEST, LAST
-from expt.constraints import Seed, check_value
+from expt.ckpt.state import ModelState, Progress, TrainState
+from expt.ckpt.store import BEST, LAST, CheckpointStore, read_weights_only
+from expt.data.fingerprint import describe_inputs, fingerprint
 from expt.data.splits import Splits, Transforms
-from expt.dist.collectives import decided_by_first
-from expt.dist.group import join, on_failure
-from expt.dist.launchers import world_size
-from expt.dist.quiet import one_voice
+from expt.dist.collectives import barrier, from_rank_zero
+from expt.dist.environment import rank, world_size
+from expt.dist.group import failing_together, init_group, no_timeout, on_failure
 from expt.dist.settings import Dist
-from expt.engine.holding import holding
-from expt.engine.optimizer import OptimizerFactory
+from expt.dist.signals import StopSignals
+from expt.engine.averages import Averages
+from expt.engine.backend import backend_settings, describe_hardware, explaining_exhaustion
+from expt.engine.experiment import Components, Experiment
+from expt.engine.loop import Loop, StopRequested
+from expt.engine.optimizers import OptimizerFactory, try_optimizer
 from expt.engine.param_groups import ParamGroups
-from expt.engine.parts import Parts
-from expt.engine.saving import checkpoint_weights
+from expt.engine.profiling import flops_per_sample, profile_first_steps, profile_loop
 from expt.engine.settings import Settings
-from expt.engine.state import load_model
-from expt.engine.training import plan_timeline, profile_finished, train
-from expt.errors import ConfigError, suggest
-from expt.failure import Failure
-from expt.log.messages import messages_to_console
+from expt.engine.summary import show_summary
+from expt.engine.train_module import TrainModule
+from expt.errors import ConfigError, Interrupted, suggest
+from expt.log.console import show_result
+from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
+from expt.log.reporter import Reporter
 from expt.log.settings import Log
-from expt.log.summary import show_result
-from expt.runs.folder import Result
-from expt.runs.identity import Recipe
-from expt.runs.opening import open_run
+from expt.runs.attempt import resume_command
+from expt.runs.describe import buildable_config, describe, remember_as_own
+from expt.runs.folder import Result, RunFolder
+from expt.runs.identity import RunSpec
+from expt.runs.opening import open_run, record_death
 from expt.sched import Schedule
 from expt.tasks.protocols import Task
 
+log = logging.getLogger(__name__)
 
-def _describe(value: Any) -> Any:
-    """Plain data that stands for an object: its class, and those arguments that it keeps as attributes."""
-    if type(value) in (type(None), bool, int, float, str):
-        return value
-    if isinstance(value, list | tuple):
-        return [_describe(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(name): _describe(item) for name, item in value.items()}
-    if isinstance(value, functools.partial):
-        return _describe(value.func) | _describe(value.keywords)
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return {"_target_": f"{value.__module__}.{value.__qualname__}"}
-    if hasattr(value, "tolist"):
-        return value.tolist() if np.prod(value.shape) <= 1024 else f"array of shape {tuple(value.shape)}"
-    arguments = inspect.signature(type(value).__init__).parameters
-    kept = {name: item for name, item in getattr(value, "__dict__", {}).items() if name in arguments}
-    # Containers that a user's object was given are often logs that it appends to.
-    if not type(value).__module__.startswith("expt."):
-        kept = {name: item for name, item in kept.items() if type(item) in (type(None), bool, int, float, str)}
-    return _describe(type(value)) | _describe(kept)
+
+@dataclasses.dataclass
+class Plan:
+    """A run before its folder is open. Model and data are built only if there is something left to train."""
+
+    components: Components
+    open_folder: Callable[[], AbstractContextManager[RunFolder]]
+    build: Callable[[RunFolder], Experiment]
+    model: nn.Module | None = None  # the caller's own, which ends with the best weights in any case
 
 
 class Engine:
@@ -91,62 +92,146 @@ class Engine:
     ) -> None:
         known = [field.name for field in dataclasses.fields(Settings)]
         for name in settings.keys() - set(known):
-            raise ConfigError(
-                f"Engine takes no {name!r}. {suggest(name, [*known, *inspect.signature(Engine).parameters])}"
-            )
+            hint = suggest(name, [*known, *inspect.signature(Engine).parameters])
+            raise ConfigError(f"Engine takes no {name!r}. {hint}")
         check_value("seed", seed, Seed | None)
         check_value("callbacks", callbacks, Mapping[str, Any] | None)
         if not isinstance(data, Splits):
             raise ConfigError("data must be an expt.Splits, such as expt.Splits(train=..., val=...).")
-        given: dict[str, Any] = {
-            "transforms": transforms,
-            "task": task,
-            "optim": optim,
-            "groups": groups,
-            "sched": sched,
-        }
-        given |= {"dist": dist, "ckpt": ckpt, "log": log, "callbacks": callbacks}
-        self._parts = Parts(Settings(**settings), **{name: part for name, part in given.items() if part is not None})
-        if self._parts.dist.nproc > 1 and world_size() == 1:
+        given: dict[str, Any] = {"transforms": transforms, "task": task, "optim": optim, "groups": groups}
+        given |= {"sched": sched, "dist": dist, "ckpt": ckpt, "log": log, "callbacks": callbacks}
+        components = Components(Settings(**settings), **{k: each for k, each in given.items() if each is not None})
+        if components.dist.nproc > 1 and world_size() == 1:
             raise ConfigError(
                 "A script cannot start its own ranks. Leave nproc out, and start it with "
-                f"`torchrun --standalone --nproc-per-node {self._parts.dist.nproc}`."
+                f"`torchrun --standalone --nproc-per-node {components.dist.nproc}`."
             )
-        self._model, self._data, self._folder = model, data, folder
-        self._recipe = Recipe(self._as_config(seed))
+        config = {"seed": describe(seed), "model": describe(model), **components.as_config()}
 
-    def _as_config(self, seed: int | None) -> dict[str, Any]:
-        parts = self._parts
-        config = {
-            name: _describe(getattr(parts, name)) for name in ("task", "sched", "dist", "ckpt", "log", "callbacks")
-        }
-        parts.ckpt.spell_out_paths(config["ckpt"])
-        return {
-            "seed": _describe(seed),
-            "model": _describe(self._model),
-            "data": {"transforms": _describe(parts.transforms.pipelines)},
-            "optim": _describe(parts.optim) | {"groups": _describe(dataclasses.asdict(parts.groups))},
-            "engine": _describe(dataclasses.asdict(parts.settings)),
-            **config,
-        }
+        def open_folder() -> AbstractContextManager[RunFolder]:
+            spec = RunSpec(config, constructors={"model": constructor_of(model), "data": constructor_of(data)})
+            fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+            return open_run(Path(folder or fresh).absolute(), spec, components.ckpt.resume)
+
+        self._plan = Plan(components, open_folder, lambda run: Experiment(model, data, components, run.seed), model)
+
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        engine = cls.__new__(cls)
+        engine._plan = plan
+        return engine
 
     def fit(self) -> Result:
         """Train, resume or, if the run is finished, only load it. Afterwards the model holds the best weights."""
-        parts = self._parts
-        fresh = f"outputs/{type(self._model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        folder = Path(self._folder or fresh).absolute()
-        with contextlib.ExitStack() as stack:
-            if join(parts.dist):
-                stack.enter_context(on_failure(Failure.show))
-            stack.enter_context(one_voice())
-            stack.enter_context(messages_to_console(parts.log.level))
-            run = stack.enter_context(holding(open_run(folder, self._recipe, parts.ckpt.resume)))
-            if not run.finished:
-                return train(self._model, self._data, parts, plan_timeline(self._data, parts), run)
-            if parts.log.profile_steps:
-                profile_finished(self._model, self._data, parts, plan_timeline(self._data, parts), run)
-            name = LAST if run.result.best_step is None else BEST
-            weights = decided_by_first(lambda: checkpoint_weights(run.checkpoints / name))
-            load_model(self._model.to(parts.device), weights)
-            show_result(run.result, "This run had already finished")
+        plan, components = self._plan, self._plan.components
+        init_group(components.dist)
+        with failing_together(), rank_zero_console(), messages_to_console(components.log.level), ExitStack() as stack:
+            run = from_rank_zero(lambda: stack.enter_context(plan.open_folder()))
+            run.read_only = rank() > 0
+            with on_failure(lambda failure: record_death(run.path, failure) if rank() else run.record_failure(failure)):
+                if run.finished:
+                    self._reopen(run)
+                else:
+                    self._train(run)
             return run.result
+
+    def _reopen(self, run: RunFolder) -> None:
+        plan = self._plan
+        if plan.components.log.profile_steps:
+            profile_first_steps(plan.build(run), run.path)
+        if plan.model is not None:
+            path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
+            weights = from_rank_zero(lambda: read_weights_only(path))
+            ModelState(plan.model.to(plan.components.device)).load_state_dict(weights["model"])
+        run.link_as_latest()
+        show_result(run.result, "This run had already finished")
+        log.info("To train it again, add ckpt.resume=never.")
+
+    def _train(self, run: RunFolder) -> None:
+        if rank() == 0:
+            remember_as_own(buildable_config(run.spec.config, run.spec.constructors))
+        experiment = self._plan.build(run)
+        with backend_settings(experiment.components.device, experiment.settings), ExitStack() as stack:
+            with explaining_exhaustion(run.path, experiment.settings):
+                loop = _begin_attempt(experiment, run, stack)
+            with logging_failure(), explaining_exhaustion(run.path, experiment.settings):
+                _train_and_test(loop, run)
+            show_result(run.result, "Finished")
+
+
+def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> Loop:
+    """The loop, at the step from which the run goes on. What it opens, `stack` closes."""
+    data, components, timeline = experiment.data, experiment.components, experiment.timeline
+    ckpt, progress, averages = components.ckpt, Progress(), Averages()
+
+    data_print = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
+    store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
+    resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_print, timeline))
+    initial = None if resume else load_initial(experiment.model, ckpt.init, try_optimizer(components.optim), timeline)
+    experiment.freeze()
+    flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
+    inputs = resume.checkpoint.get("inputs") if resume and resume.is_own else None
+    inputs = inputs or from_rank_zero(lambda: describe_inputs(data, components.transforms))
+
+    module = TrainModule(experiment, resume.checkpoint["precision"] if resume else None)
+    state = TrainState(module.stateful() | experiment.stateful() | {"progress": progress, "averages": averages})
+    if resume:
+        state.load_state_dict(resume.checkpoint)
+        if module.ema is not None and "ema" not in resume.checkpoint:
+            module.ema.restart()
+    elif initial:
+        progress.step = initial.finished_epochs * timeline.steps_per_epoch
+        module.optimizers["main"].take_over(initial.optimizer_states)
+
+    # Nothing above has recorded anything, so a refusal leaves the folder as it was.
+    def abort() -> None:
+        console.show_cursor()
+        run.update(status="interrupted")
+
+    signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(components.monitor)
+    run.begin_attempt(describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor)
+    stack.enter_context(messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb))
+    show_summary(experiment, run, module.precision.name, initial, resume)
+
+    facts = {
+        "id": run.spec.id,
+        "config": run.spec.config,
+        **({"constructors": run.spec.constructors} if run.spec.constructors else {}),
+        "seed": run.seed,
+        "precision": module.precision.name,
+        "class_names": data.class_names,
+        "data": data_print,
+        "data_settings": data.settings,
+        "inputs": inputs,
+        "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},
+    }
+    saver, recorded_step = Saver(store, ckpt, state, progress, timeline, facts, experiment.model), 0
+    if resume and resume.is_own:
+        saver.resumed_from(resume.path)
+        recorded_step = progress.step - progress.is_mid_step
+    with no_timeout():  # a tracker may be slow to connect
+        reporter = Reporter(components.log, run, recorded_step, timeline, data.class_names, components.device)
+    stack.callback(lambda: reporter.close(run.finished))  # once the run's end is recorded
+    loader = stack.enter_context(closing(experiment.loader()))
+    loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals)
+    if components.log.profile_steps:
+        stack.enter_context(closing(profile_loop(loop, flops)))
+    return loop
+
+
+def _train_and_test(loop: Loop, run: RunFolder) -> None:
+    progress = loop.progress
+    run.position = progress.position
+    try:
+        with loop.reporter:
+            loop.train()
+            metrics = loop.test()
+            barrier()  # a rank can still fail in its last callback
+    except StopRequested as stop:
+        loop.saver.wait()
+        run.update(status="interrupted")
+        message = f"Interrupted by {stop.signal.name}, and saved at step {progress.step}. To go on, run it again:"
+        log.info("%s", message, extra=FILE_ONLY)
+        barrier()  # no rank exits before the checkpoint is safe
+        raise Interrupted(f"{message}\n  {resume_command()}", stop.signal) from None
+    run.update(status="finished", step=progress.step, best_step=progress.best_step, metrics=metrics)

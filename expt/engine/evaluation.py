@@ -1,24 +1,21 @@
 """Scoring a split: sums over every sample, added across the ranks and divided once."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from expt.dist.collectives import all_gather_objects, broadcast, highest
-from expt.dist.launchers import rank, world_size
+from expt._base.seeding import Draw, derive_seed
+from expt.data.loader import Loader, MicroBatch
+from expt.dist.collectives import all_gather_objects, all_reduce_max, broadcast
+from expt.dist.environment import rank
 from expt.engine.averages import Averages
-from expt.engine.batches import Loader
-from expt.engine.ema import Ema
-from expt.engine.forward import Forward
-from expt.engine.reader import Batch
+from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
-from expt.seeding import Draw, derive_seed
 from expt.tasks.metrics import Gathered
-from expt.tasks.protocols import Metric, Output, Task, metrics_of
+from expt.tasks.protocols import Metric, Output, metrics_of
 
 
 @dataclass
@@ -36,7 +33,7 @@ class Scores:
             self.matrices[name] = score
 
 
-class _Tally:
+class _MetricSums:
     """What this rank's batches add to the scores."""
 
     def __init__(self, metrics: Mapping[str, Metric | Gathered]) -> None:
@@ -46,15 +43,15 @@ class _Tally:
         self._keeps_outputs = any(isinstance(metric, Gathered) for metric in metrics.values())
         self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def add(self, batch: Batch, output: Output) -> None:
-        self.samples += batch.size
+    def add(self, batch: MicroBatch, output: Output) -> None:
+        self.samples += (size := len(batch.indices))
         self._averages.add("loss", output.loss, output.weight)
         for name, value in output.values.items():
-            self._averages.add(name, value * batch.size, batch.size)
+            self._averages.add(name, value * size, size)
         if self._metrics and output.prediction is None:
             raise ConfigError("The task has metrics, so its Output needs a prediction and a target.")
         if self._keeps_outputs:
-            self._outputs[batch.numbers[0]] = output.prediction.cpu(), output.target.cpu()
+            self._outputs[batch.number] = output.prediction.cpu(), output.target.cpu()
         for name, metric in self._metrics.items():
             if not isinstance(metric, Gathered):
                 part = metric.sums(output.prediction, output.target)
@@ -76,48 +73,49 @@ class _Tally:
         return scores
 
 
-@dataclass
-class Evaluator:
-    model: nn.Module
-    task: Task
-    forward: Forward
-    loader: Loader
-    class_names: Sequence[str]
+def evaluate(
+    module: EvalModule,
+    loader: Loader,
+    split: str,
+    class_names: Sequence[str],
+    after_batch: Callable[[str, int], None],
+    on_output: Callable[[MicroBatch, Output], None] | None = None,
+) -> Scores:
+    """Scores under `split/`, and those of the averaged weights under `split_ema/`. All ranks get the same.
 
-    def __call__(self, split: str, ema: Ema | None, after_batch: Callable[[str, int], None]) -> Scores:
-        """Scores under `split/`, and those of the averaged weights under `split_ema/`. All ranks get the same."""
-        scores = Scores()
-        self.model.eval()
-        try:
-            self._score(split, split, scores, after_batch)
-            if ema is not None:
-                with ema.applied():
-                    self._score(split, f"{split}_ema", scores, after_batch)
-        finally:
-            self.model.train()
-        return scores
+    `after_batch` gets that prefix and the count of this rank's samples so far, equally often on every rank.
+    """
+    scores = Scores()
 
-    @torch.no_grad()
-    def _score(self, split: str, prefix: str, scores: Scores, after_batch: Callable[[str, int], None]) -> None:
-        tally = _Tally(metrics_of(self.task))
-        for batch, stand_in in self._rounds(split):
+    def score(prefix: str) -> None:
+        sums = _MetricSums(metrics_of(module.task))
+        for batch in _in_lockstep(loader.evaluation(split), pads=module.strategy.is_sharded):
             if batch is not None:
-                tally.add(batch, self.forward(batch.parts[0], derive_seed(0, Draw.EVAL_FORWARD, batch.numbers[0])))
-            elif stand_in is not None:
-                self.forward(stand_in, 0)
-            after_batch(prefix, tally.samples)
-        if not (found := broadcast(tally.scores())):  # a user's metric need not give every rank the same
+                output = module.forward(batch.data, derive_seed(0, Draw.EVAL_FORWARD, batch.number))
+                if not batch.is_padding:
+                    sums.add(batch, output)
+                    if on_output is not None:
+                        on_output(batch, output)
+            after_batch(prefix, sums.samples)
+        if not (found := broadcast(sums.scores())):  # a user's metric need not give every rank the same
             raise DataError(f"The {split} split is a stream that gave no samples. Its __iter__ must start it anew.")
-        for name, score in found.items():
-            scores.add(f"{prefix}/{name}", score, self.class_names)
+        for name, value in found.items():
+            scores.add(f"{prefix}/{name}", value, class_names)
 
-    def _rounds(self, split: str) -> Iterator[tuple[Batch | None, Any]]:
-        """As many on every rank. One that has run out of batches borrows one if the others need it to take part."""
-        batches = self.loader.evaluation(split)
-        while True:
-            batch = next(batches, None)
-            lender, some_lack = highest([-1 if batch is None else rank(), batch is None])
-            if lender < 0:
-                return
-            lends = some_lack and world_size() > 1 and self.forward.strategy.evaluates_in_step
-            yield batch, broadcast(batch and batch.parts[0], lender) if lends else None
+    with module.evaluating():
+        score(split)
+        if module.ema is not None:
+            with module.ema.applied():
+                score(f"{split}_ema")
+    return scores
+
+
+def _in_lockstep(batches: Iterator[MicroBatch], pads: bool) -> Iterator[MicroBatch | None]:
+    """As many on every rank. One that has run out gets None or, if the others need it to take part, padding."""
+    while True:
+        batch = next(batches, None)
+        source, some_lack = all_reduce_max([-1 if batch is None else rank(), batch is None])
+        if source < 0:
+            return
+        padding = broadcast(batch and replace(batch, is_padding=True), source) if pads and some_lack else None
+        yield batch or padding

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from torch import nn
 
-from expt.constraints import Checked, NonNegativeFloat, Range, check_value
+from expt._base.patterns import matches
+from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
 from expt.errors import ConfigError, suggest
-from expt.patterns import matches
 
 _RULE_KEYS: dict[str, Any] = {"match": str, "lr_scale": NonNegativeFloat, "weight_decay": NonNegativeFloat}
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # the others have only vectors

@@ -54,11 +54,30 @@ def agree_on_precision(asked: str, device: torch.device, earlier: str | None, fp
 
 
 class Precision:
+    """Autocast, and in fp16 the scaling of the loss."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self._device_type = name, device.type
-        self.scaler = torch.amp.GradScaler(device.type, enabled=name == "fp16")
+        self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
+        if self.scaler is not None:
+            self.scaler.scale(torch.zeros((), device=device))  # sets it up, also on a rank that gets no samples
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.name == "fp32":
             return contextlib.nullcontext()
         return torch.autocast(self._device_type, _DTYPES[self.name])
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        if self.scaler is not None:
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+
+    def can_lower_scale(self) -> bool:
+        return self.scaler is not None and self.scaler.get_scale() > 1
+
+    def update_scale(self) -> None:
+        if self.scaler is not None:
+            self.scaler.update()

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from expt.constraints import Checked, FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.validation import Checked, FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt.data.loader import Batching
 from expt.errors import ConfigError
 
 
@@ -29,6 +30,7 @@ class Settings(Checked):
     deterministic: bool = False
     workers: NonNegativeInt = 0
     compile: bool = False
+    keep_freed_memory: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,3 +41,7 @@ class Settings(Checked):
                 f"engine.micro_batch ({self.micro_batch}) must not exceed engine.batch_size ({self.batch_size}), "
                 "which counts all the samples of one optimizer step."
             )
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.batch_size, self.micro_batch, self.eval_batches)

@@ -1,70 +1,76 @@
-"""An evaluation from its request to its files."""
+"""An evaluation, from its options to its files."""
 
 import hashlib
 import logging
 from pathlib import Path
 
+from torch import nn
+
 from expt.config.build import build
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
-from expt.dist.collectives import decided_by_first
-from expt.dist.group import join, patient
-from expt.dist.launchers import world_size
+from expt.data.fingerprint import fingerprint
+from expt.data.splits import Splits, Transforms
+from expt.dist.collectives import from_rank_zero
+from expt.dist.environment import world_size
+from expt.dist.group import init_group, no_timeout
 from expt.errors import ConfigError
-from expt.inference.request import Request, Split
 from expt.inference.score_files import Evaluation, check_writable, write_files
-from expt.inference.scorer import Scorer
-from expt.inference.stored_run import StoredRun, Weights, own_random_state
+from expt.inference.scorer import EvaluationOptions, Scorer, Split
+from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
 from expt.log.messages import messages_to_console
 from expt.runs.records import RESULT_FILE
+from expt.tasks.protocols import Task
 
 log = logging.getLogger(__name__)
 
 
-def _folder(stored: StoredRun, request: Request) -> Path:
+def _folder(stored: StoredRun, options: EvaluationOptions) -> Path:
     """Named by what is scored, so that no evaluation replaces another."""
-    if request.out is not None:
-        return Path(request.out).expanduser().absolute()
+    if options.out is not None:
+        return Path(options.out).expanduser().absolute()
     run = stored.path.parent.parent
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
-    overrides = Overrides.parse(request.overrides).parsed
+    overrides = Overrides.parse(options.overrides).parsed
     changes = [str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist.")]
+    if stored.given.objects():
+        changes += [ascii(stored.config), ascii(stored.given.data and fingerprint(stored.given.data))]
     identity = changes if is_in_run else [stored.checkpoint.get("id"), *changes]
     labels = [
         f"step-{stored.checkpoint['step']}",
         stored.weights == "ema" and "ema",
-        request.split,
-        request.votes and f"votes{request.votes}-seed{request.seed}",
+        options.split,
+        options.votes and f"votes{options.votes}-seed{options.seed}",
         identity and hashlib.sha256(ascii(identity).encode()).hexdigest()[:8],
     ]
     return (run if is_in_run else Path.cwd()) / "evaluations" / "-".join(label for label in labels if label)
 
 
-def carry_out(request: Request) -> Evaluation:
+def run_evaluation(options: EvaluationOptions) -> Evaluation:
     """Every rank calls it and gets the whole result. Rank 0 writes the files."""
-    check_targets(request.dist, "dist", {})
-    dist = build(request.dist, "dist")
+    check_targets(options.dist, "dist", {})
+    dist = build(options.dist, "dist")
     if dist.nproc > world_size():
         raise ConfigError("dist.nproc starts processes only from the command line. Use `expt evaluate`, or torchrun.")
-    join(dist)
+    init_group(dist)
     with own_random_state(dist.pick_device()):
-        with patient():
-            scorer = Scorer(request, dist)
+        with no_timeout():
+            scorer = Scorer(options, dist)
             log.info("Evaluating %s in %s", scorer.stored, scorer.precision.name)
             data, chosen = scorer.load_data()
-        stored, folder = scorer.stored, _folder(scorer.stored, request)
-        decided_by_first(lambda: check_writable(folder))
+        stored, folder = scorer.stored, _folder(scorer.stored, options)
+        from_rank_zero(lambda: check_writable(folder))
         splits = scorer.score(data, chosen)
     facts = {
         "checkpoint": str(stored.path),
         "step": stored.checkpoint["step"],
         "weights": stored.weights,
         "precision": scorer.precision.name,
-        "overrides": list(request.overrides),
-        **({"votes": request.votes, "seed": request.seed} if request.votes else {}),
+        "overrides": list(options.overrides),
+        **({"votes": options.votes, "seed": options.seed} if options.votes else {}),
     }
     evaluation = Evaluation(folder=folder, splits=splits, facts=facts)
-    decided_by_first(lambda: write_files(evaluation))
+    from_rank_zero(lambda: write_files(evaluation))
     return evaluation
 
 
@@ -77,7 +83,15 @@ def evaluate(
     seed: int = 0,
     out: str | Path | None = None,
     trust: bool = False,
+    model: nn.Module | None = None,
+    data: Splits | None = None,
+    task: Task | None = None,
+    transforms: Transforms | None = None,
 ) -> Evaluation:
-    """What `expt evaluate` does, with the same options."""
+    """What `expt evaluate` does, with the same options.
+
+    `model`, `data`, `task` and `transforms` take the place of the run's own; the model receives the run's weights.
+    """
+    given = Given(model, data, task, transforms)
     with messages_to_console("warning"):
-        return carry_out(Request(run, overrides, split, weights, votes, seed, out, trust))
+        return run_evaluation(EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given))

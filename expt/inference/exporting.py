@@ -9,12 +9,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from expt import atomic
+from expt._base.files import atomic_writer
+from expt._base.validation import check_value
 from expt.config.stored import PREPROCESSING
-from expt.constraints import check_value
-from expt.errors import ConfigError, ExptError
-from expt.extras import require
-from expt.inference.stored_run import StoredRun, Weights, own_random_state
+from expt.errors import ConfigError, ExptError, require
+from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
 from expt.log.messages import messages_to_console
 from expt.runs.records import to_json
 
@@ -75,8 +74,12 @@ def export(
     weights: Weights = "auto",
     shape: Sequence[int] | None = None,
     trust: bool = False,
+    model: nn.Module | None = None,
 ) -> Path:
-    """`format` is by default that of `out`'s suffix. `shape` is that of one ONNX input, if not the data's."""
+    """`format` is by default that of `out`'s suffix. `shape` is that of one ONNX input, if not the data's.
+
+    `model` receives the run's weights, in place of a model built from its config.
+    """
     out = Path(out).expanduser()
     chosen = format or out.suffix.lower().removeprefix(".")
     if format is None and chosen not in ("safetensors", "onnx"):
@@ -86,7 +89,7 @@ def export(
         raise ConfigError("--shape is for ONNX only. Drop it.")
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
-    stored = StoredRun(run, trust, weights)
+    stored = StoredRun(run, trust, weights, Given(model))
     _refuse_to_replace(out, stored.path)
     with messages_to_console(), own_random_state():
         if chosen == "onnx":
@@ -97,7 +100,7 @@ def export(
             content, verdict = _as_safetensors(stored.model(), _notes(stored))
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
-            with atomic.replacing(out) as file:
+            with atomic_writer(out) as file:
                 file.write(content)
         except OSError as error:
             raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from expt import atomic
+from expt._base.files import atomic_writer, write_atomically
 from expt.errors import ConfigError
 
 MARK = ".labels"  # before the suffix, so that these files are not taken for inputs
@@ -63,9 +63,9 @@ class LabelFiles:
         ply, text = self._free_paths(source.stem)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with atomic.replacing(ply) as file:
+            with atomic_writer(ply) as file:
                 file.write(_ply(points, labels, self._class_names))
-            atomic.write_text(text, "".join(f"{label}\n" for label in labels.tolist()))
+            write_atomically(text, "".join(f"{label}\n" for label in labels.tolist()))
         except OSError as error:
             raise ConfigError(f"Cannot write into {self._folder}: {error.strerror}. Choose another --out.") from error
         return {"ply": str(ply), "labels": str(text)}

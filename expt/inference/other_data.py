@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
 
+from expt.data.fingerprint import same_classes
 from expt.data.folders.listing import places_of
 from expt.data.splits import Splits, is_stream
 from expt.errors import ConfigError, DataError, suggest
@@ -21,7 +22,7 @@ def _are_numbers(names: Sequence[str]) -> bool:
 
 def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | None:
     """The model's number of each of the data's classes, by name. None where the labels can stay as they are."""
-    if not (found and trained) or list(found) == list(trained):
+    if not (found and trained) or same_classes(trained, found):
         return None
     if not (unknown := [name for name in found if name not in trained]):  # first, as folders sort 0, 1, 10, 2
         numbers = [trained.index(name) for name in found]

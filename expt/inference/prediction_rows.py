@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from expt._base.tables import aligned, printable, write_csv
+from expt._base.terminal import print_problem
 from expt.data.folders.listing import Listing
 from expt.data.progress import progress
 from expt.data.tree import FileTree
@@ -17,8 +19,6 @@ from expt.inference.label_files import MARK, LabelFiles
 from expt.inference.predictor import Prediction, Predictor
 from expt.inference.score_files import as_cell
 from expt.runs.records import to_json
-from expt.tables import aligned, printable, write_csv
-from expt.terminal import print_problem
 
 Row = dict[str, Any]
 

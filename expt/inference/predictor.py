@@ -10,24 +10,23 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from expt.config.targets import locate
+from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt.config.trust import foreign_targets
+from expt.data.loader import to_device
 from expt.data.packing import pack_clouds
 from expt.data.sample_readers import Axis, Reading
+from expt.data.samples import as_tensors, model_arguments
+from expt.data.splits import Transforms
 from expt.dist.settings import Dist
-from expt.engine.batches import to_device
-from expt.engine.inputs import as_tensors
-from expt.engine.reader import one_thread
 from expt.errors import ConfigError, DataError
 from expt.inference.sources import BuiltInSource, OwnSource, Source, read_with
-from expt.inference.stored_run import StoredRun, Weights, own_random_state
+from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
 from expt.log.reporter import class_labels
-from expt.samples import model_arguments
-from expt.seeding import Draw, derive_seed, seed_globals
 from expt.tasks.classification import Classification
+from expt.tasks.protocols import Task
 from expt.tasks.segmentation import Segmentation
 
 log = logging.getLogger(__name__)
@@ -57,6 +56,7 @@ class Predictor:
     Each input goes through the model alone, in float32 and with fixed draws, so nothing else affects its result.
     `up` and `columns` describe point files that are laid out in another way than the training data's. `reader` reads
     files in expt's place: given a path, it returns an array, or a sample as the data set would give it.
+    `model`, `task` and `transforms` take the place of the run's own; the model receives the run's weights.
     """
 
     def __init__(
@@ -69,11 +69,13 @@ class Predictor:
         columns: Sequence[str] | None = None,
         reader: Callable[[Path], Any] | None = None,
         trust: bool = False,
+        model: nn.Module | None = None,
+        task: Task | None = None,
+        transforms: Transforms | None = None,
     ) -> None:
-        stored = StoredRun(run, trust, weights)
-        task = stored.config["task"]
-        stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines("test"), "task": task})
-        kind, data = locate(task["_target_"], "task"), stored.config["data"]
+        stored = StoredRun(run, trust, weights, Given(model, task=task, transforms=transforms))
+        stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines("test")})
+        kind, data = stored.task_class(), stored.config["data"]
         self._has_classes = isinstance(kind, type) and issubclass(kind, Classification)
         # Only expt's own transforms are known to keep track of which point stands for which.
         is_tracked = not list(foreign_targets(stored.pipelines("test")))

@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from expt import atomic
+from expt._base.files import atomic_writer, short_path, write_atomically
+from expt._base.tables import aligned, write_csv
 from expt.errors import ConfigError
 from expt.inference.sample_rows import Row
+from expt.log.console import number
 from expt.log.pictures import confusion_picture
 from expt.log.reporter import class_labels
-from expt.log.summary import number
-from expt.paths import short_path
 from expt.runs.records import to_json
-from expt.tables import aligned, write_csv
 
 SCORES_FILE = "scores.json"
 FORMAT = 1
@@ -90,7 +89,7 @@ def check_writable(folder: Path) -> None:
 def _write_rows(path: Path, rows: list[Row]) -> None:
     header = list(dict.fromkeys(name for row in rows for name in row))
     write_csv(header, ([row.get(name) for name in header] for row in rows), text := io.StringIO())
-    atomic.write_text(path, text.getvalue())
+    write_atomically(path, text.getvalue())
 
 
 def write_files(evaluation: Evaluation) -> None:
@@ -101,9 +100,9 @@ def write_files(evaluation: Evaluation) -> None:
             _write_rows(folder / f"{name}-predictions.csv", split.samples)
             if split.confusion is not None:
                 _write_rows(folder / f"{name}-classes.csv", split.classes)
-                with atomic.replacing(folder / f"{name}-confusion.png") as file:
+                with atomic_writer(folder / f"{name}-confusion.png") as file:
                     names = class_labels(split.class_names, len(split.confusion))
                     confusion_picture(split.confusion.numpy(), names).save(file, "PNG")
-        atomic.write_text(folder / SCORES_FILE, evaluation.as_json())
+        write_atomically(folder / SCORES_FILE, evaluation.as_json())
     except OSError as error:
         raise _refusal(folder, error.strerror) from error

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from expt.data.readers.npy import read_array
+from expt.data.io.npy import read_array
 from expt.data.sample_readers import ImageReader, Reading, sample_reader
+from expt.data.samples import describe_arguments
 from expt.data.tree import read_file
-from expt.engine.inputs import describe_arguments
 from expt.errors import ConfigError, DataError
 
 Source = str | Path | NDArray[Any] | torch.Tensor | Mapping[str, Any]

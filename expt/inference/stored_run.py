@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,22 +12,23 @@ import numpy as np
 import torch
 from torch import nn
 
-from expt.ckpt.files import FORMAT
-from expt.ckpt.locating import checkpoint_path
-from expt.ckpt.store import BEST, LAST
+from expt._base.constructors import constructor_of
+from expt._base.files import short_path
+from expt._base.validation import check_value
+from expt.ckpt.pretrained.entries import monitors_ema
+from expt.ckpt.pretrained.files import read_file
+from expt.ckpt.state import ModelState
+from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
 from expt.config.build import build, wanted_from_data
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
-from expt.config.targets import import_from, target_nodes
-from expt.config.trust import foreign_targets, is_own, refusal
-from expt.constraints import check_value
-from expt.data.splits import Transforms
-from expt.engine.state import load_model as load_state
+from expt.config.targets import import_from, locate, target_nodes
+from expt.config.trust import foreign_targets, refusal
+from expt.data.splits import Splits, Transforms
 from expt.errors import ConfigError, DataError
-from expt.paths import short_path
+from expt.runs.describe import buildable_config, describe, is_described, is_own, with_public_targets
 from expt.runs.records import check_format
-from expt.weights.entries import monitors_ema
-from expt.weights.files import read_file
+from expt.tasks.protocols import Task
 
 Weights = Literal["auto", "raw", "ema"]
 _KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inputs": dict, "scored_with": dict}
@@ -58,42 +60,79 @@ def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
             f"{path} is not a checkpoint of an expt run: it has no {wrong[0]!r}. To use other weights, give them to a "
             "run with ckpt.init.path, or to expt.load_weights."
         )
-    config = checkpoint["config"]
-    if not all(isinstance(config.get(name), dict) and "_target_" in config[name] for name in ("data", "model", "task")):
-        raise ConfigError(
-            f"{path} has no config to rebuild its model from, as with a run of expt.Engine. Build the model "
-            "yourself, and call expt.load_weights(model, RUN)."
-        )
+    if not all(isinstance(checkpoint["config"].get(name), dict) for name in ("data", "model", "task")):
+        raise DataError(f"{path} has no config of a run. Give its weights to expt.load_weights.")
     return path, checkpoint
+
+
+@dataclass(frozen=True)
+class Given:
+    """The caller's own objects, which take the place of those that the run's config would build."""
+
+    model: nn.Module | None = None
+    data: Splits | None = None
+    task: Task | None = None
+    transforms: Transforms | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {"model": nn.Module, "data": Splits, "task": Callable, "transforms": Transforms}
+        for name, each in self.objects().items():
+            if not isinstance(each, kinds[name]):  # type: ignore[arg-type]
+                raise ConfigError(f"{name} must be what expt.Engine takes as {name}, not a {type(each).__name__}.")
+
+    def objects(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if each is not None}
+
+    def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
+        """With their descriptions in it."""
+        nodes = {name: describe(each) for name, each in self.objects().items() if name in ("model", "task")}
+        data = config["data"] if self.data is None else constructor_of(self.data) or {"_target_": "Splits"}
+        steps = config["data"].get("transforms") if self.transforms is None else describe(self.transforms.pipelines)
+        return {**config, **with_public_targets(nodes), "data": data | {"transforms": with_public_targets(steps)}}
 
 
 class StoredRun:
     """`run` is a checkpoint, or a run folder, of which the best checkpoint is taken."""
 
-    def __init__(self, run: str | Path, trust: bool, weights: Weights, overrides: Overrides | None = None) -> None:
+    def __init__(
+        self, run: str | Path, trust: bool, weights: Weights, given: Given, overrides: Overrides | None = None
+    ) -> None:
         check_value("weights", weights, Weights)
         self.path, self.checkpoint = _read(run)
         self.class_names = [str(name) for name in self.checkpoint["class_names"]]
         self.weights = ("ema" if monitors_ema(self.checkpoint) else "raw") if weights == "auto" else weights
         if self.weights == "ema" and "ema" not in self.checkpoint:
             raise ConfigError(f"{self.path} has no averaged weights: its run had no engine.ema. Use the raw ones.")
-        stored = self.checkpoint["config"]
+        self.given, self._is_from_python = given, is_described(self.checkpoint["config"])
+        self.trained_config = stored = buildable_config(self.checkpoint["config"], self.checkpoint.get("constructors"))
         is_at_home = is_own(stored)
-        self._suspects = [] if trust or is_at_home else list(foreign_targets(stored))
+        may_build_all = (trust or is_at_home) and not self._is_from_python
+        self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
         stored["data"] |= _settled(stored["data"], self.checkpoint.get("data_settings", {}))
         self.config = (overrides or Overrides()).applied_to(stored)
+        if given.objects():
+            self.config = given.applied_to(self.config)
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"
 
     def vet(self, nodes: dict[str, Any]) -> None:
         """Nothing of the config may be imported or built before it has passed here. `nodes` are by their keys."""
-        foreign = [found for key, node in nodes.items() for found in foreign_targets(node, key)]
-        if refused := [found for found in foreign if found in self._suspects]:
-            raise refusal(self.path, refused)
-        if foreign:
+        nodes = {key: node for key, node in nodes.items() if key.rpartition(".")[2] not in self.given.objects()}
+        foreign = {key: list(foreign_targets(node, key)) for key, node in nodes.items()}
+        refused = {key: barred for key in nodes if (barred := [f for f in foreign[key] if f in self._barred])}
+        if refused and self._is_from_python:
+            names = [key.rpartition(".")[2] for key in refused]
+            raise ConfigError(
+                f"{short_path(self.path)} was made by expt.Engine, and no config can build its {' and '.join(names)} "
+                f"again. Pass {', '.join(f'{name}=...' for name in names)} to expt.evaluate, expt.Predictor, "
+                "expt.export or expt.load_model."
+            )
+        if refused:
+            raise refusal(self.path, [found for barred in refused.values() for found in barred])
+        if any(foreign.values()):
             import_from(Path.cwd())
         for key, node in nodes.items():
             check_targets(node, key, self.config)
@@ -102,6 +141,16 @@ class StoredRun:
         self.vet({key: node})
         return build(node, key)
 
+    def task_class(self) -> Any:
+        """None for a task that was given to an Engine and cannot be built again."""
+        node = self.config["task"]
+        if self.given.task is not None:
+            return type(self.given.task)
+        if self._is_from_python and ("task._target_", node["_target_"]) in self._barred:
+            return None
+        self.vet({"task": node})
+        return locate(node["_target_"], "task")
+
     def pipelines(self, *splits: str) -> dict[str, Any]:
         """The config of these transforms alone."""
         stored = self.config["data"].get("transforms") or {}
@@ -109,19 +158,23 @@ class StoredRun:
         return {split: steps for split, steps in stored.items() if split in wanted}
 
     def transforms(self, *splits: str) -> Transforms:
-        return Transforms(**self.build("data.transforms", self.pipelines(*splits)))
+        return self.given.transforms or Transforms(**self.build("data.transforms", self.pipelines(*splits)))
 
-    def model(self) -> nn.Module:
-        """On the CPU, in evaluation mode."""
+    def _built_model(self) -> nn.Module:
         self.vet({"model": (node := self.config["model"])})
         known = {"num_classes": len(self.class_names), "in_channels": self.checkpoint["inputs"].get("in_channels")}
         with own_random_state():
             model = build(node | {name: int(known[name]) for name in wanted_from_data(node) if known[name]}, "model")
         if not isinstance(model, nn.Module):
             raise ConfigError(f"The model of {self.path} is a {type(model).__name__}, not a torch.nn.Module.")
+        return model
+
+    def model(self) -> nn.Module:
+        """On the CPU, in evaluation mode."""
+        model = self._built_model() if self.given.model is None else self.given.model.cpu()
         state = copy.copy(self.checkpoint["model"])  # the average has only its tensors
         state.update(self.checkpoint["ema"]["model"] if self.weights == "ema" else {})
-        load_state(model, {"model": state}, "Use the model's code and config as they were when it was trained.")
+        ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
         return model.eval()
 
 
@@ -138,6 +191,12 @@ def _forget_other_machine(config: dict[str, Any]) -> None:
                 node.pop(name, None)
 
 
-def load_model(run: str | Path, *, weights: Weights = "auto", trust: bool = False) -> nn.Module:
-    """The model of a run folder or a checkpoint, with its weights, on the CPU and in evaluation mode."""
-    return StoredRun(run, trust, weights).model()
+def load_model(
+    run: str | Path, *, weights: Weights = "auto", trust: bool = False, model: nn.Module | None = None
+) -> nn.Module:
+    """The model of a run folder or a checkpoint, with its weights, on the CPU and in evaluation mode.
+
+    Args:
+        model: Receives the weights, in place of a model built from the run's config.
+    """
+    return StoredRun(run, trust, weights, Given(model)).model()

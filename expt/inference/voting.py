@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.data.splits import Transforms
 from expt.errors import ConfigError
-from expt.seeding import Draw, derive_seed, seed_globals
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output, Task
 

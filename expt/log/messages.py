@@ -1,15 +1,20 @@
-"""Sends the `logging` module's messages, the user's too, to the console and to the run's log file."""
+"""Where messages go: `logging` to the console and the run's log file, and what other ranks than 0 print to theirs."""
 
 import contextlib
+import io
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import TextIO, cast
 
-from expt.dist.launchers import rank
-from expt.terminal import print_line, print_problem
+from expt._base.terminal import print_line, print_problem
+from expt.dist.environment import rank
+from expt.errors import Interrupted
 
+log = logging.getLogger(__name__)
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the console shows in another form
 
 
@@ -78,3 +83,45 @@ def messages_to_file(path: Path, max_mb: float) -> Iterator[None]:
         if rank():
             sys.stdout.flush()  # what it has printed so far has waited for this file
         yield
+
+
+class _ToLog(io.TextIOBase):
+    def __init__(self) -> None:
+        self._unfinished = ""
+        self._lines: deque[str] = deque(maxlen=1000)  # until there is a log file
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        self._unfinished = unfinished.rpartition("\r")[2]  # of a progress bar, only its last state
+        self._lines += lines
+        self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        files = [handler for handler in logging.root.handlers if isinstance(handler, logging.FileHandler)]
+        while files and self._lines:
+            record = log.makeRecord("print", logging.INFO, "", 0, "%s", (self._lines.popleft(),), None)
+            for handler in files:
+                handler.handle(record)
+
+
+@contextlib.contextmanager
+def rank_zero_console() -> Iterator[None]:
+    """What compiled code writes, such as the cause of a crash, still reaches the console."""
+    with contextlib.ExitStack() as stack:
+        if rank() and not isinstance(sys.stdout, _ToLog):
+            stream = cast(TextIO, _ToLog())
+            stack.enter_context(contextlib.redirect_stdout(stream))
+            stack.enter_context(contextlib.redirect_stderr(stream))
+        yield
+
+
+@contextlib.contextmanager
+def logging_failure() -> Iterator[None]:
+    """Into this rank's own log, whichever rank's failure the console shows."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Interrupted):
+            log.error("The run failed.", exc_info=error, extra=FILE_ONLY)
+        raise

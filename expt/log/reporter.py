@@ -9,22 +9,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from expt import atomic
-from expt.log.bar import Bar
+from expt._base.files import flush_to_disk
+from expt._base.terminal import is_interactive
+from expt._base.timeline import Timeline
+from expt.data.loader import Batch
+from expt.log.console import Bar, number
 from expt.log.messages import FILE_ONLY
-from expt.log.pace import Pace
 from expt.log.pictures import confusion_picture
 from expt.log.sample_pictures import samples_picture
 from expt.log.settings import Log
-from expt.log.summary import number
 from expt.log.tensorboard import EventFile
+from expt.log.throughput import Throughput
 from expt.log.trackers import Tracker, Trackers
 from expt.log.wandb import WandBRun
 from expt.runs.folder import RunFolder
 from expt.runs.identity import settings_in_id
 from expt.runs.records import MetricsFile
-from expt.terminal import is_interactive
-from expt.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,13 @@ class Reporter:
         class_names: Sequence[str],
         device: torch.device,
     ) -> None:
-        self.pace = Pace(device)
+        self.throughput = Throughput(device)
         self._timeline, self._class_names = timeline, class_names
-        self._metrics = None if run.is_view else MetricsFile(run.path)
+        self._metrics = None if run.read_only else MetricsFile(run.path)
         self._trackers = Trackers()
         if self._metrics:
             self._metrics.rewind(step)
-            hyperparameters = settings_in_id(run.recipe.config)
+            hyperparameters = settings_in_id(run.spec.config)
             if settings.tensorboard:
                 self._trackers.open("TensorBoard", lambda: EventFile(run.path / "tensorboard", step, hyperparameters))
             if wandb := settings.wandb:
@@ -70,22 +70,25 @@ class Reporter:
         timeline = self._timeline
         return f"epoch {timeline.epoch_of(step)}/{timeline.epochs}  step {step}/{timeline.total_steps}"
 
-    def show_samples(self, micro_batches: Sequence[Any]) -> None:
+    def show_samples(self, batch: Batch) -> None:
         """Only in TensorBoard, as other trackers would send the user's data away."""
 
         def show(tracker: Tracker) -> None:
-            if isinstance(tracker, EventFile) and (picture := samples_picture(micro_batches[0], self._class_names)):
+            data = batch.micro_batches[0].data
+            if isinstance(tracker, EventFile) and (picture := samples_picture(data, self._class_names)):
                 tracker.write(0, {}, {"train/samples": picture})
 
         self._trackers.each(show)
 
     def step_done(self, step: int, samples: int, loss: float | None, rate: float) -> None:
-        self.pace.step_done(samples)
+        self.throughput.step_done(samples)
         if self._bar:
             if loss is not None:
                 self._bar.add_loss(loss)
             steps_left = self._timeline.total_steps - step
-            self._bar.draw(step, self._position(step), lambda: [f"lr {rate:.2e}", *self.pace.describe(steps_left)])
+            self._bar.draw(
+                step, self._position(step), lambda: [f"lr {rate:.2e}", *self.throughput.describe(steps_left)]
+            )
 
     def evaluating(self, step: int, split: str, samples: int) -> None:
         if self._bar:
@@ -105,7 +108,7 @@ class Reporter:
             self._metrics.append(self._row(step, values, matrices))
         shown = {key: f"{key} {number(value)}" for key, value in values.items() if key.count("/") < 2}
         scores = [shown.pop(key) for key in list(shown) if key.startswith(("val/", "val_ema/"))]
-        line = [self._position(step), *shown.values(), *self.pace.describe(self._timeline.total_steps - step)]
+        line = [self._position(step), *shown.values(), *self.throughput.describe(self._timeline.total_steps - step)]
         log.info("%s", "  ".join(line), extra=FILE_ONLY if self._bar else None)
         if scores:
             log.info("%s", "  ".join([self._position(step), *scores]))
@@ -119,7 +122,7 @@ class Reporter:
     def flush_to_disk(self) -> None:
         """So that no power cut leaves a checkpoint that is ahead of the records."""
         if self._metrics:
-            atomic.flush_to_disk(self._metrics.path)
+            flush_to_disk(self._metrics.path)
         self._trackers.each(lambda tracker: tracker.flush_to_disk())
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from expt.constraints import Checked, PositiveFloat, PositiveInt
+from expt._base.validation import Checked, PositiveFloat, PositiveInt
 from expt.log.wandb import WandB
 
 

@@ -19,7 +19,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from expt import atomic
+from expt._base.files import flush_to_disk
 
 _HEADER, _FOOTER = struct.Struct("<QI"), 4  # a record's length and checksums
 
@@ -79,7 +79,7 @@ class EventFile:
         self._write(step=step, session_log=SessionLog(status=SessionLog.STOP))
 
     def flush_to_disk(self) -> None:
-        atomic.flush_to_disk(self.path)
+        flush_to_disk(self.path)
 
     def close(self, finished: bool) -> None:
         """Nothing is held open."""

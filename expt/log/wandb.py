@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from PIL.Image import Image
 
-from expt.constraints import Checked
+from expt._base.validation import Checked
 from expt.errors import ConfigError
 from expt.runs.folder import RunFolder
-from expt.runs.identity import Recipe
+from expt.runs.identity import RunSpec
 
 _SECONDS_TO_CONNECT, _SECONDS_TO_FINISH = 30, 120
 _SECONDS_TO_STOP = 8  # a requeue may be waiting
@@ -37,17 +37,17 @@ class WandBRun:
     def __init__(self, settings: WandB, run: RunFolder) -> None:
         import wandb
 
-        config = run.recipe.config
+        config = run.spec.config
         # Starting afresh gives a new first attempt, and so a new W&B run.
         attempt = hashlib.sha256(repr(run.attempts[0]["started"]).encode()).hexdigest()[:6]
         self._image = wandb.Image
         self._run = wandb.init(
             project=settings.project,
             entity=settings.entity,
-            group=settings.group or Recipe(config | {"seed": None}).id,
+            group=settings.group or RunSpec(config | {"seed": None}).id,
             tags=list(settings.tags),
             mode=settings.mode,
-            id=f"{run.recipe.id}-{attempt}",
+            id=f"{run.spec.id}-{attempt}",
             name=run.path.name,
             resume="allow",
             reinit="create_new",

@@ -7,7 +7,8 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, PositiveInt, Range
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveInt, Range
 from expt.errors import ConfigError
 from expt.models.clouds import each_cloud, point_inputs
 from expt.models.layers import SharedMLP, dense_head
@@ -29,7 +30,7 @@ def _similar(features: Tensor, count: int, offsets: Tensor | None) -> Tensor:
         features = features - features[:, :1]
         half_norms, size = features.square().sum(dim=2)[:, None] / 2, features.shape[1]
         if torch.compiler.is_exporting():  # a graph serves clouds of any size
-            return traced.highest(features @ features.transpose(1, 2) - half_norms, count)
+            return traced.top_k(features @ features.transpose(1, 2) - half_norms, count)
         parts = [
             (part @ features.transpose(1, 2) - half_norms).topk(min(count, size), dim=2).indices
             for part in torch.split(features, _QUERIES_AT_ONCE, dim=1)
@@ -55,6 +56,7 @@ class _EdgeConvolution(nn.Module):
         return nn.functional.leaky_relu(torch.max(normalised, dim=2).values, _SLOPE)
 
 
+@records_arguments
 class DGCNN(nn.Module):
     """Each layer compares all pairs of a cloud's points, so its time grows with the square of their number."""
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from expt._base.compat import may_have_hooks
 from expt.models.clouds import for_each_point, max_of_each
 from expt.ops import ball_query, gather_points, packed
 from expt.ops.dispatch import use_cpu_kernels
@@ -71,9 +72,11 @@ class SharedMLP(nn.Module):
         """The layers for the fused kernels. Those call no module and check no bounds, so all else is left to torch."""
         layers: list[tuple[Tensor, nn.BatchNorm1d]] = []
         for linear, norm in zip(self.linears, self.norms, strict=True):
-            if not (type(linear) is nn.Linear and type(norm) is nn.BatchNorm1d) or _is_hooked(linear, norm, self):
+            if not (type(linear) is nn.Linear and type(norm) is nn.BatchNorm1d and _is_ordinary(linear, norm)):
                 return []
-            if not _is_ordinary(linear, norm) or (layers and linear.weight.shape[1] != len(layers[-1][0])):
+            if any(map(may_have_hooks, (linear, norm, self))):
+                return []
+            if layers and linear.weight.shape[1] != len(layers[-1][0]):
                 return []
             layers.append((linear.weight, norm))
         return layers if rows > 1 else []
@@ -89,10 +92,6 @@ def _is_ordinary(linear: nn.Linear, norm: nn.BatchNorm1d) -> bool:
         and (norm.num_features,) == width
         and all(each is not None and each.shape == width and each.dtype == torch.float32 for each in of_norm)
     )
-
-
-def _is_hooked(*modules: nn.Module) -> bool:
-    return any(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks for module in modules)
 
 
 def dense_head(

@@ -6,7 +6,8 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, PositiveInt, Range
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveInt, Range
 from expt.errors import ConfigError
 from expt.models.clouds import each_cloud, point_inputs
 from expt.models.layers import SharedMLP, dense_head
@@ -32,6 +33,7 @@ class _TNet(nn.Module):
         return x + moved, change + torch.eye(x.shape[2], device=x.device)
 
 
+@records_arguments
 class PointNet(nn.Module):
     def __init__(
         self,

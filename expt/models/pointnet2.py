@@ -6,7 +6,8 @@ from typing import Annotated
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, PositiveFloat, PositiveInt, Range
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt, Range
 from expt.models.clouds import point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
 from expt.ops import gather_points
@@ -27,6 +28,7 @@ class _SetAbstraction(nn.Module):
         return centres, pooled.relu(), ends
 
 
+@records_arguments
 class PointNet2(nn.Module):
     def __init__(
         self,

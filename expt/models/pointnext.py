@@ -7,7 +7,8 @@ from typing import Annotated, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
 from expt.errors import ConfigError
 from expt.models.clouds import carry_over, for_each_point, max_of_each, point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
@@ -74,6 +75,7 @@ def _encoder(
     return blocks
 
 
+@records_arguments
 class PointNeXt(nn.Module):
     """`depths` is the number of inverted-residual blocks in each stage. None gives the S size's blocks instead.
 
@@ -128,6 +130,7 @@ class PointNeXt(nn.Module):
         return logits
 
 
+@records_arguments
 class PointNeXtSegmenter(nn.Module):
     """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`.
 

@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, PositiveInt
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.errors import ConfigError
 from expt.models.images import check_images
 
@@ -41,6 +42,7 @@ class _Block(nn.Module):
         return torch.relu(x + shortcut)
 
 
+@records_arguments
 class ResNet(nn.Module):
     """`depths` is the number of blocks in each stage. `stem="small"` keeps the resolution, for tiny images."""
 

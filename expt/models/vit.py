@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import FractionBelowOne, PositiveFloat, PositiveInt
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt
 from expt.errors import ConfigError, DataError
 from expt.models.images import check_images
 
@@ -60,6 +61,7 @@ class _Block(nn.Module):
         return tokens + self._thinned(self.mlp(self.norm2(tokens)))
 
 
+@records_arguments
 class ViT(nn.Module):
     """The position embeddings are learned for `image_size`, and resized for images of another size.
 

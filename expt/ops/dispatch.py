@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
+from expt._base.compat import hide_from_compiler
 from expt.ops.offsets import read_afresh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -21,11 +21,9 @@ def _when_traced(stand_in: Callable[..., Any], function: Function) -> Function:
     """A traced graph gets `stand_in`. Every other caller gets `function`, which torch.compile never looks into."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        return (stand_in if torch.compiler.is_compiling() else function)(*arguments, **keywords)
+        return (stand_in if torch.compiler.is_compiling() else eager)(*arguments, **keywords)
 
-    # torch.compiler.disable does as much, but imports the compiler, which takes about as long as importing torch.
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    eager = hide_from_compiler(call, function)
     return cast(Function, functools.wraps(function)(call))
 
 
@@ -64,7 +62,11 @@ def reference_kernels() -> Iterator[None]:
 
 
 def use_cpu_kernels(points: Tensor) -> bool:
-    return not _reference_only and _KERNELS.get(points.device.type) == "numba" and points.dtype == torch.float32
+    if _reference_only or _KERNELS.get(points.device.type) != "numba" or points.dtype != torch.float32:
+        return False
+    from expt.ops.cpu import numba_internals
+
+    return numba_internals is not None
 
 
 def use_gpu_kernels(points: Tensor) -> bool:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from expt._base.compat import version_of
+
 _known = WeakIdKeyDictionary()  # offsets: (their count of changes in place, sizes)
 
 
@@ -33,7 +35,7 @@ def offsets_of(sizes: Sequence[int], device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         offsets = torch.tensor(list(itertools.accumulate(sizes)), device="cpu").to(device, non_blocking=True)
     if _is_worth_remembering(offsets):
-        _known[offsets] = offsets._version, list(sizes)
+        _known[offsets] = version_of(offsets), list(sizes)
     return offsets
 
 
@@ -47,8 +49,8 @@ def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
     if torch.compiler.is_compiling() or not _is_worth_remembering(offsets):
         sizes = _read(offsets)
     else:
-        if offsets not in _known or _known[offsets][0] != offsets._version:
-            _known[offsets] = offsets._version, _read(offsets)
+        if offsets not in _known or _known[offsets][0] != version_of(offsets):
+            _known[offsets] = version_of(offsets), _read(offsets)
         sizes = list(_known[offsets][1])
     if not sizes or min(sizes) < 1 or total not in (None, sum(sizes)):
         raise ValueError(f"expected offsets that rise from above 0 to the number of points, {total}, got {offsets}")

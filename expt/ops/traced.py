@@ -17,11 +17,11 @@ def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Te
     return torch.where(first == torch.inf, 0, first).long()
 
 
-def highest(scores: Tensor, count: int) -> Tensor:
+def top_k(scores: Tensor, count: int) -> Tensor:
     """Indices along the last axis, padded with the first where it is too short. In ONNX, ties go to the lower."""
     best, found = torch.nn.functional.pad(scores, (0, count), value=-torch.inf).topk(count)
     return torch.where(best == -torch.inf, found[..., :1], found)
 
 
 def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
-    return highest(-reference.squared_distances(queries, points), count)
+    return top_k(-reference.squared_distances(queries, points), count)

@@ -11,10 +11,10 @@ import sys
 import time
 from typing import Any
 
-from expt.processes import usable_cores
+from expt._base.processes import usable_cores
 
 
-def command_to_go_on() -> str:
+def resume_command() -> str:
     """This process's command, less what would make it start afresh."""
     return shlex.join(argument for argument in sys.orig_argv if argument.lstrip("+") != "ckpt.resume=never")
 

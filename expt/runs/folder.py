@@ -12,10 +12,10 @@ from typing import Any
 
 import yaml
 
-from expt import atomic
-from expt.failure import Failure
+from expt._base.files import write_atomically
+from expt.errors import Failure
 from expt.runs.attempt import describe_attempt
-from expt.runs.identity import Recipe, changed_sources
+from expt.runs.identity import RunSpec, changed_sources
 from expt.runs.records import FORMAT, METRICS_FILE, RESULT_FILE, read_result, to_json
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ def config_text(config: dict[str, Any]) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: Path, recipe: Recipe) -> None:
-        self.path, self.recipe = path, recipe
+    def __init__(self, path: Path, spec: RunSpec) -> None:
+        self.path, self.spec = path, spec
         self.checkpoints = path / "checkpoints"
-        self.is_view = False  # of another rank than 0, which writes nothing
+        self.read_only = False  # of another rank than 0, which writes nothing
         self.records_refusals = False  # in a sweep, whose messages may not be seen
         self.position: Callable[[], dict[str, int]] = dict  # how far training has come
         self._began = self._failed = False
@@ -53,19 +53,19 @@ class RunFolder:
         self._record = read_result(path) or self._new_record()
 
     def _new_record(self) -> dict[str, Any]:
-        seed = self.recipe.config["seed"]
+        seed = self.spec.config["seed"]
         return {
             "format": FORMAT,
-            "id": self.recipe.id,
+            "id": self.spec.id,
             "status": "running",
             "step": 0,
             "metrics": {},
             "best_step": None,
             "error": None,
             "seed": secrets.randbits(32) if seed is None else seed,
-            "id_without_length": self.recipe.id_without_length,
-            "sources": self.recipe.sources,
-            "choices": self.recipe.choices,
+            "id_without_length": self.spec.id_without_length,
+            "sources": self.spec.sources,
+            "choices": self.spec.choices,
             "attempts": [],
         }
 
@@ -90,28 +90,28 @@ class RunFolder:
         return Result(self.path, self._record["step"], self._record.get("best_step"), self._record["metrics"])
 
     def changed_sources(self) -> str:
-        return changed_sources(self._record["sources"], self.recipe.sources)
+        return changed_sources(self._record["sources"], self.spec.sources)
 
     def begin_attempt(self, hardware: dict[str, Any], **facts: Any) -> None:
         self._began = True
-        attempts = [*self.attempts, {"hardware": hardware} if self.is_view else describe_attempt(hardware)]
-        self._announce(status="running", error=None, sources=self.recipe.sources, attempts=attempts, **facts)
+        attempts = [*self.attempts, {"hardware": hardware} if self.read_only else describe_attempt(hardware)]
+        self._announce(status="running", error=None, sources=self.spec.sources, attempts=attempts, **facts)
 
     def _announce(self, **fields: Any) -> None:
         with _recording:
             self.update(**fields)
-            if not self.is_view:
-                atomic.write_text(self.path / CONFIG_FILE, config_text(self.recipe.config))
+            if not self.read_only:
+                write_atomically(self.path / CONFIG_FILE, config_text(self.spec.config))
                 self.link_as_latest()
 
     def update(self, **fields: Any) -> None:
         with _recording:
             self._record |= fields
-            if not (self.is_view or self._failed):
-                atomic.write_text(self.path / RESULT_FILE, to_json(self._record, indent=2))
+            if not (self.read_only or self._failed):
+                write_atomically(self.path / RESULT_FILE, to_json(self._record, indent=2))
 
     def record_failure(self, failure: Failure) -> None:
-        """The last word: nothing is recorded after it."""
+        """Nothing is recorded after it."""
         with _recording, contextlib.suppress(OSError):  # the disk may be full, and the failure matters more
             if self._began:
                 if self._record["status"] == "running" and failure.is_interruption:
@@ -134,7 +134,7 @@ class RunFolder:
 
     def link_as_latest(self) -> None:
         latest, staged = self.path.with_name("latest"), self.path.with_name(f".latest-{secrets.token_hex(8)}")
-        if self.links_latest and not self.is_view and (latest.is_symlink() or not latest.exists()):
+        if self.links_latest and not self.read_only and (latest.is_symlink() or not latest.exists()):
             try:
                 staged.symlink_to(self.path.name)
                 staged.replace(latest)

@@ -13,6 +13,7 @@ OUTSIDE_ID = (
     "data.root",
     "engine.workers",
     "engine.compile",
+    "engine.keep_freed_memory",
     "dist.*",  # except sync_batchnorm
     "log",
     "ckpt._target_",
@@ -106,12 +107,13 @@ def changed_sources(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunSpec:
     """What a run is made from: its resolved config, and hashes of the user's source files by name."""
 
     config: dict[str, Any]
     sources: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)  # the option of each config group, which only labels the run
+    constructors: dict[str, Any] = field(default_factory=dict)  # of a run made from Python: see `runs/describe.py`
 
     @property
     def id(self) -> str:

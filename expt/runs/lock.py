@@ -1,4 +1,4 @@
-"""One process at a time in a run folder."""
+"""One process at a time in a run folder, which also tells a live run from a dead one."""
 
 import errno
 import fcntl
@@ -6,8 +6,10 @@ import os
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 from expt.errors import ConfigError
+from expt.runs.records import read_result
 
 LOCK_FILE = ".lock"
 _held: set[Path] = set()  # a POSIX lock does not exclude its own process
@@ -72,3 +74,11 @@ def is_held(folder: Path) -> bool:
     finally:
         os.close(descriptor)
     return False
+
+
+def state_of(folder: Path, record: dict[str, Any]) -> str:
+    """Its recorded status, or `died` if that is `running` and no process holds the folder."""
+    if record["status"] != "running" or is_held(folder):
+        return str(record["status"])
+    status = (read_result(folder) or record)["status"]  # it may have ended since the record was read
+    return "died" if status == "running" else str(status)

@@ -8,33 +8,32 @@ from pathlib import Path
 
 import yaml
 
-from expt import atomic
-from expt.errors import ConfigError
-from expt.failure import Failure
+from expt._base.files import write_atomically
+from expt.errors import ConfigError, Failure
 from expt.runs.attempt import submission, was_requeued
 from expt.runs.folder import CONFIG_FILE, CONTENTS, RunFolder
-from expt.runs.identity import Recipe, differences
+from expt.runs.identity import RunSpec, differences
 from expt.runs.lock import RunLock
 from expt.runs.records import RESULT_FILE, read_result, to_json
 
 log = logging.getLogger(__name__)
 
 
-def _stored_differences(path: Path, recipe: Recipe) -> str:
+def _stored_differences(path: Path, spec: RunSpec) -> str:
     try:
         stored = yaml.safe_load((path / CONFIG_FILE).read_bytes())
     except (OSError, yaml.YAMLError):
         return ""
-    changes = differences(stored, recipe.config) if isinstance(stored, dict) else {}
+    changes = differences(stored, spec.config) if isinstance(stored, dict) else {}
     return "".join(f"\n  {key}: {change}" for key, change in list(changes.items())[:10])
 
 
-def refuse_other_run(path: Path, recipe: Recipe) -> None:
+def refuse_other_run(path: Path, spec: RunSpec) -> None:
     result = read_result(path)
-    if result is not None and result["id"] != recipe.id:
+    if result is not None and result["id"] != spec.id:
         raise ConfigError(
-            f"{path} holds a different run ({result['id']}; this one is {recipe.id}). Choose another folder."
-            + _stored_differences(path, recipe)
+            f"{path} holds a different run ({result['id']}; this one is {spec.id}). Choose another folder."
+            + _stored_differences(path, spec)
         )
     foreign = [name for name in CONTENTS if name != "logs" and (path / name).exists()]
     if result is None and foreign and read_result(path) is None:  # again: another process may have just begun
@@ -70,19 +69,19 @@ def _settle_earlier_attempt(run: RunFolder, resume: str, in_sweep: bool) -> None
 
 
 @contextlib.contextmanager
-def open_run(path: Path, recipe: Recipe, resume: str, in_sweep: bool = False) -> Iterator[RunFolder]:
+def open_run(path: Path, spec: RunSpec, resume: str, in_sweep: bool = False) -> Iterator[RunFolder]:
     """Hold the folder. If it was made here and nothing gets recorded in it, it is removed again."""
     made = list(filter(lambda folder: not folder.exists(), [path, *path.parents]))
     try:
-        refuse_other_run(path, recipe)
+        refuse_other_run(path, spec)
         lock = RunLock(path)
     except OSError as error:
         raise ConfigError(
             f"Cannot use {path} as the run folder: {error.strerror}. Mend that, or choose another with hydra.run.dir."
         ) from error
     try:
-        refuse_other_run(path, recipe)
-        run = RunFolder(path, recipe)
+        refuse_other_run(path, spec)
+        run = RunFolder(path, spec)
         _settle_earlier_attempt(run, resume, in_sweep)
         run.records_refusals = in_sweep and not run.attempts
         yield run
@@ -107,12 +106,12 @@ def record_death(path: Path, failure: Failure) -> None:
 def _mark_ended(path: Path, failure: Failure) -> None:
     if (record := read_result(path)) and record["status"] == "running":
         end = {"status": "interrupted"} if failure.is_interruption else {"status": "failed", "error": failure.summary}
-        atomic.write_text(path / RESULT_FILE, to_json(record | end, indent=2))
+        write_atomically(path / RESULT_FILE, to_json(record | end, indent=2))
 
 
-def shorter_twin(run: RunFolder, total_steps: int) -> Path | None:
+def shorter_run(run: RunFolder, total_steps: int) -> Path | None:
     """The furthest last.pt, before `total_steps`, of the runs beside this one that differ only in length."""
-    twins, wanted = [], run.recipe.id_without_length
+    twins, wanted = [], run.spec.id_without_length
     for folder in run.path.parent.iterdir():
         last = folder / "checkpoints" / "last.pt"
         with contextlib.suppress(ConfigError, OSError):  # another run's trouble is not this one's

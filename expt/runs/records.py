@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from expt import atomic
+from expt._base.files import write_atomically
 from expt.errors import ConfigError
 
 FORMAT = 1
@@ -73,10 +73,10 @@ class MetricsFile:
 
     def rewind(self, step: int) -> None:
         """Drop the lines after `step`, which the run is about to write again."""
-        atomic.write_text(self.path, "".join(to_json(row) for row in self.rows() if row["step"] <= step))
+        write_atomically(self.path, "".join(to_json(row) for row in self.rows() if row["step"] <= step))
 
     def add_to_step(self, row: Mapping[str, Any]) -> None:
         """Merge `row` into the last line, if that is of the same step."""
         rows = self.rows()
         earlier = rows.pop() if rows and rows[-1]["step"] == row["step"] else {}
-        atomic.write_text(self.path, "".join(map(to_json, [*rows, {**earlier, **row}])))
+        write_atomically(self.path, "".join(map(to_json, [*rows, {**earlier, **row}])))

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import Fraction, NonNegativeFloat, PositiveInt
+from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
+from expt.data.samples import model_arguments
 from expt.errors import ConfigError, DataError
-from expt.samples import model_arguments
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
@@ -42,7 +42,7 @@ def _are_few(labels: Tensor) -> bool:
 
 
 class Classification:
-    """Cross-entropy. `expt.samples.model_arguments` says how the model is called."""
+    """Cross-entropy. `expt.data.samples.model_arguments` says how the model is called."""
 
     _has_seen_soft_labels = False
 

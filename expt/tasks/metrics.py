@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from expt.constraints import Checked, PositiveInt
+from expt._base.validation import Checked, PositiveInt
 
 
 def _labels(target: Tensor) -> Tensor:

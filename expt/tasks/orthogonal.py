@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from expt.constraints import Fraction, NonNegativeFloat, PositiveInt
+from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
 from expt.errors import ConfigError
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from expt.constraints import Fraction, NonNegativeFloat
+from expt._base.validation import Fraction, NonNegativeFloat
 from expt.errors import ConfigError, DataError
 from expt.tasks.classification import Classification
 

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from expt.constraints import Fraction, NonNegativeFloat, PositiveFloat, Range
+from expt._base.validation import Fraction, NonNegativeFloat, PositiveFloat, Range
 from expt.errors import DataError
 from expt.transforms.points import Cloud, Points, PointTransform
 

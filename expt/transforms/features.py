@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from expt.constraints import Fraction
+from expt._base.validation import Fraction
+from expt.data.samples import FEATURES
 from expt.errors import DataError
-from expt.samples import FEATURES
 from expt.transforms.points import Cloud, PointTransform
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from expt.constraints import Fraction, NonNegativeFloat, PositiveFloat
+from expt._base.validation import Fraction, NonNegativeFloat, PositiveFloat
 from expt.transforms.points import Axis, Cloud, Points, PointTransform, axis_numbers, check_order, moved
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from expt.constraints import Checked, Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.validation import Checked, Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Range
 from expt.errors import DataError
 from expt.transforms.points import check_order
 

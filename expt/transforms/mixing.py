@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expt.constraints import Checked, PositiveFloat
+from expt._base.validation import Checked, PositiveFloat
+from expt.data.samples import FEATURES
 from expt.errors import ConfigError, DataError
-from expt.samples import FEATURES
 
 Batch = dict[str, Tensor]
 

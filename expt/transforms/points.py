@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.constraints import Checked
+from expt._base.validation import Checked
 from expt.errors import ConfigError, DataError
 
 Points = NDArray[np.floating[Any]]

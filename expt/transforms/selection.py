@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from expt.constraints import FractionBelowOne, PositiveFloat, PositiveInt
+from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt
+from expt.data.samples import point_fields
 from expt.errors import DataError
 from expt.ops import farthest_point_sample, knn
-from expt.samples import point_fields
 from expt.transforms.points import Cloud, Points, PointTransform
 
 Rows = NDArray[np.intp]

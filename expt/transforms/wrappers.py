@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from expt.constraints import Checked, Fraction
+from expt._base.seeding import seed_globals
+from expt._base.validation import Checked, Fraction
+from expt.data.samples import FEATURES, point_fields
 from expt.errors import ConfigError, DataError
-from expt.samples import FEATURES, point_fields
-from expt.seeding import seed_globals
 from expt.transforms.points import Cloud, PointTransform
 from expt.transforms.selection import taken
 

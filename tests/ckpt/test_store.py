@@ -11,8 +11,7 @@ import torch
 
 import expt
 from benchmarks.run_comparison import as_bits, differences
-from expt.ckpt.files import DamagedCheckpoint, read_checkpoint, write_checkpoint
-from expt.ckpt.store import CheckpointStore
+from expt.ckpt.store import CheckpointStore, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from tests.harness import checkpoint, result
 from tests.small import fit, sgd
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import expt
-from expt.config.build import build_data, build_model, build_parts
+from expt.config.build import build_components, build_data, build_model
 from expt.config.check import FROM_DATA
-from expt.config.search_path import BUILT_IN
+from expt.config.compose import BUILT_IN
 from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings
 from tests.configs import OPTIONS, config_of, config_of_option
@@ -36,8 +36,8 @@ def data_of(config, folder):
 def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = config_of_option(option)
-    parts, data = build_parts(config, seed=0), data_of(config, tmp_path)
-    transforms = expt.Transforms() if option.startswith("data/transforms=") else parts.transforms
+    components, data = build_components(config, seed=0), data_of(config, tmp_path)
+    transforms = expt.Transforms() if option.startswith("data/transforms=") else components.transforms
     data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
     with torch.device("meta"):
         model = build_model(config, data, transforms, seed=0)

@@ -10,7 +10,7 @@ import torch
 
 from expt import dist
 from expt.dist import group
-from expt.dist.launchers import Place
+from expt.dist.environment import Environment
 from tests.dist.ranks import RUN, assert_one_run, notes
 from tests.harness import result, wait_until
 
@@ -45,10 +45,10 @@ def test_four_ranks_share_the_cores_that_they_were_granted(monkeypatch, launcher
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", str(granted))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(group, "usable_cores", lambda: usable)
-    assert group.cores_for_each(Place(launcher, size=4, local_size=4)) == each
+    assert group.cores_for_each(Environment(launcher, size=4, local_size=4)) == each
 
 
-def test_runs_at_once_never_meet_and_listen_on_loopback_only(project):
+def test_runs_at_once_never_connect_and_listen_on_loopback_only(project):
     jobs = [project.start(*TWO, f"seed={seed}", "engine.epochs=1000", SLOW="0.01") for seed in (0, 1)]
     wait_until(lambda: len(list(project.folder.glob("outputs/mine*/checkpoints/last.pt"))) == 2)
     sockets = [each for job in jobs for process in job.survivors() for each in process.net_connections("inet")]
@@ -144,4 +144,12 @@ def test_a_second_ctrl_c_ends_all_ranks_at_once(project):
     os.killpg(job.pid, signal.SIGINT)
     assert job.wait().status == 130
     assert result(project.latest)["status"] == "interrupted"
+    assert job.survivors() == []
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_exception_in_a_watchdog_fails_the_run_with_its_cause(project, rank):
+    job = project.run(*TWO, "engine.epochs=1000", "+callbacks.x._target_=ranked.BreaksWatchdog", ON=str(rank), expect=1)
+    assert f"ZeroDivisionError: division by zero\nThe watchdog of rank {rank} failed" in job.err
+    assert result(project.latest)["error"].startswith(f"The watchdog of rank {rank} failed: ZeroDivisionError")
     assert job.survivors() == []

@@ -4,6 +4,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import expt
+from expt.engine import backend
 from tests.harness import checkpoint, contents, result, rows
 from tests.small import blobs, fit, mlp, sgd, splits
 
@@ -167,3 +168,13 @@ def test_the_shortest_use_from_python(tmp_path, monkeypatch):
 def test_mistakes_from_python(tmp_path, arguments, message):
     with pytest.raises(expt.ConfigError, match=message):
         fit(tmp_path, **arguments)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_the_allocator_is_tuned_unless_that_is_switched_off(tmp_path, monkeypatch, keep):
+    calls = []
+    monkeypatch.setattr(backend, "keep_freed_memory", lambda: calls.append(None))
+    fit(tmp_path, keep_freed_memory=keep)
+    expt.evaluate(tmp_path, model=mlp(), data=splits())
+    assert len(calls) == 2 * keep
+    assert fit(tmp_path, keep_freed_memory=not keep).step == 10  # it is no part of the id

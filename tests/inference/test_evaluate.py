@@ -12,7 +12,6 @@ from PIL import Image
 import expt
 from expt.config.stored import Overrides
 from expt.inference.other_data import class_numbers
-from tests import small
 from tests.harness import checkpoint, result
 
 
@@ -186,10 +185,3 @@ def test_a_key_of_a_later_release_is_named(shapes_run, elsewhere):
     torch.save(stored, "model.pt")
     with pytest.raises(expt.ConfigError, match=r"engine\.later, which this expt does not know\. Upgrade"):
         expt.evaluate("model.pt")
-
-
-def test_a_run_made_from_python_gives_only_its_weights(tmp_path):
-    small.fit(tmp_path)
-    with pytest.raises(expt.ConfigError, match=r"expt\.load_weights"):
-        expt.evaluate(tmp_path)
-    assert expt.load_weights(small.mlp(), tmp_path, strict=True).metrics == checkpoint(tmp_path, "best.pt")["metrics"]

@@ -14,8 +14,8 @@ from torch import nn
 import expt
 from expt import models, ops
 from expt.inference.onnx_file import as_onnx
+from tests.ckpt.pretrained.nets import assert_same
 from tests.harness import checkpoint
-from tests.weights.nets import assert_same
 
 
 def run_onnx(content, *inputs):

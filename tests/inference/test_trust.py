@@ -49,7 +49,7 @@ def test_an_own_run_needs_no_flag_even_when_moved_but_an_edited_one_does(own_run
     "target",
     [
         "os.mkdir",
-        "expt.atomic.os.mkdir",
+        "expt._base.files.os.mkdir",
         "expt.runs.lock.RunLock",
         "torch.nn.modules.module.torch.save",
         "torch.nn.init",

@@ -121,7 +121,7 @@ def test_a_norm_without_a_bias_and_a_single_row_are_left_to_torch():
 @pytest.mark.parametrize("has_openmp", [True, False])
 def test_threads_do_each_item_once_and_pass_errors_on(has_openmp, threads, monkeypatch):
     if not has_openmp:
-        monkeypatch.setattr(team, "_start_team", None)
+        monkeypatch.setattr(team, "openmp_parallel", lambda: None)
     done = []
     team.run_on_team(lambda start, stop: done.extend(range(start, stop)), 10)
     assert sorted(done) == list(range(10))

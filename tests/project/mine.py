@@ -16,7 +16,7 @@ from activations import activation
 from torch import nn
 
 import expt
-from expt import atomic
+from expt._base import files
 
 _reached = Counter()
 
@@ -40,13 +40,13 @@ def reach(where):
         os.kill(os.getpid() if alone else 0, signal.Signals[what])
 
 
-def _flush_to_disk(path, real=atomic.flush_to_disk):
+def _flush_to_disk(path, real=files.flush_to_disk):
     if path.name.endswith(".pt.partial"):  # written, and not yet renamed
         reach(path.name[1:].split(".")[0].split("-")[0] + ".pt")
     real(path)
 
 
-atomic.flush_to_disk = _flush_to_disk
+files.flush_to_disk = _flush_to_disk
 
 
 class Net(nn.Module):

@@ -145,3 +145,9 @@ class MeasuredAdam(torch.optim.Adam):
         held = [[p, self.state[p]["exp_avg"]] for p in parameters]
         sizes = [sum(getattr(pair[i], "_local_tensor", pair[i]).numel() for pair in held) for i in (0, 1)]
         note("held", [size / sum(p.numel() for p in parameters) for size in sizes])
+
+
+class BreaksWatchdog:
+    def on_start(self, run):
+        if dist.rank() == int(os.environ["ON"]):
+            dist.group.init_group().watchdog._check = lambda: 1 / 0

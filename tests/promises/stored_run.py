@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import expt
-from expt.ckpt.files import FORMAT
+from expt.ckpt.store import FORMAT
 from tests.harness import Project, result, rows
 
 GROUPS = "data=shapes", "model=pointnet_small", "sched=plateau", "callbacks=early_stopping"

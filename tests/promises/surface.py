@@ -10,8 +10,8 @@ from unittest import mock
 
 import expt
 from expt.cli.main import _COMMANDS
-from expt.config.resolve import dotted_keys
-from expt.runs.identity import Recipe
+from expt.config.compose import dotted_keys
+from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
 
 SURFACE, RUN_IDS = (Path(__file__).with_name(name) for name in ("surface.txt", "run_ids.txt"))
@@ -117,7 +117,7 @@ def surface():
 
 
 def run_ids():
-    return {option: Recipe(config_of_option(option)).id for option in OPTIONS if not option.startswith("hydra/")}
+    return {option: RunSpec(config_of_option(option)).id for option in OPTIONS if not option.startswith("hydra/")}
 
 
 def _takes_the_same_calls(old, new):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import expt
-from expt.config.search_path import BUILT_IN
+from expt.config.compose import BUILT_IN
 from tests.harness import contents
 
 pytestmark = pytest.mark.slow

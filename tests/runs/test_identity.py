@@ -5,7 +5,7 @@ from tests.configs import config_of
 
 
 def run_id(*overrides):
-    return identity.Recipe(config_of("data=modelnet", *overrides)).id
+    return identity.RunSpec(config_of("data=modelnet", *overrides)).id
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_inside_the_id(plain):
 
 
 def id_of(**config):
-    return identity.Recipe(config).id
+    return identity.RunSpec(config).id
 
 
 def test_the_order_of_transforms_counts_and_that_of_keys_does_not():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from expt.runs.identity import Recipe
+from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run
 from tests.harness import contents, result, wait_until
 
@@ -115,7 +115,7 @@ def test_a_file_system_without_links_or_folder_syncs_can_hold_a_run(tmp_path, mo
 
     monkeypatch.setattr(Path, "symlink_to", no_link)
     monkeypatch.setattr(os, "fsync", sync)
-    with open_run(tmp_path / "run", Recipe({"seed": 0}), "auto") as run:
+    with open_run(tmp_path / "run", RunSpec({"seed": 0}), "auto") as run:
         run.links_latest = True
         run.begin_attempt({})
     assert result(tmp_path / "run")["status"] == "running"

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Literal
 
-from expt.constraints import FractionBelowOne
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne
 from expt.data.folders.classes import folder_splits
 from expt.data.folders.listing import Listing
 from expt.data.folders.store import Contents, stored
@@ -17,6 +18,7 @@ def _read(reader: ImageReader, tree: FileTree, name: str) -> Contents:
     return Contents([{"pixels": reader.pixels(tree.read(name))}])
 
 
+@records_arguments
 class ImageFolder(Splits):
     """Each image is made a square of `size` pixels, once."""
 

@@ -1,7 +1,9 @@
 """Which files a folder holds, and what their paths say about class and split."""
 
 import fnmatch
+import functools
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -12,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.data.clouds import stratified_holdout
-from expt.data.readers.lists import read_names
+from expt.data.io.lists import read_names
+from expt.data.io.text import decode
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
@@ -27,12 +30,14 @@ _NOTES = re.compile(r"(readme|licen[cs]e|classes|shape_names|(train|val|test)_fi
 
 
 def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, and old systems in another encoding than UTF-8."""
-    raw = name.encode(errors="surrogateescape")
-    try:
-        return unicodedata.normalize("NFC", raw.decode())
-    except UnicodeDecodeError:
-        return raw.decode("latin-1")
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
+@functools.cache
+def _folder_name(name: str) -> str:
+    """Old systems store names in another encoding than UTF-8."""
+    return _composed(decode(os.fsencode(name)))
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ def suffix_of(name: str) -> str:
 
 def places_of(files: Sequence[str]) -> dict[str, Place]:
     """The folders of one level, all named like splits, give the split, and the first other folder the class."""
-    folders = {name: [part for part in _composed(name).split("/")[:-1] if part] for name in files}
+    folders = {name: [_folder_name(part) for part in name.split("/")[:-1] if part] for name in files}
 
     def names_at(level: int) -> set[str]:
         return {parts[level] for parts in folders.values() if len(parts) > level}

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.constraints import FractionBelowOne
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne
 from expt.data.folders.classes import StoredSamples, check_labels, numbered_classes
 from expt.data.folders.clouds import describe, found_features
 from expt.data.folders.listing import Listing, check_splits, places_of, split_rows
 from expt.data.folders.store import Contents, stored
 from expt.data.geometry import Shape
+from expt.data.io import read_shape
+from expt.data.io.lists import read_labels
 from expt.data.packing import pack_clouds
-from expt.data.readers import read_shape
-from expt.data.readers.lists import read_labels
 from expt.data.sample_readers import Axis, Features, Normalisation, PartsReader
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
@@ -61,6 +62,7 @@ class _ScoredOnEveryPoint(StoredSamples):
         return sample | {"inverse": np.arange(len(sample["y"])), "original_y": sample["y"].copy()}
 
 
+@records_arguments
 class Parts(Splits):
     """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class."""
 

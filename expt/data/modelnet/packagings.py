@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.data import geometry
-from expt.data.readers import READERS, read_shape
-from expt.data.readers.hdf5 import read_hdf5
-from expt.data.readers.text import decode
+from expt.data.io import READERS, read_shape
+from expt.data.io.hdf5 import read_hdf5
+from expt.data.io.text import read_text
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
@@ -68,7 +68,7 @@ def _lines(tree: FileTree, names: Collection[str], file_name: str) -> tuple[str,
         raise DataError(f"{tree.path} is incomplete: it has no {file_name}.")
     name = min(matches, key=len)
     try:
-        lines = [line.strip() for line in decode(tree.read(name)).splitlines() if line.strip()]
+        lines = [line.strip() for line in read_text(tree.read(name)).splitlines() if line.strip()]
     except DataError as error:
         raise DataError(f"{tree.path / name}: {error}.") from error
     return name.removesuffix(file_name), lines

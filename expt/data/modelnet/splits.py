@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy as np
 
-from expt.constraints import FractionBelowOne
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne
 from expt.data.cache import cached_folder
 from expt.data.clouds import LabelledClouds, PointCount, stratified_holdout
 from expt.data.locations import data_root
@@ -47,6 +48,7 @@ def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: i
     return cached_folder(name, [_CACHE_VERSION, str(tree.path.resolve()), num_points], stamps, build)
 
 
+@records_arguments
 class ModelNet(Splits):
     """Clouds in the unit sphere, z up. `val_fraction` of each training class is held out.
 

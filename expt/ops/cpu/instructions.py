@@ -5,8 +5,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from expt.ops.cpu import numba_internals
 
 
 def held_as(vector: Any) -> Callable[[type], type]:
@@ -30,10 +31,10 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
             def generate(context: Any, builder: Any, _: Any, packed: Any) -> Any:
                 def converted(value: Any, kind: Any, wanted: Any) -> Any:
                     if isinstance(wanted, types.Type):
-                        return context.cast(builder, value, kind, wanted)
+                        return numba_internals.cast(context, builder, value, kind, wanted)
                     return wanted(context, builder, value, kind)
 
-                values = zip(cgutils.unpack_tuple(builder, packed[0]), given, parameters, strict=True)
+                values = zip(numba_internals.unpack_tuple(builder, packed[0]), given, parameters, strict=True)
                 return emit(builder, *(converted(*each) for each in values))
 
             return result(types.StarArgTuple.from_types(given)), generate
@@ -51,4 +52,4 @@ def repeated(builder: Any, value: Any, width: int) -> Any:
 
 def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), values)
+    return builder.call(numba_internals.get_or_insert_function(builder.module, signature, f"llvm.{name}"), values)

@@ -9,8 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from expt.ops.cpu import numba_internals
 from expt.ops.cpu.instructions import call_llvm, held_as, instruction, repeated
 
 WIDTH = 32
@@ -29,12 +29,16 @@ _LANES = _LanesType("lanes")
 
 
 def _data(context: Any, builder: Any, array: Any, kind: Any) -> Any:
-    return context.make_array(kind)(context, builder, array).data
+    return numba_internals.make_array(context, kind)(context, builder, array).data
 
 
 def _lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     """A number fills them."""
-    return value if kind == _LANES else repeated(builder, context.cast(builder, value, kind, types.uint32), WIDTH)
+    return (
+        value
+        if kind == _LANES
+        else repeated(builder, numba_internals.cast(context, builder, value, kind, types.uint32), WIDTH)
+    )
 
 
 def _row(builder: Any, data: Any, row: Any, vector: Any) -> Any:
@@ -141,7 +145,7 @@ def within(builder: Any, distances: Any, limit: Any) -> Any:
 @instruction(types.int64, types.int64)
 def first(builder: Any, mask: Any) -> Any:
     """The lowest lane in a mask."""
-    return builder.cttz(mask, cgutils.false_bit)
+    return builder.cttz(mask, ir.IntType(1)(0))
 
 
 @instruction(types.int64, types.int64)

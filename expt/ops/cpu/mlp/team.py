@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
+from expt._base.compat import openmp_parallel
 from expt.ops.cpu.threads import as_arrays, run_parallel, shares
 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_start_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # a build of torch may have no OpenMP
 
 
 def run_on_team(function: Callable[..., None], items: int, *arguments: Any) -> None:
     """As `run_parallel`."""
     waiting, arrays = shares(items), as_arrays(*arguments)
-    if _start_team is None or len(waiting) == 1:
+    if len(waiting) == 1 or (start_team := openmp_parallel()) is None:
         run_parallel(function, items, *arrays)
         return
     function(0, 0, *arrays)  # compiles it here, where an error or Ctrl-C can be raised
@@ -32,7 +32,7 @@ def run_on_team(function: Callable[..., None], items: int, *arguments: Any) -> N
         except BaseException as error:  # noqa: BLE001  ctypes would print it and go on
             errors.append(error)
 
-    _start_team(_WORK(work), None, torch.get_num_threads(), 0)
+    start_team(_WORK(work), None, torch.get_num_threads(), 0)
     work(None)  # nothing is left, unless a signal's exception struck before the `try`
     if errors:
         raise errors[0]

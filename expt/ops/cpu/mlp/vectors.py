@@ -9,15 +9,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import overload
 
+from expt.ops.cpu import numba_internals
 from expt.ops.cpu.instructions import call_llvm, held_as, instruction, repeated
 
 # Numba keeps its cache by these features, so stored code never meets another LANES.
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
-LANES = 32 if "+avx512f" in _FEATURES else 16  # two registers on x86
+LANES = 32 if "+avx512f" in numba_internals.cpu_features else 16  # two registers on x86
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
@@ -34,8 +32,8 @@ def _matrix(context: Any, builder: Any, value: Any, kind: Any) -> Callable[[Any,
     """The address of an element, by row and column."""
     if kind.ndim != 2 or kind.dtype != types.float32:
         raise TypeError(f"expected a float32 matrix, got {kind}")
-    array = context.make_array(kind)(context, builder, value)
-    return lambda row, column: cgutils.get_item_pointer(context, builder, kind, array, [row, column])
+    array = numba_internals.make_array(context, kind)(context, builder, value)
+    return lambda row, column: numba_internals.get_item_pointer(context, builder, kind, array, [row, column])
 
 
 def _rows(context: Any, builder: Any, value: Any, kind: Any) -> Callable[[Any, Any], Any]:

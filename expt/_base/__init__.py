@@ -1,0 +1,1 @@
+"""What every other part may use. Nothing here knows of runs, data or models."""

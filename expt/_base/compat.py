@@ -1,0 +1,136 @@
+"""Every private name of another library that expt uses.
+
+Each has a public way to the same result. If a release renames one, expt takes that way and warns once of what it lost.
+"""
+
+import ctypes
+import functools
+import logging
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _warn(private: str, loss: str) -> None:
+    log.warning("torch %s has no %s, so %s. A newer expt may support it.", torch.__version__, private, loss)
+
+
+def _foreach(name: str) -> Callable[..., Any]:
+    """`Tensor.<name>` on each tensor of a list, as one operator. Other arguments are lists too, or shared."""
+
+    def one_by_one(tensors: list[Tensor], *others: Any) -> list[Tensor]:
+        _warn("foreach operators", "each tensor takes a call of its own, which slows a step a little")
+        columns = [other if isinstance(other, list) else [other] * len(tensors) for other in others]
+        return list(map(getattr(Tensor, name), tensors, *columns))
+
+    return getattr(torch, f"_foreach_{name}", one_by_one)
+
+
+foreach_copy_, foreach_lerp_, foreach_mul_, foreach_norm = map(_foreach, ("copy_", "lerp_", "mul_", "norm"))
+
+
+def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, such that torch.compile does not start on it when eager code reaches it through `caller`."""
+    try:
+        from torch._C._dynamo import eval_frame
+
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(caller.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    except (ImportError, AttributeError, TypeError):
+        _warn("switch for dynamo's frames", "expt.ops imports torch's compiler, which takes a second or two")
+        function = torch.compiler.disable(function)
+    return function
+
+
+def record_operators(profile: Any, enable: bool) -> None:
+    """Pause or resume a running profiler."""
+    try:
+        torch._C._autograd._enable_record_function(enable)
+    except AttributeError:
+        _warn("switch for its profiler", "a profile comes with a message from torch for each step")
+        profile.toggle_collection_dynamic(enable, [torch.profiler.ProfilerActivity.CPU])
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    try:
+        return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    except AttributeError:
+        _warn("tables of a module's hooks", "point networks use torch's layers, not the faster fused ones")
+        return True
+
+
+def version_of(tensor: Tensor) -> object:
+    """Differs after every change in place."""
+    try:
+        return tensor._version
+    except AttributeError:
+        _warn("count of a tensor's changes", "each layer reads the offsets from the GPU again")
+        return object()
+
+
+def collectives_begun(group: Any, through_expt: int) -> int:
+    """`through_expt` is the part that expt can count for itself, which leaves out those of DDP and FSDP."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except AttributeError:
+        _warn("count of a group's collectives", "a rank that hangs in a step is ended by torch's time-out, unnamed")
+        return through_expt
+
+
+def ddp_synced_all(ddp: Any) -> bool:
+    """Whether the backward pass just made gave every trained parameter a gradient."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    except AttributeError:
+        _warn("check of DDP's reducer", "a parameter that only the last micro-batch leaves out is noticed a step late")
+        return ddp.find_unused_parameters or all(p.grad is not None for p in ddp.parameters() if p.requires_grad)
+    return True
+
+
+def shut_down_workers(iterator: Any) -> None:
+    """Those of a DataLoader. The public way is to drop the iterator, which the caller does too."""
+    try:
+        iterator._shutdown_workers()
+    except AttributeError:
+        _warn("way to stop loader workers", "after an error torch may report their end as well")
+
+
+@functools.cache
+def openmp_parallel() -> Callable[..., Any] | None:
+    """Runs a C function on torch's own threads."""
+    try:
+        return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        _warn("GNU OpenMP", "the fused layers run on threads of their own, about a tenth more slowly")
+        return None
+
+
+def load_numba() -> Any:
+    """The internals that the CPU kernels' vector instructions need. None if the kernels cannot be used."""
+    try:
+        from numba.core import base, cgutils, registry
+
+        return SimpleNamespace(
+            cast=base.BaseContext.cast,
+            make_array=base.BaseContext.make_array,
+            unpack_tuple=cgutils.unpack_tuple,
+            get_item_pointer=cgutils.get_item_pointer,
+            get_or_insert_function=cgutils.get_or_insert_function,
+            cpu_features=registry.cpu_target.target_context.codegen().magic_tuple()[2],
+        )
+    except Exception as error:  # noqa: BLE001 (beside the wrong NumPy or LLVM, importing it can raise anything)
+        log.warning(
+            "Numba cannot be used (%s: %s), so point networks run on the PyTorch reference, several times more slowly "
+            "and with other rounding. Install a Numba that suits this NumPy: pip install --upgrade numba",
+            type(error).__name__,
+            error,
+        )
+        return None

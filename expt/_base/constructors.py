@@ -1,0 +1,51 @@
+"""How expt's own networks and data sets were made, so that a run from Python can be rebuilt like one from a config."""
+
+import functools
+import inspect
+import json
+import os
+from typing import Any, TypeVar
+
+from torch import nn
+
+Class = TypeVar("Class", bound=type)
+
+
+def _outline(instance: Any) -> str:
+    """Changes when a layer is replaced, hooked or set otherwise, and not when it is trained, frozen or moved."""
+    return repr(
+        [
+            (type(owner), name, list(value) if isinstance(value, dict) else value)
+            for owner in (instance.modules() if isinstance(instance, nn.Module) else [instance])
+            for name, value in vars(owner).items()
+            if name not in ("training", "train", "_constructor")
+        ]
+    )
+
+
+def records_arguments(cls: Class) -> Class:
+    """For a class that a package of expt exports."""
+    init = vars(cls)["__init__"]
+
+    @functools.wraps(init)
+    def recording(self: Any, *positional: Any, **named: Any) -> None:
+        init(self, *positional, **named)
+        if type(self) is cls:  # a subclass may add anything
+            bound = inspect.signature(cls).bind(*positional, **named)
+            bound.apply_defaults()
+            target = ".".join([*cls.__module__.split(".")[:2], cls.__name__])
+            vars(self)["_constructor"] = {"_target_": target, **bound.arguments}, _outline(self)
+
+    cls.__init__ = recording  # type: ignore[misc]
+    return cls
+
+
+def constructor_of(instance: Any) -> dict[str, Any] | None:
+    """The config that builds `instance`. None unless it is expt's own, and has not been altered since."""
+    node, outline = vars(instance).get("_constructor", (None, None))
+    if node is None or outline != _outline(instance):
+        return None
+    try:
+        return dict(json.loads(json.dumps(node, default=os.fspath)))
+    except TypeError:  # an argument that no config can hold
+        return None

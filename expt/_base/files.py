@@ -1,0 +1,62 @@
+"""Writing files so that a reader, or a crash, finds the old content or the new; and their paths as they are shown."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):  # some network shares cannot
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    # The name is fixed, so a killed writer's leftover is overwritten. Callers hold a lock on the folder.
+    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial.unlink(missing_ok=True)
+    try:
+        yield partial
+        flush_to_disk(partial)
+        partial.replace(path)
+        flush_to_disk(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` when the block ends without an error."""
+    with _staged(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_writer(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def link_atomically(source: Path, path: Path) -> None:
+    """Make `path` a second name of `source`, or a copy where the file system has no hard links."""
+    with _staged(path) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+
+
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

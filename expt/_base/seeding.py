@@ -1,0 +1,50 @@
+"""Seeds as functions of a position in the run, so that no generator state is ever saved."""
+
+import enum
+import hashlib
+import random
+import struct
+
+import numpy as np
+import torch
+
+
+class Draw(enum.IntEnum):
+    """What a seed is for. The numbers are hashed: changing one changes every result."""
+
+    DATA = 0
+    MODEL = 1
+    ORDER = 2
+    TRAIN_SAMPLE = 3
+    EVAL_SAMPLE = 4
+    TRAIN_FORWARD = 5
+    EVAL_FORWARD = 6
+    STREAM_SAMPLE = 7
+    COMPONENTS = 8
+
+
+def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
+    digest = hashlib.blake2b(struct.pack("<4Q", seed, draw, major, minor), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Seed `random`, NumPy and torch, and the generator of `device`."""
+    random.seed(seed)
+    # NumPy and torch share an algorithm: the same 32 bits would give them the same stream.
+    np.random.seed(seed >> 32)
+    # torch.manual_seed visits every backend, which is too slow to do for each sample.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+class one_thread:  # a class, as contextlib's generators cost too much to run for each batch
+    """As in a loader worker. The number of threads changes how torch's sums are rounded."""
+
+    def __enter__(self) -> None:
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+
+    def __exit__(self, *exception: object) -> None:
+        torch.set_num_threads(self._threads)

@@ -1,0 +1,45 @@
+"""Arithmetic between steps, epochs and positions in the data. Steps and epochs count from 1."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+
+def chunks(total: int, size: int) -> list[range]:
+    """`total` items in runs of `size`. A lone last item joins the run before: BatchNorm needs two."""
+    count = count_chunks(total, size)
+    return [range(i * size, total if i == count - 1 else (i + 1) * size) for i in range(count)]
+
+
+def count_chunks(total: int, size: int) -> int:
+    return max(1, total // size + (total % size > 1))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    samples: int  # in one epoch
+    batch_size: int
+    total_steps: int
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return count_chunks(self.samples, self.batch_size)
+
+    @property
+    def epochs(self) -> int:
+        return self.epoch_of(self.total_steps)
+
+    def epoch_of(self, step: int) -> int:
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def positions(self, step: int) -> range:
+        """Which places in its epoch's order a step trains on."""
+        start = (step - 1) % self.steps_per_epoch * self.batch_size
+        return range(start, self.samples if self.ends_epoch(step) else start + self.batch_size)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0
+
+    def is_due(self, step: int, every_steps: int | None, every_epochs: int | None) -> bool:
+        if every_steps and step % every_steps == 0:
+            return True
+        return every_epochs is not None and step % (every_epochs * self.steps_per_epoch) == 0

@@ -1,0 +1,98 @@
+"""The content of a weights file, told by its first bytes and not by its name."""
+
+import json
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from expt.ckpt.pretrained.unpickling import load_as_data
+from expt.errors import DataError
+
+_ZIP, _PICKLE, _GIT_LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
+_IS_FOLDER = 0x10
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that a `*.index.json` lists. They lie beside it."""
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(Path(name).name != name for name in names):
+            raise ValueError("a shard is in another folder")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(f"{index} is not an index of weight files ({error}). Name the weights file.") from error
+    return names
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        content: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        notes = file.metadata() or {}
+    for name in notes.keys() & {"epoch", "metrics"} - content.keys():
+        try:
+            content[name] = json.loads(notes[name])
+        except ValueError:  # free text
+            continue
+    return content
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise DataError("it is a TorchScript program, and expt runs no code from a file. Save its state_dict()")
+        for member in (each for each in archive.infolist() if each.file_size and each.external_attr & _IS_FOLDER):
+            raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")  # torch would read it as garbage
+        # torch does not check the CRCs that it stores. It may also be told to store none.
+        if any(member.CRC for member in archive.infolist()) and (record := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
+
+
+def _read_torch(path: Path) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # about pickle protocols and the classes of old files
+        try:
+            with path.open("rb") as file:
+                return torch.load(file, "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            # torch refuses the formats that are code in themselves with another error, so they never get here.
+            return load_as_data(path)
+
+
+def _read(path: Path, start: bytes) -> Any:
+    if start[8:9] == b"{":
+        return _read_safetensors(path)
+    if start.startswith(_ZIP):
+        _check_archive(path)
+    elif start.startswith(_GIT_LFS):
+        raise DataError("it is a Git LFS pointer. Fetch the weights with `git lfs pull`")
+    elif not start.startswith(_PICKLE):
+        raise DataError(f"it is {'neither a torch nor a safetensors file' if start else 'empty'}. Name one of those")
+    return _read_torch(path)
+
+
+def read_file(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        return _read(path, start)
+    except DataError as error:
+        raise DataError(f"Cannot load {path}: {error}.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # broken bytes can make a parser raise anything
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise DataError(f"{path} is cut off, damaged or not a weights file ({cause}). Fetch it again.") from error
+
+
+def read_weights(path: Path) -> Any:
+    """A single file, or all the shards of an index."""
+    if not path.name.endswith(".index.json"):
+        return read_file(path)
+    shards = [read_file(path.with_name(name)) for name in shard_names(path)]
+    return {key: value for shard in shards if isinstance(shard, dict) for key, value in shard.items()}

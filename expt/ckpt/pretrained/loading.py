@@ -1,0 +1,160 @@
+"""Loading weights into a model, for `ckpt.init` and from Python."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from expt._base.files import short_path
+from expt._base.patterns import select
+from expt._base.terminal import console, is_interactive
+from expt._base.timeline import Timeline
+from expt.ckpt.initial import InitialWeights, as_list
+from expt.ckpt.pretrained.entries import finished_epochs, stored_epoch, stored_metrics
+from expt.ckpt.pretrained.files import read_weights
+from expt.ckpt.pretrained.freezing import freeze
+from expt.ckpt.pretrained.hub import download
+from expt.ckpt.pretrained.optimizer_state import States, check_kind, give_states, optimizer_states
+from expt.ckpt.pretrained.plan import Planner
+from expt.ckpt.pretrained.report import WeightsReport
+from expt.dist.collectives import from_rank_zero
+from expt.errors import ConfigError, suggest
+from expt.log.messages import FILE_ONLY, messages_to_console
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    report: WeightsReport
+    optimizer_states: States  # empty unless asked for
+    finished_epochs: int  # 0 unless asked for
+
+
+def _read_source(settings: InitialWeights) -> tuple[str, Any]:
+    """How to call the source, and its content."""
+    file = settings.file
+    if file is None:
+        return str(settings.path), read_weights(download(str(settings.path)))
+    if not file.is_file():
+        raise ConfigError(f"{file} does not exist. Give a weights file, a run folder or hf://owner/name.")
+    return str(short_path(file)), read_weights(file)
+
+
+def _epochs_to_skip(settings: InitialWeights, content: Any, source: str) -> int:
+    if not isinstance(settings.epoch, bool):
+        return settings.epoch
+    epochs = finished_epochs(content) if settings.epoch else 0
+    if epochs is None:
+        raise ConfigError(f"{source} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs.")
+    return epochs
+
+
+def _load_into(
+    model: nn.Module, settings: InitialWeights, source: str, content: Any, optimizer: torch.optim.Optimizer | None
+) -> Loaded:
+    """Everything but freezing. The stored optimizer state must be of `optimizer`'s kind."""
+    plan = Planner(model, settings, source).plan(content)
+    report = plan.report
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    report.frozen = select(parameters, as_list(settings.freeze), "ckpt.init.freeze")
+    report.epoch, report.metrics = stored_epoch(content), stored_metrics(content, {*plan.values, *report.unexpected})
+    states = {}
+    if settings.optimizer and optimizer is not None:
+        states = optimizer_states(content, model, plan)
+        check_kind(optimizer, states)
+    loaded = Loaded(report, states, _epochs_to_skip(settings, content, source))
+    _write(model, plan.values)
+    return loaded
+
+
+def _write(model: nn.Module, values: dict[str, Any]) -> None:
+    state = model.state_dict()  # kept for the layers' versions, which it carries as an attribute
+    # Checked tensors cannot fail to load, but a module's own set_extra_state can.
+    before = copy.deepcopy(state) if any(key.endswith("_extra_state") for key in values) else None
+    state.clear()
+    state.update(values)
+    try:
+        model.load_state_dict(state, strict=False)
+    except Exception:
+        if before is not None:
+            model.load_state_dict(before)
+        raise
+
+
+def _show_report(report: WeightsReport) -> None:
+    log.info("%s", report, extra=FILE_ONLY if is_interactive() else None)
+    if is_interactive() and log.isEnabledFor(logging.INFO):
+        console.print(report, soft_wrap=True)
+    for warning in report.warnings:
+        log.warning("%s", warning)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(inner) if (inner := dict(model.named_children()).get("_orig_mod")) is not None else model
+
+
+def load_weights(
+    model: nn.Module,
+    source: str | Path | Mapping[str, Any],
+    *,
+    optimizer: torch.optim.Optimizer | None = None,
+    verbose: bool = True,
+    **settings: Any,
+) -> WeightsReport:
+    """Load a run, a torch or safetensors file, `hf://owner/name` or a dict into `model`, and print the report.
+
+    `settings` are the `ckpt.init` keys: `entry`, `submodule`, `into`, `rule_sets`, `rules`, `heads`, `input_layer`,
+    `strict` and `freeze`. `optimizer` receives the file's optimizer state. After an error both are as they were.
+    """
+    known = {field.name for field in dataclasses.fields(InitialWeights)} - {"path", "epoch"}
+    for name in settings.keys() - known:
+        raise ConfigError(f"load_weights takes no {name!r}. {suggest(name, known)}")
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
+        raise ConfigError("optimizer must be the torch optimizer that is to receive the file's state.")
+    path = None if isinstance(source, Mapping) else str(source)
+    chosen, model = InitialWeights(path, optimizer=optimizer is not None, **settings), _unwrapped(model)
+    name, content = ("the given dict", source) if path is None else _read_source(chosen)
+    loaded = _load_into(model, chosen, name, content, optimizer)
+    if optimizer is not None:
+        give_states(optimizer, model, loaded.optimizer_states)
+    freeze(model, as_list(chosen.freeze))
+    with messages_to_console("info" if verbose else "warning"):
+        _show_report(loaded.report)
+    return loaded.report
+
+
+def load_initial(
+    model: nn.Module, settings: InitialWeights, optimizer: torch.optim.Optimizer, timeline: Timeline
+) -> Loaded | None:
+    """`ckpt.init` at the start of a run, on every rank, before the model is spread over them."""
+    if settings.path is None:
+        return None
+    loaded = _load_into(model, settings, *from_rank_zero(lambda: _read_source(settings)), optimizer)
+    if loaded.finished_epochs * timeline.steps_per_epoch >= timeline.total_steps:
+        raise ConfigError(
+            f"ckpt.init.epoch puts the start after epoch {loaded.finished_epochs}, but the run ends with epoch "
+            f"{timeline.epochs}. Raise engine.epochs."
+        )
+    return loaded
+
+
+def show_initial(settings: InitialWeights, loaded: Loaded | None) -> None:
+    if loaded is not None:
+        _show_report(loaded.report)
+        if loaded.optimizer_states:
+            log.info("The optimizer goes on with the file's state for %d tensors.", len(loaded.optimizer_states))
+        if loaded.finished_epochs:
+            log.info("Counting %d epochs as done, the run begins with the next.", loaded.finished_epochs)
+    elif settings.path is None:
+        defaults = dataclasses.asdict(InitialWeights(freeze=settings.freeze))
+        if idle := [name for name, value in dataclasses.asdict(settings).items() if value and value != defaults[name]]:
+            log.warning("ckpt.init.%s has no effect without ckpt.init.path.", idle[0])

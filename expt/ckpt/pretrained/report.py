@@ -1,0 +1,136 @@
+"""What loading did, as data and as text."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rich.text import Text
+
+from expt._base.patterns import prefixes
+from expt._base.tables import printable
+from expt.ckpt.pretrained.entries import TOP
+from expt.log.console import number
+
+_MOST_GROUPS = 16
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    file_shape: tuple[int, ...] | None
+    model_shape: tuple[int, ...] | None
+    action: Literal["reset", "adapted"]
+
+
+@dataclass(kw_only=True)
+class WeightsReport:
+    """Keys are the model's, except for `dropped` and the keys of `renamed`, which are the file's."""
+
+    source: str
+    entry: str
+    other_entries: list[str]  # that fit too
+    wrappers: list[str]
+    loaded: list[str]
+    renamed: dict[str, str]
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: dict[str, Mismatch]
+    dropped: list[str]
+    loaded_parameters: int
+    total_parameters: int
+    warnings: list[str]
+    frozen: list[str] = field(default_factory=list)
+    epoch: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def share(self) -> float:
+        """Of the model's parameters, from 0 to 1."""
+        return self.loaded_parameters / max(1, self.total_parameters)
+
+    def __str__(self) -> str:
+        return self.__rich__().plain
+
+    def __rich__(self) -> Text:
+        every_key = keys_of(self)
+        percent = 1000 * self.loaded_parameters // max(1, self.total_parameters) / 10  # 100.0 only if it is all
+        counts = f"{self.loaded_parameters:,} of {self.total_parameters:,} parameters ({percent}%)"
+        text = Text(f"Loaded {counts} from {printable(self.source)}", "bold")
+        text = Text().append(text)
+        others = f" (ckpt.init.entry can choose {', '.join(self.other_entries)})" if self.other_entries else ""
+        scores = [f"{name} {number(value)}" for name, value in self.metrics.items() if name.count("/") < 2]
+        parameters = [key for key in every_key if not re.search("running_(mean|var)$|batches_tracked$", key)]
+        sections = [
+            ("entry", "", [self.entry + others] * (self.entry != TOP or bool(others))),
+            ("epoch", "", [str(self.epoch)] * (self.epoch is not None)),
+            ("metrics", "", _capped(scores)),
+            ("unwrapped", "cyan", self.wrappers),
+            ("loaded", "green", summarise(self.loaded, every_key)),
+            ("renamed", "cyan", _summarise_renames(self.renamed)),
+            ("mismatched", "magenta", _capped([_describe(key, each) for key, each in self.mismatched.items()])),
+            ("missing", "yellow", summarise(self.missing, every_key)),
+            ("unexpected", "red", summarise(self.unexpected, every_key)),
+            ("dropped", "dim", summarise(self.dropped, [*self.dropped, *self.renamed, *every_key])),
+            ("frozen", "blue", summarise(self.frozen, parameters)),
+        ]
+        for title, style, lines in sections:
+            for index, line in enumerate(lines):
+                text.append(f"\n  {'' if index else title:<12}{printable(line)}", style)
+        return text
+
+
+def keys_of(report: WeightsReport) -> list[str]:
+    return [*report.loaded, *report.missing, *report.mismatched, *report.unexpected]
+
+
+def _describe(key: str, mismatch: Mismatch) -> str:
+    return f"{key}: {mismatch.file_shape} in the file, {mismatch.model_shape} in the model; {mismatch.action}"
+
+
+def _capped(lines: list[str]) -> list[str]:
+    return lines[:_MOST_GROUPS] + [f"and {len(lines) - _MOST_GROUPS} more"] * (len(lines) > _MOST_GROUPS)
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """`{0-3,7}`"""
+    ordered = sorted(set(numbers))
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(ordered) > 1 else text
+
+
+def _merge_numbered(groups: Iterable[tuple[str, ...]]) -> list[str]:
+    """One line, with its count, for the groups that differ only in the first layer number of each of their names."""
+    merged: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for names in groups:
+        merged.setdefault(tuple(_INDEX.sub("0", name, count=1) for name in names), []).append(names)
+    lines = []
+    for members in merged.values():
+        names = tuple(
+            _INDEX.sub(_ranges(int(found[0]) for name in column if (found := _INDEX.search(name))), column[0], count=1)
+            for column in zip(*members, strict=True)
+        )
+        lines.append(" -> ".join(names) + (f" ({len(members)} tensors)" if len(members) > 1 else ""))
+    return _capped(lines)
+
+
+def summarise(keys: Collection[str], among: Iterable[str]) -> list[str]:
+    """`keys` by their shortest prefixes that no other key `among` has."""
+    chosen = set(keys)
+    taken = Counter(prefix for key in among if key not in chosen for prefix in prefixes(key))
+    return _merge_numbered((next((p for p in prefixes(key) if not taken[p]), key),) for key in keys)
+
+
+def _summarise_renames(renamed: dict[str, str]) -> list[str]:
+    """By the parts of two names that are left when their common end is taken off."""
+
+    def changed(old: str, new: str) -> tuple[str, str]:
+        before, after = old.split("."), new.split(".")
+        while len(before) > 1 and len(after) > 1 and before[-1] == after[-1]:
+            del before[-1], after[-1]
+        return ".".join(before), ".".join(after)
+
+    return _merge_numbered(itertools.starmap(changed, renamed.items()))

@@ -1,0 +1,108 @@
+"""When a run saves, what it refuses to save, and under which names."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from expt._base.timeline import Timeline
+from expt.ckpt.settings import Checkpoints
+from expt.ckpt.state import Progress, TrainState
+from expt.ckpt.store import BEST, CheckpointStore, milestone_name, read_weights_only
+from expt.dist.collectives import from_rank_zero
+from expt.dist.environment import rank
+from expt.dist.group import no_timeout
+from expt.errors import TrainingError
+
+
+class Saver:
+    """All ranks make the same calls, and rank 0 writes. `facts` about the run go into every checkpoint."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        settings: Checkpoints,
+        state: TrainState,
+        progress: Progress,
+        timeline: Timeline,
+        facts: dict[str, Any],
+        model: nn.Module,
+    ) -> None:
+        self.store, self._settings, self._state, self._progress = store, settings, state, progress
+        self._timeline, self._facts = timeline, facts
+        self._parameter_names = {name for name, _ in model.named_parameters()}
+        self._saved, self._saved_at = (0, False), time.monotonic()
+
+    def _names(self) -> list[str]:
+        progress, timeline = self._progress, self._timeline
+        epoch = timeline.epoch_of(progress.step)
+        ends_epoch = timeline.ends_epoch(progress.step) and not progress.is_mid_step
+        is_milestone = ends_epoch and self._settings.is_milestone(epoch)
+        return [BEST] * (progress.best_step == progress.step) + [milestone_name(epoch)] * is_milestone
+
+    def is_due(self) -> bool:
+        progress, settings, timeline = self._progress, self._settings, self._timeline
+        may_get_a_name = progress.best_step == progress.step or timeline.ends_epoch(progress.step)
+        return timeline.is_due(progress.step, settings.every_steps, settings.every_epochs) or (
+            may_get_a_name and bool(self._names())
+        )
+
+    def is_due_by_this_clock(self) -> bool:
+        minutes = self._settings.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def wait(self) -> None:
+        """For the save in progress, however slow the disk is."""
+        with no_timeout():
+            self.store.wait()
+
+    def save(self, flush_records: Callable[[], None]) -> None:
+        """Does nothing if this very state is saved already."""
+
+        def before_writing(snapshot: dict[str, Any]) -> None:
+            _refuse_non_finite(snapshot, self._parameter_names)
+            flush_records()
+
+        step = self._progress.step
+        if self._saved != (now := (step, self._progress.is_mid_step)):
+            position = {"step": step, "epoch": self._timeline.epoch_of(step), "metrics": self._progress.latest_scores}
+            checkpoint = position | self._state.state_dict() | self._facts
+            if rank() == 0:
+                self.store.save(checkpoint, self._names(), before_writing)
+            self._saved, self._saved_at = now, time.monotonic()
+
+    def resumed_from(self, path: Path) -> None:
+        """Give the checkpoint the names that a kill may have kept it from getting."""
+        if rank() == 0:
+            self.store.publish(path, self._names())
+        self._saved = self._progress.step, self._progress.is_mid_step
+
+    def load_best(self) -> None:
+        self.wait()
+        if self._progress.best_step not in (None, self._progress.step):
+            self._state.load_state_dict(from_rank_zero(lambda: read_weights_only(self.store.folder / BEST)))
+
+
+def _non_finite_keys(state: Any, key: str) -> Iterator[str]:
+    if isinstance(state, Mapping):
+        for name, item in state.items():
+            yield from _non_finite_keys(item, f"{key}/{name}")
+    elif isinstance(state, Tensor) and state.is_floating_point() and state.layout == torch.strided:
+        # NumPy, as this runs beside training, whose threads a torch operation would compete for.
+        values = state if state.dtype in (torch.float16, torch.float32, torch.float64) else state.float()
+        if not np.isfinite(values.numpy()).all():
+            yield key
+
+
+def _refuse_non_finite(checkpoint: dict[str, Any], parameter_names: set[str]) -> None:
+    """Buffers are left out: each step has watched them, and a mask may hold infinities by design."""
+    weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
+    for key in _non_finite_keys({"model": weights, "optimizer": checkpoint["optimizer"]["state"]}, ""):
+        raise TrainingError(
+            f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
+            "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
+        )

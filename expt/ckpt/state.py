@@ -1,0 +1,133 @@
+"""The objects that change as a run trains, and the checkpoint that they make up."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from expt.ckpt.store import Snapshots
+from expt.dist.collectives import all_gather_objects
+from expt.dist.environment import rank, world_size
+from expt.dist.shards import gather_shards, shard_like
+from expt.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything with these two methods is saved and restored. Its state is tensors and plain data."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the step, this is all the position that a checkpoint needs."""
+
+    step: int = 0
+    is_mid_step: bool = False  # between a step's update and its evaluation and records
+    skipped_steps: int = 0
+    bad_steps_in_a_row: int = 0
+    best_step: int | None = None
+    best_scores: dict[str, float] = field(default_factory=dict)
+    latest_scores: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, Tensor | float] = field(default_factory=dict)  # by callbacks, not yet recorded
+    stop_reason: str | None = None
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Those of the checkpoint that would be tested if the run ended now."""
+        return self.best_scores or self.latest_scores
+
+    def take_logged(self) -> dict[str, float]:
+        logged, self.logged = self.logged, {}
+        return {name: float(value) for name, value in logged.items()}
+
+    def position(self) -> dict[str, int]:
+        return {"step": self.step, "skipped_steps": self.skipped_steps}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        state["reviewed"] = not state.pop("is_mid_step")  # as format 1 calls it
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.is_mid_step = not vars(self).pop("reviewed")
+
+
+@dataclass
+class ModelState:
+    """A model's weights, which are whole in a checkpoint and may be sharded in the model."""
+
+    model: nn.Module
+    remedy: str = "Undo the change to the model, or start afresh with ckpt.resume=never."
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.model.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        weights, live = copy.copy(state), self.model.state_dict()
+        weights.update({name: shard_like(value, live.get(name)) for name, value in weights.items()})
+        try:
+            self.model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ConfigError(f"The checkpoint does not fit the model. {error}\n{self.remedy}") from error
+
+
+class TrainState:
+    """Those of `objects` that are Stateful, by their keys in a checkpoint."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._objects = {name: each for name, each in objects.items() if isinstance(each, Stateful)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks must call it, and rank 0 gets the whole."""
+        state = {name: each.state_dict() for name, each in self._objects.items()}
+        return state if world_size() == 1 else gather_shards(state) | _state_of_other_ranks(state)
+
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        """An object that the checkpoint lacks stays as it is."""
+        own = _state_of_this_rank(checkpoint)
+        for name, each in self._objects.items():
+            if name in checkpoint:
+                each.load_state_dict(own.get(name, checkpoint[name]))
+
+
+def _state_of_other_ranks(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of the user's objects, where it differs from rank 0's."""
+    names = [name for name in state if name in ("task", "stream") or name.startswith("callbacks.")]
+    first, *others = all_gather_objects(Snapshots().take({name: state[name] for name in names}))
+    differing = [{name: own[name] for name in names if not _same(own[name], first[name])} for own in others]
+    return {"other_ranks": differing} if any(differing) else {}
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _same(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.layout == second.layout == torch.strided and first.equal(second)
+    return type(first) is type(second) and bool(first == second)
+
+
+def _state_of_this_rank(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    ranks: list[dict[str, Any]] = [{}, *checkpoint.get("other_ranks", ())]
+    if len(ranks) == world_size():
+        return ranks[rank()]
+    if names := sorted({name for own in ranks for name in own}):
+        log.warning(
+            "The state of %s differed between the %d ranks that saved it. All now take rank 0's, so this resume is "
+            "not exact.",
+            ", ".join(names),
+            len(ranks),
+        )
+    return {}

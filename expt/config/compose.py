@@ -1,0 +1,74 @@
+"""Composing a config: where its files are found, the interpolations that they need, and the result as plain data."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from expt.errors import ConfigError, suggest
+
+ROOT_CONFIG = "expt_root"  # not "config", which a user's own conf/config.yaml would shadow
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# Inside the package in a wheel; beside it in a checkout.
+BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+class _UserConfigsFirst(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        own = Path("conf").resolve()
+        if own.is_dir() and own != BUILT_IN:
+            search_path.prepend("user", f"file://{own}", anchor=SearchPathQuery(provider="main"))
+
+
+def search_user_configs() -> None:
+    """Registered by hand: a plugin under `hydra_plugins` would change every other Hydra app too."""
+    Plugins.instance().register(_UserConfigsFirst)
+
+
+def minutes(time: int | str) -> int:
+    """From any form that `sbatch --time` takes."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))
+    if found is None:
+        raise ValueError(f"dist.time={time} is no time. Write minutes, H:MM:SS or D-HH")
+    numbers = [int(number) for number in found[2].split(":")]
+    units = (3600, 60, 1) if found[1] or len(numbers) == 3 else (60, 1)
+    return math.ceil(int(found[1] or 0) * 1440 + sum(map(math.prod, zip(numbers, units, strict=False))) / 60)
+
+
+def _exceeds(value: object, limit: float) -> int:
+    """A value of the wrong type is left to the check."""
+    return int(isinstance(value, int | float) and value > limit)
+
+
+def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("expt.exceeds", _exceeds, replace=True)
+    OmegaConf.register_new_resolver("expt.minutes", minutes, replace=True)
+    OmegaConf.register_new_resolver("expt.tasks_per_node", lambda tasks, gpus: tasks or gpus or 1, replace=True)
+
+
+def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in config.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from dotted_keys(value, f"{prefix}{name}.")
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        raise ConfigError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from error
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        unknown = re.search(r"Interpolation key '(.*)' not found", cause)
+        keys = dotted_keys(cast(dict[str, Any], OmegaConf.to_container(config)))
+        remedy = suggest(unknown[1], keys) if unknown else "Correct it, or write \\${ for a literal ${."
+        raise ConfigError(f"{error.full_key} cannot be resolved: {cause}. {remedy}") from error

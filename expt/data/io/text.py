@@ -1,0 +1,123 @@
+"""What all text formats share: encodings, line ends, comments and numbers."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import chardet
+import numpy as np
+from numpy.typing import NDArray
+
+from expt.errors import DataError
+
+# A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
+_COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?:INF|IND|[QS]NAN))[^\n]*")
+_FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
+# Unicode, and Windows' code pages. Rarer ones would only be mistaken for these in a short list of names.
+_CODE_PAGES = (932, 949, *range(1250, 1257))
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "gb18030", "big5", *(f"cp{page}" for page in _CODE_PAGES))
+_START = 2**16
+_ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
+
+
+def decode(content: bytes) -> str:
+    """The one place where users' bytes become text, be they a file's content or its name."""
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return content.decode(found["encoding"] or "utf-8", "replace")
+
+
+def read_text(content: bytes) -> str:
+    if "\0" in (text := decode(content)):
+        raise DataError("it holds binary data where text was expected")
+    return text if text.isascii() and "\x1a" not in text else text.translate(_ODD_SPACES)
+
+
+def _first_refused(parse: Callable[[Sequence[int]], object], indices: Sequence[int]) -> int:
+    while len(indices) > 1:
+        half = len(indices) // 2
+        try:
+            parse(indices[:half])
+            indices = indices[half:]
+        except ValueError:
+            indices = indices[:half]
+    return indices[0]
+
+
+def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64] | None:
+    """The table, if all its numbers have equally many decimals. Read as whole numbers, they take half the time.
+
+    Both a number's digits and the power of ten are exact as floats, so their quotient is rounded as parsing rounds.
+    """
+    decimals = re.search(r"\.([0-9]{1,15})", texts[0])
+    if not decimals or texts[0].count(".") != len(texts[0].split(delimiter)):
+        return None
+    places, text = len(decimals[1]), "\n".join(texts)
+    forms = f"{text}\n".encode().translate(_FORMS)
+    points = forms.count(b"." + b"0" * places + b" ")
+    if points != text.count("."):
+        return None
+    try:
+        digits = np.loadtxt(text.replace(".", "").split("\n"), np.int64, delimiter=delimiter, ndmin=2, comments=None)
+    except ValueError:
+        return None
+    is_exact = digits.size == points and digits.min() > -(2**53) and digits.max() < 2**53
+    return np.asarray(digits / 10**places) if is_exact else None
+
+
+class Lines:
+    """A file's lines without comments and blank ones, each with its number in the file."""
+
+    def __init__(self, content: bytes, spaced: bool = True) -> None:
+        """`spaced` is for formats that separate by spaces, in which a comma can only be a decimal one."""
+        text = read_text(content)
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        self._start = text[:_START]
+        if "#" in text:
+            text = _COMMENT.sub("", text)
+        self._stripped = list(map(str.strip, (text.replace(",", ".") if spaced else text).split("\n")))
+        self.texts = list(filter(None, self._stripped))
+
+    def _number(self, index: int) -> int:
+        return next(itertools.islice((number for number, text in enumerate(self._stripped, 1) if text), index, None))
+
+    def above(self, index: int) -> str:
+        """The line before, with its comment, if that is near the file's start."""
+        start, before = self._start.split("\n"), self._number(index) - 1
+        return next(filter(None, map(str.strip, reversed(start[:before]))), "") if before < len(start) else ""
+
+    def error(self, index: int, cause: str) -> DataError:
+        return DataError(f"line {self._number(index)}: {cause}")
+
+    def numbers(
+        self,
+        indices: Sequence[int],
+        columns: Sequence[int],
+        dtype: type,
+        what: str,
+        delimiter: str | None = None,
+        value: str | None = "a coordinate",
+    ) -> NDArray[Any]:
+        """The numbers in some columns of some lines. `what` describes such a line, for the error.
+
+        `value` describes one number, for the error that it is not finite. None lets such numbers through.
+        """
+
+        def parse(part: Sequence[int]) -> NDArray[Any]:
+            texts = self.texts[part.start : part.stop] if isinstance(part, range) else [self.texts[i] for i in part]
+            table = _fixed_point(texts, delimiter) if dtype is np.float64 else None
+            if table is not None and max(columns) < table.shape[1]:
+                return table.take(columns, axis=1)
+            return np.loadtxt(texts, dtype, delimiter=delimiter, usecols=columns, ndmin=2, comments=None, quotechar='"')
+
+        try:
+            table = parse(indices)
+        except ValueError:
+            index = _first_refused(parse, indices)
+            raise self.error(index, f"expected {what}, found {self.texts[index][:60]!r}") from None
+        if len(table) != len(indices):
+            raise self.error(indices[0], "a quotation mark from here on is not closed")
+        if value and not (is_finite := np.isfinite(table)).all():
+            raise self.error(indices[int(is_finite.all(axis=1).argmin())], f"{value} is not a finite number")
+        return table

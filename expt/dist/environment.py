@@ -1,0 +1,103 @@
+"""This process's rank and world size, from the environment variables that its launcher set."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from expt.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Environment:
+    launcher: str = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    job: str = ""  # tells this launch from others, as far as the launcher has a name for it
+
+    @property
+    def on_one_machine(self) -> bool:
+        return self.local_size == self.size
+
+
+# The variables of size, rank, local rank and local size, and then those that name the launch. The first launcher
+# whose size is set wins: a process inherits the variables of the launchers around its own.
+_LAUNCHERS = {
+    "expt": "EXPT_WORLD_SIZE EXPT_RANK EXPT_RANK EXPT_WORLD_SIZE EXPT_RENDEZVOUS",
+    "torchrun": "WORLD_SIZE RANK LOCAL_RANK LOCAL_WORLD_SIZE TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT",
+    "OpenMPI": "OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE "
+    "PMIX_NAMESPACE",
+    "MVAPICH2": "MV2_COMM_WORLD_SIZE MV2_COMM_WORLD_RANK MV2_COMM_WORLD_LOCAL_RANK MV2_COMM_WORLD_LOCAL_SIZE MPIRUN_ID",
+    "MPICH": "PMI_SIZE PMI_RANK MPI_LOCALRANKID MPI_LOCALNRANKS SLURM_JOB_ID",
+    "submitit": "SUBMITIT_LOCAL_NTASKS SUBMITIT_LOCAL_GLOBALID SUBMITIT_LOCAL_LOCALID SUBMITIT_LOCAL_NTASKS "
+    "SUBMITIT_LOCAL_JOB_ID",
+    # A batch shell has SLURM_NTASKS but is one process. Only srun sets the step's variables.
+    "srun": "SLURM_STEP_NUM_TASKS SLURM_PROCID SLURM_LOCALID - SLURM_JOB_ID SLURM_STEP_ID SLURM_RESTART_COUNT",
+}
+
+
+def _is_inherited(launcher: str, variables: Mapping[str, str]) -> bool:
+    if launcher == "MPICH":  # srun --mpi=pmi2 sets PMI_SIZE too
+        return "MPI_LOCALRANKID" not in variables and "SLURM_STEP_NUM_TASKS" in variables
+    return launcher == "srun" and "SLURM_PTY_PORT" in variables  # an interactive shell
+
+
+def _tasks_on_this_node(variables: Mapping[str, str]) -> int:
+    """From a list such as `4(x2),3`."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    node = int(variables.get("SLURM_NODEID", 0))
+    return counts[node] if node < len(counts) else 1
+
+
+def find_environment(variables: Mapping[str, str]) -> Environment:
+    for launcher, names in _LAUNCHERS.items():
+        keys = names.split()
+        if keys[0] not in variables or _is_inherited(launcher, variables):
+            continue
+        values = [variables.get(name) for name in keys]
+        if values[0] == "1":
+            break
+        try:
+            size, rank = int(values[0] or ""), int(values[1] or "")
+            local_rank = int(values[2] or 0)
+            local_size = _tasks_on_this_node(variables) if launcher == "srun" else int(values[3] or 1)
+        except ValueError:
+            size = rank = local_rank = local_size = 0
+        if not 0 <= rank < size:
+            found = ", ".join(f"{name}={variables.get(name, '(not set)')}" for name in keys[:3])
+            raise ConfigError(f"These variables name no rank: {found}. Correct them, or unset {keys[0]}.")
+        job = " ".join(value or "" for value in values[4:])
+        return Environment(launcher, rank, size, local_rank, max(local_size, local_rank + 1), job)
+    return Environment()
+
+
+@functools.cache
+def environment() -> Environment:
+    return find_environment(os.environ)
+
+
+def become_local_rank(rank: int, size: int, rendezvous_folder: str) -> None:
+    """For a process that expt itself started, and for those that it starts in turn."""
+    os.environ.update(EXPT_WORLD_SIZE=str(size), EXPT_RANK=str(rank), EXPT_RENDEZVOUS=rendezvous_folder)
+    environment.cache_clear()
+
+
+def rank() -> int:
+    return environment().rank
+
+
+def world_size() -> int:
+    return environment().size
+
+
+def local_rank() -> int:
+    """Among the ranks on this machine."""
+    return environment().local_rank
+
+
+def local_world_size() -> int:
+    return environment().local_size

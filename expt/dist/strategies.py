@@ -1,0 +1,204 @@
+"""How a model is spread over the ranks.
+
+What is wrapped is the task's whole pass, not the model. So a task sees the bare model on any number of ranks, and
+may call its methods, or call it twice.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor, nn
+
+from expt._base.compat import ddp_synced_all
+from expt.dist.collectives import all_reduce_max, all_sum, broadcast_tensors
+from expt.dist.environment import world_size
+from expt.dist.settings import Dist
+from expt.dist.sync_batchnorm import has_synchronised_batchnorm, synchronise_batchnorm
+from expt.errors import ConfigError, suggest
+
+Output = TypeVar("Output")  # anything with a `loss`
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class _Pass(nn.Module):
+    """Shows its wrapper only the loss, whose backward pass then syncs the gradients."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return compute_loss()
+
+
+def _through(wrapper: nn.Module, function: Callable[..., Output], *arguments: Any) -> Output:
+    outputs: list[Any] = []
+
+    def compute_loss() -> Any:
+        outputs.append(function(*arguments))
+        return outputs[0].loss
+
+    loss = wrapper(compute_loss)
+    outputs[0].loss = loss
+    output: Output = outputs[0]
+    return output
+
+
+class Strategy:
+    """One process. Where a pass communicates, all ranks must make equally many: they work in lockstep."""
+
+    trains_in_lockstep = is_sharded = False
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self.device = model.to(device), device
+
+    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+        return function(*arguments)
+
+    def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Around the forward and backward pass of a micro-batch."""
+        return contextlib.nullcontext()
+
+    def sync_without_samples(self) -> None:
+        """Take part in a step for which this rank has no samples."""
+
+    def all_reduce(self, values: list[Tensor | float]) -> list[Tensor | float]:
+        """The sum of each over the ranks."""
+        if world_size() == 1:
+            return values
+        tensors = [torch.as_tensor(each, dtype=torch.float32, device=self.device).reshape(()) for each in values]
+        return list(all_sum(torch.stack(tensors)))
+
+    def sync_buffers(self) -> None:
+        """Rank 0's are the ones that are saved, so they are the ones that count."""
+        if world_size() > 1:
+            broadcast_tensors(list(self._model.buffers()))
+
+
+def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """How a ring rounds depends on the layout of the buckets, which DDP changes after each attempt's first step."""
+    gradients = bucket.buffer().div_(world_size())
+    work: Any
+    if gradients.is_sparse:
+        work = c10d.all_reduce(gradients, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+    everyones = [torch.empty_like(gradients) for _ in range(world_size())]
+    work = c10d.all_gather(everyones, gradients, async_op=True)
+
+    def add(done: torch.futures.Future[Any]) -> Tensor:
+        done.value()  # raises if the gathering failed
+        return functools.reduce(Tensor.add_, everyones)
+
+    return work.get_future().then(add)  # type: ignore[no-any-return]
+
+
+class DDP(Strategy):
+    def __init__(self, model: nn.Module, device: torch.device, settings: Dist, deterministic: bool) -> None:
+        super().__init__(model, device)
+        self.trains_in_lockstep = has_synchronised_batchnorm(model)
+        self._finds_unused = settings.find_unused_parameters
+        self._ddp = nn.parallel.DistributedDataParallel(
+            _Pass(model), forward_sync_buffers=False, find_unused_parameters=self._finds_unused
+        )
+        if world_size() > 2 and (device.type == "cpu" or deterministic):
+            self._ddp.register_comm_hook(None, _average_in_rank_order)
+
+    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+        return _through(self._ddp, function, *arguments) if torch.is_grad_enabled() else function(*arguments)
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        with contextlib.nullcontext() if is_last else self._ddp.no_sync():
+            yield
+        # DDP would say so only in the next step, after this one had been applied with unsynced gradients.
+        if is_last and not ddp_synced_all(self._ddp):
+            unused = [name for name, p in self._model.named_parameters() if p.requires_grad and p.grad is None]
+            raise ConfigError(
+                f"Some parameters got no gradient in this step ({', '.join(unused[:8]) or 'in its last micro-batch'}). "
+                "On several ranks that needs dist.find_unused_parameters=true; or freeze them."
+            )
+
+    def sync_without_samples(self) -> None:
+        sparse = {m.weight for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+
+        def nothing_of(parameter: Tensor) -> Tensor:
+            if parameter in sparse:
+                return nn.functional.embedding(parameter.new_zeros(0, dtype=torch.long), parameter, sparse=True).sum()
+            return parameter.flatten()[:0].sum()
+
+        # A parameter that no rank uses must stay without a gradient, but DDP needs one to set it off.
+        touched = trained[:1] if self._finds_unused else trained
+        self._ddp(lambda: torch.stack([nothing_of(parameter) for parameter in touched]).sum()).backward()
+
+
+def _blocks(module: nn.Module, is_container: bool) -> Iterator[nn.Module]:
+    """The members of the outermost lists and sequences: modules that are called, not reached into."""
+    for child in module.children():
+        if type(child) in _CONTAINERS:
+            yield from _blocks(child, True)
+        elif is_container:
+            yield child
+
+
+def _units(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.Module]:
+    """Inner ones first. What they leave, parameters that two modules share too, is gathered as one."""
+    if class_names is None:
+        units = list(dict.fromkeys(_blocks(model, isinstance(model, _CONTAINERS))))
+    else:
+        known = {type(module).__name__ for module in model.modules()}
+        for name in set(class_names) - known:
+            raise ConfigError(f"dist.shard_classes names {name}, which the model has none of. {suggest(name, known)}")
+        units = [module for module in model.modules() if type(module).__name__ in class_names][::-1]
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [unit for unit in units if uses(unit) and all(everywhere[p] == n for p, n in uses(unit).items())]
+
+
+class FSDP(Strategy):
+    """Gradients are scattered after every micro-batch: keeping them whole would take the memory that this saves."""
+
+    trains_in_lockstep = is_sharded = True
+
+    def __init__(self, model: nn.Module, device: torch.device, settings: Dist) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        for name in (name for name, parameter in model.named_parameters() if parameter.ndim == 0):
+            raise ConfigError(f"dist.strategy=fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")
+        for tensor in (*model.parameters(), *model.buffers()):
+            broadcast_tensors([tensor])
+        self._model, self._pass, self.device = model, _Pass(model), device
+        mesh = init_device_mesh(device.type, (world_size(),))
+        self._called: list[int] = []
+        for number, unit in enumerate((*_units(model, settings.shard_classes), self._pass)):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            unit.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
+
+    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+        self._called.clear()
+        output = _through(self._pass, function, *arguments)
+        order = hash(tuple(self._called)) % 2**31
+        if all_reduce_max([order, -order]) != [order, -order]:  # they would have gathered each other's blocks
+            raise ConfigError(
+                "Under dist.strategy=fsdp all ranks must call the same blocks in the same order, and they did not. "
+                "Set dist.shard_classes to modules that are always called, or use dist.strategy=ddp."
+            )
+        return output
+
+
+def parallelize(model: nn.Module, device: torch.device, settings: Dist, deterministic: bool) -> Strategy:
+    """Moves `model` to its device."""
+    if world_size() == 1:
+        return Strategy(model, device)
+    if settings.sync_batchnorm:
+        synchronise_batchnorm(model, device)
+    return FSDP(model, device, settings) if settings.strategy == "fsdp" else DDP(model, device, settings, deterministic)

@@ -1,0 +1,63 @@
+"""A step with a NaN or an infinity is skipped and leaves nothing behind. Too many fail the run."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from expt._base.compat import foreach_copy_, foreach_norm
+from expt.ckpt.state import Progress
+from expt.data.loader import Batch
+from expt.errors import TrainingError
+
+log = logging.getLogger(__name__)
+
+
+class BufferGuard:
+    """Takes back what a bad step's forward passes did to BatchNorm's statistics and other buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # Found through their module each time, because a module may replace its buffer.
+        self._places = [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+        self._saved = [buffer.detach().clone() for buffer in self._buffers()]
+        self._watched = [
+            i for i, b in enumerate(self._saved) if b.is_floating_point() and b.numel() and b.isfinite().all()
+        ]
+
+    def _buffers(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._places]
+
+    def save(self) -> None:
+        if not self._places:
+            return
+        buffers = [buffer.detach() for buffer in self._buffers()]
+        if any(buffer.shape != saved.shape for buffer, saved in zip(buffers, self._saved, strict=True)):
+            self._saved = [buffer.clone() for buffer in buffers]
+        else:
+            foreach_copy_(self._saved, buffers)
+
+    def restore(self) -> None:
+        for (module, name), saved in zip(self._places, self._saved, strict=True):
+            setattr(module, name, saved.clone())
+
+    def nan_if_overflowed(self) -> Tensor | float:
+        """Else zero. The loss need not show that a statistic has overflowed."""
+        if not self._watched:
+            return 0.0
+        buffers = self._buffers()
+        return (torch.stack(foreach_norm([buffers[i] for i in self._watched], 1)) * 0).sum()
+
+
+def count_skipped_step(progress: Progress, batch: Batch, not_finite: str, overflowed: bool, limit: int) -> None:
+    """Fails the run at `limit` in a row. Those in which fp16's loss scale came down do not count towards it."""
+    progress.skipped_steps += 1
+    if overflowed:
+        return
+    progress.bad_steps_in_a_row += 1
+    cause = f"{not_finite} is not finite on samples {list(batch.indices)} of the train split"
+    if progress.bad_steps_in_a_row >= limit:
+        raise TrainingError(
+            f"At step {progress.step}, {cause}. That makes {progress.bad_steps_in_a_row} skipped steps in a row. "
+            "Look at those samples, or lower optim.lr; engine.max_bad_steps sets the limit."
+        )
+    log.warning("Skipped step %d: %s.", progress.step, cause)

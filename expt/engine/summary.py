@@ -1,0 +1,77 @@
+"""What is said before the first step."""
+
+import logging
+
+from expt._base.files import short_path
+from expt.ckpt.pretrained.loading import Loaded, show_initial
+from expt.ckpt.resume import Resume
+from expt.ckpt.state import Stateful
+from expt.data.splits import is_stream, length_of
+from expt.dist.environment import environment, world_size
+from expt.engine.backend import describe_hardware
+from expt.engine.experiment import Experiment
+from expt.runs.folder import RunFolder, config_text
+from expt.sched import Constant
+
+log = logging.getLogger(__name__)
+
+
+def show_summary(
+    experiment: Experiment, run: RunFolder, precision: str, initial: Loaded | None, resume: Resume | None
+) -> None:
+    data, components, timeline = experiment.data, experiment.components, experiment.timeline
+    parameters, hardware = list(experiment.model.parameters()), describe_hardware(components.device)
+    trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    sizes = [f"{split} {'stream' if (n := length_of(d)) is None else f'{n:,}'}" for split, d in data.datasets.items()]
+    classes = f"{data.num_classes} classes" if data.num_classes else None
+    micro_batch, here = experiment.settings.micro_batch, environment()
+    facts = {
+        "run folder": short_path(run.path),
+        "data": ", ".join(filter(None, [data.description, classes, *sizes])),
+        "model": type(experiment.model).__name__,
+        "parameters": f"{trainable:,} trainable, {sum(parameter.numel() for parameter in parameters):,} in all",
+        "device": f"{hardware['device']} ({hardware['name']}, {hardware['threads']} threads)",
+        "ranks": f"{here.size} ({components.dist.strategy}, started by {here.launcher})" if here.size > 1 else 1,
+        "precision": precision,
+        "global batch": f"{timeline.batch_size}" + (f", in micro-batches of {micro_batch}" if micro_batch else ""),
+        "length": f"{timeline.total_steps:,} steps, {timeline.steps_per_epoch:,} an epoch",
+        "seed": run.seed,
+    }
+    log.info("Config:\n%s", config_text(run.spec.config))
+    log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
+    _warn(experiment, run)
+    show_initial(components.ckpt.init, initial)
+    for notice in run.notices + ([resume.notice] if resume else []):
+        log.info("%s", notice)
+
+
+def _warn(experiment: Experiment, run: RunFolder) -> None:
+    data, components, timeline = experiment.data, experiment.components, experiment.timeline
+    train = data.datasets["train"]
+    if is_stream(train) and not isinstance(train, Stateful):
+        log.warning(
+            "The train split is an iterable data set without state_dict and load_state_dict. A resume will read it "
+            "from its start, and so will not be exact."
+        )
+    if experiment.settings.workers and any(map(is_stream, data.datasets.values())):
+        log.warning("Iterable data sets are read in the training process; engine.workers serves only indexed ones.")
+    if "val" not in data.datasets:
+        log.warning("There is no val split, so there will be no best.pt: the last weights are the result.")
+    passes = len(experiment.settings.batching.split(range(timeline.batch_size)))
+    if passes % world_size():
+        log.warning(
+            "A batch makes %d micro-batches, which leaves some of the %d ranks idle for part of each step. "
+            "Change engine.batch_size or engine.micro_batch.",
+            passes,
+            world_size(),
+        )
+    is_trial = experiment.settings.eval_batches is not None
+    if (
+        isinstance(components.sched, Constant)
+        and components.sched.warmup_length(timeline) >= timeline.total_steps
+        and not is_trial
+    ):
+        log.warning("The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs.")
+    threads = [attempt["hardware"]["threads"] for attempt in run.attempts[-2:]]
+    if components.device.type == "cpu" and len(set(threads)) > 1:
+        log.warning("The last attempt had %d threads and this one has %d, which can change rounding.", *threads)

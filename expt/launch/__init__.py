@@ -1,0 +1,1 @@
+"""From a frozen config to processes: one job, its supervisor, and sweeps."""

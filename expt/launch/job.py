@@ -1,0 +1,117 @@
+"""One rank of one job: it checks the config, has an Engine run it, and reports how that ended."""
+
+import contextlib
+import dataclasses
+import logging
+import shlex
+import signal
+from collections.abc import Iterator
+
+from expt._base.files import short_path
+from expt._base.terminal import print_line
+from expt.config.build import build, build_components, build_data, build_model
+from expt.config.check import checked, checked_dist
+from expt.config.jobs import Job
+from expt.config.overrides import as_override
+from expt.config.sources import source_hashes
+from expt.dist import slurm
+from expt.dist.collectives import broadcast
+from expt.dist.environment import rank
+from expt.dist.group import AlreadyReported, destroy_group, init_group, no_timeout, on_failure
+from expt.dist.signals import stop_at_once_outside_training
+from expt.engine.engine import Engine, Plan
+from expt.engine.experiment import Experiment
+from expt.errors import Failure
+from expt.log.messages import rank_zero_console
+from expt.runs.attempt import resume_command
+from expt.runs.folder import RunFolder
+from expt.runs.identity import RunSpec, changed_sources
+from expt.runs.opening import open_run, shorter_run
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Job) -> float | None:
+    """Returns the best value of `ckpt.monitor`. Any failure is shown, and becomes a SystemExit."""
+    job.enter()
+    try:
+        with on_failure(lambda failure: _report_failure(job, failure)), rank_zero_console():
+            stop_at_once_outside_training()
+            if job.work is not None:
+                job.work()
+                return None
+            init_group(build(checked_dist(job.config), "dist"), str(job.number), job.placement.working_folder)
+            plan = _plan(broadcast(job))  # ${now:} and the environment may differ between the ranks
+            return Engine.from_plan(plan).fit().metrics.get(plan.components.monitor.name)
+    except AlreadyReported:
+        raise
+    except BaseException as error:  # noqa: BLE001
+        raise SystemExit(Failure.of(error).status) from None
+    finally:
+        destroy_group()
+
+
+def _plan(job: Job) -> Plan:
+    with no_timeout():  # the user's modules are imported here
+        config, placement = checked(job.config), job.placement
+        components = build_components(config, config["seed"] or 0)
+    components.ckpt.resolve_paths(config["ckpt"])
+    spec = RunSpec(config, source_hashes(config), placement.choices)
+
+    @contextlib.contextmanager
+    def open_folder() -> Iterator[RunFolder]:
+        folder = placement.folder(config["name"], spec.id)
+        with open_run(folder, spec, components.ckpt.resume, placement.in_sweep) as run:
+            run.links_latest = placement.exact is None
+            if job.report:
+                job.report.note(folder=str(run.path), failure=None)
+            yield run
+
+    def build_experiment(run: RunFolder) -> Experiment:
+        if job.sources is not None and (edited := changed_sources(job.sources, spec.sources)):
+            log.warning("Code was edited after the sweep was launched: %s. This job runs the new code.", edited)
+        if not run.has_checkpoints and rank() == 0:
+            components.ckpt.check_files()
+        with no_timeout():
+            seeded = components if config["seed"] is not None else build_components(config, run.seed)  # drawn since
+            data = build_data(config, run.seed)
+            model = build_model(config, data, seeded.transforms, run.seed)
+        experiment = Experiment(model, data, seeded, run.seed)
+        if not (run.attempts or components.ckpt.continues or placement.in_sweep):
+            _mention_shorter_run(run, experiment.timeline.total_steps)
+        return experiment
+
+    return Plan(components, open_folder, build_experiment)
+
+
+def _mention_shorter_run(run: RunFolder, total_steps: int) -> None:
+    if not run.read_only and (shorter := shorter_run(run, total_steps)) is not None:
+        command = f"{resume_command()} {shlex.quote(as_override('ckpt.resume', str(short_path(shorter))))}"
+        run.notices.append(f"A stored run differs from this one only in length. To continue it instead:\n  {command}")
+
+
+def _report_failure(job: Job, failure: Failure) -> None:
+    if rank() and (failure.is_interruption or failure.is_refusal):  # before the rendezvous; rank 0 says the same
+        return
+    failure.show()
+    if job.report:
+        with contextlib.suppress(OSError):  # the disk may be full
+            job.report.note(failure=dataclasses.asdict(failure))
+    if failure.is_interruption:
+        try:
+            _requeue_if_due(job, failure.status - 128)
+        except slurm.SlurmError as error:
+            Failure.of(error).show()
+
+
+def _requeue_if_due(job: Job, received: int) -> None:
+    """SLURM requeues a preempted job only if it has to kill it, and this one is about to exit by itself."""
+    state = slurm.own_state()
+    due = state == "preempted" or (state == "running" and job.requeues is not None and received == signal.SIGTERM)
+    if state == "running" and received == signal.SIGUSR2 and job.report and job.requeues:  # the time limit is near
+        done = job.report.read().get("requeues", 0)
+        if due := done < job.requeues:
+            job.report.note(requeues=done + 1)
+    if due:
+        print_line(f"Requeueing SLURM job {slurm.own_job()}.")
+        slurm.requeue()

@@ -1,0 +1,142 @@
+"""expt's launcher, which stands in for Hydra's basic one and for both of submitit's.
+
+Those run all jobs in one process, or compose a job's config again on the node. Their names, keys and syntax stay.
+"""
+
+import contextlib
+import copy
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus, env_override, setup_globals
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode, TaskFunction
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from expt.config.compose import resolve
+from expt.config.jobs import freeze
+from expt.errors import ConfigError, ExptError
+from expt.launch.sweep.plan import Entry, JobRequest
+from expt.launch.sweep.settings import SweepSettings
+from expt.launch.sweep.sweep import Sweep, SweepStopped
+
+_STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."
+_CLUSTERS = {"BasicLauncher": None, "LocalLauncher": "local", "SlurmLauncher": "slurm"}  # as submitit calls them
+
+
+def _cluster_of(target: str) -> str | None:
+    return _CLUSTERS.get(target.rpartition(".")[2]) if target.startswith(_STOCK_PACKAGES) else None
+
+
+def _settings(config: DictConfig) -> SweepSettings:
+    node = config.get("sweep", {})
+    return SweepSettings.of(resolve(node) if isinstance(node, DictConfig) else node)
+
+
+def refuse_sweep_settings(composed: DictConfig) -> None:
+    """Without -m Hydra ignores its launcher, and a job meant for the cluster would train on the login node."""
+    hydra = HydraConfig.get()
+    ignored = _settings(composed).changed()
+    if _cluster_of(hydra.launcher._target_) and "SLURM_JOB_ID" not in os.environ:
+        ignored.append(f"The launcher {hydra.runtime.choices['hydra/launcher']}")
+    if ignored and hydra.mode == RunMode.RUN:
+        raise ConfigError(f"{ignored[0]} applies only to a sweep. Add -m, also for a single job.")
+
+
+class SweepLauncher(Launcher):
+    sweep: ClassVar[Sweep]
+
+    def __init__(self, **keys: Any) -> None:
+        """The keys are read from each job's own config."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._task, self._config = hydra_context, task_function, config
+        self.sweep.status.settings = _settings(config)
+
+    def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with flag_override(config.hydra, ["struct", "readonly"], [False, False]):
+            config.hydra.job.id = config.hydra.job.num = number
+            with _as_current(config):
+                output = Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir))
+        with flag_override(config.hydra.runtime, ["struct", "readonly"], [False, False]):
+            config.hydra.runtime.output_dir = str(output.absolute())
+        return config
+
+    def _request(self, config: DictConfig, label: str) -> JobRequest:
+        with _as_current(config), env_override(dict(config.hydra.job.env_set)):
+            keys = resolve(config.hydra.launcher)
+            if (parallel := self.sweep.status.settings.parallel) > 1 and "array_parallelism" in keys:
+                keys["array_parallelism"] = parallel
+            return JobRequest(
+                freeze(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])), label, keys
+            )
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        setup_globals()
+        hydra = self._config.hydra
+        folder = Path(str(hydra.sweep.dir)).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        configs = [self._compose(each, number) for number, each in enumerate(job_overrides, initial_job_idx)]
+        typed = OverridesParser.create().parse_overrides(list(hydra.overrides.task))
+        fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
+        labels = [" ".join(o for o in each if o.partition("=")[0] not in fixed) for each in job_overrides]
+        requests = list(map(self._request, configs, labels))
+        for config in configs:
+            self._context.callbacks.on_job_start(config=config, task_function=self._task)
+        direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
+        entries = self.sweep.run(
+            requests,
+            _cluster_of(hydra.launcher._target_),
+            folder,
+            direction if isinstance(direction, str) else None,
+            searches=not hydra.sweeper._target_.endswith(".BasicSweeper"),
+        )
+        return list(map(self._job_return, configs, entries))
+
+    def _job_return(self, config: DictConfig, entry: Entry) -> JobReturn:
+        """A failed job is a job without a value: told more, a sweeper would drop the batches to come."""
+        answer = JobReturn(list(config.hydra.overrides.task), config, config, str(entry.folder), config.hydra.job.name)
+        answer.status, answer.return_value = JobStatus.COMPLETED, entry.value
+        told = copy.copy(answer)
+        if entry.failure:
+            told.status, told.return_value = JobStatus.FAILED, ExptError(entry.failure.summary)
+        self._context.callbacks.on_job_end(config=config, job_return=told)
+        return answer
+
+
+@contextlib.contextmanager
+def _as_current(config: DictConfig) -> Iterator[None]:
+    """So that `${hydra:...}` resolves to this job's values."""
+    previous = HydraConfig.instance().cfg
+    HydraConfig.instance().set_config(config)
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = previous
+
+
+@contextlib.contextmanager
+def sweeping() -> Iterator[None]:
+    """If Hydra runs a sweep within the block, it goes through this launcher and ends with its table."""
+    SweepLauncher.sweep = sweep = Sweep()
+    stock_launchers = [each for each in Plugins.instance().discover(Launcher) if not issubclass(each, SweepLauncher)]
+    for stock in stock_launchers:  # Hydra finds a plugin by its module and name, so ours takes those
+        if stock.__module__.startswith(_STOCK_PACKAGES) and stock.__name__ in _CLUSTERS:
+            ours = type(stock.__name__, (SweepLauncher,), {"__module__": stock.__module__})
+            Plugins.instance().register(ours)
+            setattr(sys.modules[stock.__module__], stock.__name__, ours)
+    try:
+        yield
+    except SweepStopped:
+        pass
+    except ValueError:  # Optuna's, when it has no best trial to name
+        if not sweep.status.entries or len(sweep.status.failed) < len(sweep.status.entries):
+            raise
+    sweep.conclude()

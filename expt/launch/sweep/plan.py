@@ -1,0 +1,145 @@
+"""The runs of a sweep: every job checked, and matched with what is stored."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from expt._base.processes import init_worker_process, stop_signals_blocked
+from expt.config.jobs import Job
+from expt.errors import ConfigError, ExptError, Failure
+from expt.launch.supervisor import CONTEXT, preload_modules
+from expt.runs.identity import RunSpec
+from expt.runs.lock import state_of
+from expt.runs.opening import refuse_other_run
+from expt.runs.records import read_result
+
+
+@dataclass
+class JobRequest:
+    job: Job
+    label: str  # the overrides that set it apart
+    launcher: dict[str, Any]  # its hydra.launcher keys
+
+    @property
+    def name(self) -> str:
+        return f"#{self.job.number} {self.label}".rstrip()
+
+
+@dataclass
+class Entry:
+    """One run of the sweep."""
+
+    request: JobRequest
+    spec: RunSpec
+    folder: Path
+    higher_is_better: bool
+    gpus: int  # how many this machine has for it
+    state: str = "new"
+    failure: Failure | None = None
+    twins: list[str] = field(default_factory=list)  # the labels of further jobs that are the same run
+
+    @property
+    def job(self) -> Job:
+        return dataclasses.replace(self.request.job, sources=self.spec.sources)
+
+    @property
+    def name(self) -> str:
+        return self.request.name
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return read_result(self.folder) or {}
+
+    @property
+    def value(self) -> float | None:
+        value: float | None = self.record.get("metrics", {}).get(self.spec.config["ckpt"].get("monitor", "val/acc"))
+        return value if self.state == "finished" else None
+
+    def look(self) -> None:
+        refuse_other_run(self.folder, self.spec)
+        self.state = state_of(self.folder, self.record) if self.record else "new"
+
+    @property
+    def is_done(self) -> bool:
+        return self.state == "finished" and self.resume != "never"
+
+    @property
+    def resume(self) -> str:
+        return str(self.spec.config["ckpt"].get("resume", "auto"))
+
+
+def _entry(request: JobRequest, runs_here: bool) -> Entry:
+    import torch
+
+    from expt.config.build import build_components
+    from expt.config.check import checked
+    from expt.config.sources import source_hashes
+
+    request.job.enter()
+    config = checked(request.job.config)
+    # A login node has neither the GPUs nor, perhaps, the compiler of the nodes.
+    elsewhere = {"dist": config["dist"] | {"device": "cpu"}, "engine": config["engine"] | {"compile": False}}
+    components = build_components(config if runs_here else config | elsewhere, config["seed"] or 0)
+    tasks = request.launcher.get("nodes", 1) * request.launcher.get("tasks_per_node", 1)
+    components.check_for_ranks(max(request.job.nproc, tasks))
+    components.ckpt.resolve_paths(config["ckpt"])
+    spec = RunSpec(config, source_hashes(config), request.job.placement.choices)
+    folder = request.job.placement.folder(config["name"], spec.id)
+    if not folder.exists():
+        components.ckpt.check_files()
+    # Paths are spelt out now, since outputs/latest, for one, moves with each job.
+    request.job = dataclasses.replace(request.job, config=request.job.config | {"ckpt": config["ckpt"]})
+    gpus = torch.cuda.device_count() if components.device.type == "cuda" else 0
+    return Entry(request, spec, folder, components.monitor.higher_is_better, gpus)
+
+
+def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connection, parent_pid: int) -> None:
+    init_worker_process(parent_pid)
+    found: list[Entry | Failure] = []
+    for request in requests:
+        try:
+            found.append(_entry(request, runs_here))
+        except Exception as error:  # noqa: BLE001
+            found.append(Failure.of(error))
+    answer.send(found)
+
+
+def _refuse(requests: Sequence[JobRequest], found: Sequence[Entry | Failure]) -> None:
+    jobs: dict[Failure, list[str]] = {}
+    for request, each in zip(requests, found, strict=True):
+        if isinstance(each, Failure):
+            jobs.setdefault(each, []).append(request.name)
+    lines = [
+        f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {failure.text.removeprefix('Error: ')}"
+        for failure, names in jobs.items()
+    ]
+    if lines:
+        kind = ConfigError if all(failure.is_refusal for failure in jobs) else ExptError
+        raise kind("\n".join(["No job was started, because of these:", *lines]))
+
+
+def plan(requests: Sequence[JobRequest], runs_here: bool) -> list[Entry]:
+    """Checked in another process, so that this one stays free of the user's code."""
+    if runs_here:
+        preload_modules()
+    ours, theirs = CONTEXT.Pipe(duplex=False)
+    process = CONTEXT.Process(target=_check_all, args=(requests, runs_here, theirs, os.getpid()))
+    with stop_signals_blocked():
+        process.start()
+    theirs.close()
+    try:
+        found = ours.recv()
+    except EOFError:
+        process.join()
+        raise ExptError(
+            f"Checking the jobs ended the process (status {process.exitcode}). Run one of them alone to see why."
+        ) from None
+    finally:
+        process.kill()
+        process.join()
+    _refuse(requests, found)
+    return list(found)

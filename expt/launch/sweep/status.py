@@ -1,0 +1,101 @@
+"""What a sweep says and records as its jobs start and end."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from expt._base.files import short_path
+from expt._base.tables import aligned, printable
+from expt._base.terminal import print_line, print_problem
+from expt.dist.environment import rank
+from expt.errors import ConfigError, Failure
+from expt.launch.sweep.plan import Entry
+from expt.launch.sweep.settings import SweepSettings
+from expt.runs.compare.formats import as_table
+from expt.runs.compare.reading import read_runs
+from expt.runs.compare.rows import compare
+from expt.runs.identity import changed_sources
+from expt.runs.opening import open_run, record_death
+
+
+def say(text: str, is_problem: bool = False) -> None:
+    if rank() == 0:
+        (print_problem if is_problem else print_line)(text)
+
+
+@dataclass
+class SweepStatus:
+    settings: SweepSettings = field(default_factory=SweepSettings)
+    entries: dict[Path, Entry] = field(default_factory=dict)
+    signal: int | None = None  # that stopped the sweep
+
+    @property
+    def failed(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.failure and not entry.failure.is_interruption]
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self.signal or (self.settings.stop_on_failure and self.failed))
+
+    def admit(self, entry: Entry) -> Entry:
+        """The entry that stands for its run."""
+        first = self.entries.setdefault(entry.folder, entry)
+        if first.spec.id != entry.spec.id:
+            raise ConfigError(
+                f"{first.name} and {entry.name} are different runs, but both go to {entry.folder}. "
+                "Leave hydra.sweep.subdir out, or make it differ between jobs."
+            )
+        if first is not entry:
+            first.twins.append(entry.name)
+        return first
+
+    def show_plan(self, entries: list[Entry]) -> None:
+        rows = [[entry.name, entry.state, str(short_path(entry.folder))] for entry in entries]
+        say(aligned(["job", "state", "run"], rows))
+        for entry in entries:
+            for twin in entry.twins:
+                say(printable(f"{twin} is the same run as {entry.name}: they differ only outside the run id."))
+
+    def started(self, entry: Entry, output: Path | None) -> None:
+        if output:
+            say(printable(f"Starting {entry.name}, with its output in {short_path(output)}"))
+        else:
+            say(f"\n== {printable(entry.name)}")
+
+    def ended(self, entry: Entry, failure: Failure | None, is_shown: bool) -> None:
+        """`is_shown` if the job wrote to this console."""
+        if failure is None and rank() == 0 and entry.record.get("status") != "finished":
+            failure = Failure.saying("The job ended without finishing its run, and without saying why.")
+            is_shown = False
+        entry.failure = failure
+        entry.state = "finished" if failure is None else "interrupted" if failure.is_interruption else "failed"
+        if failure is None or failure.is_interruption:
+            say(printable(f"{entry.name} {'has finished' if failure is None else 'was interrupted'}."))
+            return
+        say(printable(f"{entry.name} has failed.") + ("" if is_shown else f"\n{failure.text}"), is_problem=True)
+        if rank() == 0:
+            _record(entry, failure)
+
+    def show_table(self) -> None:
+        entries = list(self.entries.values())
+        if runs := read_runs([entry.folder for entry in entries if entry.record], lambda text: say(text, True)):
+            say(f"\n{as_table(compare(runs))}")
+        counts = Counter("not started" if entry.state == "new" else entry.state for entry in entries)
+        say(f"\n{len(entries)} run{'s' * (len(entries) != 1)}: {', '.join(f'{n} {s}' for s, n in counts.items())}.")
+        for entry in self.failed:
+            cause = entry.failure.summary.splitlines()[0] if entry.failure else ""
+            say(printable(f"  {entry.name}: {cause}"), is_problem=True)
+        for entry in (entry for entry in entries if entry.state == "finished" and entry.record):
+            if edited := changed_sources(entry.record["sources"], entry.spec.sources):
+                warning = f"Warning: {entry.name} ran other code than there was at this launch: {edited}."
+                say(printable(f"{warning} Keeping its result."), is_problem=True)
+
+
+def _record(entry: Entry, failure: Failure) -> None:
+    """For a job that was killed, or that failed before it had a folder."""
+    record_death(entry.folder, failure)
+    with contextlib.suppress(ConfigError):  # the folder is another process's or another run's, which the job has said
+        if not entry.record:
+            with open_run(entry.folder, entry.spec, "auto", in_sweep=True) as run:
+                run.record_failure(failure)

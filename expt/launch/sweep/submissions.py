@@ -1,0 +1,71 @@
+"""Which SLURM job a run was last submitted as, so that it is never in the queue twice."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from expt._base.files import write_atomically
+from expt.config.jobs import Report
+from expt.dist import slurm
+from expt.errors import ConfigError
+from expt.launch.sweep.plan import Entry
+from expt.runs.records import check_format
+
+_FOLDER = ".submitted"  # beside the run folders
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str
+    report: Report
+    output: Path
+
+    def keep(self, run: Path) -> None:
+        fields = {"format": _FORMAT, "job_id": self.job_id, "report": str(self.report.path), "output": str(self.output)}
+        write_atomically(_path(run), json.dumps(fields))
+
+
+def _path(run: Path) -> Path:
+    return run.parent / _FOLDER / f"{run.name}.json"
+
+
+def _read_submission(run: Path) -> Submission | None:
+    if not (path := _path(run)).exists():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        check_format(fields["format"], path, _FORMAT)
+        return Submission(fields["job_id"], Report(Path(fields["report"])), Path(fields["output"]))
+    except (ValueError, LookupError, TypeError) as error:
+        raise ConfigError(
+            f"{path} is damaged. Make sure that its run is not in SLURM's queue, and delete it."
+        ) from error
+
+
+@contextlib.contextmanager
+def submitting(entries: Sequence[Entry]) -> Iterator[None]:
+    """One command at a time looks at the queue and adds to it."""
+    with contextlib.ExitStack() as stack:
+        for folder in sorted({_path(entry.folder).parent for entry in entries}):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / ".lock"))
+        yield
+
+
+def refresh_states(entries: Sequence[Entry]) -> dict[Path, Submission]:
+    """Set each entry's state. Returns the submissions of those that are in SLURM's queue."""
+    submissions = {entry.folder: submission for entry in entries if (submission := _read_submission(entry.folder))}
+    queue = slurm.queue() if submissions and shutil.which("squeue") else {}
+    for entry in entries:  # after the queue, or a job that ends between the two would seem to be broken
+        entry.look()
+        if entry.folder in submissions and (state := queue.get(submissions[entry.folder].job_id)) and not entry.is_done:
+            entry.state = "running" if state == "RUNNING" else "queued"
+        else:
+            submissions.pop(entry.folder, None)
+    return submissions

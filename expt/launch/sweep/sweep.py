@@ -1,0 +1,112 @@
+"""One sweep, over however many batches of jobs its sweeper asks for."""
+
+import contextlib
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from expt.dist.environment import environment
+from expt.errors import ConfigError, ExptError, Failure, Interrupted
+from expt.launch.sweep.local import run_here
+from expt.launch.sweep.plan import Entry, JobRequest, plan
+from expt.launch.sweep.settings import SweepSettings
+from expt.launch.sweep.status import SweepStatus, say
+from expt.launch.sweep.submissions import refresh_states, submitting
+from expt.log.messages import messages_to_console
+from expt.runs.attempt import resume_command
+from expt.runs.opening import open_run
+
+
+class SweepStopped(Exception):
+    """No further batch is to be launched."""
+
+
+def _check_settings(settings: SweepSettings, cluster: str | None, searches: bool) -> None:
+    if environment().size > 1 and (cluster or searches or settings.parallel > 1):
+        raise ConfigError(
+            f"Under {environment().launcher} all ranks run a grid's jobs together, one after another. For another "
+            "launcher, a search or sweep.parallel, start expt directly, with dist.nproc or dist=slurm."
+        )
+    if not settings.wait and (cluster != "slurm" or searches):
+        raise ConfigError("sweep.wait=false leaves a grid of jobs to SLURM. Add dist=slurm, or leave it out.")
+    if settings.parallel > 1 and cluster == "local":
+        raise ConfigError("submitit_local starts all jobs at once. For sweep.parallel, leave hydra/launcher out.")
+
+
+def _check_direction(entries: Sequence[Entry], direction: str | None) -> None:
+    for entry in entries if direction else ():
+        if direction != (right := "maximize" if entry.higher_is_better else "minimize"):
+            raise ConfigError(
+                f"The search would {direction} {entry.spec.config['ckpt']['monitor']}, and so find the worst run. "
+                f"Set hydra.sweeper.direction={right}."
+            )
+
+
+class Sweep:
+    def __init__(self) -> None:
+        self.status = SweepStatus()
+
+    def run(
+        self, requests: Sequence[JobRequest], cluster: str | None, folder: Path, direction: str | None, searches: bool
+    ) -> list[Entry]:
+        """An entry for each request. `cluster` is submitit's name for where the jobs run, or None for here."""
+        status, settings = self.status, self.status.settings
+        _check_settings(settings, cluster, searches)
+        planned = plan(requests, runs_here=cluster is None)
+        _check_direction(planned, direction)
+        entries = [status.admit(entry) for entry in planned]
+        fresh = [entry for entry, first in zip(planned, entries, strict=True) if entry is first]
+        with submitting(fresh) if cluster == "slurm" and not settings.dry_run else contextlib.nullcontext():
+            queued = refresh_states(fresh)
+            status.show_plan(fresh)
+            if settings.dry_run:
+                raise SweepStopped
+            # Ranks of another launcher may not see the same folders, so there each job finds out for itself.
+            to_run = fresh
+            if environment().size == 1:
+                to_run = [e for e in fresh if not e.is_done and e.folder not in queued and self._settle(e)]
+            if cluster:
+                from expt.launch.sweep.cluster import ClusterJobs
+
+                jobs = ClusterJobs(cluster, status, queued if cluster == "slurm" else {})
+                jobs.submit([e for e in to_run if e.state != "running" and not status.is_stopping], folder)
+        if not cluster and to_run:
+            run_here(to_run, status, folder)
+        elif cluster and settings.wait:
+            jobs.wait()
+        if status.is_stopping:
+            raise SweepStopped
+        return entries
+
+    def _settle(self, entry: Entry) -> bool:
+        """Set an earlier attempt aside, or refuse to go on with it, now and not after a wait in the queue."""
+        if entry.state in ("new", "running") or entry.resume == "always":
+            return True
+        try:
+            with messages_to_console(), open_run(entry.folder, entry.spec, entry.resume, in_sweep=True):
+                pass
+        except ConfigError as error:
+            self.status.ended(entry, Failure.of(error), is_shown=False)
+            return False
+        entry.look()
+        return True
+
+    def conclude(self) -> None:
+        """Show the table, and raise unless all is well."""
+        status = self.status
+        if not status.entries:
+            return
+        if status.settings.dry_run:
+            say("This was a dry run: nothing was started.")
+            return
+        status.show_table()
+        again = f"To go on, run it again:\n  {resume_command()}"
+        if status.signal:
+            raise Interrupted(
+                f"The sweep was interrupted by {signal.Signals(status.signal).name}. {again}", status.signal
+            )
+        unfinished = [entry for entry in status.entries.values() if entry.state != "finished"]
+        if unfinished and status.settings.wait:
+            raise ExptError(f"{len(unfinished)} of {len(status.entries)} runs did not finish. {again}")
+        if unfinished:
+            say(f"To see how far they are, and submit again those that broke:\n  {resume_command()}")

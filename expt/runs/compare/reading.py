@@ -1,0 +1,109 @@
+"""Finds run folders and reads what a comparison needs, also while they are being written."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from expt.errors import ConfigError
+from expt.runs.folder import CONFIG_FILE
+from expt.runs.identity import settings_in_id
+from expt.runs.lock import state_of
+from expt.runs.records import METRICS_FILE, RESULT_FILE, read_result
+
+_TAIL_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    status: str
+    step: int
+    total_steps: int | None
+    seed: int
+    settings: dict[str, Any]  # by override name, without the seed
+    choices: dict[str, str]
+    sources: dict[str, str]
+    metrics: dict[str, float]
+    monitor: str
+    higher_is_better: bool
+
+
+@functools.cache
+def _scalar(text: str) -> Any:
+    return yaml.safe_load(f"key: {text}")["key"]
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _plain(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    return node.value if node.style else _scalar(node.value)
+
+
+def _read_config(path: Path) -> Any:
+    """Several times as fast as `safe_load`, because runs share nearly all their values."""
+    node = yaml.compose(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return node and _plain(node)
+
+
+def _last_logged_step(folder: Path) -> int:
+    try:
+        with (folder / METRICS_FILE).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return int(json.loads(file.read().split(b"\n")[-2])["step"])
+    except (OSError, ValueError, LookupError, TypeError):  # no whole line yet
+        return 0
+
+
+def _read_run(folder: Path) -> StoredRun:
+    record = read_result(folder)
+    if record is None:
+        raise FileNotFoundError(f"it has no {RESULT_FILE}")
+    config, status = _read_config(folder / CONFIG_FILE), state_of(folder, record)
+    if not isinstance(config, dict) or not config.keys() >= {"seed", "engine", "ckpt", "callbacks"}:
+        raise ValueError(f"its {CONFIG_FILE} is not a whole config")
+    monitor = record.get("monitor") or {"name": config["ckpt"]["monitor"], "higher_is_better": True}
+    return StoredRun(
+        folder,
+        status,
+        max(int(record["step"]), _last_logged_step(folder) if status in ("running", "died") else 0),
+        int(record.get("total_steps", 0)) or None,
+        int(record["seed"]),
+        {key: value for key, value in settings_in_id(config).items() if key != "seed"},
+        {group: str(option) for group, option in record.get("choices", {}).items()},
+        dict(record["sources"]),
+        {name: float(value) for name, value in record["metrics"].items() if value is not None},
+        str(monitor["name"]),
+        bool(monitor["higher_is_better"]),
+    )
+
+
+def find_runs(folder: Path) -> Iterator[Path]:
+    """`folder` itself, or the run folders anywhere below it. Links, such as `latest`, are followed only if named."""
+    for parent, folders, files in os.walk(folder):
+        if {RESULT_FILE, METRICS_FILE} & set(files) or (
+            CONFIG_FILE in files and {"logs", "checkpoints"} & set(folders)
+        ):
+            folders.clear()
+            yield Path(parent)
+        folders[:] = sorted(name for name in folders if name == ".sweeps" or not name.startswith("."))
+
+
+def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[StoredRun]:
+    """A damaged one is named and skipped."""
+    runs = []
+    for folder in folders:
+        try:
+            runs.append(_read_run(folder))
+        except ConfigError as error:
+            warn(f"Warning: skipping {folder}: {str(error).partition('. ')[0]}.")
+        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError, yaml.YAMLError) as error:
+            warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
+    return runs

@@ -1,0 +1,140 @@
+"""A comparison: runs grouped over their seeds, with the settings that tell the groups apart."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from expt.errors import ConfigError, suggest
+from expt.runs.compare.reading import StoredRun
+from expt.runs.identity import changed_sources
+
+NOT_SET = "(not set)"
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float | None  # of a sample, so None for one value
+    n: int
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        mean, n = math.fsum(values) / len(values), len(values)
+        return cls(mean, math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (n - 1)) if n > 1 else None, n)
+
+
+@dataclass
+class Row:
+    """Runs of one status that differ only in their seed. So an unfinished run is never averaged with finished ones."""
+
+    runs: list[StoredRun]
+
+    @property
+    def status(self) -> str:
+        return self.runs[0].status
+
+    @cached_property
+    def metrics(self) -> dict[str, Spread]:
+        names = dict.fromkeys(name for run in self.runs for name in run.metrics)
+        return {name: Spread.of([run.metrics[name] for run in self.runs if name in run.metrics]) for name in names}
+
+    @property
+    def differing_code(self) -> str:
+        """The source files on which its runs differ, as text."""
+        return next(filter(None, (changed_sources(self.runs[0].sources, run.sources) for run in self.runs)), "")
+
+    def setting(self, key: str) -> Any:
+        return setting_of(self.runs[0], key)
+
+
+@dataclass
+class Comparison:
+    rows: list[Row]
+    settings: list[str]  # those that differ
+    monitor: str
+
+
+def setting_of(run: StoredRun, key: str) -> Any:
+    return run.settings.get(key, run.choices.get(key, NOT_SET))
+
+
+def as_text(value: Any) -> str:
+    """As it would be typed in an override."""
+    return (
+        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+    )
+
+
+def _varies(runs: Iterable[StoredRun], key: str) -> bool:
+    return len({repr(setting_of(run, key)) for run in runs}) > 1
+
+
+def _differing(runs: Sequence[StoredRun]) -> list[str]:
+    """A group's option stands for the keys that only come with it: `model`, not `model._target_` and ten more."""
+    keys = [key for key in dict.fromkeys(key for run in runs for key in run.settings) if _varies(runs, key)]
+    groups = sorted({group for run in runs for group in run.choices}, key=len, reverse=True)
+    shown: dict[str, None] = {}
+    for key in keys:
+        group = next((group for group in groups if key.startswith(group.replace("/", ".") + ".")), None)
+        if group and _varies(runs, group):
+            shown[group] = None
+            by_option: dict[str, list[StoredRun]] = {}
+            for run in runs:
+                by_option.setdefault(run.choices.get(group, ""), []).append(run)
+            comes_with_it = key.endswith(("_target_", "(order)")) or any(key not in run.settings for run in runs)
+            if comes_with_it and not any(_varies(alike, key) for alike in by_option.values()):
+                continue
+        shown[key] = None
+    return list(shown)
+
+
+def _rows(runs: Sequence[StoredRun], each: bool) -> list[Row]:
+    rows: dict[Any, Row] = {}
+    copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
+    for run in sorted(runs, key=lambda run: (run.seed, run.folder)):
+        key = repr(sorted(run.settings.items())), run.status, run.folder if each else None
+        copies[key, run.seed] += 1
+        rows.setdefault((key, copies[key, run.seed]), Row([])).runs.append(run)
+    return list(rows.values())
+
+
+def known_keys(runs: Sequence[StoredRun]) -> set[str]:
+    return {key for run in runs for key in (*run.settings, *run.choices, *run.metrics)} | set(_FACTS)
+
+
+_FACTS = ("status", "step", "seed", "run")
+
+
+def value_of(run: StoredRun, key: str) -> Any:
+    if key in _FACTS:
+        return run.folder.name if key == "run" else getattr(run, key)
+    return run.metrics[key] if key in run.metrics else setting_of(run, key)
+
+
+def _sort(rows: list[Row], key: str, descending: bool) -> None:
+    """Rows without the value come last."""
+
+    def order(row: Row) -> tuple[bool, float, str]:
+        value = row.metrics[key].mean if key in row.metrics else value_of(row.runs[0], key)
+        is_number = isinstance(value, int | float)
+        return (value != NOT_SET) == descending, value if is_number else -math.inf, "" if is_number else as_text(value)
+
+    rows.sort(key=order, reverse=descending)
+
+
+def compare(
+    runs: Sequence[StoredRun], each: bool = False, sort: str | None = None, reverse: bool = False
+) -> Comparison:
+    """Ranked by the held-out metric that most of the runs chose their checkpoint by, unless `sort` names a key."""
+    monitor, higher_is_better = Counter((run.monitor, run.higher_is_better) for run in runs).most_common(1)[0][0]
+    rows = _rows(runs, each)
+    _sort(rows, monitor, higher_is_better != (reverse and sort is None))
+    if sort is not None:
+        if sort not in (keys := known_keys(runs)):
+            raise ConfigError(f"No run has {sort} to sort by. {suggest(sort, keys)}")
+        _sort(rows, sort, reverse)
+    return Comparison(rows, _differing([row.runs[0] for row in rows]), monitor)
