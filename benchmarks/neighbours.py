@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.side_by_side import Row, take_turns
-from expt.data.locations import data_root
+from expt.data.cache import data_root
 from expt.data.sample_readers import CloudReader
 
 SIZES = (1024, 4096, 16_384, 100_000)

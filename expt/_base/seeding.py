@@ -8,6 +8,8 @@ import struct
 import numpy as np
 import torch
 
+_POSITION = struct.Struct("<4Q")
+
 
 class Draw(enum.IntEnum):
     """What a seed is for. The numbers are hashed: changing one changes every result."""
@@ -24,7 +26,7 @@ class Draw(enum.IntEnum):
 
 
 def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
-    digest = hashlib.blake2b(struct.pack("<4Q", seed, draw, major, minor), digest_size=8).digest()
+    digest = hashlib.blake2b(_POSITION.pack(seed, draw, major, minor), digest_size=8).digest()
     return int.from_bytes(digest, "little")
 
 

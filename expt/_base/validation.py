@@ -127,3 +127,11 @@ class Checked:
         for name, annotation in typing.get_type_hints(type(self), include_extras=True).items():
             if hasattr(self, name):
                 check_value(name, getattr(self, name), annotation)
+
+
+def check_keys(key: str, node: Any, annotations: collections.abc.Mapping[str, Any], kind: str) -> None:
+    """Of a mapping that may hold any of the keys of `annotations`."""
+    for name, value in node.items():
+        if name not in annotations:
+            raise ConfigError(f"{key}.{name} is not {kind}. {suggest(name, annotations, f'{key}.')}")
+        check_value(f"{key}.{name}", value, annotations[name])

@@ -6,12 +6,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from expt._base.validation import Checked, NonNegativeInt, check_value
+from expt._base.validation import Checked, NonNegativeInt, check_keys
 from expt.ckpt.store import BEST, LAST, MODEL_FILES, checkpoint_path
-from expt.errors import ConfigError, suggest
+from expt.errors import ConfigError
 
 RuleSet = Literal["bert_to_vit", "vit_to_reversible"]
-_RULE_KEYS: dict[str, Any] = {"rename": str, "to": str, "drop": str, "regex": bool}
+_RULE_KEYS: dict[str, Any] = {"rename": str | int, "to": str | int, "drop": str | int, "regex": bool}
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,7 @@ class Rule:
 
     @classmethod
     def parse(cls, key: str, rule: Mapping[str, Any]) -> "Rule":
-        for name, value in rule.items():
-            if name not in _RULE_KEYS:
-                raise ConfigError(f"{key}.{name} is not a key of a rule. {suggest(name, _RULE_KEYS, f'{key}.')}")
-            check_value(f"{key}.{name}", value, _RULE_KEYS[name] | int if name != "regex" else bool)
+        check_keys(key, rule, _RULE_KEYS, "a key of a rule")
         if rule.keys() - {"regex"} not in ({"rename", "to"}, {"drop"}):
             raise ConfigError(f"{key} must be {{rename: PATTERN, to: NAME}} or {{drop: PATTERN}}.")
         written = str(rule.get("rename", rule.get("drop")))  # a Sequential's layers are numbers

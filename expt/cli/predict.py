@@ -42,7 +42,7 @@ def main() -> None:
     arguments = _parse()
     with exit_on_error():
         from expt._base.terminal import print_line
-        from expt.inference.prediction_rows import as_text, predict_files
+        from expt.inference.prediction_files import as_text, predict_files
         from expt.inference.predictor import Predictor
         from expt.log.messages import messages_to_console
 

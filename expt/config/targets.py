@@ -91,12 +91,12 @@ def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
     return {name: parameter.replace(annotation=hints.get(name, Any)) for name, parameter in parameters.items()}
 
 
-def target_nodes(node: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+def target_nodes(node: Any, key: str = "", even_if_not_built: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     """Every mapping within `node` that will be built, with its key."""
     if isinstance(node, dict) and "_target_" in node:
         yield key, node
-        if node.get("_recursive_") is False:
+        if node.get("_recursive_") is False and not even_if_not_built:
             return
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
     for name, child in children:
-        yield from target_nodes(child, f"{key}.{name}" if key else str(name))
+        yield from target_nodes(child, f"{key}.{name}" if key else str(name), even_if_not_built)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from expt.config.targets import target_nodes
 from expt.errors import ConfigError
 
 _OWN_PACKAGES = ("expt.data", "expt.models", "expt.tasks", "expt.transforms")
@@ -23,11 +24,8 @@ def _is_harmless(target: Any) -> bool:
 
 def foreign_targets(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     """With their keys, wherever they are, and whether or not `_recursive_` would reach them."""
-    if isinstance(node, dict) and "_target_" in node and not _is_harmless(node["_target_"]):
-        yield f"{key}._target_", node["_target_"]
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
-    for name, child in children:
-        yield from foreign_targets(child, f"{key}.{name}" if key else str(name))
+    nodes = target_nodes(node, key, even_if_not_built=True)
+    return ((f"{key}._target_", each["_target_"]) for key, each in nodes if not _is_harmless(each["_target_"]))
 
 
 def refusal(path: Path, targets: list[tuple[str, Any]]) -> ConfigError:

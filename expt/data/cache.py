@@ -1,19 +1,47 @@
-"""Prepared arrays, built once under a lock, published by a rename, and memory-mapped afterwards."""
+"""Where data sets live, and prepared arrays: built once under a lock, published by a rename, then memory-mapped."""
 
+import contextlib
 import hashlib
 import json
 import logging
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+import platformdirs
+
 from expt._base.files import flush_to_disk
-from expt.data.locations import cache_root
-from expt.data.locking import exclusively
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).expanduser().absolute()
+
+
+def data_root(root: str | Path | None) -> Path:
+    return Path(root or os.environ.get("EXPT_DATA") or cache_root() / "data").expanduser().absolute()
+
+
+@contextlib.contextmanager
+def exclusively(lock_file: Path, work: str) -> Iterator[None]:
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(lock_file)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        log.info("Waiting for another process that is %s", work)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 _MANIFEST = "sizes.json"
 
 

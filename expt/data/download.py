@@ -9,8 +9,7 @@ from typing import BinaryIO
 import requests
 
 from expt._base.files import atomic_writer
-from expt.data.locations import cache_root
-from expt.data.locking import exclusively
+from expt.data.cache import cache_root, exclusively
 from expt.data.progress import progress
 from expt.data.tree import is_web_page
 from expt.errors import DataError

@@ -10,11 +10,9 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
-from expt.data.cache import cached_folder
-from expt.data.clouds import stratified_holdout
+from expt.data.arrays import LabelledImages, stratified_holdout
+from expt.data.cache import cached_folder, data_root
 from expt.data.download import Archive, download
-from expt.data.images import LabelledImages
-from expt.data.locations import data_root
 from expt.data.splits import Splits
 from expt.errors import DataError
 

@@ -12,9 +12,8 @@ from PIL import Image, ImageOps
 
 from expt._base.validation import Checked, Range
 from expt.data import geometry
-from expt.data.clouds import PointCount
+from expt.data.arrays import PointCount, from_bytes
 from expt.data.geometry import Coordinates, Shape
-from expt.data.images import from_bytes
 from expt.data.io import READERS, read_shape
 from expt.data.io.columns import COLUMN_NAMES
 from expt.data.io.image import IMAGE_SUFFIXES, read_image

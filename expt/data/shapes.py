@@ -6,7 +6,7 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import PositiveInt
-from expt.data.clouds import LabelledClouds, PointCount
+from expt.data.arrays import LabelledClouds, PointCount
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 from expt.data.splits import Splits
 

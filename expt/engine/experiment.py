@@ -10,7 +10,7 @@ from torch import nn
 
 from expt._base.timeline import Timeline, count_chunks
 from expt.ckpt.initial import as_list
-from expt.ckpt.pretrained.freezing import freeze
+from expt.ckpt.pretrained.loading import freeze
 from expt.ckpt.settings import Checkpoints
 from expt.data.loader import Loader
 from expt.data.splits import Splits, Transforms, is_stream, length_of

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from torch import nn
 
 from expt._base.patterns import matches
-from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
+from expt._base.validation import Checked, NonNegativeFloat, Range, check_keys
 from expt.errors import ConfigError, suggest
 
 _RULE_KEYS: dict[str, Any] = {"match": str, "lr_scale": NonNegativeFloat, "weight_decay": NonNegativeFloat}
@@ -46,13 +46,9 @@ class ParamGroups(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, rule in self.rules.items():
-            prefix = f"optim.groups.rules.{name}."
-            for key, value in rule.items():
-                if key not in _RULE_KEYS:
-                    raise ConfigError(f"{prefix}{key} is not a key of a rule. {suggest(key, _RULE_KEYS, prefix)}")
-                check_value(prefix + key, value, _RULE_KEYS[key])
+            check_keys(key := f"optim.groups.rules.{name}", rule, _RULE_KEYS, "a key of a rule")
             if "match" not in rule:
-                raise ConfigError(f"{prefix}match is missing. Set it to a module's name or a pattern like '*.bias'.")
+                raise ConfigError(f"{key}.match is missing. Set it to a module's name or a pattern like '*.bias'.")
 
     def _check_rules(self, model: nn.Module, has_weight_decay: bool) -> None:
         names = [name for name, _ in model.named_parameters()]

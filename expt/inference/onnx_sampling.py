@@ -1,7 +1,6 @@
 """Farthest-point sampling as a loop of standard ONNX operators. onnxscript compiles this function; it is never run."""
 
-from onnxscript import FLOAT, INT64, script
-from onnxscript import opset18 as op
+from onnxscript import FLOAT, INT64, opset18 as op, script
 
 OPSET = 18
 

@@ -16,9 +16,8 @@ from torch.utils.data import default_collate
 from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt.config.trust import foreign_targets
 from expt.data.loader import to_device
-from expt.data.packing import pack_clouds
 from expt.data.sample_readers import Axis, Reading
-from expt.data.samples import as_tensors, model_arguments
+from expt.data.samples import as_tensors, model_arguments, pack_clouds
 from expt.data.splits import Transforms
 from expt.dist.settings import Dist
 from expt.errors import ConfigError, DataError

@@ -35,8 +35,7 @@ from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
 from expt.inference.other_data import Relabel, choose_splits, class_numbers, files_of
-from expt.inference.sample_rows import Row, sample_rows
-from expt.inference.score_files import SplitScores
+from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.voting import CollateViews, Views, vote
 from expt.tasks.classification import Classification

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from expt.models.layers import SharedMLP
-from expt.ops.cpu.mlp import team
+from expt.ops.cpu import threads as team
 
 
 def mlp(widths, training):

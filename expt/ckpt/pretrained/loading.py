@@ -1,9 +1,10 @@
-"""Loading weights into a model, for `ckpt.init` and from Python."""
+"""Loading weights into a model and freezing parts of it, for `ckpt.init` and from Python."""
 
 import copy
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,12 @@ import torch
 from torch import nn
 
 from expt._base.files import short_path
-from expt._base.patterns import select
+from expt._base.patterns import matches, select
 from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
 from expt.ckpt.initial import InitialWeights, as_list
 from expt.ckpt.pretrained.entries import finished_epochs, stored_epoch, stored_metrics
 from expt.ckpt.pretrained.files import read_weights
-from expt.ckpt.pretrained.freezing import freeze
 from expt.ckpt.pretrained.hub import download
 from expt.ckpt.pretrained.optimizer_state import States, check_kind, give_states, optimizer_states
 from expt.ckpt.pretrained.plan import Planner
@@ -28,6 +28,24 @@ from expt.errors import ConfigError, suggest
 from expt.log.messages import FILE_ONLY, messages_to_console
 
 log = logging.getLogger(__name__)
+
+
+def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:
+    return nn.Module.train(norm, False)
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """Returns the parameters' names. A norm whose statistics match keeps them too, and normalises with them."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen = select(parameters, patterns, "ckpt.init.freeze")
+    for name in frozen:
+        parameters[name].requires_grad_(False)
+    for name, module in model.named_modules():
+        has_statistics = getattr(module, "track_running_stats", False)
+        if has_statistics and any(matches(f"{name}.running_mean", pattern) for pattern in patterns):
+            vars(module)["train"] = functools.partial(_stay_in_eval, module)  # survives copying, unlike a closure
+            module.eval()
+    return frozen
 
 
 @dataclass

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from expt.data.arrays import from_bytes
 from expt.data.folders.listing import Listing, check_splits, split_rows
 from expt.data.folders.store import Store
-from expt.data.images import from_bytes
 from expt.data.limits import MOST_CLASSES
 from expt.errors import DataError
 

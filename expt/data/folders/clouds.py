@@ -12,15 +12,15 @@ from torch.utils.data import default_collate
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
-from expt.data.clouds import PointCount
+from expt.data.arrays import PointCount
 from expt.data.folders.classes import check_labels, classification_splits, folder_splits, numbered_classes
 from expt.data.folders.listing import SPLIT_NAMES, Listing, places_of, suffix_of
 from expt.data.folders.store import Contents, Store, stored
 from expt.data.io import columns as column_readers
 from expt.data.io.hdf5 import HDF5_SUFFIXES, read_hdf5
 from expt.data.io.npy import shape_from_array
-from expt.data.packing import pack_clouds
 from expt.data.sample_readers import Axis, CloudReader, Features, Normalisation
+from expt.data.samples import pack_clouds
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError

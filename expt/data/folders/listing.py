@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.clouds import stratified_holdout
+from expt.data.arrays import stratified_holdout
 from expt.data.io.lists import read_names
 from expt.data.io.text import decode
 from expt.data.tree import FileTree

@@ -18,8 +18,8 @@ from expt.data.folders.store import Contents, stored
 from expt.data.geometry import Shape
 from expt.data.io import read_shape
 from expt.data.io.lists import read_labels
-from expt.data.packing import pack_clouds
 from expt.data.sample_readers import Axis, Features, Normalisation, PartsReader
+from expt.data.samples import pack_clouds
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from expt.data.geometry import Shape
 from expt.data.io.columns import ReadColumns, field_or_error, finite, named_fields
-from expt.data.io.headers import count, split_binary
-from expt.data.io.text import Lines
+from expt.data.io.text import Lines, count, split_binary
 from expt.data.limits import check_size
 from expt.errors import DataError
 

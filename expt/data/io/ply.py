@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from expt.data.geometry import Shape
 from expt.data.io.columns import finite, named_fields, text_columns
 from expt.data.io.faces import Group, counted_faces, grouped_by_size, numbered_face_error, triangles_of
-from expt.data.io.headers import count, split_binary
-from expt.data.io.text import Lines
+from expt.data.io.text import Lines, count, split_binary
 from expt.errors import DataError
 
 _TYPES = {

@@ -1,4 +1,4 @@
-"""What all text formats share: encodings, line ends, comments and numbers."""
+"""What all text formats share: encodings, line ends, comments, numbers, and a text header before binary data."""
 
 import itertools
 import re
@@ -121,3 +121,23 @@ class Lines:
         if value and not (is_finite := np.isfinite(table)).all():
             raise self.error(indices[int(is_finite.all(axis=1).argmin())], f"{value} is not a finite number")
         return table
+
+
+_LONGEST_HEADER = 2**20
+
+
+def split_binary(content: bytes, last_line: bytes) -> tuple[Lines, memoryview] | None:
+    """The header and the data, if a line matches the pattern `last_line`."""
+    start = content[:_LONGEST_HEADER]
+    found = re.search(rb"(\r\n|\n|\r)[ \t]*" + last_line + rb"[ \t]*(?=[\r\n])", start, re.IGNORECASE)
+    if not found:
+        return None
+    # The data may begin with a byte that looks like a line end, so only a header of CRs may end in one.
+    ending = 2 if start[found.end() : found.end() + 2] == b"\r\n" and found[1] != b"\r" else 1
+    return Lines(content[: found.end()]), memoryview(content)[found.end() + ending :]
+
+
+def count(lines: Lines, index: int, word: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", word):
+        raise lines.error(index, f"expected a count, found {word[:30]!r}")
+    return int(word)

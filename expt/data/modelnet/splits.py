@@ -11,13 +11,10 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
-from expt.data.cache import cached_folder
-from expt.data.clouds import LabelledClouds, PointCount, stratified_holdout
-from expt.data.locations import data_root
-from expt.data.modelnet.editions import EDITIONS, TEN_CLASSES
-from expt.data.modelnet.find import find_or_download
-from expt.data.modelnet.packagings import list_files
-from expt.data.modelnet.prepare import INDEX_FILE, POINTS_FILE, prepare
+from expt.data.arrays import LabelledClouds, PointCount, stratified_holdout
+from expt.data.cache import cached_folder, data_root
+from expt.data.modelnet.editions import EDITIONS, TEN_CLASSES, find_or_download
+from expt.data.modelnet.packagings import INDEX_FILE, POINTS_FILE, list_files, prepare
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError

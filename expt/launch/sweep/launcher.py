@@ -22,8 +22,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from expt.config.compose import resolve
 from expt.config.jobs import freeze
 from expt.errors import ConfigError, ExptError
-from expt.launch.sweep.plan import Entry, JobRequest
-from expt.launch.sweep.settings import SweepSettings
+from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings
 from expt.launch.sweep.sweep import Sweep, SweepStopped
 
 _STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."

@@ -1,4 +1,4 @@
-"""The runs of a sweep: every job checked, and matched with what is stored."""
+"""The settings and the runs of a sweep: every job checked, and matched with what is stored."""
 
 import dataclasses
 import os
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from expt._base.processes import init_worker_process, stop_signals_blocked
+from expt._base.validation import PositiveInt, check_keys, check_value
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
@@ -16,6 +17,25 @@ from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
 from expt.runs.records import read_result
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    """conf/expt_root.yaml says what each means."""
+
+    parallel: PositiveInt = 1
+    stop_on_failure: bool = False
+    dry_run: bool = False
+    wait: bool = True
+
+    @classmethod
+    def of(cls, node: Any) -> "SweepSettings":
+        check_value("sweep", node, dict[str, Any])
+        check_keys("sweep", node, get_type_hints(cls, include_extras=True), "a known key")
+        return cls(**node)
+
+    def changed(self) -> list[str]:
+        return [f"sweep.{f.name}" for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
 
 
 @dataclass

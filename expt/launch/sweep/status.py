@@ -10,8 +10,7 @@ from expt._base.tables import aligned, printable
 from expt._base.terminal import print_line, print_problem
 from expt.dist.environment import rank
 from expt.errors import ConfigError, Failure
-from expt.launch.sweep.plan import Entry
-from expt.launch.sweep.settings import SweepSettings
+from expt.launch.sweep.plan import Entry, SweepSettings
 from expt.runs.compare.formats import as_table
 from expt.runs.compare.reading import read_runs
 from expt.runs.compare.rows import compare

@@ -8,8 +8,7 @@ from pathlib import Path
 from expt.dist.environment import environment
 from expt.errors import ConfigError, ExptError, Failure, Interrupted
 from expt.launch.sweep.local import run_here
-from expt.launch.sweep.plan import Entry, JobRequest, plan
-from expt.launch.sweep.settings import SweepSettings
+from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings, plan
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import refresh_states, submitting
 from expt.log.messages import messages_to_console

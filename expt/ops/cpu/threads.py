@@ -4,6 +4,7 @@ Numba's own `parallel=True` is not used: with GNU OpenMP it aborts a forked load
 fallback cannot be entered from two threads. Kernels here release the GIL and run on a Python pool.
 """
 
+import ctypes
 import functools
 import os
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from expt._base.compat import openmp_parallel
 from expt.ops.dispatch import Function
 
 Array = NDArray[Any]
@@ -55,3 +57,31 @@ def run_parallel(function: Callable[..., None], items: int, *arguments: Any) -> 
         wait(others)
     for other in others:
         other.result()
+
+
+_WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def run_on_team(function: Callable[..., None], items: int, *arguments: Any) -> None:
+    """As `run_parallel`, on torch's own OpenMP threads, which spin after each operator and would starve the pool.
+
+    It is for the fused layers only: OpenMP hangs in a forked process, where a network would hang in torch anyway.
+    """
+    waiting, arrays = shares(items), as_arrays(*arguments)
+    if len(waiting) == 1 or (start_team := openmp_parallel()) is None:
+        run_parallel(function, items, *arrays)
+        return
+    function(0, 0, *arrays)  # compiles it here, where an error or Ctrl-C can be raised
+    taken, errors = iter(waiting), []
+
+    def work(_: object) -> None:
+        try:
+            for share in taken:  # OpenMP may grant fewer threads than it is asked for
+                function(*share, *arrays)
+        except BaseException as error:  # noqa: BLE001  ctypes would print it and go on
+            errors.append(error)
+
+    start_team(_WORK(work), None, torch.get_num_threads(), 0)
+    work(None)  # nothing is left, unless a signal's exception struck before the `try`
+    if errors:
+        raise errors[0]

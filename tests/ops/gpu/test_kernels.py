@@ -8,8 +8,7 @@ import torch
 
 from expt import ops
 from expt.models import PointNeXtSegmenter
-from expt.ops import offsets as offsets_module
-from expt.ops import packed
+from expt.ops import offsets as offsets_module, packed
 from expt.ops.gpu import checked
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on NaN

@@ -18,9 +18,8 @@ from expt.ops.cpu.mlp.activation import (
 from expt.ops.cpu.mlp.products import TILE, in_panels, multiply, scratch
 from expt.ops.cpu.mlp.rows import Rows, span
 from expt.ops.cpu.mlp.statistics import empty_moments, gradient_line, mean_and_variance, measure
-from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, store
-from expt.ops.cpu.threads import Array, kernel
+from expt.ops.cpu.threads import Array, kernel, run_on_team
 
 
 @kernel

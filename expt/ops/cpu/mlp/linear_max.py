@@ -24,9 +24,8 @@ from expt.ops.cpu.mlp.maximum import pool
 from expt.ops.cpu.mlp.products import TILE, from_panels, in_panels, multiply, scratch
 from expt.ops.cpu.mlp.rows import Rows, span
 from expt.ops.cpu.mlp.statistics import empty_moments, gradient_line, mean_and_variance, measure
-from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, spread_element, store
-from expt.ops.cpu.threads import Array, as_arrays, kernel
+from expt.ops.cpu.threads import Array, as_arrays, kernel, run_on_team
 
 
 class _Winners(NamedTuple):

@@ -18,9 +18,8 @@ from expt.ops.cpu.mlp.activation import (
 )
 from expt.ops.cpu.mlp.products import scratch
 from expt.ops.cpu.mlp.rows import Rows, span
-from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, if_beats, load, spread, store
-from expt.ops.cpu.threads import Array, kernel
+from expt.ops.cpu.threads import Array, kernel, run_on_team
 
 
 @kernel

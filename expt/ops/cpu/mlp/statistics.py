@@ -9,9 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from expt.ops.cpu.mlp.activation import Gradients, empty_gradients, of_values_and_shifts
 from expt.ops.cpu.mlp.rows import Rows, span
-from expt.ops.cpu.mlp.team import run_on_team
 from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, store
-from expt.ops.cpu.threads import Array, kernel
+from expt.ops.cpu.threads import Array, kernel, run_on_team
 
 
 def empty_moments(rows: Rows, channels: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Labelled clouds of one size, held in an array."""
+"""Labelled clouds or images of one size, held in an array."""
 
 from typing import Annotated, Any
 
@@ -32,3 +32,21 @@ def stratified_holdout(labels: NDArray[np.int64], fraction: float) -> NDArray[np
         count = min(max(1, round(fraction * len(members))), len(members) - 1)
         held[members[[(2 * i + 1) * len(members) // (2 * count) for i in range(count)]]] = True
     return held
+
+
+def from_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return np.asarray(pixels, np.float32) / np.float32(255)
+
+
+class LabelledImages:
+    """The `rows` of `pixels` (images, channels, height, width) and `labels`, as dicts of `x` and `y`."""
+
+    def __init__(self, pixels: NDArray[np.uint8], labels: NDArray[np.int64], rows: NDArray[np.intp]) -> None:
+        self._pixels, self._labels, self._rows = np.asarray(pixels), labels, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._rows[index]
+        return {"x": from_bytes(self._pixels[row]), "y": int(self._labels[row])}

@@ -1,0 +1,37 @@
+from . import (
+    data as data,
+    dist as dist,
+    models as models,
+    ops as ops,
+    sched as sched,
+    tasks as tasks,
+    transforms as transforms,
+)
+from ._base.timeline import Timeline as Timeline
+from .ckpt.initial import InitialWeights as InitialWeights
+from .ckpt.pretrained.loading import load_weights as load_weights
+from .ckpt.pretrained.report import WeightsReport as WeightsReport
+from .ckpt.settings import Checkpoints as Checkpoints
+from .ckpt.state import Stateful as Stateful
+from .data.splits import Splits as Splits, Transforms as Transforms
+from .dist.settings import Dist as Dist, Slurm as Slurm
+from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
+from .engine.engine import Engine as Engine
+from .engine.param_groups import ParamGroups as ParamGroups
+from .errors import (
+    ConfigError as ConfigError,
+    DataError as DataError,
+    ExptError as ExptError,
+    Interrupted as Interrupted,
+    TrainingError as TrainingError,
+)
+from .inference.evaluating import evaluate as evaluate
+from .inference.exporting import export as export
+from .inference.predictor import Prediction as Prediction, Predictor as Predictor
+from .inference.score_files import Evaluation as Evaluation
+from .inference.stored_run import load_model as load_model
+from .log.settings import Log as Log
+from .log.wandb import WandB as WandB
+from .runs.folder import Result as Result
+from .tasks.monitor import Monitor as Monitor
+from .tasks.protocols import Metric as Metric, Output as Output, Task as Task
