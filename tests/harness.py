@@ -54,6 +54,7 @@ def _entry(arguments):
     sys.dont_write_bytecode = True  # tests edit modules faster than a timestamp can tell
     if arguments and arguments[0].endswith(".py"):
         sys.path.insert(0, str(Path.cwd()))
+        del sys.argv[0]
         return functools.partial(runpy.run_path, arguments[0], run_name="__main__")
     is_command = arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"])
     return importlib.import_module("expt.cli.main" if is_command else "expt.run").main
@@ -81,6 +82,7 @@ def _as_a_new_process(folder, environment):
         undo.enter_context(mock.patch.multiple(sys, argv=[], orig_argv=[], path=sys.path[:], dont_write_bytecode=True))
         undo.enter_context(mock.patch.multiple(logging.root, handlers=[]))
         undo.enter_context(mock.patch.object(files, "flush_to_disk", files.flush_to_disk))  # mine.py replaces it
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(logging.root.setLevel, logging.root.level)
         for number in STOP_SIGNALS:
             undo.callback(signal.signal, number, signal.getsignal(number))

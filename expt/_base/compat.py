@@ -1,42 +1,54 @@
 """Every private name of another library that expt uses.
 
 Each has a public way to the same result. If a release renames one, expt takes that way and warns once of what it lost.
+torch is imported only where it is used, as `--help` comes through here.
 """
 
 import ctypes
 import functools
 import logging
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 log = logging.getLogger(__name__)
+_warned: dict[str, object] = {}
+# What torch imports for its first optimizer, and Numba for its first kernel. They are only ever imported ahead.
+TORCH_COMPILER, NUMBA_MATHS = "torch._dynamo", "numba.np.arraymath"
+
+
+def _warn(private: str, loss: str, library: str = "torch") -> None:
+    if _warned.setdefault(private, first := object()) is first:  # in one step, as the watchdog's thread comes here too
+        log.warning("This %s has no %s, so %s. A newer expt may support it.", library, private, loss)
+
+
+def replace_hydra_launchers(launchers: list[type], replacement: type, register: Callable[[Any], None]) -> None:
+    """Hydra finds a launcher in its registry and then in its module, both by name. So ours takes each one's name."""
+    if not any(each.__module__.startswith("hydra.") for each in launchers):
+        _warn("basic launcher", "a local sweep runs in one process, and ends at its first failure", "Hydra")
+    for stock in launchers:
+        register(ours := type(stock.__name__, (replacement,), {"__module__": stock.__module__}))
+        setattr(sys.modules[stock.__module__], stock.__name__, ours)
 
 
 @functools.cache
-def _warn(private: str, loss: str) -> None:
-    log.warning("torch %s has no %s, so %s. A newer expt may support it.", torch.__version__, private, loss)
-
-
-def _foreach(name: str) -> Callable[..., Any]:
+def foreach(name: str) -> Callable[..., Any]:
     """`Tensor.<name>` on each tensor of a list, as one operator. Other arguments are lists too, or shared."""
+    import torch
 
-    def one_by_one(tensors: list[Tensor], *others: Any) -> list[Tensor]:
+    def one_by_one(tensors: list[Any], *others: Any) -> list[Any]:
         _warn("foreach operators", "each tensor takes a call of its own, which slows a step a little")
         columns = [other if isinstance(other, list) else [other] * len(tensors) for other in others]
-        return list(map(getattr(Tensor, name), tensors, *columns))
+        return list(map(getattr(torch.Tensor, name), tensors, *columns))
 
     return getattr(torch, f"_foreach_{name}", one_by_one)
 
 
-foreach_copy_, foreach_lerp_, foreach_mul_, foreach_norm = map(_foreach, ("copy_", "lerp_", "mul_", "norm"))
-
-
 def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, such that torch.compile does not start on it when eager code reaches it through `caller`."""
+    import torch
+
     try:
         from torch._C._dynamo import eval_frame
 
@@ -50,6 +62,8 @@ def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..
 
 def record_operators(profile: Any, enable: bool) -> None:
     """Pause or resume a running profiler."""
+    import torch
+
     try:
         torch._C._autograd._enable_record_function(enable)
     except AttributeError:
@@ -57,7 +71,7 @@ def record_operators(profile: Any, enable: bool) -> None:
         profile.toggle_collection_dynamic(enable, [torch.profiler.ProfilerActivity.CPU])
 
 
-def may_have_hooks(module: nn.Module) -> bool:
+def may_have_hooks(module: Any) -> bool:
     try:
         return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
     except AttributeError:
@@ -65,7 +79,7 @@ def may_have_hooks(module: nn.Module) -> bool:
         return True
 
 
-def version_of(tensor: Tensor) -> object:
+def version_of(tensor: Any) -> object:
     """Differs after every change in place."""
     try:
         return tensor._version
@@ -106,6 +120,8 @@ def shut_down_workers(iterator: Any) -> None:
 @functools.cache
 def openmp_parallel() -> Callable[..., Any] | None:
     """Runs a C function on torch's own threads."""
+    import torch
+
     try:
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (AttributeError, OSError):

@@ -12,11 +12,13 @@ Class = TypeVar("Class", bound=type)
 
 
 def _outline(instance: Any) -> str:
-    """Changes when a layer is replaced, hooked or set otherwise, and not when it is trained, frozen or moved."""
+    """Changes when a layer or a split is replaced, hooked or set otherwise; not by training, freezing or moving."""
+    is_network = isinstance(instance, nn.Module)
+    members: Any = list if is_network else lambda mapping: list(map(id, mapping.values()))
     return repr(
         [
-            (type(owner), name, list(value) if isinstance(value, dict) else value)
-            for owner in (instance.modules() if isinstance(instance, nn.Module) else [instance])
+            (type(owner), name, members(value) if isinstance(value, dict) else value)
+            for owner in (instance.modules() if is_network else [instance])
             for name, value in vars(owner).items()
             if name not in ("training", "train", "_constructor")
         ]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expt._base.text import same_names
 from expt._base.timeline import Timeline
 from expt.ckpt.state import Progress
 from expt.ckpt.store import BEST, CheckpointStore, read_checkpoint
-from expt.data.fingerprint import same_classes
 from expt.errors import ConfigError, DataError
 from expt.runs.folder import RunFolder
 from expt.runs.identity import differences
@@ -28,7 +28,7 @@ def _data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     return {
         key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
         for key in old | new
-        if not (same_classes(old[key], new[key]) if key == "classes" else old.get(key) == new.get(key))
+        if not (same_names(old[key], new[key]) if key == "classes" else old.get(key) == new.get(key))
     }
 
 

@@ -101,7 +101,8 @@ def _non_finite_keys(state: Any, key: str) -> Iterator[str]:
 def _refuse_non_finite(checkpoint: dict[str, Any], parameter_names: set[str]) -> None:
     """Buffers are left out: each step has watched them, and a mask may hold infinities by design."""
     weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
-    for key in _non_finite_keys({"model": weights, "optimizer": checkpoint["optimizer"]["state"]}, ""):
+    optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
+    for key in _non_finite_keys({"model": weights, **optimizers}, ""):
         raise TrainingError(
             f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
             "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."

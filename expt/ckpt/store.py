@@ -232,7 +232,7 @@ MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_mod
 def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
     """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
     path = Path(run_or_file).expanduser()
-    # In the hub's cache an index is a link_atomically, and its shards lie beside the link.
+    # In the hub's cache an index is a link, and its shards lie beside the link.
     path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
     if not path.is_dir():
         return path

@@ -7,10 +7,9 @@ from expt._base.tables import printable
 from expt._base.terminal import print_line, print_problem
 from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
-from expt.runs.compare.filters import matching
 from expt.runs.compare.formats import FORMATS
 from expt.runs.compare.reading import find_runs, read_runs
-from expt.runs.compare.rows import compare
+from expt.runs.compare.rows import compare, matching
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -115,11 +115,3 @@ def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
     with contextlib.suppress(ConfigError):  # then the model did not get it from the data either
         inputs["in_channels"] = data.find_in_channels(transforms)
     return inputs
-
-
-def same_classes(stored: Sequence[str], found: Sequence[str]) -> bool:
-    """A stored run may have read as Latin-1, and so garbled, the names that were in another encoding than UTF-8."""
-    return len(stored) == len(found) and all(
-        old == new or ("\x80" <= max(old, default="") <= "\xff" < max(new, default=""))
-        for old, new in zip(stored, found, strict=True)
-    )

@@ -134,7 +134,7 @@ def on_failure(listener: Callable[[Failure], None]) -> Iterator[None]:
             listener(Failure.of(error))
             raise
         status = _group.watchdog.fail(Failure.of(error))
-        _group = None  # with the others gone, there is nobody to take leave of
+        _group = None  # with the others gone, it cannot be destroyed
         raise AlreadyReported(status) from None
     finally:
         _listeners.remove(listener)

@@ -100,9 +100,8 @@ def _choose_store(here: Environment, key: str, folder: Path, wait: timedelta) ->
     if c10d.group.WORLD is not None:
         return _TorchAddressStore(here, name, c10d.group.WORLD.get_group_store())
     if here.launcher != "torchrun":
-        return _FileAddressStore(
-            here, name, Path(here.job) if here.launcher == "expt" else folder / "outputs/.rendezvous"
-        )
+        shared = Path(here.job) if here.launcher == "expt" else folder / "outputs/.rendezvous"
+        return _FileAddressStore(here, name, shared)
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
     if not host or not port.isdecimal():
         raise ConfigError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Set both, or start with torchrun.")

@@ -21,7 +21,7 @@ from expt.dist.settings import Dist
 from expt.dist.sync_batchnorm import has_synchronised_batchnorm, synchronise_batchnorm
 from expt.errors import ConfigError, suggest
 
-Output = TypeVar("Output")  # anything with a `loss`
+WithLoss = TypeVar("WithLoss")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -36,7 +36,7 @@ class _Pass(nn.Module):
         return compute_loss()
 
 
-def _through(wrapper: nn.Module, function: Callable[..., Output], *arguments: Any) -> Output:
+def _through(wrapper: nn.Module, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
     outputs: list[Any] = []
 
     def compute_loss() -> Any:
@@ -45,7 +45,7 @@ def _through(wrapper: nn.Module, function: Callable[..., Output], *arguments: An
 
     loss = wrapper(compute_loss)
     outputs[0].loss = loss
-    output: Output = outputs[0]
+    output: WithLoss = outputs[0]
     return output
 
 
@@ -57,7 +57,7 @@ class Strategy:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self.device = model.to(device), device
 
-    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+    def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return function(*arguments)
 
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
@@ -87,12 +87,12 @@ def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.future
     if gradients.is_sparse:
         work = c10d.all_reduce(gradients, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
-    everyones = [torch.empty_like(gradients) for _ in range(world_size())]
-    work = c10d.all_gather(everyones, gradients, async_op=True)
+    gathered = [torch.empty_like(gradients) for _ in range(world_size())]
+    work = c10d.all_gather(gathered, gradients, async_op=True)
 
     def add(done: torch.futures.Future[Any]) -> Tensor:
         done.value()  # raises if the gathering failed
-        return functools.reduce(Tensor.add_, everyones)
+        return functools.reduce(Tensor.add_, gathered)
 
     return work.get_future().then(add)  # type: ignore[no-any-return]
 
@@ -108,7 +108,7 @@ class DDP(Strategy):
         if world_size() > 2 and (device.type == "cpu" or deterministic):
             self._ddp.register_comm_hook(None, _average_in_rank_order)
 
-    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+    def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return _through(self._ddp, function, *arguments) if torch.is_grad_enabled() else function(*arguments)
 
     @contextlib.contextmanager
@@ -183,7 +183,7 @@ class FSDP(Strategy):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             unit.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
 
-    def forward(self, function: Callable[..., Output], *arguments: Any) -> Output:
+    def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         self._called.clear()
         output = _through(self._pass, function, *arguments)
         order = hash(tuple(self._called)) % 2**31

@@ -25,6 +25,7 @@ _TICK = 0.1
 _HEARTBEAT_SECONDS = 0.5
 _SECONDS_FOR_THE_CAUSE = 0.4  # a death may be noticed just after the errors that it caused
 _SECONDS_FOR_A_STACK = 2
+_DIED = "Rank {} died without an error message. It was killed, ran out of memory or crashed."
 
 
 def _main_frame() -> FrameType | None:
@@ -72,13 +73,13 @@ class Watchdog(threading.Thread):
             self._crash(Failure(1, f"{heading}: {cause.summary}", f"{cause.text}\n{heading}, so the run was ended."))
 
     def _watch(self) -> None:
-        before, beaten = time.monotonic(), -_HEARTBEAT_SECONDS
+        before, last_heartbeat = time.monotonic(), -_HEARTBEAT_SECONDS
         while not self._stopping.is_set():
             self._listen()
             self._now += min(time.monotonic() - before, 1)
             before = time.monotonic()
-            if self._now - beaten >= _HEARTBEAT_SECONDS:
-                beaten = self._now
+            if self._now - last_heartbeat >= _HEARTBEAT_SECONDS:
+                last_heartbeat = self._now
                 self._send_heartbeat()
             self._check()
 
@@ -147,8 +148,7 @@ class RankZeroWatchdog(Watchdog):
     def _receive(self, rank: int, message: Message | None) -> None:
         if message is None:
             stop = self._failures.get(0)  # SLURM ends the other ranks once the job is requeued
-            died = f"Rank {rank} died without an error message. It was killed, ran out of memory or crashed."
-            self._end(stop if stop and stop.is_interruption else Failure.saying(died))
+            self._end(stop if stop and stop.is_interruption else Failure.saying(_DIED.format(rank)))
         elif "goodbye" in message:
             self._heartbeats.pop(rank, None)
         elif "is_gone" in message:
@@ -220,7 +220,7 @@ class PeerWatchdog(Watchdog):
     def _receive(self, rank: int, message: Message | None) -> None:
         self._heard_at = self._now
         if message is None:
-            self._end("Rank 0 died without an error message. It was killed, ran out of memory or crashed.")
+            self._end(_DIED.format(0))
         elif "exit" in message:
             _exit(message["exit"])
         elif "goodbye" in message:

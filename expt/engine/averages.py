@@ -36,11 +36,11 @@ class Averages:
     def state_dict(self) -> dict[str, Any]:
         """The terms of all ranks, so all must call it. They are sorted: a sum must not depend on who held which."""
         own = {name: read_back(*zip(*terms, strict=True)) for name, terms in self._terms.items()}
-        everyones: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        gathered: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for each in all_gather_objects(own):
             for name, sides in each.items():
-                everyones[name] += zip(*sides, strict=True)
-        return {name: list(map(list, zip(*sorted(terms), strict=True))) for name, terms in everyones.items()}
+                gathered[name] += zip(*sides, strict=True)
+        return {name: list(map(list, zip(*sorted(terms), strict=True))) for name, terms in gathered.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._terms.clear()

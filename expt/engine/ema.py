@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from expt._base.compat import foreach_copy_, foreach_lerp_
+from expt._base.compat import foreach
 from expt.dist.shards import local_shard, shard_like
 
 
@@ -37,20 +37,20 @@ class Ema:
         decay = min(self._decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else self._decay
         self.updates += 1
         live = _local_shards(_tensors(self._model))
-        foreach_lerp_([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
+        foreach("lerp_")([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
         if self._copied:
-            foreach_copy_([self._own[k] for k in self._copied], [live[k] for k in self._copied])
+            foreach("copy_")([self._own[k] for k in self._copied], [live[k] for k in self._copied])
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Within the block the model holds the averaged weights."""
         live = _local_shards(_tensors(self._model))
         raw = [value.clone() for value in live.values()]
-        foreach_copy_(list(live.values()), [self._own[key] for key in live])
+        foreach("copy_")(list(live.values()), [self._own[key] for key in live])
         try:
             yield
         finally:
-            foreach_copy_(list(live.values()), raw)
+            foreach("copy_")(list(live.values()), raw)
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.weights, "updates": self.updates}

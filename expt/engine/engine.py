@@ -44,8 +44,8 @@ from expt.log.console import show_result
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
 from expt.log.reporter import Reporter
 from expt.log.settings import Log
-from expt.runs.attempt import resume_command
-from expt.runs.describe import buildable_config, describe, remember_as_own
+from expt.runs.attempt import remember_as_own, resume_command
+from expt.runs.describe import buildable_config, describe
 from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run, record_death
@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class Plan:
+class RunPlan:
     """A run before its folder is open. Model and data are built only if there is something left to train."""
 
     components: Components
@@ -113,10 +113,10 @@ class Engine:
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
             return open_run(Path(folder or fresh).absolute(), spec, components.ckpt.resume)
 
-        self._plan = Plan(components, open_folder, lambda run: Experiment(model, data, components, run.seed), model)
+        self._plan = RunPlan(components, open_folder, lambda run: Experiment(model, data, components, run.seed), model)
 
     @classmethod
-    def from_plan(cls, plan: Plan) -> Self:
+    def from_plan(cls, plan: RunPlan) -> Self:
         engine = cls.__new__(cls)
         engine._plan = plan
         return engine
@@ -145,7 +145,8 @@ class Engine:
             ModelState(plan.model.to(plan.components.device)).load_state_dict(weights["model"])
         run.link_as_latest()
         show_result(run.result, "This run had already finished")
-        log.info("To train it again, add ckpt.resume=never.")
+        again = "add ckpt.resume=never" if plan.model is None else 'pass ckpt=expt.Checkpoints(resume="never")'
+        log.info("To train it again, %s.", again)
 
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:
@@ -164,9 +165,9 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
     ckpt, progress, averages = components.ckpt, Progress(), Averages()
 
-    data_print = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
+    data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
-    resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_print, timeline))
+    resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
     initial = None if resume else load_initial(experiment.model, ckpt.init, try_optimizer(components.optim), timeline)
     experiment.freeze()
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
@@ -181,7 +182,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
             module.ema.restart()
     elif initial:
         progress.step = initial.finished_epochs * timeline.steps_per_epoch
-        module.optimizers["main"].take_over(initial.optimizer_states)
+        module.optimizers["main"].load_initial_state(initial.optimizer_states)
 
     # Nothing above has recorded anything, so a refusal leaves the folder as it was.
     def abort() -> None:
@@ -200,7 +201,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         "seed": run.seed,
         "precision": module.precision.name,
         "class_names": data.class_names,
-        "data": data_print,
+        "data": data_summary,
         "data_settings": data.settings,
         "inputs": inputs,
         "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},

@@ -79,7 +79,7 @@ class Loop:
         else:
             progress.bad_steps_in_a_row = 0
             for name, total, weight in result.sums:
-                self.averages.add(f"train/{name}", total, weight)
+                self.averages.add(name, total, weight)
         loss, rate = None if result.not_finite else result.loss, self.module.optimizers["main"].rate
         self.reporter.step_done(step, len(batch.indices), loss, rate)
         self._call_back("on_step")

@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from expt._base.compat import foreach_copy_, foreach_norm
+from expt._base.compat import foreach
 from expt.ckpt.state import Progress
 from expt.data.loader import Batch
 from expt.errors import TrainingError
@@ -34,7 +34,7 @@ class BufferGuard:
         if any(buffer.shape != saved.shape for buffer, saved in zip(buffers, self._saved, strict=True)):
             self._saved = [buffer.clone() for buffer in buffers]
         else:
-            foreach_copy_(self._saved, buffers)
+            foreach("copy_")(self._saved, buffers)
 
     def restore(self) -> None:
         for (module, name), saved in zip(self._places, self._saved, strict=True):
@@ -45,7 +45,7 @@ class BufferGuard:
         if not self._watched:
             return 0.0
         buffers = self._buffers()
-        return (torch.stack(foreach_norm([buffers[i] for i in self._watched], 1)) * 0).sum()
+        return (torch.stack(foreach("norm")([buffers[i] for i in self._watched], 1)) * 0).sum()
 
 
 def count_skipped_step(progress: Progress, batch: Batch, not_finite: str, overflowed: bool, limit: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from expt._base.compat import foreach_mul_, foreach_norm
+from expt._base.compat import foreach
 from expt._base.timeline import Timeline
 from expt._base.validation import NonNegativeFloat, check_value
 from expt.dist.collectives import all_sum
@@ -119,7 +119,7 @@ class Optimizer:
         """Of each gradient, or of this rank's shard of it, on the device."""
         dense = [each.coalesce().values() if each.is_sparse else each for each in self._gradients()]
         dense = [each for each in dense if each.numel()]
-        return foreach_norm(dense, self._norm_type) if dense else ()
+        return foreach("norm")(dense, self._norm_type) if dense else ()
 
     def _total_norm(self, norms: Sequence[float]) -> float:
         return math.hypot(*norms) if self._norm_type == 2 else float(np.linalg.norm([0.0, *norms], self._norm_type))
@@ -140,7 +140,7 @@ class Optimizer:
             factor *= min(1.0, self._clip_norm / (norm + 1e-6))
         if factor != 1 and (gradients := self._gradients()):
             with torch.no_grad():
-                foreach_mul_(gradients, factor)
+                foreach("mul_")(gradients, factor)
         return norm
 
     def step(self, loss: float, recompute: Callable[[], float]) -> None:
@@ -198,7 +198,7 @@ class Optimizer:
                 ):
                     own[key] = torch.empty_like(parameter).copy_(value)
 
-    def take_over(self, states: dict[str, Any]) -> None:
+    def load_initial_state(self, states: dict[str, Any]) -> None:
         """Another program's state of each parameter, by its name."""
         if states:
             self.load_state_dict(self.state_dict() | {"state": states})

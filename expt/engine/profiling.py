@@ -16,7 +16,7 @@ from expt.engine.backend import backend_settings, explaining_exhaustion
 from expt.engine.experiment import Experiment
 from expt.engine.loop import Loop
 from expt.engine.train_module import TrainModule
-from expt.log.profiler import WARM_UP_STEPS, Phase, Profiler
+from expt.log.profiler import WARM_UP_STEPS, Profiler, Stage
 from expt.ops.dispatch import reference_kernels
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ _SAMPLES = 2  # the fewest that BatchNorm can train on
 
 
 def _profile_module(module: TrainModule, profiler: Profiler) -> None:
-    def time(owner: object, method: str, phase: Phase, then: Phase = "optimizer") -> None:
-        setattr(owner, method, profiler.timing(getattr(owner, method), phase, then))
+    def time(owner: object, method: str, stage: Stage, then: Stage = "optimizer") -> None:
+        setattr(owner, method, profiler.timing(getattr(owner, method), stage, then))
 
     time(module, "train_step", "optimizer", then="callbacks")
     time(module, "forward", "forward")
@@ -55,17 +55,14 @@ def profile_loop(loop: Loop, flops: float | None) -> Profiler:
 
 def profile_first_steps(experiment: Experiment, folder: Path) -> None:
     """Of a finished run. Nothing is recorded, and no callback is called."""
-    settings, device, wanted = (
-        experiment.settings,
-        experiment.components.device,
-        experiment.components.log.profile_steps,
-    )
-    steps = min(experiment.timeline.total_steps, WARM_UP_STEPS + (wanted or 0))
+    settings, components = experiment.settings, experiment.components
+    device, wanted = components.device, components.log.profile_steps or 0
+    steps = min(experiment.timeline.total_steps, WARM_UP_STEPS + wanted)
     experiment.freeze()
     with (
         backend_settings(device, settings),
         explaining_exhaustion(folder, settings),
-        closing(Profiler(wanted or 0, steps, device, folder, flops_per_sample(experiment))) as profiler,
+        closing(Profiler(wanted, steps, device, folder, flops_per_sample(experiment))) as profiler,
         closing(experiment.loader()) as loader,
     ):
         module, batches = TrainModule(experiment, None), loader.training(experiment.timeline, 1)

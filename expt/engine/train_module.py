@@ -76,6 +76,7 @@ class Phase:
 
     optimizers: list[Optimizer]
     task_arguments: tuple[Any, ...] = ()
+    prefix: str = "train/"  # of what it logs
 
 
 @dataclass
@@ -108,17 +109,14 @@ class TrainModule(EvalModule):
 
     def stateful(self) -> dict[str, Any]:
         """What a checkpoint may hold of this module, by its keys there."""
-        return {
-            "model": ModelState(self.model),
-            "optimizer": self.optimizers["main"],
-            "sched": self.optimizers["main"].schedule,
-            "ema": self.ema,
-            "scaler": self.precision.scaler,
-            "task": self.task,
-        }
+        objects = {"model": ModelState(self.model), "task": self.task, "ema": self.ema, "scaler": self.precision.scaler}
+        for name, optimizer in self.optimizers.items():
+            suffix = "" if name == "main" else f".{name}"
+            objects |= {f"optimizer{suffix}": optimizer, f"sched{suffix}": optimizer.schedule}
+        return objects
 
     def train_step(self, batch: Batch, step: int) -> StepResult:
-        """Update the weights, or leave no trace if a number is not finite. All ranks see the same numbers."""
+        """Update the weights, phase by phase, unless a number is not finite. All ranks see the same numbers."""
         result = StepResult()
         self._buffers.save()
         for optimizer in self.optimizers.values():
@@ -169,7 +167,8 @@ class TrainModule(EvalModule):
 
         result.loss, result.not_finite = loss / divisor, _first_not_finite(loss, norm, buffers)
         sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
-        result.sums += sums if rank() else [("loss", loss, weight), *sums, ("grad_norm", norm, 1.0)]
+        sums = sums if rank() else [("loss", loss, weight), *sums, ("grad_norm", norm, 1.0)]
+        result.sums += [(phase.prefix + name, total, count) for name, total, count in sums]
         return result.loss
 
     def backward(self, loss: Tensor, factor: float) -> None:

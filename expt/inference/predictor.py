@@ -18,12 +18,13 @@ from expt.config.trust import foreign_targets
 from expt.data.loader import to_device
 from expt.data.sample_readers import Axis, Reading
 from expt.data.samples import as_tensors, model_arguments, pack_clouds
-from expt.data.splits import Transforms
+from expt.data.splits import Splits, Transforms
 from expt.dist.settings import Dist
 from expt.errors import ConfigError, DataError
 from expt.inference.sources import BuiltInSource, OwnSource, Source, read_with
 from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
 from expt.log.reporter import class_labels
+from expt.runs.describe import UNKNOWN_DATA
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Task
 from expt.tasks.segmentation import Segmentation
@@ -55,7 +56,8 @@ class Predictor:
     Each input goes through the model alone, in float32 and with fixed draws, so nothing else affects its result.
     `up` and `columns` describe point files that are laid out in another way than the training data's. `reader` reads
     files in expt's place: given a path, it returns an array, or a sample as the data set would give it.
-    `model`, `task` and `transforms` take the place of the run's own; the model receives the run's weights.
+    `model`, `data`, `task` and `transforms` take the place of the run's own.
+    The model receives the run's weights, so give each Predictor one of its own.
     """
 
     def __init__(
@@ -69,20 +71,28 @@ class Predictor:
         reader: Callable[[Path], Any] | None = None,
         trust: bool = False,
         model: nn.Module | None = None,
+        data: Splits | None = None,
         task: Task | None = None,
         transforms: Transforms | None = None,
     ) -> None:
-        stored = StoredRun(run, trust, weights, Given(model, task=task, transforms=transforms))
+        stored = StoredRun(run, trust, weights, Given(model, data, task, transforms))
         stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines("test")})
-        kind, data = stored.task_class(), stored.config["data"]
+        kind, node = stored.task_class(), stored.config["data"]
+        # expt's data sets, which all declare a fingerprint, turn a file into another sample than its bare array.
+        may_be_built_in = "content" in stored.checkpoint["data"] and type(data) is not Splits
+        if node["_target_"] == UNKNOWN_DATA["_target_"] and may_be_built_in and reader is None:
+            raise ConfigError(
+                f"{stored.path} does not tell how its data set read a file. From Python, pass data=..., made with the "
+                "same arguments and not altered since, or a reader."
+            )
         self._has_classes = isinstance(kind, type) and issubclass(kind, Classification)
         # Only expt's own transforms are known to keep track of which point stands for which.
         is_tracked = not list(foreign_targets(stored.pipelines("test")))
         self._labels_points = is_tracked and isinstance(kind, type) and issubclass(kind, Segmentation)
         self._device, self._inputs = Dist(device=device).pick_device(), stored.checkpoint["inputs"]
         layout = {name: value for name, value in {"up": up, "columns": columns}.items() if value is not None}
-        is_built_in = str(data["_target_"]).startswith("expt.data.")
-        self._source = BuiltInSource(data | layout) if is_built_in else OwnSource(self._inputs)
+        is_built_in = str(node["_target_"]).startswith("expt.data.")
+        self._source = BuiltInSource(node | layout) if is_built_in else OwnSource(self._inputs)
         if layout and ".pcd" not in self._source.suffixes:
             raise ConfigError(f"{' and '.join(layout)}: only for runs on a built-in data set of point clouds. Drop it.")
         self._transforms = stored.transforms("test")

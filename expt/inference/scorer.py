@@ -34,10 +34,9 @@ from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
-from expt.inference.other_data import Relabel, choose_splits, class_numbers, files_of
 from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
-from expt.inference.voting import CollateViews, Views, vote
+from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, files_of, vote
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, metrics_of
@@ -70,15 +69,16 @@ class EvaluationOptions(Checked):
         return {"_target_": "expt.Dist"} | Overrides.parse(self.overrides).section("dist")
 
 
-class _VotingTask:
-    """Its batches are lists of views."""
+class _VotingTask(nn.Module):
+    """Its batches are lists of views. It is a module so that a task that is one goes to the device with it."""
 
     def __init__(self, task: Task) -> None:
+        super().__init__()
         self._task, self.metrics = task, dict(metrics_of(task))
         if isinstance(task, Classification):
             self.metrics.setdefault("confusion", ConfusionMatrix(task.ignore_index))
 
-    def __call__(self, model: nn.Module, views: Any) -> Output:
+    def forward(self, model: nn.Module, views: Any) -> Output:
         return vote(self._task, model, views)
 
 
@@ -137,8 +137,6 @@ class Scorer:
         self._device = device = dist.pick_device()
         if self._settings.compile:
             check_can_compile(device)
-        if isinstance(self._task, nn.Module):
-            self._task.to(device)
         self.precision = Precision(choose_precision(self._settings.precision, device, None, False), device)
         strategy = Strategy(model := stored.model(), device)
         self._module = EvalModule(model, _VotingTask(self._task), strategy, self.precision, self._settings.compile)

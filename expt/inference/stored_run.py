@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,10 +27,13 @@ from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
 from expt.data.splits import Splits, Transforms
 from expt.errors import ConfigError, DataError
-from expt.runs.describe import buildable_config, describe, is_described, is_own, with_public_targets
+from expt.runs.attempt import is_own
+from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described, with_public_targets
+from expt.runs.identity import differences
 from expt.runs.records import check_format
 from expt.tasks.protocols import Task
 
+log = logging.getLogger(__name__)
 Weights = Literal["auto", "raw", "ema"]
 _KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inputs": dict, "scored_with": dict}
 
@@ -75,20 +79,25 @@ class Given:
     transforms: Transforms | None = None
 
     def __post_init__(self) -> None:
-        kinds = {"model": nn.Module, "data": Splits, "task": Callable, "transforms": Transforms}
+        kinds: dict[str, Any] = {"model": nn.Module, "data": Splits, "task": Callable, "transforms": Transforms}
         for name, each in self.objects().items():
-            if not isinstance(each, kinds[name]):  # type: ignore[arg-type]
-                raise ConfigError(f"{name} must be what expt.Engine takes as {name}, not a {type(each).__name__}.")
+            if isinstance(each, type) or not isinstance(each, kinds[name]):
+                raise ConfigError(f"{name} must be an object that expt.Engine takes, not a {type(each).__name__}.")
 
     def objects(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if each is not None}
 
-    def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
-        """With their descriptions in it."""
+    def described(self) -> dict[str, Any]:
+        """As in the config of a run that was given them."""
         nodes = {name: describe(each) for name, each in self.objects().items() if name in ("model", "task")}
-        data = config["data"] if self.data is None else constructor_of(self.data) or {"_target_": "Splits"}
-        steps = config["data"].get("transforms") if self.transforms is None else describe(self.transforms.pipelines)
-        return {**config, **with_public_targets(nodes), "data": data | {"transforms": with_public_targets(steps)}}
+        return nodes | ({"data": {"transforms": describe(self.transforms.pipelines)}} if self.transforms else {})
+
+    def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
+        nodes, data = with_public_targets(self.described()), config["data"]
+        if self.data is not None:
+            data = (constructor_of(self.data) or UNKNOWN_DATA) | {"transforms": data.get("transforms")}
+            data |= _settled(data, self.data.settings)
+        return {**config, **nodes, "data": data | nodes.get("data", {})}
 
 
 class StoredRun:
@@ -111,9 +120,13 @@ class StoredRun:
         if not is_at_home:
             _forget_other_machine(stored)
         stored["data"] |= _settled(stored["data"], self.checkpoint.get("data_settings", {}))
-        self.config = (overrides or Overrides()).applied_to(stored)
-        if given.objects():
-            self.config = given.applied_to(self.config)
+        self.config = given.applied_to((overrides := overrides or Overrides()).applied_to(stored))
+        for name in given.objects():
+            if overrides.sets("data.transforms" if name == "transforms" else name):
+                raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
+        if self._is_from_python and (nodes := given.described()):
+            for key, change in differences({name: self.checkpoint["config"][name] for name in nodes}, nodes).items():
+                log.warning("What was passed is not what the run was trained with. %s: %s", key, change)
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"
@@ -127,8 +140,7 @@ class StoredRun:
             names = [key.rpartition(".")[2] for key in refused]
             raise ConfigError(
                 f"{short_path(self.path)} was made by expt.Engine, and no config can build its {' and '.join(names)} "
-                f"again. Pass {', '.join(f'{name}=...' for name in names)} to expt.evaluate, expt.Predictor, "
-                "expt.export or expt.load_model."
+                f"again. Pass {', '.join(f'{name}=...' for name in names)} from Python."
             )
         if refused:
             raise refusal(self.path, [found for barred in refused.values() for found in barred])

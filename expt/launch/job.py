@@ -19,7 +19,7 @@ from expt.dist.collectives import broadcast
 from expt.dist.environment import rank
 from expt.dist.group import AlreadyReported, destroy_group, init_group, no_timeout, on_failure
 from expt.dist.signals import stop_at_once_outside_training
-from expt.engine.engine import Engine, Plan
+from expt.engine.engine import Engine, RunPlan
 from expt.engine.experiment import Experiment
 from expt.errors import Failure
 from expt.log.messages import rank_zero_console
@@ -51,7 +51,7 @@ def run_job(job: Job) -> float | None:
         destroy_group()
 
 
-def _plan(job: Job) -> Plan:
+def _plan(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
         config, placement = checked(job.config), job.placement
         components = build_components(config, config["seed"] or 0)
@@ -81,7 +81,7 @@ def _plan(job: Job) -> Plan:
             _mention_shorter_run(run, experiment.timeline.total_steps)
         return experiment
 
-    return Plan(components, open_folder, build_experiment)
+    return RunPlan(components, open_folder, build_experiment)
 
 
 def _mention_shorter_run(run: RunFolder, total_steps: int) -> None:

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from expt._base.compat import NUMBA_MATHS, TORCH_COMPILER
 from expt._base.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
 from expt._base.terminal import console
 from expt.config.jobs import Job, Report
@@ -31,7 +32,7 @@ from expt.runs.opening import record_death
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 POLL_SECONDS = 0.02
 _SECONDS_FOR_STRAGGLERS = 4
-_KERNEL_MODULES = "expt.models", "numba.np.arraymath", "expt.ops.cpu.mlp.pooled"
+_KERNEL_MODULES = "expt.models", NUMBA_MATHS, "expt.ops.cpu.mlp.pooled"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def preload_modules(kernels: bool = True) -> None:
     try:
         importlib.import_module("expt.launch.job")
         with contextlib.suppress(Exception):  # only a head start: a job that needs one of these says what is wrong
-            for module in ("torch._dynamo", *(_KERNEL_MODULES if kernels else ())):
+            for module in (TORCH_COMPILER, *(_KERNEL_MODULES if kernels else ())):
                 importlib.import_module(module)
         gc.freeze()
         atexit.register(gc.unfreeze)  # or some extensions report their frozen objects as leaks

@@ -24,7 +24,7 @@ from expt.log.messages import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
-Phase = Literal["data", "forward", "backward", "optimizer", "communication", "callbacks"]
+Stage = Literal["data", "forward", "backward", "optimizer", "communication", "callbacks"]
 _OPERATORS_SHOWN = 5
 _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
 
@@ -34,7 +34,7 @@ class Profile:
     """Sums over `steps`."""
 
     steps: int
-    seconds: Sequence[Mapping[Phase, float]]  # of each rank
+    seconds: Sequence[Mapping[Stage, float]]  # of each rank
     operators: Mapping[str, float]  # seconds in each, less those in the operators that it calls
     flops: float | None  # of all ranks
     trace: Path
@@ -54,12 +54,12 @@ def _show_profile(profile: Profile) -> None:
         worst = [f"{1000 * slowest / profile.steps:.2f} (rank {seconds.index(slowest)})"] * (len(seconds) > 1)
         return [name, f"{1000 * mean / profile.steps:9.2f}", f"{mean / whole:5.0%}", *worst]
 
-    phases = [cells(phase, [own.get(phase, 0.0) for own in ranks]) for phase in get_args(Phase)]
-    phases.append(cells("whole step", [sum(own.values()) for own in ranks]))
+    stages = [cells(stage, [own.get(stage, 0.0) for own in ranks]) for stage in get_args(Stage)]
+    stages.append(cells("whole step", [sum(own.values()) for own in ranks]))
     busiest = sorted(profile.operators.items(), key=lambda item: -item[1])[:_OPERATORS_SHOWN]
     lines = [
         f"\nProfile of {profile.steps} steps" + (f", as the mean of {len(ranks)} ranks:" if len(ranks) > 1 else ":"),
-        aligned(["phase", "ms a step", "share", *["longest"] * (len(ranks) > 1)], phases) + "\n",
+        aligned(["phase", "ms a step", "share", *["longest"] * (len(ranks) > 1)], stages) + "\n",
         aligned(["operator", "ms a step", "share"], [cells(name[:60], [seconds]) for name, seconds in busiest]) + "\n",
     ]
     if profile.flops is not None:
@@ -78,7 +78,7 @@ _NOT_OPERATORS = ("expt::", "FSDP::", "gloo:", "nccl:", "DistributedDataParallel
 
 
 class Profiler:
-    """Times the phases of `wanted` steps and traces them, through wrappers around the functions that it is given."""
+    """Times the stages of `wanted` steps and traces them, through wrappers around the functions that it is given."""
 
     def __init__(self, wanted: int, steps_left: int, device: torch.device, folder: Path, flops: float | None) -> None:
         self._wanted = min(wanted, max(1, steps_left - 1))
@@ -86,25 +86,25 @@ class Profiler:
         self._device, self._flops_per_sample = device, flops
         self._path = folder / "profile" / f"rank{rank()}.json"
         self._steps = self._samples = 0
-        self._seconds: defaultdict[Phase, float] = defaultdict(float)
+        self._seconds: defaultdict[Stage, float] = defaultdict(float)
         self._trace: Any = None
-        self._phase: Phase | None = None
+        self._stage: Stage | None = None
         self._since, self._span, self._undo = 0.0, contextlib.ExitStack(), contextlib.ExitStack()
         self.on_close = self._undo.callback
 
-    def timing(self, function: Callable[..., Any], phase: Phase, then: Phase) -> Callable[..., Any]:
+    def timing(self, function: Callable[..., Any], stage: Stage, then: Stage) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            self.enter(phase)
+            self.enter(stage)
             result = function(*arguments)
             self.enter(then)
             return result
 
         return timed
 
-    def enter(self, phase: Phase) -> None:
+    def enter(self, stage: Stage) -> None:
         """Does nothing outside the profiled steps."""
-        if self._phase is not None and phase != self._phase:
-            self._switch(phase)
+        if self._stage is not None and stage != self._stage:
+            self._switch(stage)
 
     def stepping(self, step: Callable[..., Batch]) -> Callable[..., Batch]:
         """`step` fetches a batch, trains on it and returns it."""
@@ -135,15 +135,15 @@ class Profiler:
         self._trace = torch.profiler.profile(acc_events=True)
         self._trace.start()
 
-    def _switch(self, phase: Phase | None) -> None:
+    def _switch(self, stage: Stage | None) -> None:
         if self._device.type != "cpu":
             torch.accelerator.current_stream(self._device).synchronize()
-        if self._phase is not None:
-            self._seconds[self._phase] += time.perf_counter() - self._since
+        if self._stage is not None:
+            self._seconds[self._stage] += time.perf_counter() - self._since
         self._span.close()
-        if phase is not None:
-            self._span.enter_context(torch.profiler.record_function(f"expt::{phase}"))
-        self._phase, self._since = phase, time.perf_counter()
+        if stage is not None:
+            self._span.enter_context(torch.profiler.record_function(f"expt::{stage}"))
+        self._stage, self._since = stage, time.perf_counter()
 
     def report(self) -> None:
         """Of the steps so far, unless that is done. All ranks must call it."""
@@ -165,7 +165,7 @@ class Profiler:
             _show_profile(Profile(self._steps, all_gather_objects(self._seconds), operators, flops, self._path))
 
     def _move_collectives(self, events: Iterable[Any]) -> None:
-        """FSDP, SyncBatchNorm and a task's own collectives wait for the other ranks within another phase."""
+        """FSDP, SyncBatchNorm and a task's own collectives wait for the other ranks within another stage."""
         for event in (event for event in events if event.name.startswith("c10d::")):
             span = event
             while span is not None and not span.name.startswith("expt::"):
@@ -175,7 +175,7 @@ class Profiler:
                 self._seconds["communication"] += event.cpu_time_total / 1e6
 
     def close(self) -> None:
-        trace, self._trace, self._wanted, self._phase = self._trace, None, 0, None
+        trace, self._trace, self._wanted, self._stage = self._trace, None, 0, None
         self._span.close()
         self._undo.close()
         if trace is not None:

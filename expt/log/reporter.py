@@ -15,8 +15,7 @@ from expt._base.timeline import Timeline
 from expt.data.loader import Batch
 from expt.log.console import Bar, number
 from expt.log.messages import FILE_ONLY
-from expt.log.pictures import confusion_picture
-from expt.log.sample_pictures import samples_picture
+from expt.log.pictures import confusion_picture, samples_picture
 from expt.log.settings import Log
 from expt.log.tensorboard import EventFile
 from expt.log.throughput import Throughput
@@ -85,10 +84,8 @@ class Reporter:
         if self._bar:
             if loss is not None:
                 self._bar.add_loss(loss)
-            steps_left = self._timeline.total_steps - step
-            self._bar.draw(
-                step, self._position(step), lambda: [f"lr {rate:.2e}", *self.throughput.describe(steps_left)]
-            )
+            left = self._timeline.total_steps - step
+            self._bar.draw(step, self._position(step), lambda: [f"lr {rate:.2e}", *self.throughput.describe(left)])
 
     def evaluating(self, step: int, split: str, samples: int) -> None:
         if self._bar:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt, Range
 from expt.errors import ConfigError
-from expt.models.clouds import each_cloud, point_inputs
+from expt.models.inputs import each_cloud, point_inputs
 from expt.models.layers import SharedMLP, dense_head
 from expt.ops import gather_points, traced
 

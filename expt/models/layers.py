@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.compat import may_have_hooks
-from expt.models.clouds import for_each_point, max_of_each
+from expt.models.inputs import for_each_point, max_of_each
 from expt.ops import ball_query, gather_points, packed
 from expt.ops.dispatch import use_cpu_kernels
 from expt.ops.offsets import sizes_of

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt, Range
-from expt.models.clouds import point_inputs, sample_centres
+from expt.models.inputs import point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
 from expt.ops import gather_points
 

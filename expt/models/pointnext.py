@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
 from expt.errors import ConfigError
-from expt.models.clouds import carry_over, for_each_point, max_of_each, point_inputs, sample_centres
+from expt.models.inputs import carry_over, for_each_point, max_of_each, point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
 from expt.ops import gather_points
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.errors import ConfigError
-from expt.models.images import check_images
+from expt.models.inputs import check_images
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:

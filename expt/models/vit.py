@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt
 from expt.errors import ConfigError, DataError
-from expt.models.images import check_images
+from expt.models.inputs import check_images
 
 
 class _Patches(nn.Module):

@@ -1,6 +1,9 @@
-"""Where, when and with what a run was started."""
+"""Where, when, with what and by whom a run was started."""
 
+import hashlib
 import importlib.metadata
+import json
+import logging
 import os
 import platform
 import shlex
@@ -9,9 +12,14 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from expt._base.processes import usable_cores
+
+log = logging.getLogger(__name__)
 
 
 def resume_command() -> str:
@@ -56,3 +64,27 @@ def describe_attempt(hardware: dict[str, Any]) -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **packages},
         "hardware": {"host": socket.gethostname(), "machine": platform.machine(), "cores": usable_cores(), **hardware},
     }
+
+
+def _mark(config: dict[str, Any]) -> Path:
+    """It lies outside the run folder, which may come from anyone, and is named by the whole config."""
+    digest = hashlib.sha256(json.dumps(config, default=repr, skipkeys=True).encode()).hexdigest()
+    return platformdirs.user_state_path("expt") / "own-runs" / digest
+
+
+def remember_as_own(config: dict[str, Any]) -> None:
+    mark = _mark(config)
+    try:
+        mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        mark.touch()
+    except OSError as error:
+        log.warning(
+            "Cannot note this run as yours in %s (%s), so using it may need --trust.", mark.parent, error.strerror
+        )
+
+
+def is_own(config: dict[str, Any]) -> bool:
+    try:
+        return _mark(config).exists()
+    except OSError:  # a state folder that cannot be read
+        return False

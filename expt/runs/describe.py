@@ -1,18 +1,12 @@
-"""The config of a run made from Python, the part of it that can be built again, and whose config one is."""
+"""The config of a run made from Python, and the part of it that can be built again."""
 
 import functools
-import hashlib
 import inspect
-import json
-import logging
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-log = logging.getLogger(__name__)
+UNKNOWN_DATA = {"_target_": "Splits"}  # as no module has it, it is never built
 _PLAIN = (type(None), bool, int, float, str)
 
 
@@ -60,33 +54,9 @@ def buildable_config(config: dict[str, Any], constructors: Mapping[str, Any] | N
     if not is_described(config):
         return config
     constructors = constructors or {}
-    data = constructors.get("data") or {"_target_": "Splits"}
+    data = constructors.get("data") or UNKNOWN_DATA
     return config | {
         "model": constructors.get("model") or config["model"],
         "data": data | {"transforms": with_public_targets(config["data"]["transforms"])},
         "task": with_public_targets(config["task"]),
     }
-
-
-def _mark(config: dict[str, Any]) -> Path:
-    """It lies outside the run folder, which may come from anyone, and is named by the whole config."""
-    digest = hashlib.sha256(json.dumps(config, default=repr, skipkeys=True).encode()).hexdigest()
-    return platformdirs.user_state_path("expt") / "own-runs" / digest
-
-
-def remember_as_own(config: dict[str, Any]) -> None:
-    mark = _mark(config)
-    try:
-        mark.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        mark.touch()
-    except OSError as error:
-        log.warning(
-            "Cannot note this run as yours in %s (%s), so using it may need --trust.", mark.parent, error.strerror
-        )
-
-
-def is_own(config: dict[str, Any]) -> bool:
-    try:
-        return _mark(config).exists()
-    except OSError:  # a state folder that cannot be read
-        return False

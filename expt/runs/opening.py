@@ -111,11 +111,11 @@ def _mark_ended(path: Path, failure: Failure) -> None:
 
 def shorter_run(run: RunFolder, total_steps: int) -> Path | None:
     """The furthest last.pt, before `total_steps`, of the runs beside this one that differ only in length."""
-    twins, wanted = [], run.spec.id_without_length
+    found, wanted = [], run.spec.id_without_length
     for folder in run.path.parent.iterdir():
         last = folder / "checkpoints" / "last.pt"
         with contextlib.suppress(ConfigError, OSError):  # another run's trouble is not this one's
             result = read_result(folder) if last.exists() and not folder.is_symlink() else None
             if result and result.get("id_without_length") == wanted and result["step"] < total_steps:
-                twins.append((result["step"], last))
-    return max(twins)[1] if twins else None
+                found.append((result["step"], last))
+    return max(found)[1] if found else None

@@ -1,10 +1,7 @@
 """A library that has renamed a private name costs one warning, and nothing else."""
 
 import ast
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -30,12 +27,10 @@ del Iterator._shutdown_workers
 
 
 def run_after(prelude, project, *overrides):
-    script = f"{prelude}\nfrom expt.run import main\nmain()"
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", script, *overrides]
-    done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stderr
+    """expt is imported anew, into a process whose libraries `prelude` has changed."""
+    forget = "for name in [name for name in sys.modules if name.split('.')[0] == 'expt']:\n    del sys.modules[name]"
+    (project.folder / "changed.py").write_text(f"import sys\n{prelude}\n{forget}\nimport expt.run\nexpt.run.main()")
+    return project.run("changed.py", *overrides, OMP_NUM_THREADS="1").err
 
 
 def test_without_torchs_private_names_a_run_has_the_same_bits(project):
@@ -54,8 +49,8 @@ def test_without_torchs_private_names_a_run_has_the_same_bits(project):
 @pytest.mark.parametrize(
     "prelude",
     [
-        "import sys; sys.modules['numba'] = None",
-        pytest.param("from numba.core import cgutils; del cgutils.get_item_pointer", marks=pytest.mark.slow),
+        "sys.modules.update({name: None for name in sys.modules if name.split('.')[0] == 'numba'})",
+        "from numba.core import cgutils; del cgutils.get_item_pointer",
     ],
 )
 def test_without_numba_point_networks_train_on_the_reference(project, prelude):
@@ -77,13 +72,14 @@ def test_ranks_train_alike_without_the_private_counts_of_ddp(project):
     assert "spare.weight" in project.refuse(RUN, "dist.nproc=2", "+model.spare=true")
 
 
-def test_a_module_whose_hooks_cannot_be_seen_counts_as_hooked(caplog):
+def test_what_cannot_be_seen_is_assumed_and_said(caplog):
     module = torch.nn.ReLU()
     assert not compat.may_have_hooks(module)
     del module._backward_hooks
     assert compat.may_have_hooks(module)
     assert compat.version_of(None) != compat.version_of(None)
-    assert len(caplog.messages) == 2
+    compat.replace_hydra_launchers([], object, print)
+    assert len(caplog.messages) == 3
 
 
 def test_private_names_of_other_libraries_stand_only_in_compat():

@@ -69,12 +69,12 @@ def test_the_callers_transforms_and_task_are_never_left_out(tmp_path):
     result = small.fit(
         tmp_path, model := small.mlp(), task=task, transforms=transforms, ckpt=expt.Checkpoints("val/loss")
     )
-    with pytest.raises(expt.ConfigError, match=r"Pass transforms=\.\.\. to"):
+    with pytest.raises(expt.ConfigError, match=r"Pass transforms=\.\.\. from"):
         expt.Predictor(tmp_path, model=model)
     prediction = expt.Predictor(tmp_path, model=model, transforms=transforms)(x[0])
     assert (prediction.output.tolist(), prediction.scores) == (model(2 * x)[0].tolist(), {})
     given = {"model": model, "data": small.splits(), "transforms": transforms}
-    with pytest.raises(expt.ConfigError, match=r"Pass task=\.\.\. to"):
+    with pytest.raises(expt.ConfigError, match=r"Pass task=\.\.\. from"):
         expt.evaluate(tmp_path, **given)
     assert expt.evaluate(tmp_path, task=task, **given).metrics == result.metrics
 
@@ -94,7 +94,49 @@ def test_a_network_that_was_altered_is_not_built_again(tmp_path, alter):
         expt.load_model(tmp_path)
 
 
-def test_a_subclass_is_not_taken_for_its_base():
+def test_what_is_passed_is_compared_with_what_was_trained_and_takes_no_override(tmp_path, caplog):
+    small.fit(tmp_path)
+    given = {"model": small.mlp(), "data": small.splits(), "task": expt.tasks.Classification()}
+    expt.evaluate(tmp_path, transforms=expt.Transforms(), **given)
+    assert "not what the run was trained with" not in caplog.text
+    expt.evaluate(tmp_path, **given | {"task": expt.tasks.Classification(label_smoothing=0.5)})
+    assert "trained with. task.label_smoothing: 0 -> 0.5" in caplog.text
+    with pytest.raises(expt.ConfigError, match="no override can change"):
+        expt.evaluate(tmp_path, "task.label_smoothing=0.5", **given)
+    with pytest.raises(expt.ConfigError, match="not a type"):
+        expt.evaluate(tmp_path, **given | {"task": expt.tasks.Classification})
+
+
+def rewrite(run, change):
+    change(stored := checkpoint(run, "best.pt"))
+    torch.save(stored, run / "checkpoints" / "best.pt")
+
+
+def test_files_are_read_as_in_training_or_not_at_all_where_a_stored_run_does_not_tell_how(tmp_path):
+    fit_clouds(run := tmp_path / "run", network())
+    expected = expt.Predictor(run)(points := 50 + 9 * np.random.default_rng(0).random((99, 3))).output
+    rewrite(run, lambda stored: stored.pop("constructors"))
+    with pytest.raises(expt.ConfigError, match="does not tell how its data set read a file"):
+        expt.Predictor(run, model=network())
+    data = expt.data.GeneratedShapes(16, 8, 8, num_points=32)
+    np.testing.assert_array_equal(expt.Predictor(run, model=network(), data=data)(points).output, expected)
+
+
+@pytest.mark.parametrize("data", [{}, {"_target_": "expt.Splits"}])
+def test_passing_a_model_lets_no_stored_target_through(tmp_path, data):
+    small.fit(tmp_path)
+    step = {"_target_": "expt.transforms.x.__setattr__", "_args_": ["MARK", 1]}
+    rewrite(tmp_path, lambda stored: stored["config"]["data"].update(data, transforms={"val": {"a": step}}))
+    with pytest.raises(expt.ConfigError, match=r"Pass transforms|--trust"):
+        expt.Predictor(tmp_path, model=small.mlp())
+    assert not hasattr(expt.transforms, "MARK")
+
+
+def test_neither_a_subclass_nor_other_splits_are_taken_for_what_was_made():
+    data = expt.data.GeneratedShapes(4, 4, 4, 8)
+    assert constructor_of(data)["val_size"] == 4
+    data.datasets["val"] = data.datasets["test"]
+    assert constructor_of(data) is None
     assert constructor_of(type("Mine", (expt.models.PointNet,), {})(8)) is None
 
 

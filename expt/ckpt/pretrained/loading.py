@@ -18,8 +18,7 @@ from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
 from expt.ckpt.initial import InitialWeights, as_list
 from expt.ckpt.pretrained.entries import finished_epochs, stored_epoch, stored_metrics
-from expt.ckpt.pretrained.files import read_weights
-from expt.ckpt.pretrained.hub import download
+from expt.ckpt.pretrained.files import download, read_weights
 from expt.ckpt.pretrained.optimizer_state import States, check_kind, give_states, optimizer_states
 from expt.ckpt.pretrained.plan import Planner
 from expt.ckpt.pretrained.report import WeightsReport

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import decode
 from expt.data.arrays import stratified_holdout
 from expt.data.io.lists import read_names
-from expt.data.io.text import decode
 from expt.data.tree import FileTree
 from expt.errors import DataError
 

@@ -1,30 +1,21 @@
-"""What all text formats share: encodings, line ends, comments, numbers, and a text header before binary data."""
+"""What all text formats share: line ends, comments, numbers, and a text header before binary data."""
 
 import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import chardet
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import decode
 from expt.errors import DataError
 
 # A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
 _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?:INF|IND|[QS]NAN))[^\n]*")
 _FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
-# Unicode, and Windows' code pages. Rarer ones would only be mistaken for these in a short list of names.
-_CODE_PAGES = (932, 949, *range(1250, 1257))
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "gb18030", "big5", *(f"cp{page}" for page in _CODE_PAGES))
-_START = 2**16
+_START, _LONGEST_HEADER = 2**16, 2**20
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
-
-
-def decode(content: bytes) -> str:
-    """The one place where users' bytes become text, be they a file's content or its name."""
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return content.decode(found["encoding"] or "utf-8", "replace")
 
 
 def read_text(content: bytes) -> str:
@@ -121,9 +112,6 @@ class Lines:
         if value and not (is_finite := np.isfinite(table)).all():
             raise self.error(indices[int(is_finite.all(axis=1).argmin())], f"{value} is not a finite number")
         return table
-
-
-_LONGEST_HEADER = 2**20
 
 
 def split_binary(content: bytes, last_line: bytes) -> tuple[Lines, memoryview] | None:

@@ -126,9 +126,7 @@ class ClusterJobs:
         for job_id in ids if self._cluster == "local" else ():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(job_id), signal.SIGTERM)
-        self._submissions = {
-            folder: submission for folder, submission in self._submissions.items() if folder in self._own
-        }
+        self._submissions = {folder: each for folder, each in self._submissions.items() if folder in self._own}
 
     def _outcome(self, entry: Entry, submission: Submission, cancelled: bool) -> Failure | None:
         report = submission.report.read()

@@ -6,7 +6,6 @@ Those run all jobs in one process, or compose a job's config again on the node. 
 import contextlib
 import copy
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,6 +18,7 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from expt._base.compat import replace_hydra_launchers
 from expt.config.compose import resolve
 from expt.config.jobs import freeze
 from expt.errors import ConfigError, ExptError
@@ -73,9 +73,8 @@ class SweepLauncher(Launcher):
             keys = resolve(config.hydra.launcher)
             if (parallel := self.sweep.status.settings.parallel) > 1 and "array_parallelism" in keys:
                 keys["array_parallelism"] = parallel
-            return JobRequest(
-                freeze(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"])), label, keys
-            )
+            own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            return JobRequest(freeze(own), label, keys)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         setup_globals()
@@ -125,12 +124,9 @@ def _as_current(config: DictConfig) -> Iterator[None]:
 def sweeping() -> Iterator[None]:
     """If Hydra runs a sweep within the block, it goes through this launcher and ends with its table."""
     SweepLauncher.sweep = sweep = Sweep()
-    stock_launchers = [each for each in Plugins.instance().discover(Launcher) if not issubclass(each, SweepLauncher)]
-    for stock in stock_launchers:  # Hydra finds a plugin by its module and name, so ours takes those
-        if stock.__module__.startswith(_STOCK_PACKAGES) and stock.__name__ in _CLUSTERS:
-            ours = type(stock.__name__, (SweepLauncher,), {"__module__": stock.__module__})
-            Plugins.instance().register(ours)
-            setattr(sys.modules[stock.__module__], stock.__name__, ours)
+    launchers = [each for each in Plugins.instance().discover(Launcher) if not issubclass(each, SweepLauncher)]
+    stock = [each for each in launchers if each.__module__.startswith(_STOCK_PACKAGES) and each.__name__ in _CLUSTERS]
+    replace_hydra_launchers(stock, SweepLauncher, Plugins.instance().register)
     try:
         yield
     except SweepStopped:

@@ -34,11 +34,9 @@ def _data(context: Any, builder: Any, array: Any, kind: Any) -> Any:
 
 def _lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     """A number fills them."""
-    return (
-        value
-        if kind == _LANES
-        else repeated(builder, numba_internals.cast(context, builder, value, kind, types.uint32), WIDTH)
-    )
+    if kind == _LANES:
+        return value
+    return repeated(builder, numba_internals.cast(context, builder, value, kind, types.uint32), WIDTH)
 
 
 def _row(builder: Any, data: Any, row: Any, vector: Any) -> Any:

@@ -1,16 +1,52 @@
-"""A comparison: runs grouped over their seeds, with the settings that tell the groups apart."""
+"""The rows of a comparison: which runs are in it, how they are grouped, and their order."""
 
+import contextlib
 import json
 import math
+import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.reading import StoredRun
 from expt.runs.identity import changed_sources
+
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+def _number(text: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return None
+
+
+def _holds(value: Any, sign: str, wanted: str) -> bool:
+    is_number = type(value) in (int, float)
+    if sign in _ORDERS:
+        return is_number and _ORDERS[sign](value, float(wanted))
+    text = as_text(value)
+    options = wanted.split(",")
+    equal = text == wanted or any(fnmatchcase(text, each) or (is_number and value == _number(each)) for each in options)
+    return equal == (sign == "=")
+
+
+def matching(runs: Sequence[StoredRun], conditions: Sequence[str]) -> Sequence[StoredRun]:
+    keys = known_keys(runs) if conditions else set()
+    for condition in conditions:
+        parsed = re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|[<>=])=?\s*(.*)", condition, re.DOTALL)
+        if parsed is None or (parsed[2] in _ORDERS and _number(parsed[3]) is None):
+            raise ConfigError(f"Cannot read --where {condition!r}. Write KEY=VALUE, KEY!=VALUE or, say, 'val/acc>0.9'.")
+        key, sign, wanted = parsed.groups()
+        if key not in keys:
+            raise ConfigError(f"No run has {key}. {suggest(key, keys)}")
+        runs = [run for run in runs if _holds(value_of(run, key), sign, wanted)]
+    return runs
+
 
 NOT_SET = "(not set)"
 

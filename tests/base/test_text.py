@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from expt.data.fingerprint import same_classes
+from expt._base.text import same_names
 from expt.data.folders.listing import places_of
 from expt.data.io import read_shape
 from expt.data.io.lists import read_names
@@ -14,8 +14,7 @@ NAMES = {
     "utf-8-sig": ["café", "b"],
     "utf-16": ["café", "стол"],
     "cp1252": ["bâtiment", "végétation", "cœur"],
-    "latin-1": ["Bäume", "Straße"],
-    "cp1250": ["krzesło", "łóżko"],
+    "latin-1": ["Bäume", "Straße", "forêt", "rivière", "señal"],
     "cp1251": ["стол", "дверь"],
     "cp932": ["椅子", "ドア"],
     "gbk": ["桌子", "窗户"],
@@ -39,8 +38,13 @@ def test_no_byte_in_a_comment_changes_a_number():
         assert read_shape("a.xyz", content).vertices.tolist() == [[1, 2, 3], [4, 5, 6]], byte
 
 
-def test_a_stored_run_with_garbled_names_has_the_same_classes():
+def test_a_dos_file_with_non_breaking_spaces():
+    assert read_shape("a.xyz", b"1.0\xa02.0\xa03.0\r\n4\xa05\xa06\r\n\x1a").vertices.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_a_stored_run_with_garbled_names_has_the_same_names():
     garbled = [name.encode("cp1251").decode("latin-1") for name in NAMES["cp1251"]]
-    assert same_classes(garbled, NAMES["cp1251"])
-    assert not same_classes(NAMES["cp1251"], NAMES["cp1251"][::-1])
-    assert not same_classes(NAMES["latin-1"], NAMES["latin-1"][::-1])
+    assert same_names(garbled, NAMES["cp1251"])
+    assert not same_names(NAMES["latin-1"][:2], NAMES["gbk"])
+    assert not same_names(NAMES["cp1251"], NAMES["cp1251"][::-1])
+    assert not same_names(NAMES["latin-1"], NAMES["latin-1"][::-1])

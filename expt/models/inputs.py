@@ -1,4 +1,4 @@
-"""Batches of clouds as the point networks hold them: (clouds, points, channels).
+"""What the networks ask of their input. A batch of clouds is (clouds, points, channels).
 
 Clouds of varying size are held as one long cloud, (1, points, channels), with `offsets` that say where each ends.
 """
@@ -76,3 +76,11 @@ def carry_over(
     if offsets is None or query_offsets is None:
         return interpolate(values, pos, queries)
     return packed.interpolate(values[0], pos[0], offsets, queries[0], query_offsets)[None]
+
+
+def check_images(x: Tensor, in_channels: int) -> None:
+    if x.ndim != 4 or x.shape[1] != in_channels:
+        raise DataError(
+            f"This image network takes batches of shape (images, {in_channels}, height, width), but the data gives "
+            f"{tuple(x.shape)}. Choose a model that fits the data, or set model.in_channels."
+        )
