@@ -24,6 +24,7 @@ from unittest import mock
 
 import psutil
 import torch
+from hydra._internal.hydra import Hydra
 from hydra.core.plugins import Plugins
 
 from expt._base import files
@@ -44,9 +45,15 @@ _CONTEXT.set_forkserver_preload(
 )
 Plugins.instance()  # which imports them all
 gc.freeze()  # or each fork would copy every page that the collector looks at
+# Hydra composes every config twice, the first time only to look for hydra.mode. That is a third of a small run's time.
+Hydra.get_mode = lambda self, config_name, overrides, real=Hydra.get_mode: (
+    real(self, config_name, overrides) if "hydra.mode" in str(overrides) else None
+)
 
 # Sweeps, ranks, workers, scripts and trackers have processes of their own, and signals need one.
-_NEEDS_A_PROCESS = re.compile(r"(^| )-m |nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|WORLD_SIZE|OMP_|PYTHON")
+_NEEDS_A_PROCESS = re.compile(
+    r"(^| )-m |hydra.mode|nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|WORLD_SIZE|OMP_|PYTHON"
+)
 
 
 def _entry(arguments):

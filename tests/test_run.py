@@ -15,6 +15,7 @@ from tests.harness import checkpoint, contents, result, rows
 CHECKOUT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_default_learns_generated_shapes_and_fills_its_folder(tmp_path):
     out = subprocess.check_output([sys.executable, "-m", "expt.run"], cwd=tmp_path, text=True)
     folder = (tmp_path / "outputs" / "latest").resolve()

@@ -52,6 +52,7 @@ def test_onnx_from_a_checkpoint_alone(shapes_run, shapes, elsewhere):
     assert sorted(path.name for path in Path().iterdir()) == ["a.onnx", "best.pt"]
 
 
+@pytest.mark.slow
 def test_a_segmenter_takes_any_number_of_points(parts_run, tmp_path):
     content, model = expt.export(parts_run, tmp_path / "a.onnx").read_bytes(), expt.load_model(parts_run)
     onnx.checker.check_model(content, full_check=True)
