@@ -52,7 +52,7 @@ Hydra.get_mode = lambda self, config_name, overrides, real=Hydra.get_mode: (
 
 # Sweeps, ranks, workers, scripts and trackers have processes of their own, and signals need one.
 _NEEDS_A_PROCESS = re.compile(
-    r"(^| )-m |hydra.mode|nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|WORLD_SIZE|OMP_|PYTHON"
+    r"(^| )-m |hydra.mode|nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|SIZE|TASKS|OMP_|PYTHON"
 )
 
 

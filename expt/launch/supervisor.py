@@ -48,6 +48,7 @@ def preload_modules(kernels: bool = True) -> None:
     """What every job would otherwise import for itself. An optimizer imports dynamo, and a kernel Numba's maths."""
     gc.disable()  # imports make no garbage to speak of, and looking for it takes a fifth of their time
     try:
+        importlib.import_module("torch")
         importlib.import_module("expt.launch.job")
         with contextlib.suppress(Exception):  # only a head start: a job that needs one of these says what is wrong
             for module in (TORCH_COMPILER, *(_KERNEL_MODULES if kernels else ())):

@@ -125,7 +125,7 @@ def test_two_mpich_launches_of_one_command_do_not_meet(project):
     assert ends == [("quick", "finished"), ("slow", "finished")]
 
 
-def test_a_meeting_place_that_cannot_be_written_is_named(project):
+def test_a_rendezvous_folder_that_cannot_be_written_is_named(project):
     (project.folder / "outputs").touch()
     assert "outputs/.rendezvous, which cannot be written" in project.refuse(RUN, PMI_SIZE="2", PMI_RANK="0")
 
