@@ -7,6 +7,7 @@ the engine, on ModelNet40 under $EXPT_DATA. The engine's own cost is the step of
 import argparse
 import functools
 import os
+import statistics
 import sys
 from pathlib import Path
 
@@ -32,18 +33,20 @@ def _pointnext(_, clock):
 
 def rows(other):
     def both(contender, rounds, **more):
-        sides = {checkout: functools.partial(_from, checkout, contender) for checkout in (HERE, other)}
-        return [found.seconds for found in take_turns(sides | more, rounds).values()]
+        """In both orders, as the first in a round tends to be slower."""
+        sides = {checkout: functools.partial(_from, checkout, contender) for checkout in (HERE, other)} | more
+        first, second = take_turns(sides, rounds), take_turns(dict(reversed(sides.items())), rounds)
+        return [first[name].seconds + second[name].seconds for name in sides]
 
     bare = functools.partial(engine_cost.contender, engine_cost.bare, fused=True)
-    *steps, floor = both(functools.partial(engine_cost.contender, engine_cost.with_expt), 41, bare=bare)
+    *steps, floor = both(functools.partial(engine_cost.contender, engine_cost.with_expt), 20, bare=bare)
     yield Row("A step of an MLP at batch 16", other.name, *steps)
-    own = ([step - least for step, least in zip(side, floor, strict=True)] for side in steps)
+    own = ([statistics.median(side) - statistics.median(floor)] for side in steps)
     yield Row("The engine's own cost in that step", other.name, *own)
-    yield Row("A PointNeXt-S step", other.name, *both(functools.partial(engine_cost.contender, _pointnext), 5))
+    yield Row("A PointNeXt-S step", other.name, *both(functools.partial(engine_cost.contender, _pointnext), 2))
     for work, (command, _) in start_up.WORKS.items():
         yield Row(
-            f"Command to first step: {work}", other.name, *both(functools.partial(start_up.contender, command), 7)
+            f"Command to first step: {work}", other.name, *both(functools.partial(start_up.contender, command), 4)
         )
 
 

@@ -22,7 +22,7 @@ NOT_RUN = {
     r"make [\w-]+": "CI itself is these targets, apart from bench, which is shortened below. They must exist",
     r"pip install .*": "it would replace this environment; test_wheel.py installs into one of its own",
     r"python -m tests\.[\w.]+": "it writes into the checkout; tests/promises runs what it calls. It must import",
-    r"python -m benchmarks\.\w+": "minutes of timing on an idle machine. It must import",
+    r"python -m benchmarks\.\w+( \S+)?": "minutes of timing on an idle machine. It must import",
 }
 LAUNCHERS = {
     "PET_MASTER_ADDR": "127.0.0.1",
