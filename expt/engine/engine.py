@@ -168,7 +168,9 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
     resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
-    initial = None if resume else load_initial(experiment.model, ckpt.init, try_optimizer(components.optim), timeline)
+    initial = None
+    if ckpt.init.path is not None and not resume:
+        initial = load_initial(experiment.model, ckpt.init, try_optimizer(components.optim), timeline)
     experiment.freeze()
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
     inputs = resume.checkpoint.get("inputs") if resume and resume.is_own else None

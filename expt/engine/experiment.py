@@ -57,6 +57,7 @@ class Components:
         optimizer = try_optimizer(self.optim)
         self.create_graph = self.settings.create_graph or bool(getattr(optimizer, "is_second_order", False))
         self.needs_closure = needs_closure(optimizer)
+        self.has_weight_decay = "weight_decay" in optimizer.param_groups[0]
         self.is_fp32_only = self.create_graph or self.needs_closure
         if self.settings.precision == "fp16" and self.is_fp32_only:
             raise ConfigError(

@@ -45,10 +45,6 @@ def try_optimizer(factory: OptimizerFactory) -> torch.optim.Optimizer:
     return _make(factory, [{"params": [nn.Parameter(torch.zeros(2, 2))]}])
 
 
-def has_weight_decay(factory: OptimizerFactory) -> bool:
-    return "weight_decay" in try_optimizer(factory).param_groups[0]
-
-
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

@@ -20,7 +20,7 @@ from expt.engine.averages import Value, read_back
 from expt.engine.ema import Ema
 from expt.engine.experiment import Experiment
 from expt.engine.nonfinite import BufferGuard
-from expt.engine.optimizers import Optimizer, has_weight_decay
+from expt.engine.optimizers import Optimizer
 from expt.engine.precision import Precision, agree_on_precision
 from expt.errors import ConfigError
 from expt.ops.dispatch import reference_kernels
@@ -100,7 +100,7 @@ class TrainModule(EvalModule):
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
         super().__init__(model, components.task, strategy, Precision(precision, device), settings.compile)
         self.create_graph, self._seed = components.create_graph, experiment.seed
-        groups = components.groups.split(model, has_weight_decay(components.optim))
+        groups = components.groups.split(model, components.has_weight_decay)
         main = Optimizer(components.optim, groups, model, components.sched, experiment.timeline, settings)
         self.optimizers = {"main": main}
         self.phases = [Phase(list(self.optimizers.values()))]

@@ -64,7 +64,9 @@ def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
             f"{path} is not a checkpoint of an expt run: it has no {wrong[0]!r}. To use other weights, give them to a "
             "run with ckpt.init.path, or to expt.load_weights."
         )
-    if not all(isinstance(checkpoint["config"].get(name), dict) for name in ("data", "model", "task")):
+    nodes = [checkpoint["config"].get(name) for name in ("data", "model", "task")]
+    # The data of a run made from Python has no target.
+    if not all(isinstance(node, dict) for node in nodes) or not all("_target_" in node for node in nodes[1:]):
         raise DataError(f"{path} has no config of a run. Give its weights to expt.load_weights.")
     return path, checkpoint
 

@@ -132,6 +132,14 @@ def test_passing_a_model_lets_no_stored_target_through(tmp_path, data):
     assert not hasattr(expt.transforms, "MARK")
 
 
+@pytest.mark.parametrize("group", ["model", "task"])
+def test_a_config_without_a_target_is_refused(tmp_path, group):
+    small.fit(tmp_path)
+    rewrite(tmp_path, lambda stored: stored["config"][group].pop("_target_"))
+    with pytest.raises(expt.DataError, match="no config of a run"):
+        expt.Predictor(tmp_path)
+
+
 def test_neither_a_subclass_nor_other_splits_are_taken_for_what_was_made():
     data = expt.data.GeneratedShapes(4, 4, 4, 8)
     assert constructor_of(data)["val_size"] == 4

@@ -151,10 +151,8 @@ def load_weights(
 
 def load_initial(
     model: nn.Module, settings: InitialWeights, optimizer: torch.optim.Optimizer, timeline: Timeline
-) -> Loaded | None:
+) -> Loaded:
     """`ckpt.init` at the start of a run, on every rank, before the model is spread over them."""
-    if settings.path is None:
-        return None
     loaded = _load_into(model, settings, *from_rank_zero(lambda: _read_source(settings)), optimizer)
     if loaded.finished_epochs * timeline.steps_per_epoch >= timeline.total_steps:
         raise ConfigError(
