@@ -24,10 +24,12 @@ engine:
   max_steps: null  # wins over epochs
   batch_size: 32  # samples in one optimizer step
   micro_batch: null  # samples in one forward pass
+  drop_last: false  # leave out an epoch's last batch if it is short
   precision: auto  # fp32, bf16, fp16; auto picks only what the hardware does natively
   clip_norm: null
   clip_norm_type: 2.0  # 1, 2, inf, ...
   ema: null  # the decay of averaged weights, such as 0.999
+  ema_end: null  # the decay goes to this by the last step, along half a cosine
   ema_warmup: true
   eval_every_epochs: 1  # the last step is always evaluated
   eval_every_steps: null  # wins over eval_every_epochs
@@ -35,6 +37,7 @@ engine:
   max_bad_steps: 10  # non-finite steps in a row that fail the run
   create_graph: false  # for second-order optimizers
   deterministic: false  # deterministic algorithms instead of cuDNN autotuning
+  overfit_batch: false  # train on the first batch alone, to see whether the model can learn it
   workers: 0  # loader processes
   compile: false
   keep_freed_memory: true  # on a CPU, glibc reuses large blocks and returns none, for the rest of the process
@@ -43,7 +46,10 @@ optim:
   groups:
     decay_norms_and_biases: false
     layer_decay: null  # each layer's rate, as a share of the next one's
+    backbones: []  # modules of your own whose blocks count as layers, as Hugging Face's and timm's do
     rules: {}  # NAME: {match: PATTERN, lr_scale: 10, weight_decay: 0}
+    weight_decay_end: null  # optim.weight_decay goes to this by the last step, along half a cosine
+  extra: {}  # further optimizers; NAME: {_target_: torch.optim.Adam, match: PATTERN, lr: 0.001}
 
 # With -m. These are no part of any run.
 sweep:

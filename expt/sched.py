@@ -1,15 +1,22 @@
 """Learning-rate schedules: functions of the step, not objects that are stepped."""
 
+import functools
+import inspect
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
+
+import torch
+from torch.optim import lr_scheduler
 
 from expt._base.timeline import Timeline
 from expt._base.validation import Checked, Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt.errors import ConfigError
 from expt.tasks.monitor import Monitor, Patience
 
-__all__ = ["Constant", "Cosine", "Plateau", "Polynomial", "Schedule", "Steps"]
+__all__ = ["Constant", "Cosine", "Plateau", "Polynomial", "Schedule", "Steps", "Torch"]
 
 Factor = Annotated[float, Range(above=0, at_most=1)]
 
@@ -117,3 +124,111 @@ class Plateau(Constant):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._reductions = state["reductions"]
         self._patience.load_state_dict(state)
+
+
+def follows_monitor(schedule: Schedule | None) -> bool:
+    return schedule.is_plateau if isinstance(schedule, Torch) else hasattr(schedule, "observe")
+
+
+class _StandIn(torch.optim.Optimizer):
+    """Has one group with an optimizer's settings, for a scheduler to change."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__([torch.zeros(1)], dict(settings))
+
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+def _built(factory: Any, optimizer: _StandIn, length: int, mode: str) -> Any:
+    """With what it asks for and was not given filled in. Within a SequentialLR, `length` is each one's own part."""
+    if not callable(factory):
+        raise ConfigError(
+            "sched.scheduler names no scheduler. Try +sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR"
+        )
+    given = getattr(factory, "keywords", {})
+    known: dict[str, Any] = dict.fromkeys(("total_steps", "T_max", "total_iters", "num_training_steps"), length)
+    known |= {"max_lr": optimizer.defaults["lr"]} | ({"mode": mode} if _is_plateau(factory) else {})
+    if (given.get("total_steps") or length) < length:
+        raise ValueError(f"its total_steps is {given['total_steps']}, but it is stepped {length} times; leave that out")
+    if "epochs" in given:  # OneCycleLR's other way to take the length
+        del known["total_steps"]
+    asked = inspect.signature(factory).parameters.keys() - given.keys()
+    arguments: dict[str, Any] = {name: value for name, value in known.items() if name in asked}
+    if members := given.get("schedulers"):
+        ends = [0, *given["milestones"], length] if "milestones" in given else None
+        lengths = [end - start for start, end in itertools.pairwise(ends)] if ends else [length] * len(members)
+        arguments["schedulers"] = [_built(each, optimizer, n, mode) for each, n in zip(members, lengths, strict=True)]
+    return factory(optimizer=optimizer, **arguments) if "optimizer" in asked else factory(optimizer, **arguments)
+
+
+def _is_plateau(factory: Any) -> bool:
+    kind = factory.func if isinstance(factory, functools.partial) else factory
+    return isinstance(kind, type) and issubclass(kind, lr_scheduler.ReduceLROnPlateau)
+
+
+@dataclass(kw_only=True)
+class Torch(Constant):
+    """Any of torch's schedulers, after the warm-up. It is stepped anew up to the step, so it too needs no saving.
+
+    Args:
+        scheduler: Makes it from an optimizer: `functools.partial(OneCycleLR, pct_start=0.1)`. The run's length is
+            filled in for `total_steps`, `T_max`, `total_iters` or `num_training_steps`, and `optim.lr` for `max_lr`.
+        interval: How often it is stepped. ReduceLROnPlateau is stepped with `ckpt.monitor` at each evaluation.
+    """
+
+    scheduler: Any
+    interval: Literal["step", "epoch"] = "step"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.is_plateau = _is_plateau(self.scheduler)
+        self._scores: list[float] = []
+        self._mode = "min"
+        self.attach({})
+
+    def attach(self, settings: Mapping[str, Any]) -> None:
+        """`settings` are the optimizer's, of which the scheduler may change others than the rate."""
+        self._settings, self._ticks = dict(settings), 0
+        self._running: tuple[_StandIn, Any] | None = None
+
+    def changed_settings(self) -> dict[str, Any]:
+        """At the step of the last call."""
+        group = self._running[0].param_groups[0] if self._running else self._settings
+        return {
+            name: group[name] for name, value in self._settings.items() if name != "lr" and group[name] is not value
+        }
+
+    def __call__(self, peak: float, step: int, timeline: Timeline) -> float:
+        if step <= self.warmup_length(timeline):
+            self._running = None
+        return super().__call__(peak, step, timeline)
+
+    def _after_warmup(self, peak: float, step: int, timeline: Timeline) -> float:
+        steps = timeline.steps_per_epoch if self.interval == "epoch" else 1
+        first = self.warmup_length(timeline) // steps
+        ticks = len(self._scores) if self.is_plateau else (step - 1) // steps - first
+        try:
+            if self._running is None or ticks < self._ticks:
+                optimizer, length = _StandIn(self._settings | {"lr": peak}), -(-timeline.total_steps // steps) - first
+                self._running, self._ticks = (optimizer, _built(self.scheduler, optimizer, length, self._mode)), 0
+                optimizer.step()  # or torch warns of the order
+            optimizer, scheduler = self._running
+            for tick in range(self._ticks, ticks):
+                scheduler.step(*self._scores[tick : tick + 1] if self.is_plateau else ())
+        except (ValueError, TypeError, KeyError) as error:
+            raise ConfigError(f"The scheduler fails by step {step}: {error}. Correct sched.scheduler.") from error
+        self._ticks = ticks
+        return float(optimizer.param_groups[0]["lr"])
+
+    def observe(self, monitor: Monitor, value: float) -> None:
+        if self.is_plateau:
+            self.load_state_dict(
+                {"scores": [*self._scores, value], "mode": "max" if monitor.higher_is_better else "min"}
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self._scores, "mode": self._mode}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scores, self._mode, self._running = list(state["scores"]), state["mode"], None

@@ -1,11 +1,12 @@
 _target_: expt.Checkpoints
-monitor: val/acc  # picks best.pt
+monitor: ${expt.monitor:${oc.select:task._target_}}  # picks best.pt: val/acc, or a built-in task's own
 resume: auto  # never, always, or a checkpoint to continue as a new run
 every_steps: null
 every_epochs: 1
 every_minutes: 15
 keep: 2
 milestone_epochs: null  # kept for good: an interval, or a list
+save_frozen: true  # false leaves out frozen weights that building the model gives again
 init:
   _target_: expt.InitialWeights
   path: null  # a run, a torch or safetensors file, or hf://owner/name

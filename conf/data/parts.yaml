@@ -17,6 +17,7 @@ data:
   class_names: null  # null: found in the data
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
+  # +data.balanced=true draws training samples so that each class weighs the same
 
 ckpt:
   monitor: val/miou

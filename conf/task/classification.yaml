@@ -4,3 +4,4 @@ class_weights: null
 ignore_index: -100
 topk: []  # beside acc: [5] adds top5
 report: [mean_class_acc, confusion]  # also: miou, iou
+# +task.extra_metrics.NAME._target_=... adds a metric

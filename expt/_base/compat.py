@@ -4,6 +4,7 @@ Each has a public way to the same result. If a release renames one, expt takes t
 torch is imported only where it is used, as `--help` comes through here.
 """
 
+import contextlib
 import ctypes
 import functools
 import logging
@@ -115,6 +116,16 @@ def shut_down_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
     except AttributeError:
         _warn("way to stop loader workers", "after an error torch may report their end as well")
+
+
+def forget_being_a_worker() -> None:
+    """So that a stream, which asks `get_worker_info`, gives here what it gives in the training process."""
+    import torch.utils.data
+
+    with contextlib.suppress(AttributeError):
+        torch.utils.data._utils.worker._worker_info = None
+    if torch.utils.data.get_worker_info() is not None:
+        _warn("record of a loader worker", "a stream sees one worker, and may then choose another order")
 
 
 @functools.cache

@@ -1,9 +1,11 @@
 """Seeds as functions of a position in the run, so that no generator state is ever saved."""
 
+import contextlib
 import enum
 import hashlib
 import random
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -39,6 +41,19 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+@contextlib.contextmanager
+def own_random_state(device: torch.device | None = None) -> Iterator[None]:
+    """The caller's generators are afterwards as they were, that of `device` too."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device is not None and device.type != "cpu":
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        yield
 
 
 class one_thread:  # a class, as contextlib's generators cost too much to run for each batch

@@ -1,5 +1,6 @@
 """Arithmetic between steps, epochs and positions in the data. Steps and epochs count from 1."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,10 +20,11 @@ class Timeline:
     samples: int  # in one epoch
     batch_size: int
     total_steps: int
+    batches: int | None = None  # in one epoch, where they are not all of batch_size
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return count_chunks(self.samples, self.batch_size)
+        return self.batches or count_chunks(self.samples, self.batch_size)
 
     @property
     def epochs(self) -> int:
@@ -38,6 +40,10 @@ class Timeline:
 
     def ends_epoch(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0
+
+    def ramp(self, start: float, end: float, step: int) -> float:
+        """Half a cosine, from `start` at the first step to `end` at the last."""
+        return end + (start - end) * (1 + math.cos(math.pi * (step - 1) / max(1, self.total_steps - 1))) / 2
 
     def is_due(self, step: int, every_steps: int | None, every_epochs: int | None) -> bool:
         if every_steps and step % every_steps == 0:

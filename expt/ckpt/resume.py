@@ -1,6 +1,7 @@
 """What a run starts from: its own newest checkpoint, another run's, or nothing."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,15 +54,21 @@ def _own(run: RunFolder, path: Path, checkpoint: dict[str, Any], data: dict[str,
 
 
 def _why_not_applicable(key: str) -> str | None:
-    if key == "engine.batch_size":
+    if key in ("engine.batch_size", "engine.drop_last", "engine.overfit_batch"):
         return "the step would no longer name the position in the data"
     if key == "ckpt.init.path":
         return "the weights come from the checkpoint that is continued"
-    if key == "optim._target_":
+    if re.fullmatch(r"optim(\.extra\.[^.]+)?\.(_target_|match)", key):
         return "the stored state belongs to the other optimizer"
     if key.startswith("model.") and "drop" not in key.rpartition(".")[2]:
         return "the stored weights belong to the other model; of its keys only dropout rates may change"
     return None
+
+
+def _has_other_schedule(name: str, changes: dict[str, str]) -> bool:
+    return not changes.keys().isdisjoint(
+        ["sched._target_", f"optim.extra.{name.removeprefix('sched.')}.sched._target_"]
+    )
 
 
 def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timeline) -> Resume:
@@ -89,7 +96,7 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
     # State is dropped where its owner is now another class, or where it holds scores of another metric.
     for name in list(checkpoint):
         watches_monitor = isinstance(checkpoint[name], dict) and checkpoint[name].keys() >= {"best", "length"}
-        if f"{name}._target_" in changes:
+        if f"{name}._target_" in changes or (name.startswith("sched.") and _has_other_schedule(name, changes)):
             del checkpoint[name]
         elif watches_monitor and "ckpt.monitor" in changes:
             checkpoint[name] |= {"best": None, "length": 0}

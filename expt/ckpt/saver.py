@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.timeline import Timeline
+from expt.ckpt.frozen import Base
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import Progress, TrainState
 from expt.ckpt.store import BEST, CheckpointStore, milestone_name, read_weights_only
@@ -20,7 +21,10 @@ from expt.errors import TrainingError
 
 
 class Saver:
-    """All ranks make the same calls, and rank 0 writes. `facts` about the run go into every checkpoint."""
+    """All ranks make the same calls, and rank 0 writes. `facts` about the run go into every checkpoint.
+
+    `base`, which only rank 0 needs, stays out of them.
+    """
 
     def __init__(
         self,
@@ -31,9 +35,10 @@ class Saver:
         timeline: Timeline,
         facts: dict[str, Any],
         model: nn.Module,
+        base: Base | None,
     ) -> None:
         self.store, self._settings, self._state, self._progress = store, settings, state, progress
-        self._timeline, self._facts = timeline, facts
+        self._timeline, self._facts, self._base = timeline, facts, base
         self._parameter_names = {name for name, _ in model.named_parameters()}
         self._saved, self._saved_at = (0, False), time.monotonic()
 
@@ -72,6 +77,7 @@ class Saver:
             position = {"step": step, "epoch": self._timeline.epoch_of(step), "metrics": self._progress.latest_scores}
             checkpoint = position | self._state.state_dict() | self._facts
             if rank() == 0:
+                checkpoint = self._base.leave_out(checkpoint) if self._base else checkpoint
                 self.store.save(checkpoint, self._names(), before_writing)
             self._saved, self._saved_at = now, time.monotonic()
 
@@ -81,10 +87,15 @@ class Saver:
             self.store.publish(path, self._names())
         self._saved = self._progress.step, self._progress.is_mid_step
 
-    def load_best(self) -> None:
+    def load_best(self, with_task: bool) -> None:
+        def read() -> dict[str, Any]:
+            best = read_weights_only(self.store.folder / BEST)
+            best = self._base.put_back(best) if self._base else best
+            return {name: value for name, value in best.items() if with_task or name != "task"}
+
         self.wait()
         if self._progress.best_step not in (None, self._progress.step):
-            self._state.load_state_dict(from_rank_zero(lambda: read_weights_only(self.store.folder / BEST)))
+            self._state.load_state_dict(from_rank_zero(read))
 
 
 def _non_finite_keys(state: Any, key: str) -> Iterator[str]:

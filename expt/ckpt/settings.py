@@ -12,11 +12,18 @@ from expt.errors import ConfigError, suggest
 from expt.runs.identity import RESUME_MODES
 
 
+class _Unchosen(str):
+    """A default, which can be told from the same text given by the user."""
+
+
+USUAL_MONITOR = _Unchosen("val/acc")  # it gives way to a task's `default_monitor`
+
+
 @dataclass(frozen=True)
 class Checkpoints(Checked):
     """Besides this cadence, a run saves at each new best, when it is interrupted, and at its end."""
 
-    monitor: str = "val/acc"
+    monitor: str = USUAL_MONITOR
     _: KW_ONLY
     resume: str = "auto"
     every_steps: PositiveInt | None = None
@@ -24,6 +31,7 @@ class Checkpoints(Checked):
     every_minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2
     milestone_epochs: PositiveInt | Sequence[PositiveInt] | None = None  # an interval, or a list
+    save_frozen: bool = True
     init: InitialWeights = field(default_factory=InitialWeights)
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import rank, world_size
 from expt.dist.shards import gather_shards, shard_like
 from expt.errors import ConfigError
+from expt.log.media import Media
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Progress:
     latest_scores: dict[str, float] = field(default_factory=dict)
     logged: dict[str, Tensor | float] = field(default_factory=dict)  # by callbacks, not yet recorded
     stop_reason: str | None = None
+    media: list[tuple[str, Media]] = field(default_factory=list)  # by callbacks, not yet written
 
     @property
     def scores(self) -> dict[str, float]:
@@ -50,11 +52,15 @@ class Progress:
         logged, self.logged = self.logged, {}
         return {name: float(value) for name, value in logged.items()}
 
+    def take_media(self) -> list[tuple[str, Media]]:
+        media, self.media = self.media, []
+        return media
+
     def position(self) -> dict[str, int]:
         return {"step": self.step, "skipped_steps": self.skipped_steps}
 
     def state_dict(self) -> dict[str, Any]:
-        state = dict(vars(self))
+        state = {name: value for name, value in vars(self).items() if value or name != "media"}
         state["reviewed"] = not state.pop("is_mid_step")  # as format 1 calls it
         return state
 
@@ -103,7 +109,7 @@ class TrainState:
 
 def _state_of_other_ranks(state: dict[str, Any]) -> dict[str, Any]:
     """The state of the user's objects, where it differs from rank 0's."""
-    names = [name for name in state if name in ("task", "stream") or name.startswith("callbacks.")]
+    names = [name for name in state if name == "task" or name.startswith(("stream", "callbacks."))]
     first, *others = all_gather_objects(Snapshots().take({name: state[name] for name in names}))
     differing = [{name: own[name] for name in names if not _same(own[name], first[name])} for own in others]
     return {"other_ranks": differing} if any(differing) else {}

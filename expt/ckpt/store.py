@@ -22,12 +22,13 @@ import torch
 from torch import Tensor
 
 from expt._base.files import PARTIAL_SUFFIX, atomic_writer, link_atomically
+from expt.ckpt.frozen import LEFT_OUT
 from expt.errors import ConfigError, DataError
 from expt.runs.records import check_format
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # the newest. Only a checkpoint that leaves out frozen weights needs it, and the others stay at 1
 LAST, BEST = "last.pt", "best.pt"
 
 
@@ -38,7 +39,7 @@ class DamagedCheckpoint(DataError):
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
     with atomic_writer(path) as file:
         try:
-            torch.save({"format": FORMAT, **state}, file)
+            torch.save({"format": 2 if LEFT_OUT in state else 1, **state}, file)
         except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -78,7 +79,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_weights_only(path: Path) -> dict[str, Any]:
-    return {name: value for name, value in read_checkpoint(path).items() if name in ("model", "ema")}
+    """Those of the task too."""
+    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT
+    return {name: value for name, value in read_checkpoint(path).items() if name in wanted}
 
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)

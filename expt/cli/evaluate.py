@@ -23,7 +23,9 @@ def _parse() -> argparse.Namespace:
         nargs="*",
         help="changes to the run's config, such as data=cloud_folder data.path=DIR, or dist.nproc=2",
     )
-    parser.add_argument("--split", help="train, val, test or all; by default, the held-out ones")
+    parser.add_argument(
+        "--split", help="train, val, test, all, or a named set such as val/clean; by default, the held-out ones"
+    )
     parser.add_argument("--votes", type=int, metavar="N", help="average N passes through data.transforms.vote")
     parser.add_argument("--seed", type=int, default=0, help="of the votes (default 0)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the files; by default under evaluations/")

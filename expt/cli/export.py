@@ -16,7 +16,11 @@ def _shape(text: str) -> list[int]:
 
 def main() -> None:
     parser = parser_for("export", "Write a run's model for use elsewhere, and check the file against the model.")
-    parser.add_argument("--format", choices=["safetensors", "onnx"], help="by default, that of the file's suffix")
+    parser.add_argument(
+        "--format",
+        choices=["safetensors", "onnx", "huggingface"],
+        help="by default, that of the file's suffix; huggingface writes a folder",
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
     parser.add_argument("--shape", type=_shape, help="of one ONNX input, if not the training data's: 2048,3")
     arguments = parser.parse_args()

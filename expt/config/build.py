@@ -10,10 +10,11 @@ from typing import Any
 from torch import nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.config.check import FROM_DATA
+from expt.config.check import EXTRA_KEYS, FROM_DATA
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
+from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError
@@ -37,16 +38,23 @@ def build(node: Any, key: str) -> Any:
         raise ConfigError(f"In {key}: {error}") from error
 
 
-def _without(node: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in node.items() if key != name}
+def _without(node: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in names}
+
+
+def _extra_optim(node: dict[str, Any], key: str) -> ExtraOptim:
+    own = {name: build(node[name], f"{key}.{name}") for name in EXTRA_KEYS if name in node}
+    return ExtraOptim(build(_without(node, *EXTRA_KEYS) | {"_partial_": True}, key), **own)
 
 
 def build_components(config: dict[str, Any], seed: int) -> Components:
     seed_globals(derive_seed(seed, Draw.COMPONENTS))
+    extra = config["optim"].get("extra", {})
     return Components(
         settings=Settings(**config["engine"]),
         transforms=Transforms(**build(config["data"]["transforms"], "data.transforms")),
-        optim=build(_without(config["optim"], "groups") | {"_partial_": True}, "optim"),
+        optim=build(_without(config["optim"], "groups", "extra") | {"_partial_": True}, "optim"),
+        extra_optim={name: _extra_optim(node, f"optim.extra.{name}") for name, node in extra.items() if node},
         groups=ParamGroups(**config["optim"]["groups"]),
         callbacks={name: each for name, each in build(config["callbacks"], "callbacks").items() if each is not None},
         **{group: build(config[group], group) for group in ("task", "sched", "dist", "ckpt", "log")},

@@ -3,12 +3,13 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 from expt._base.validation import Seed, check_value
 from expt.config.compose import dotted_keys
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, public_name, target_nodes
 from expt.data.splits import Transforms
+from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, suggest
@@ -22,6 +23,8 @@ _RESERVED: dict[str, Callable[..., Any]] = {
     "data.transforms": Transforms,
     "optim.groups": ParamGroups,
 }
+# Those of an entry of optim.extra that are not arguments of its optimizer.
+EXTRA_KEYS = {name: hint for name, hint in get_type_hints(ExtraOptim, include_extras=True).items() if name != "optim"}
 _SPECIAL_TYPES: dict[str, Any] = {"_partial_": bool, "_recursive_": bool, "_args_": list}
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -41,22 +44,28 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Callable[..., An
     parameters = parameters_of(target)
     if parameters is None:
         return
-    positional = len(node.get("_args_", ())) + (key == "optim")  # an optimizer is given the parameters
+    is_extra = key.rpartition(".")[0] == "optim.extra"
+    positional = len(node.get("_args_", ())) + (key == "optim" or is_extra)  # an optimizer is given the parameters
     named = dict([item for item in parameters.items() if item[1].kind not in _VARIADIC][positional:])
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     reserved = [name.removeprefix(f"{key}.") for name in _RESERVED if name.startswith(f"{key}.")]
+    reserved += EXTRA_KEYS if is_extra else ["extra"] if key == "optim" else []
     for name, value in node.items():
         if name in named and name not in reserved and not (value is None and named[name].default is None):
             check_value(f"{key}.{name}", value, named[name].annotation)
         elif not (name in named or name in reserved or takes_any or ("_target_" in node and name in SPECIAL_KEYS)):
             cause = f"is not an argument of {node['_target_']}" if "_target_" in node else "is not a known key"
-            raise _unknown_key(f"{key}.{name}", [*named, *reserved], config, cause)
+            valid = [
+                each for each in (*named, *reserved) if each != "extra" or str(name).startswith("ex")
+            ]  # not for betas
+            raise _unknown_key(f"{key}.{name}", valid, config, cause)
     if not node.get("_partial_"):
         for name, parameter in named.items():
             if parameter.default is parameter.empty and name not in node and not (key == "model" and name in FROM_DATA):
                 raise ConfigError(
                     f"{key}.{name} is missing: {node['_target_']} needs it. Set it with +{key}.{name}=..."
                     + (" To pass on the function itself, set _partial_: true." if inspect.isfunction(target) else "")
+                    + (" For expt to give it the optimizer, set _partial_: true." if name == "optimizer" else "")
                 )
 
 
@@ -83,6 +92,17 @@ def _check_outline(config: dict[str, Any]) -> None:
     check_value("callbacks", config.setdefault("callbacks", {}), Mapping[str, Any])
 
 
+def _check_extra_optimizers(extra: Any) -> None:
+    check_value("optim.extra", extra, Mapping[str, Mapping[str, Any] | None])
+    for key, node in ((f"optim.extra.{name}", node) for name, node in extra.items() if node is not None):
+        for name in {"_target_", "match"} - node.keys():
+            raise ConfigError(
+                f"{key} has no {name}. Write {key}={{_target_: torch.optim.Adam, match: PATTERN, lr: 0.001}}."
+            )
+        for name in EXTRA_KEYS.keys() & node.keys():
+            check_value(f"{key}.{name}", node[name], EXTRA_KEYS[name])
+
+
 def checked(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of `config` in reading order, with the public name of each target."""
     config = copy.deepcopy(config)
@@ -92,6 +112,7 @@ def checked(config: dict[str, Any]) -> dict[str, Any]:
         node = config[group].setdefault(name, {}) if name else config[group]
         check_value(key, node, Mapping[str, Any])
         _check_arguments(key, node, target, config)
+    _check_extra_optimizers(config["optim"].get("extra", {}))
     check_targets(config, "", config)
     return {key: _target_first(config[key]) for key in _TOP_LEVEL}
 

@@ -48,7 +48,12 @@ def _exceeds(value: object, limit: float) -> int:
     return int(isinstance(value, int | float) and value > limit)
 
 
+# Their classes' `default_monitor`, which is needed before torch is imported.
+MONITORS = {"expt.tasks.Regression": "val/mae", "expt.tasks.Multilabel": "val/f1", "expt.tasks.ModelLoss": "val/loss"}
+
+
 def register_resolvers() -> None:
+    OmegaConf.register_new_resolver("expt.monitor", lambda task: MONITORS.get(str(task), "val/acc"), replace=True)
     OmegaConf.register_new_resolver("expt.exceeds", _exceeds, replace=True)
     OmegaConf.register_new_resolver("expt.minutes", minutes, replace=True)
     OmegaConf.register_new_resolver("expt.tasks_per_node", lambda tasks, gpus: tasks or gpus or 1, replace=True)

@@ -11,8 +11,17 @@ import torch
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.data.samples import as_tensors, describe_arguments, fields_of
-from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample
+from expt.data.batches import is_graph, named_fields, stack_samples
+from expt.data.samples import (
+    as_tensors,
+    describe_arguments,
+    describe_tensors,
+    fields_of,
+    further_fields,
+    is_pair,
+    pack_clouds,
+)
+from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
 from expt.data.tree import FileTree
 from expt.errors import ConfigError
 
@@ -52,8 +61,8 @@ def sample_digest(sample: Any) -> str:
     """Equal in two processes for equal arrays, numbers and text."""
 
     def parts(value: Any) -> Iterator[bytes]:
-        if isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
+        if (fields := named_fields(value)) is not None or isinstance(value, list | tuple):
+            for item in value if fields is None else fields.values():
                 yield from parts(item)
         elif isinstance(value, str | bytes | int | float | np.generic):
             yield ascii(value).encode()
@@ -63,13 +72,13 @@ def sample_digest(sample: Any) -> str:
     return _digest(parts(sample))
 
 
-def _probe(dataset: Any) -> str:
+def _probe(split: str, dataset: Any) -> str:
     """Some held-out samples, for data sets that read files on demand; nothing if two readings differ."""
 
     def read() -> Iterator[bytes]:
         for index in _spaced(range(len(dataset)), _PROBES):
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))
-            with naming_sample("val", index):
+            with naming_sample(split, index):
                 yield from _content([dataset[index]], 1)
 
     first = _digest(read())
@@ -93,8 +102,9 @@ def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
             summary[f"{split} content"] = _digest(_content(dataset))
     if data.fingerprint is not None:
         return summary | {"content": data.fingerprint}
-    if "val" in data.datasets and not is_stream(data.datasets["val"]):
-        summary["val samples"] = _probe(data.datasets["val"])
+    for split in data.named("val"):
+        if not is_stream(data.datasets[split]):
+            summary[f"{split} samples"] = _probe(split, data.datasets[split])
     if isinstance(path, str) and Path(path).exists():
         summary["files in data.path"] = _digest(_files(Path(path)))
     return summary
@@ -104,13 +114,19 @@ def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
     """What the model is called with, from one sample as evaluation sees it. A stream gives no `arguments`."""
     inputs: dict[str, Any] = {"arguments": {}, "packed": getattr(data.collate, "__name__", "") == "pack_clouds"}
     seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
-    for split in ("val", "test", "train"):
-        if split in data.datasets and not is_stream(data.datasets[split]):
+    for split in (*data.named("val"), *data.named("test"), "train"):
+        if not is_stream(data.datasets[split]):
             with naming_sample(split, 0):
                 raw = data.datasets[split][0]
-                fields = as_tensors(transforms.apply("val" if split == "val" else "test", raw))
-            inputs["arguments"], inputs["pairs"] = describe_arguments(fields), not isinstance(raw, Mapping)
+                fields = as_tensors(sample := transforms.apply("val" if role_of(split) == "val" else "test", raw))
+            inputs["arguments"], inputs["pairs"] = describe_arguments(fields), is_pair(raw) or named_fields(raw) is None
             inputs["tensors"] = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
+            notes = {
+                "fields": describe_tensors(further_fields(fields)),
+                "graphs": is_graph(sample),
+                "own_collate": data.collate not in (stack_samples, pack_clouds),
+            }
+            inputs |= {name: note for name, note in notes.items() if note}
             break
     with contextlib.suppress(ConfigError):  # then the model did not get it from the data either
         inputs["in_channels"] = data.find_in_channels(transforms)

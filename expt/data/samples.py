@@ -2,7 +2,7 @@
 
 - `pos`: coordinates.
 - `normal`, `colour`, `x`: features, which a model gets side by side in this order. Without `pos`, `x` is the input.
-- `y`: the label of the sample, or of each point.
+- `y`: the label of the sample, or of each point. Without it, `labels`, `label` or `target`.
 - `offsets`: in a batch of concatenated clouds, where each one ends.
 - `inverse`, `original_y`: for each point of the file, the row of `pos` that stands for it, and its label.
 """
@@ -15,10 +15,13 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from expt.data.batches import is_graph, named_fields
 from expt.errors import DataError
 
 FEATURES = ("normal", "colour", "x")
 OF_ORIGINAL_POINTS = ("inverse", "original_y")
+TARGETS = ("y", "labels", "label", "target")
+_OF_CLOUDS = ("pos", *FEATURES, "offsets", *OF_ORIGINAL_POINTS, "original_offsets")
 
 
 def point_fields(sample: Mapping[str, Any]) -> list[str]:
@@ -40,17 +43,62 @@ def model_arguments(batch: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]
     return [batch["pos"], *joined], {"offsets": batch["offsets"]} if "offsets" in batch else {}
 
 
+def is_pair(sample: Any) -> bool:
+    """Whether its input is its first member. A named tuple goes by its names if they tell."""
+    names = set(getattr(sample, "_fields", ()))
+    return isinstance(sample, tuple | list) and not (names & {*TARGETS} or ("pos" in names and len(names) > 2))
+
+
 def fields_of(sample: Any) -> Mapping[str, Any]:
-    return sample if isinstance(sample, Mapping) else {"x": sample[0]} if isinstance(sample, tuple | list) else {}
+    """By name. Of an `(x, y)` pair, only `x`."""
+    return {"x": sample[0]} if is_pair(sample) and len(sample) else named_fields(sample) or {}
+
+
+def target_name(fields: Mapping[str, Any]) -> str | None:
+    return next((name for name in TARGETS if name in fields), None)
+
+
+def further_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are neither the target nor among `model_arguments`."""
+    known = {"x", target_name(fields), *(_OF_CLOUDS if "pos" in fields else ())}
+    return {name: value for name, value in fields.items() if name not in known}
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """Of an array, of a list of numbers, or of the first of several views."""
+    if not isinstance(value, list | tuple):
+        return tuple(np.shape(value)) if hasattr(value, "__array__") or hasattr(value, "__array_interface__") else ()
+    if not value:
+        return ()
+    first = _shape_of(value[0])
+    return first if first and hasattr(value[0], "shape") else (len(value), *first)
+
+
+def count_channels(sample: Any) -> int | None:
+    """None if the sample does not show them."""
+    fields = fields_of(sample) or {"x": sample}
+    if is_graph(graph := fields.get("x")):
+        fields = fields_of(graph)
+    is_cloud = "pos" in fields and not ("edge_index" in fields and "x" in fields)
+    inputs = [fields[name] for name in (("pos", *FEATURES) if is_cloud else ("x",)) if fields.get(name) is not None]
+    if not inputs and len(arrays := [each for each in further_fields(fields).values() if _shape_of(each)]) == 1:
+        inputs = arrays
+    shapes = list(map(_shape_of, inputs))
+    return sum(shape[0] if len(shape) > 2 else shape[-1] for shape in shapes) if shapes and all(shapes) else None
 
 
 def as_tensors(sample: Any) -> dict[str, torch.Tensor]:
-    """The arrays of a dict sample, or the `x` of a pair."""
-    return {
-        name: value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
-        for name, value in fields_of(sample).items()
-        if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
-    }
+    """The numbers, arrays and lists of numbers among a sample's fields."""
+    tensors = {}
+    for name, value in fields_of(sample).items():
+        items = value if isinstance(value, list) else [value]
+        if items and all(isinstance(item, int | float | np.number) for item in items):
+            value = np.array(value)
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            tensors[name] = torch.from_numpy(value.copy())
+    return tensors
 
 
 def describe_arguments(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
@@ -59,9 +107,13 @@ def describe_arguments(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str
         arguments, _ = model_arguments(fields)
     except RuntimeError:  # features that do not lie side by side: the task calls the model in a way of its own
         return {}
+    return describe_tensors(dict(zip(("pos", "x") if "pos" in fields else ("x",), arguments, strict=False)))
+
+
+def describe_tensors(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
     return {
-        name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
-        for name, value in zip(("pos", "x") if "pos" in fields else ("x",), arguments, strict=False)
+        str(name): {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        for name, value in fields.items()
     }
 
 

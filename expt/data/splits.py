@@ -1,13 +1,14 @@
 """What the engine trains on: data sets by split, and what is known about them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from expt._base.validation import PositiveInt
-from expt.data.samples import FEATURES
+from expt.data.batches import stack_samples
+from expt.data.samples import count_channels
 from expt.errors import ConfigError, DataError, suggest
 
 Pipeline = Mapping[str, Callable[..., Any] | None]
@@ -35,12 +36,27 @@ class naming_sample:  # a class, as contextlib's generators cost too much to run
             error.add_note(f"This happened in sample {self._index} of the {self._split} split.")
 
 
+def role_of(split: str) -> str:
+    """`val` for the named set `val/clean`."""
+    return split.partition("/")[0]
+
+
 class Splits:
     """Training data, with optional held-out and test data.
 
-    A sample is an `(x, y)` pair or a dict. `fingerprint` is any text that changes when the data does;
-    it replaces the engine's own look at the data before a resume.
+    Args:
+        train: A data set or a stream.
+        val: The same, or a dict of them by name. The set `clean` is scored as `val/clean/acc`.
+        test: Like `val`.
+        collate: Makes a batch from a list of samples. The default also stacks dataclasses and PyG's graphs.
+        fingerprint: Any text that changes when the data does. It replaces the engine's look at the data.
+        sampler: Gives the indices of an epoch, as in torch, for all ranks together. Or it makes such a sampler when
+            called with `train`.
+        batch_sampler: The same for whole batches, which `engine.batch_size` then does not size.
     """
+
+    sampler: Any = None
+    batch_sampler: Any = None
 
     def __init__(
         self,
@@ -51,45 +67,78 @@ class Splits:
         num_classes: PositiveInt | None = None,
         class_names: Sequence[str] | None = None,
         in_channels: PositiveInt | None = None,
-        collate: Callable[[list[Any]], Any] = default_collate,
+        collate: Callable[[list[Any]], Any] = stack_samples,
         description: str | None = None,
         fingerprint: str | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
     ) -> None:
-        given = {"train": train, "val": val, "test": test}
-        self.datasets = {split: data for split, data in given.items() if data is not None or split == "train"}
+        self.datasets = {"train": train, **_named("val", val), **_named("test", test)}
         for split, dataset in self.datasets.items():
             _check_dataset(split, dataset)
         if class_names is not None and num_classes not in (None, len(class_names)):
             raise ConfigError(f"num_classes is {num_classes}, but there are {len(class_names)} class_names.")
+        if sampler is not None and batch_sampler is not None:
+            raise ConfigError("Give a sampler or a batch_sampler, not both: a batch sampler holds its own sampler.")
         self.num_classes = num_classes if class_names is None else len(class_names)
         self.class_names = [str(name) for name in (range(num_classes or 0) if class_names is None else class_names)]
-        self.collate = collate
+        self.collate = stack_samples if collate is default_collate else collate
+        self.sampler = _built_sampler("sampler", sampler, train)
+        self.batch_sampler = _built_sampler("batch_sampler", batch_sampler, train)
         self.description = description
         self.fingerprint = fingerprint
         self.settings: dict[str, Any] = {}  # what the arguments that were `auto` turned out to be
         self._in_channels = in_channels
 
+    def named(self, role: str) -> list[str]:
+        """The keys of `datasets` that are `val`, or else `test`."""
+        return [split for split in self.datasets if role_of(split) == role]
+
     def find_in_channels(self, transforms: "Transforms") -> int:
         """As declared, or from a sample: 3 + features for a cloud, the first axis of an image, else the last."""
         if self._in_channels is not None:
             return self._in_channels
-        split = "val" if "val" in self.datasets and not is_stream(self.datasets["val"]) else "train"
+        split = next((each for each in self.named("val") if not is_stream(self.datasets[each])), "train")
         if is_stream(self.datasets[split]):
             raise ConfigError("A stream cannot be read ahead to find in_channels. Set model.in_channels.")
         with naming_sample(split, 0):
-            sample = transforms.apply(split, self.datasets[split][0])
-        fields = sample if isinstance(sample, Mapping) else {"x": sample[0]}
-        shapes = [
-            np.shape(fields[name]) for name in (("pos", *FEATURES) if "pos" in fields else ("x",)) if name in fields
-        ]
-        if not shapes or () in shapes:
+            channels = count_channels(transforms.apply(role_of(split), self.datasets[split][0]))
+        if channels is None:
             raise ConfigError("The samples do not show how many channels they have. Set model.in_channels.")
-        return sum(shape[0] if len(shape) > 2 else shape[-1] for shape in shapes)
+        return channels
+
+
+def _named(role: str, given: Any) -> dict[str, Any]:
+    if not (isinstance(given, dict) and any(map(_is_dataset, given.values()))):
+        return {} if given is None else {role: given}
+    for name in given:
+        if not re.fullmatch(r"\w[\w.+ -]*", str(name)):  # it becomes part of scores' and files' names
+            raise ConfigError(f"The {role} set {name!r} needs a name of letters, digits, spaces and . + - _")
+    return {f"{role}/{name}": dataset for name, dataset in given.items() if dataset is not None}
+
+
+def _built_sampler(key: str, sampler: Any, train: Any) -> Any:
+    if sampler is None:
+        return None
+    if is_stream(train):
+        raise ConfigError(f"The train split is a stream, which has no indices for a {key}. Remove the {key}.")
+    if callable(sampler) and (isinstance(sampler, type) or not isinstance(sampler, Iterable)):
+        sampler = sampler(train)
+    if not isinstance(sampler, Iterable) or isinstance(sampler, str | Mapping | Iterator):
+        raise ConfigError(
+            f"The {key} is a {type(sampler).__name__}. Give an object that can be iterated again for each epoch, such "
+            "as one of torch's samplers; in a config, name its class with _target_."
+        )
+    return sampler
+
+
+def _is_dataset(dataset: Any) -> bool:
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return not isinstance(dataset, str | dict) and (indexable or is_stream(dataset))
 
 
 def _check_dataset(split: str, dataset: Any) -> None:
-    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, str | dict) or not (indexable or is_stream(dataset)):
+    if not _is_dataset(dataset):
         raise ConfigError(
             f"The {split} split is a {type(dataset).__name__}, not a data set. Give an object with __len__ and "
             "__getitem__, or an IterableDataset; in a config, name its class with _target_."
@@ -132,7 +181,11 @@ class Transforms:
         if split == "vote":
             sample = self.apply("test", sample)
         for step in self.pipelines[split].values():
-            sample = (step(sample[0]), *sample[1:]) if isinstance(sample, tuple | list) else step(sample)
+            if not isinstance(sample, tuple | list):
+                sample = step(sample)
+            else:
+                parts = step(sample[0]), *sample[1:]
+                sample = type(sample)(*parts) if hasattr(sample, "_fields") else parts
         return sample
 
     def apply_to_batch(self, batch: Any, num_classes: int | None) -> Any:

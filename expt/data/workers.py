@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from expt._base.compat import shut_down_workers
+from expt._base.compat import forget_being_a_worker, shut_down_workers
 from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt.errors import ExptError, TrainingError
 
@@ -38,16 +38,21 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(parent_pid: int, worker: int) -> None:
+def _start_worker(parent_pid: int, is_hidden: bool, worker: int) -> None:
     init_worker_process(parent_pid)
+    if is_hidden:
+        forget_being_a_worker()
 
 
 class Workers:
-    """Gives `fetcher[key]` for each key, in order, in `count` processes or, for 0, in this one."""
+    """Gives `fetcher[key]` for each key, in order, in `count` processes or, for 0, in this one.
 
-    def __init__(self, fetcher: Any, count: int, pin_memory: bool, timeout: float) -> None:
+    If they are `hidden`, torch's `get_worker_info` does not tell of them.
+    """
+
+    def __init__(self, fetcher: Any, count: int, pin_memory: bool, timeout: float, hidden: bool = False) -> None:
         self._fetcher, self._count, self._pin_memory, self._timeout = fetcher, count, pin_memory, timeout
-        self._keys = _Keys()
+        self._keys, self._hidden = _Keys(), hidden
         self._iterator: Any = None
         self._processes: set[Any] = set()
 
@@ -62,7 +67,7 @@ class Workers:
             persistent_workers=True,
             pin_memory=self._pin_memory,
             timeout=self._timeout,
-            worker_init_fn=functools.partial(_start_worker, os.getpid()),
+            worker_init_fn=functools.partial(_start_worker, os.getpid(), self._hidden),
         )
 
     def read(self, keys: Iterable[Any]) -> Iterator[Any]:

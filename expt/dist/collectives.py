@@ -10,8 +10,9 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
-from expt.dist.environment import rank, world_size
+from expt.dist.environment import current_pass, environment, is_standing_in, rank, world_size
 from expt.dist.group import init_group, no_timeout
+from expt.errors import ConfigError
 
 Item = TypeVar("Item")
 Number = TypeVar("Number", Tensor, float)
@@ -29,8 +30,8 @@ def all_sum(value: Number) -> Number:
     if not isinstance(value, Tensor):
         return sum(all_gather_objects(value))
     total = value.detach().clone(memory_format=torch.contiguous_format)
-    if world_size() > 1:
-        c10d.all_reduce(total, group=_group_for(total))
+    if environment().size > 1:
+        c10d.all_reduce(total.zero_() if is_standing_in() else total, group=_group_for(total))
     return total
 
 
@@ -38,17 +39,66 @@ def all_mean(value: Number) -> Number:
     return all_sum(value) / world_size()
 
 
-def all_gather(tensor: Tensor) -> Tensor:
-    """The ranks' tensors joined along their first axis, whose length may differ."""
-    parts = all_gather_objects(torch.atleast_1d(tensor.detach()).to("cpu", copy=True))
-    return torch.cat([part for part in parts if len(part)] or parts[:1]).to(tensor.device)
+class SumOverRanks(torch.autograd.Function):
+    """`all_sum` with a gradient: that of the sum of all ranks' losses."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        context.counts = not is_standing_in()
+        return all_sum(values)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        total: Tensor = SumOverRanks.apply(gradients[0])  # type: ignore[no-untyped-call]
+        return total * bool(context.counts)
+
+
+def all_gather(tensor: Tensor, grad: bool = False) -> Tensor:
+    """The ranks' tensors joined along their first axis, whose length may differ and may be zero.
+
+    Args:
+        grad: Keep the result in the graph, so that each rank's loss sends gradients to every rank's rows. Within a
+            task this needs `whole_batch = True`.
+    """
+    tensor = torch.atleast_1d(tensor)
+    if not grad:
+        parts = all_gather_objects(tensor.detach().to("cpu", copy=True))
+        return torch.cat([part for part in parts if len(part)] or parts[:1]).to(tensor.device)
+    if current_pass.is_running and current_pass.ranks is None:
+        raise ConfigError(
+            "The task calls all_gather(grad=True), but its loss is taken over each micro-batch apart. "
+            "Give the task the attribute `whole_batch = True`."
+        )
+    if environment().size == 1:
+        return tensor
+    forms = all_gather_objects((tensor.shape, tensor.dtype, tensor.requires_grad))
+    shape, dtype, _ = max(forms, key=lambda form: form[0][0])
+    if any(size[0] and (size[1:], kind) != (shape[1:], dtype) for size, kind, _ in forms):
+        found = ", ".join(f"{tuple(size)} of {kind}" for size, kind, _ in forms)
+        raise ConfigError(f"all_gather needs tensors that differ only in their first axis, but the ranks have {found}.")
+    own = tensor.to(dtype).reshape(len(tensor), *shape[1:])
+    if any(needs for *_, needs in forms) and not own.requires_grad:  # all ranks must take part in the backward pass
+        own = own.detach().requires_grad_()
+    # Each rank fills in its own rows, so the sum is exact.
+    lengths = [size[0] for size, *_ in forms]
+    before, after = (own.new_zeros(sum(part), *shape[1:]) for part in (lengths[: rank()], lengths[rank() + 1 :]))
+    whole: Tensor = SumOverRanks.apply(torch.cat([before, own, after]))  # type: ignore[no-untyped-call]
+    return whole
 
 
 def all_gather_objects(item: Item) -> list[Item]:
     """Each rank's `item`, which must pickle, in the order of the ranks."""
-    items = [item] * world_size()
+    items = [item] * environment().size
     if group := init_group():
         c10d.all_gather_object(items, item, group.control)
+    return items if current_pass.ranks is None else [items[each] for each in current_pass.ranks]
+
+
+def gather_on_rank_zero(item: Item) -> list[Item]:
+    """Each rank's `item`. The other ranks get an empty list."""
+    items = [] if rank() else [item] * world_size()
+    if group := init_group():
+        c10d.gather_object(item, items or None, 0, group.control)
     return items
 
 

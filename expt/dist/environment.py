@@ -3,7 +3,8 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from expt.errors import ConfigError
@@ -86,12 +87,43 @@ def become_local_rank(rank: int, size: int, rendezvous_folder: str) -> None:
     environment.cache_clear()
 
 
+class _TaskPass(threading.local):
+    is_running = False
+    ranks: Sequence[int] | None = None  # those that have a share of a whole batch
+
+
+current_pass = _TaskPass()
+
+
+class task_pass:  # a class, as contextlib's generators cost too much to run for each step
+    """Around a call of the task. For one with `whole_batch`, `ranks` are those that have samples, and else None.
+
+    The task's world is these ranks. Any other repeats the work of the first of them, under its number, and adds nothing
+    to a collective. So no model ever sees an empty batch.
+    """
+
+    def __init__(self, ranks: Sequence[int] | None) -> None:
+        self._ranks = ranks
+
+    def __enter__(self) -> None:
+        current_pass.is_running, current_pass.ranks = True, self._ranks
+
+    def __exit__(self, *exception: object) -> None:
+        current_pass.is_running, current_pass.ranks = False, None
+
+
+def is_standing_in() -> bool:
+    return current_pass.ranks is not None and environment().rank not in current_pass.ranks
+
+
 def rank() -> int:
-    return environment().rank
+    if (ranks := current_pass.ranks) is None:
+        return environment().rank
+    return 0 if is_standing_in() else ranks.index(environment().rank)
 
 
 def world_size() -> int:
-    return environment().size
+    return environment().size if current_pass.ranks is None else len(current_pass.ranks)
 
 
 def local_rank() -> int:

@@ -15,9 +15,10 @@ import torch.distributed as c10d
 from torch import Tensor, nn
 
 from expt._base.compat import ddp_synced_all
-from expt.dist.collectives import all_reduce_max, all_sum, broadcast_tensors
+from expt.dist.collectives import all_mean, all_reduce_max, all_sum, broadcast_tensors
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
+from expt.dist.shards import is_sharded
 from expt.dist.sync_batchnorm import has_synchronised_batchnorm, synchronise_batchnorm
 from expt.errors import ConfigError, suggest
 
@@ -28,9 +29,9 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 class _Pass(nn.Module):
     """Shows its wrapper only the loss, whose backward pass then syncs the gradients."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, task: nn.Module | None = None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.task = model, task
 
     def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         return compute_loss()
@@ -50,12 +51,27 @@ def _through(wrapper: nn.Module, function: Callable[..., WithLoss], *arguments: 
 
 
 class Strategy:
-    """One process. Where a pass communicates, all ranks must make equally many: they work in lockstep."""
+    """One process. Where a pass communicates, all ranks must make equally many: they work in lockstep.
+
+    `task` is the module that holds the task's own parameters, if it has any.
+    """
 
     trains_in_lockstep = is_sharded = False
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._model, self.device = model.to(device), device
+    def __init__(self, model: nn.Module, device: torch.device, task: nn.Module | None = None) -> None:
+        self._trained, self.device = _Pass(model, task).to(device), device
+
+    @contextlib.contextmanager
+    def phase(self, name: str, held: Sequence[Tensor]) -> Iterator[None]:
+        """Within the block, no gradients are needed for the parameters `held`."""
+        held = [parameter for parameter in held if parameter.requires_grad]
+        for parameter in held:
+            parameter.requires_grad_(False)
+        try:
+            yield
+        finally:
+            for parameter in held:
+                parameter.requires_grad_(True)
 
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return function(*arguments)
@@ -67,6 +83,9 @@ class Strategy:
     def sync_without_samples(self) -> None:
         """Take part in a step for which this rank has no samples."""
 
+    def finish_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """After the last backward pass: average those that no wrapper has."""
+
     def all_reduce(self, values: list[Tensor | float]) -> list[Tensor | float]:
         """The sum of each over the ranks."""
         if world_size() == 1:
@@ -77,7 +96,7 @@ class Strategy:
     def sync_buffers(self) -> None:
         """Rank 0's are the ones that are saved, so they are the ones that count."""
         if world_size() > 1:
-            broadcast_tensors(list(self._model.buffers()))
+            broadcast_tensors(list(self._trained.buffers()))
 
 
 def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -98,15 +117,33 @@ def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.future
 
 
 class DDP(Strategy):
-    def __init__(self, model: nn.Module, device: torch.device, settings: Dist, deterministic: bool) -> None:
-        super().__init__(model, device)
-        self.trains_in_lockstep = has_synchronised_batchnorm(model)
+    """Each phase has a wrapper of its own, which syncs the parameters that train in it."""
+
+    def __init__(
+        self, model: nn.Module, device: torch.device, task: nn.Module | None, settings: Dist, deterministic: bool
+    ) -> None:
+        super().__init__(model, device, task)
+        self.trains_in_lockstep = has_synchronised_batchnorm(self._trained)
         self._finds_unused = settings.find_unused_parameters
-        self._ddp = nn.parallel.DistributedDataParallel(
-            _Pass(model), forward_sync_buffers=False, find_unused_parameters=self._finds_unused
+        self._adds_in_order = world_size() > 2 and (device.type == "cpu" or deterministic)
+        self._ddp = self._wrap()
+        self._of_phases: dict[str, nn.parallel.DistributedDataParallel] = {}
+
+    def _wrap(self) -> nn.parallel.DistributedDataParallel:
+        ddp = nn.parallel.DistributedDataParallel(
+            self._trained, forward_sync_buffers=False, find_unused_parameters=self._finds_unused
         )
-        if world_size() > 2 and (device.type == "cpu" or deterministic):
-            self._ddp.register_comm_hook(None, _average_in_rank_order)
+        if self._adds_in_order:
+            ddp.register_comm_hook(None, _average_in_rank_order)
+        return ddp
+
+    @contextlib.contextmanager
+    def phase(self, name: str, held: Sequence[Tensor]) -> Iterator[None]:
+        with super().phase(name, held):
+            if name not in self._of_phases:
+                self._of_phases[name] = self._wrap()
+            self._ddp = self._of_phases[name]
+            yield
 
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return _through(self._ddp, function, *arguments) if torch.is_grad_enabled() else function(*arguments)
@@ -117,15 +154,17 @@ class DDP(Strategy):
             yield
         # DDP would say so only in the next step, after this one had been applied with unsynced gradients.
         if is_last and not ddp_synced_all(self._ddp):
-            unused = [name for name, p in self._model.named_parameters() if p.requires_grad and p.grad is None]
+            named = self._trained.named_parameters()
+            unused = [name.removeprefix("model.") for name, p in named if p.requires_grad and p.grad is None]
             raise ConfigError(
                 f"Some parameters got no gradient in this step ({', '.join(unused[:8]) or 'in its last micro-batch'}). "
                 "On several ranks that needs dist.find_unused_parameters=true; or freeze them."
             )
 
     def sync_without_samples(self) -> None:
-        sparse = {m.weight for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
-        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        modules = self._trained.modules()
+        sparse = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+        trained = [parameter for parameter in self._trained.parameters() if parameter.requires_grad]
 
         def nothing_of(parameter: Tensor) -> Tensor:
             if parameter in sparse:
@@ -164,24 +203,40 @@ def _units(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.Modul
 
 
 class FSDP(Strategy):
-    """Gradients are scattered after every micro-batch: keeping them whole would take the memory that this saves."""
+    """Gradients are scattered after every micro-batch: keeping them whole would take the memory that this saves.
+
+    The task's parameters are few, and often have no axis, so each rank holds them whole.
+    """
 
     trains_in_lockstep = is_sharded = True
 
-    def __init__(self, model: nn.Module, device: torch.device, settings: Dist) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, task: nn.Module | None, settings: Dist) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         for name in (name for name, parameter in model.named_parameters() if parameter.ndim == 0):
             raise ConfigError(f"dist.strategy=fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")
-        for tensor in (*model.parameters(), *model.buffers()):
+        self._trained, self._pass, self.device = _Pass(model, task), _Pass(model), device
+        for tensor in (*self._trained.parameters(), *self._trained.buffers()):
             broadcast_tensors([tensor])
-        self._model, self._pass, self.device = model, _Pass(model), device
         mesh = init_device_mesh(device.type, (world_size(),))
         self._called: list[int] = []
         for number, unit in enumerate((*_units(model, settings.shard_classes), self._pass)):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             unit.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
+
+    @contextlib.contextmanager
+    def phase(self, name: str, held: Sequence[Tensor]) -> Iterator[None]:
+        """FSDP settles at its first pass which parameters have gradients. So all get them, and some are dropped."""
+        yield
+        for parameter in held:
+            parameter.grad = None
+
+    def finish_gradients(self, parameters: Sequence[Tensor]) -> None:
+        if whole := [parameter for parameter in parameters if not is_sharded(parameter)]:
+            for parameter, is_used in zip(whole, all_reduce_max([p.grad is not None for p in whole]), strict=True):
+                if is_used:
+                    parameter.grad = all_mean(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
 
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         self._called.clear()
@@ -195,10 +250,15 @@ class FSDP(Strategy):
         return output
 
 
-def parallelize(model: nn.Module, device: torch.device, settings: Dist, deterministic: bool) -> Strategy:
-    """Moves `model` to its device."""
+def parallelize(
+    model: nn.Module, task: nn.Module | None, device: torch.device, settings: Dist, deterministic: bool
+) -> Strategy:
+    """Moves `model` and `task` to their device."""
     if world_size() == 1:
-        return Strategy(model, device)
+        return Strategy(model, device, task)
     if settings.sync_batchnorm:
-        synchronise_batchnorm(model, device)
-    return FSDP(model, device, settings) if settings.strategy == "fsdp" else DDP(model, device, settings, deterministic)
+        for module in (model,) if task is None else (model, task):
+            synchronise_batchnorm(module, device)
+    if settings.strategy == "ddp":
+        return DDP(model, device, task, settings, deterministic)
+    return FSDP(model, device, None if task is None else task.to(device), settings)

@@ -1,21 +1,9 @@
 """BatchNorm over the micro-batches of all ranks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from expt.dist.collectives import all_sum
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
-        return all_sum(values)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return all_sum(gradients[0])
+from expt.dist.collectives import SumOverRanks
 
 
 class _CpuSyncBatchNorm(nn.BatchNorm1d):
@@ -26,7 +14,7 @@ class _CpuSyncBatchNorm(nn.BatchNorm1d):
             return torch.as_tensor(super().forward(input.flatten(2) if input.ndim > 3 else input)).reshape_as(input)
         rows = input.movedim(1, -1).reshape(-1, self.num_features).double()
         own = torch.stack([rows.new_full(rows.shape[1:], len(rows)), rows.sum(0), rows.square().sum(0)])
-        sums: Tensor = _SumOverRanks.apply(own)  # type: ignore[no-untyped-call]
+        sums: Tensor = SumOverRanks.apply(own)  # type: ignore[no-untyped-call]
         count, mean = sums[0], sums[1] / sums[0]
         variance = (sums[2] / count - mean.square()).clamp(min=0)
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:

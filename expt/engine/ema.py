@@ -21,8 +21,8 @@ def _local_shards(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 class Ema:
     """With `warmup`, the n-th update uses a decay of at most (1 + n) / (10 + n), counting from 0."""
 
-    def __init__(self, model: nn.Module, decay: float, warmup: bool) -> None:
-        self._model, self._decay, self._warmup = model, decay, warmup
+    def __init__(self, model: nn.Module, warmup: bool) -> None:
+        self._model, self._warmup = model, warmup
         self.restart()
 
     def restart(self) -> None:
@@ -33,8 +33,8 @@ class Ema:
         self._averaged = [key for key, v in self._own.items() if v.is_floating_point() and v.isfinite().all()]
         self._copied = [key for key in self.weights if key not in set(self._averaged)]
 
-    def update(self) -> None:
-        decay = min(self._decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else self._decay
+    def update(self, decay: float) -> None:
+        decay = min(decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else decay
         self.updates += 1
         live = _local_shards(_tensors(self._model))
         foreach("lerp_")([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)

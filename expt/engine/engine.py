@@ -14,15 +14,18 @@ import torch
 from torch import nn
 
 from expt._base.constructors import constructor_of
+from expt._base.seeding import own_random_state
 from expt._base.terminal import console
 from expt._base.validation import Seed, check_value
-from expt.ckpt.pretrained.loading import load_initial
-from expt.ckpt.resume import find_resume
+from expt.ckpt.frozen import LEFT_OUT, Base, completed
+from expt.ckpt.pretrained.loading import Loaded, load_initial, with_base
+from expt.ckpt.resume import Resume, find_resume
 from expt.ckpt.saver import Saver
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import ModelState, Progress, TrainState
 from expt.ckpt.store import BEST, LAST, CheckpointStore, read_weights_only
 from expt.data.fingerprint import describe_inputs, fingerprint
+from expt.data.loader import Loader
 from expt.data.splits import Splits, Transforms
 from expt.dist.collectives import barrier, from_rank_zero
 from expt.dist.environment import rank, world_size
@@ -33,7 +36,8 @@ from expt.engine.averages import Averages
 from expt.engine.backend import backend_settings, describe_hardware, explaining_exhaustion
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, StopRequested
-from expt.engine.optimizers import OptimizerFactory, try_optimizer
+from expt.engine.modules import trained_part
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory, try_optimizer
 from expt.engine.param_groups import ParamGroups
 from expt.engine.profiling import flops_per_sample, profile_first_steps, profile_loop
 from expt.engine.settings import Settings
@@ -41,6 +45,7 @@ from expt.engine.summary import show_summary
 from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError, Interrupted, suggest
 from expt.log.console import show_result
+from expt.log.debugger import usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
 from expt.log.reporter import Reporter
 from expt.log.settings import Log
@@ -69,6 +74,7 @@ class Engine:
     """Trains `model` on `data`. `settings` are the `engine` keys, such as `epochs` and `batch_size`.
 
     `optim` makes the optimizer from parameter groups: `functools.partial(torch.optim.SGD, lr=0.1)`.
+    `extra_optim` has further ones by name, like `optim.extra`.
     A run in `folder` is resumed; without one, each `fit` makes a new folder under `outputs`.
     """
 
@@ -88,6 +94,7 @@ class Engine:
         callbacks: Mapping[str, Any] | None = None,
         seed: Seed | None = 0,
         folder: str | Path | None = None,
+        extra_optim: Mapping[str, ExtraOptim] | None = None,
         **settings: Any,
     ) -> None:
         known = [field.name for field in dataclasses.fields(Settings)]
@@ -96,10 +103,18 @@ class Engine:
             raise ConfigError(f"Engine takes no {name!r}. {hint}")
         check_value("seed", seed, Seed | None)
         check_value("callbacks", callbacks, Mapping[str, Any] | None)
+        check_value("extra_optim", extra_optim, Mapping[str, Any] | None)
         if not isinstance(data, Splits):
             raise ConfigError("data must be an expt.Splits, such as expt.Splits(train=..., val=...).")
         given: dict[str, Any] = {"transforms": transforms, "task": task, "optim": optim, "groups": groups}
-        given |= {"sched": sched, "dist": dist, "ckpt": ckpt, "log": log, "callbacks": callbacks}
+        given |= {
+            "sched": sched,
+            "dist": dist,
+            "ckpt": ckpt,
+            "log": log,
+            "callbacks": callbacks,
+            "extra_optim": extra_optim,
+        }
         components = Components(Settings(**settings), **{k: each for k, each in given.items() if each is not None})
         if components.dist.nproc > 1 and world_size() == 1:
             raise ConfigError(
@@ -141,8 +156,10 @@ class Engine:
             profile_first_steps(plan.build(run), run.path)
         if plan.model is not None:
             path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
-            weights = from_rank_zero(lambda: read_weights_only(path))
+            weights = with_base(from_rank_zero(lambda: read_weights_only(path)), plan.model, plan.components.ckpt.init)
             ModelState(plan.model.to(plan.components.device)).load_state_dict(weights["model"])
+            if (of_task := trained_part(task := plan.components.task)) is not None:
+                TrainState({"task" if of_task is task else "task.parameters": of_task}).load_state_dict(weights)
         run.link_as_latest()
         show_result(run.result, "This run had already finished")
         again = "add ckpt.resume=never" if plan.model is None else 'pass ckpt=expt.Checkpoints(resume="never")'
@@ -151,8 +168,9 @@ class Engine:
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:
             remember_as_own(buildable_config(run.spec.config, run.spec.constructors))
-        experiment = self._plan.build(run)
-        with backend_settings(experiment.components.device, experiment.settings), ExitStack() as stack:
+        with usable_breakpoints(), ExitStack() as stack:
+            experiment = self._plan.build(run)
+            stack.enter_context(backend_settings(experiment.components.device, experiment.settings))
             with explaining_exhaustion(run.path, experiment.settings):
                 loop = _begin_attempt(experiment, run, stack)
             with logging_failure(), explaining_exhaustion(run.path, experiment.settings):
@@ -168,18 +186,17 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
     resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
-    initial = None
-    if ckpt.init.path is not None and not resume:
-        initial = load_initial(experiment.model, ckpt.init, try_optimizer(components.optim), timeline)
-    experiment.freeze()
+    initial, base = _load_base(experiment, resume)
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
     inputs = resume.checkpoint.get("inputs") if resume and resume.is_own else None
     inputs = inputs or from_rank_zero(lambda: describe_inputs(data, components.transforms))
 
-    module = TrainModule(experiment, resume.checkpoint["precision"] if resume else None)
-    state = TrainState(module.stateful() | experiment.stateful() | {"progress": progress, "averages": averages})
+    module, loader = TrainModule(experiment, resume), stack.enter_context(closing(experiment.loader()))
+    state = TrainState(module.stateful() | experiment.stateful(loader) | {"progress": progress, "averages": averages})
+    inexact = None
     if resume:
         state.load_state_dict(resume.checkpoint)
+        inexact = _seek(experiment, loader, resume, progress.step)
         if module.ema is not None and "ema" not in resume.checkpoint:
             module.ema.restart()
     elif initial:
@@ -191,10 +208,12 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         console.show_cursor()
         run.update(status="interrupted")
 
-    signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(components.monitor)
+    signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(experiment.monitor)
     run.begin_attempt(describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor)
     stack.enter_context(messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb))
-    show_summary(experiment, run, module.precision.name, initial, resume)
+    show_summary(experiment, run, module, initial, resume, base)
+    if inexact:
+        log.warning("%s, so this resume is not exact.", inexact)
 
     facts = {
         "id": run.spec.id,
@@ -204,22 +223,51 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         "precision": module.precision.name,
         "class_names": data.class_names,
         "data": data_summary,
+        **({"order": experiment.order.digest} if experiment.order and experiment.order.digest else {}),
         "data_settings": data.settings,
         "inputs": inputs,
         "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},
     }
-    saver, recorded_step = Saver(store, ckpt, state, progress, timeline, facts, experiment.model), 0
+    saver, recorded_step = Saver(store, ckpt, state, progress, timeline, facts, experiment.model, base), 0
     if resume and resume.is_own:
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
     with no_timeout():  # a tracker may be slow to connect
         reporter = Reporter(components.log, run, recorded_step, timeline, data.class_names, components.device)
     stack.callback(lambda: reporter.close(run.finished))  # once the run's end is recorded
-    loader = stack.enter_context(closing(experiment.loader()))
     loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals)
     if components.log.profile_steps:
         stack.enter_context(closing(profile_loop(loop, flops)))
     return loop
+
+
+def _load_base(experiment: Experiment, resume: Resume | None) -> tuple[Loaded | None, Base | None]:
+    """What `ckpt.init` gave a new run, and on rank 0 the frozen weights that its checkpoints leave out."""
+    model, components, ckpt = experiment.model, experiment.components, experiment.components.ckpt
+    loaded, base, needs_base = None, None, not ckpt.save_frozen or (resume and LEFT_OUT in resume.checkpoint)
+    if ckpt.init.path is not None and (needs_base or not resume):
+        if ckpt.init.optimizer and components.extra_optim:
+            raise ConfigError(
+                "ckpt.init.optimizer takes the state of one optimizer. With optim.extra, set it to false."
+            )
+        loaded = load_initial(model, ckpt.init, try_optimizer(components.optim), experiment.timeline)
+    experiment.freeze()
+    with no_timeout():
+        if not ckpt.save_frozen and rank() == 0:
+            with own_random_state():
+                base = Base(model, loaded.report.loaded if loaded else (), experiment.build_other)
+        if resume:
+            resume.checkpoint = completed(resume.checkpoint, model)
+    return None if resume else loaded, base
+
+
+def _seek(experiment: Experiment, loader: Loader, resume: Resume, step: int) -> str | None:
+    """Bring the data to where it was after `step`. Returns why that is not exact, if it is not."""
+    if experiment.order is not None:
+        differs = resume.is_own and resume.checkpoint.get("order") != experiment.order.digest
+        return "The sampler gives another order than before (give its generator a fixed seed)" if differs else None
+    with no_timeout():
+        return None if experiment.settings.overfit_batch else loader.streams["train"].seek(experiment.timeline, step)
 
 
 def _train_and_test(loop: Loop, run: RunFolder) -> None:

@@ -1,21 +1,26 @@
 """Scoring a split: sums over every sample, added across the ranks and divided once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed
-from expt.data.loader import Loader, MicroBatch
-from expt.dist.collectives import all_gather_objects, all_reduce_max, broadcast
-from expt.dist.environment import rank
+from expt.data.batches import join_batches, on_cpu
+from expt.data.fingerprint import sample_digest
+from expt.data.loader import MicroBatch
+from expt.dist.collectives import all_gather_objects, all_reduce_max, all_sum, broadcast
+from expt.dist.environment import rank, world_size
 from expt.engine.averages import Averages
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
-from expt.tasks.metrics import Gathered
-from expt.tasks.protocols import Metric, Output, metrics_of
+from expt.tasks.protocols import Output, metrics_of
+from expt.tasks.totals import MetricTotals
+
+Batches = Iterator[MicroBatch | None]
 
 
 @dataclass
@@ -29,53 +34,60 @@ class Scores:
         elif score.ndim == 1:
             labels = class_labels(class_names, len(score))
             self.values |= {f"{name}/{label}": value for label, value in zip(labels, score.tolist(), strict=True)}
-        else:
+        elif score.ndim == 2 and score.shape[0] == score.shape[1]:
             self.matrices[name] = score
+        else:
+            raise ConfigError(
+                f"The score {name} has shape {tuple(score.shape)}. A metric must give one number, one for each class, "
+                "or a matrix of classes by classes."
+            )
 
 
-class _MetricSums:
-    """What this rank's batches add to the scores."""
+def ema_prefix(split: str) -> str:
+    role, slash, name = split.partition("/")
+    return f"{role}_ema{slash}{name}"
 
-    def __init__(self, metrics: Mapping[str, Metric | Gathered]) -> None:
-        self.samples = 0
-        self._metrics, self._averages = metrics, Averages()
-        self._sums: dict[str, Tensor] = {}
-        self._keeps_outputs = any(isinstance(metric, Gathered) for metric in metrics.values())
-        self._outputs: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def add(self, batch: MicroBatch, output: Output) -> None:
-        self.samples += (size := len(batch.indices))
-        self._averages.add("loss", output.loss, output.weight)
-        for name, value in output.values.items():
-            self._averages.add(name, value * size, size)
-        if self._metrics and output.prediction is None:
-            raise ConfigError("The task has metrics, so its Output needs a prediction and a target.")
-        if self._keeps_outputs:
-            self._outputs[batch.number] = output.prediction.cpu(), output.target.cpu()
-        for name, metric in self._metrics.items():
-            if not isinstance(metric, Gathered):
-                part = metric.sums(output.prediction, output.target)
-                if part.is_floating_point() and part.device.type != "mps":  # which has no float64
-                    part = part.double()
-                self._sums[name] = self._sums[name] + part if name in self._sums else part
+def _outputs(
+    module: EvalModule, batches: Batches, task: Any = None
+) -> Iterator[tuple[MicroBatch, Output] | tuple[None, None]]:
+    """Equally many on every rank. One that has no batch repeats another's, if the others need it to take part."""
+    while True:
+        batch = next(batches, None)
+        flags = all_reduce_max([batch is not None and each == rank() for each in range(world_size())])
+        if not (ranks := [each for each, has_batch in enumerate(flags) if has_batch]):
+            return
+        if len(ranks) < world_size() and (module.strategy.is_sharded or module.whole_batch):
+            padding = broadcast(batch and replace(batch, is_padding=True), ranks[0])
+            batch = batch or padding
+        if batch is None:
+            yield None, None
+            continue
+        seed = derive_seed(0, Draw.EVAL_FORWARD, batch.number)
+        output = module.forward(batch.data, seed, ranks, task or module.evaluation_task)
+        yield (None, None) if batch.is_padding else (batch, output)
 
-    def scores(self) -> dict[str, Tensor]:
-        """Of all ranks' batches; empty if there were none."""
-        scores = {name: torch.tensor(value, dtype=torch.float64) for name, value in self._averages.take().items()}
-        sums = all_gather_objects({name: total.cpu().double() for name, total in self._sums.items()})
-        outputs = dict(item for each in all_gather_objects(self._outputs) for item in each.items())
-        columns = [torch.cat(column) for column in zip(*(outputs[number] for number in sorted(outputs)), strict=True)]
-        for name, metric in self._metrics.items() if scores else ():
-            if isinstance(metric, Gathered):
-                scores[name] = torch.as_tensor(metric.function(*columns), dtype=torch.float64)
-            else:
-                scores[name] = metric.score(torch.stack([each[name] for each in sums if each]).sum(dim=0))
-        return scores
+
+def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[float, float, bool]:
+    """This rank's part of the loss and of its weight, and whether its predictions only repeat another rank's.
+
+    A task that gathers its batch may answer for its own rows or, on every rank alike, for all of them. Either way the
+    batch counts with its mean loss, weighted by samples.
+    """
+    own = None
+    if batch is not None and output is not None:
+        pair = output.prediction, output.target
+        rows = max((len(each) for each in pair if isinstance(each, Tensor) and each.ndim), default=0)
+        own = rank(), len(batch.indices), float(output.loss), float(output.weight), (rows, sample_digest(pair))
+    ranks, sizes, losses, weights, answers = zip(*filter(None, all_gather_objects(own)), strict=True)
+    if rank() != ranks[0]:
+        return 0.0, 0.0, len(set(answers)) == 1 and answers[0][0] > 0 and answers[0][0] % sum(sizes) == 0
+    return (sum(losses) / sum(weights) * sum(sizes), sum(sizes), False) if sum(weights) else (0.0, 0.0, False)
 
 
 def evaluate(
     module: EvalModule,
-    loader: Loader,
+    batches: Callable[[], Batches],
     split: str,
     class_names: Sequence[str],
     after_batch: Callable[[str, int], None],
@@ -85,37 +97,49 @@ def evaluate(
 
     `after_batch` gets that prefix and the count of this rank's samples so far, equally often on every rank.
     """
-    scores = Scores()
+    scores, metrics = Scores(), metrics_of(module.task)
 
     def score(prefix: str) -> None:
-        sums = _MetricSums(metrics_of(module.task))
-        for batch in _in_lockstep(loader.evaluation(split), pads=module.strategy.is_sharded):
-            if batch is not None:
-                output = module.forward(batch.data, derive_seed(0, Draw.EVAL_FORWARD, batch.number))
-                if not batch.is_padding:
-                    sums.add(batch, output)
-                    if on_output is not None:
-                        on_output(batch, output)
-            after_batch(prefix, sums.samples)
-        if not (found := broadcast(sums.scores())):  # a user's metric need not give every rank the same
+        averages, totals, samples = Averages(), MetricTotals(metrics, module.device), 0
+        for batch, output in _outputs(module, batches()):
+            loss, weight, repeats = _of_whole_batch(batch, output) if module.whole_batch else (None, None, False)
+            if batch is None or output is None:
+                totals.add(0, None)
+            else:
+                if metrics and output.prediction is None:
+                    raise ConfigError("The task has metrics, so its Output needs a prediction and a target.")
+                samples += (size := len(batch.indices))
+                averages.add("loss", output.loss if loss is None else loss, output.weight if weight is None else weight)
+                for name, value in output.values.items():
+                    averages.add(name, value * size, size)
+                totals.add(batch.number, None if repeats else (output.prediction, output.target))
+                if on_output is not None:
+                    on_output(batch, output)
+            after_batch(prefix, samples)
+        if not all_sum(samples):
             raise DataError(f"The {split} split is a stream that gave no samples. Its __iter__ must start it anew.")
-        for name, value in found.items():
+        found = {name: torch.tensor(value, dtype=torch.float64) for name, value in averages.take().items()}
+        for name, value in broadcast(found | totals.scores()).items():  # a user's metric may differ between ranks
             scores.add(f"{prefix}/{name}", value, class_names)
 
-    with module.evaluating():
+    with module.evaluating(), torch.no_grad():
         score(split)
         if module.ema is not None:
             with module.ema.applied():
-                score(f"{split}_ema")
+                score(ema_prefix(split))
     return scores
 
 
-def _in_lockstep(batches: Iterator[MicroBatch], pads: bool) -> Iterator[MicroBatch | None]:
-    """As many on every rank. One that has run out gets None or, if the others need it to take part, padding."""
-    while True:
-        batch = next(batches, None)
-        source, some_lack = all_reduce_max([-1 if batch is None else rank(), batch is None])
-        if source < 0:
-            return
-        padding = broadcast(batch and replace(batch, is_padding=True), source) if pads and some_lack else None
-        yield batch or padding
+def collect(module: EvalModule, batches: Batches, function: Callable[[nn.Module, Any], Any]) -> Any:
+    """What `function(model, batch)` gives for all ranks' batches, joined in order on the CPU."""
+
+    def task(model: nn.Module, batch: Any) -> Output:
+        return Output(torch.zeros(()), 0.0, function(model, batch))
+
+    with module.evaluating(), torch.no_grad():
+        outputs = _outputs(module, batches, task)
+        own = {batch.number: on_cpu(output.prediction) for batch, output in outputs if batch and output}
+    found = dict(item for each in all_gather_objects(own) for item in each.items())
+    if not found:
+        raise DataError("The split is a stream that gave no samples. Its __iter__ must start it anew.")
+    return join_batches([found[number] for number in sorted(found)])

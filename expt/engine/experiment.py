@@ -1,34 +1,42 @@
 """What a run is made of, checked as a whole."""
 
+import copy
 import functools
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from expt._base.timeline import Timeline, count_chunks
+from expt._base.timeline import Timeline
+from expt._base.validation import check_value
 from expt.ckpt.initial import as_list
 from expt.ckpt.pretrained.loading import freeze
-from expt.ckpt.settings import Checkpoints
-from expt.data.loader import Loader
+from expt.ckpt.settings import USUAL_MONITOR, Checkpoints
+from expt.data.loader import Batch, Loader
+from expt.data.order import order_of
 from expt.data.splits import Splits, Transforms, is_stream, length_of
 from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
-from expt.engine.callbacks import HOOKS, EarlyStopping
-from expt.engine.optimizers import OptimizerFactory, needs_closure, try_optimizer
+from expt.engine.callbacks import HOOKS, EarlyStopping, scores_of
+from expt.engine.modules import refuse_hidden_optimizer, trained_part
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory, key_of, needs_closure, try_optimizer
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, suggest
 from expt.log.settings import Log
 from expt.runs.describe import describe
-from expt.sched import Cosine, Schedule
+from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification
 from expt.tasks.monitor import Monitor
-from expt.tasks.protocols import Task
+from expt.tasks.protocols import Task, phases_of, wants_whole_batch
+
+_STEPS_TO_OVERFIT = 200
 
 
 @dataclass
@@ -47,17 +55,29 @@ class Components:
     ckpt: Checkpoints = field(default_factory=Checkpoints)
     log: Log = field(default_factory=Log)
     callbacks: Mapping[str, Any] = field(default_factory=dict)
+    extra_optim: Mapping[str, ExtraOptim] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._check_kinds()
         for name, callback in self.callbacks.items():
             _check_callback(name, callback)
-        self.monitor = Monitor.find(self.ckpt.monitor, self.task, has_ema=self.settings.ema is not None)
+        monitor = self.ckpt.monitor
+        monitor = getattr(self.task, "default_monitor", monitor) if monitor is USUAL_MONITOR else monitor
+        self.ckpt = replace(self.ckpt, monitor=str(monitor))
+        self.monitor = self.find_monitor()
         self.device = self.dist.pick_device()
-        optimizer = try_optimizer(self.optim)
-        self.create_graph = self.settings.create_graph or bool(getattr(optimizer, "is_second_order", False))
-        self.needs_closure = needs_closure(optimizer)
-        self.has_weight_decay = "weight_decay" in optimizer.param_groups[0]
+        self.optimizers, self.phases = self._optimizers(), phases_of(self.task)
+        self._check_phases()
+        trials = {name: try_optimizer(each.optim, name) for name, each in self.optimizers.items()}
+        is_second_order = any(getattr(trial, "is_second_order", False) for trial in trials.values())
+        self.create_graph = self.settings.create_graph or is_second_order
+        self.needs_closure = any(map(needs_closure, trials.values()))
+        self.has_weight_decay = {name: "weight_decay" in trial.param_groups[0] for name, trial in trials.items()}
+        for name, each in self.optimizers.items():
+            if each.weight_decay_end is not None and not self.has_weight_decay[name]:
+                raise ConfigError(f"{key_of(name)} has no weight decay to schedule. Remove weight_decay_end.")
+        if self.needs_closure and len(trials) > 1 and not self.phases:
+            raise ConfigError("An optimizer that needs a closure cannot share a loss. Give the task `phases`.")
         self.is_fp32_only = self.create_graph or self.needs_closure
         if self.settings.precision == "fp16" and self.is_fp32_only:
             raise ConfigError(
@@ -69,7 +89,38 @@ class Components:
                 raise ConfigError("torch.compile gives no gradients of gradients. Set engine.compile=false.")
             check_can_compile(self.device)
 
+    def find_monitor(self, sets: Sequence[str] | None = None) -> Monitor:
+        of_callbacks = {name: higher for each in self.callbacks.values() for name, higher in scores_of(each).items()}
+        return Monitor.find(self.ckpt.monitor, self.task, self.settings.ema is not None, of_callbacks, sets)
+
+    def _optimizers(self) -> dict[str, ExtraOptim]:
+        """All of them, each with its own schedule and clipping."""
+        clip_norm = self.settings.clip_norm
+        optimizers = {"main": ExtraOptim(self.optim, (), self.sched, clip_norm, self.groups.weight_decay_end)}
+        for name, extra in self.extra_optim.items():
+            if name == "main" or not re.fullmatch(r"[\w-]+", str(name)):
+                raise ConfigError(f"optim.extra.{name} needs another name: one word, and not main, which optim is.")
+            if not (isinstance(extra, ExtraOptim) and callable(extra.optim) and callable(extra.sched or self.sched)):
+                raise ConfigError(
+                    f"optim.extra.{name} must be an expt.ExtraOptim, and its sched a schedule; in a config, that is "
+                    "{_target_: expt.sched.Constant} or the like."
+                )
+            schedule = extra.sched or copy.deepcopy(self.sched)
+            optimizers[name] = replace(extra, sched=schedule, clip_norm=extra.clip_norm or clip_norm)
+        return optimizers
+
+    def _check_phases(self) -> None:
+        for phase in (phase for phase in self.phases if phase not in self.optimizers):
+            raise ConfigError(
+                f"The task has the phase {phase!r}, but there is no such optimizer. Add "
+                f"'+optim.extra.{phase}={{_target_:torch.optim.Adam,match:PATTERN}}'. "
+                + suggest(str(phase), self.optimizers)
+            )
+        for name in (name for name in self.optimizers if self.phases and name not in self.phases):
+            raise ConfigError(f"{key_of(name)} would never step. Add {name!r} to the task's phases.")
+
     def check_for_ranks(self, ranks: int) -> None:
+        refuse_hidden_optimizer(self.task, trained_part(self.task), ranks)
         if ranks > 1 and self.create_graph:
             raise ConfigError("Gradients lose their graph when ranks add them up. Run this optimizer in one process.")
         if ranks > 1 and self.needs_closure and self.dist.strategy == "fsdp":
@@ -79,9 +130,13 @@ class Components:
         """For a run made from Python, whose id is hashed from this."""
         config = {name: describe(getattr(self, name)) for name in ("task", "sched", "dist", "ckpt", "log", "callbacks")}
         self.ckpt.resolve_paths(config["ckpt"])
+        extra = {
+            name: describe(each.optim) | describe({key: value for key, value in vars(each).items() if key != "optim"})
+            for name, each in self.extra_optim.items()
+        }
         return {
             "data": {"transforms": describe(self.transforms.pipelines)},
-            "optim": describe(self.optim) | {"groups": describe(asdict(self.groups))},
+            "optim": describe(self.optim) | {"groups": describe(asdict(self.groups)), "extra": extra},
             "engine": describe(asdict(self.settings)),
             **config,
         }
@@ -103,8 +158,6 @@ class Components:
                 raise ConfigError(
                     f"{name} is called as {call}, which a {type(getattr(self, name)).__name__} cannot be."
                 )
-        if isinstance(self.task, nn.Module) and any(p.requires_grad for p in self.task.parameters()):
-            raise ConfigError("The task has trainable parameters, but only the model's are trained. Move them there.")
 
 
 def _check_callback(name: str, callback: Any) -> None:
@@ -113,38 +166,81 @@ def _check_callback(name: str, callback: Any) -> None:
         raise ConfigError(f"callbacks.{name} is not a callback: it needs one of the methods {', '.join(HOOKS)}.")
     for hook in set(hooks) - set(HOOKS):
         raise ConfigError(f"callbacks.{name} has a method {hook}, which would never be called. {suggest(hook, HOOKS)}")
+    check_value(f"callbacks.{name}.higher_is_better", scores_of(callback), Mapping[str, bool])
 
 
 class Experiment:
     """The model, the data and the components of one run. All ranks must make it."""
 
+    build_other: Callable[[], nn.Module] | None = None  # the model from another seed, where a config tells how
+
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
         self.model, self.data, self.components, self.seed = model, data, components, seed
-        self.settings = components.settings
-        self.timeline = _plan_timeline(data, self.settings)
+        self.settings = settings = components.settings
+        self.batching = replace(settings.batching, whole=wants_whole_batch(components.task))
+        self.monitor = components.find_monitor([split[4:] for split in data.named("val") if split != "val"])
+        size = _agreed_train_size(data)
+        self.order = None if is_stream(data.datasets["train"]) else order_of(data, self.batching, seed)
+        self.timeline = self._plan_timeline(size)
+        self._check_whole_batch()
+        scored_by_callback = any(self.monitor.name in scores_of(each) for each in components.callbacks.values())
+        self.is_validated = bool(data.named("val") or scored_by_callback) and not settings.overfit_batch
         stops_early = any(isinstance(callback, EarlyStopping) for callback in components.callbacks.values())
-        if (stops_early or hasattr(components.sched, "observe")) and "val" not in data.datasets:
+        has_plateau = any(follows_monitor(each.sched) for each in components.optimizers.values())
+        if (stops_early or has_plateau) and not (self.is_validated or settings.overfit_batch):
             raise ConfigError(
                 "Early stopping and the plateau schedule need a val split, which this data does not have."
+            )
+
+    def _plan_timeline(self, size: int | None) -> Timeline:
+        """A stream without a length is one epoch, as long as the run."""
+        settings, order = self.settings, self.order
+        if settings.overfit_batch:
+            steps = settings.max_steps or _STEPS_TO_OVERFIT
+            return Timeline(
+                min(size or settings.batch_size, settings.batch_size), settings.batch_size, steps, -(-steps // 10)
+            )
+        if size is None and settings.max_steps is None:
+            raise ConfigError(
+                "The train split is a stream without a length, so it has no epochs. Set engine.max_steps."
+            )
+        samples = (
+            order.samples if order else self.batching.kept(size or (settings.max_steps or 0) * settings.batch_size)
+        )
+        epoch = Timeline(samples, settings.batch_size, 1, order.batches if order else None)
+        return replace(epoch, total_steps=settings.max_steps or (settings.epochs or 0) * epoch.steps_per_epoch)
+
+    def _check_whole_batch(self) -> None:
+        micro_batch = self.batching.micro_batch
+        is_enough = micro_batch is None or micro_batch * world_size() >= self.batching.batch_size
+        if self.batching.whole and micro_batch and not (is_enough and self.data.batch_sampler is None):
+            raise ConfigError(
+                "The task's loss compares the samples of a whole batch, so it cannot be added up from micro-batches. "
+                "Set engine.micro_batch=null; if memory is short, use more ranks or a lower engine.batch_size."
             )
 
     def freeze(self) -> None:
         freeze(self.model, as_list(self.components.ckpt.init.freeze))
 
     def loader(self) -> Loader:
-        components, settings = self.components, self.settings
-        options = settings.workers, components.device, components.dist.timeout
-        return Loader(self.data, components.transforms, settings.batching, self.seed, *options)
+        components = self.components
+        options = self.settings.workers, components.device, components.dist.timeout
+        return Loader(self.data, components.transforms, self.batching, self.seed, *options)
 
-    def stateful(self) -> dict[str, Any]:
+    def batches(self, loader: Loader, steps: range) -> Iterator[Batch]:
+        if not self.settings.overfit_batch:
+            return loader.training(self.timeline, self.order, steps)
+        [first] = loader.training(self.timeline, self.order, range(1, 2))
+        return map(copy.deepcopy, itertools.repeat(first))  # a task may change its batch
+
+    def stateful(self, loader: Loader) -> dict[str, Any]:
         """What a checkpoint may hold beside the train module, by its keys there."""
-        train = self.data.datasets["train"]
+        stream = None if self.settings.overfit_batch else loader.streams.get("train")
         callbacks = {f"callbacks.{name}": callback for name, callback in self.components.callbacks.items()}
-        return {"stream": train if is_stream(train) else None, **callbacks}
+        return (stream.stateful() if stream else {}) | callbacks
 
 
-def _plan_timeline(data: Splits, settings: Settings) -> Timeline:
-    """A stream without a length is one epoch, as long as the run."""
+def _agreed_train_size(data: Splits) -> int | None:
     sizes = all_gather_objects({split: length_of(each) for split, each in data.datasets.items()})
     for split, dataset in data.datasets.items():
         if not is_stream(dataset) and len({each.get(split) for each in sizes}) > 1:
@@ -153,9 +249,4 @@ def _plan_timeline(data: Splits, settings: Settings) -> Timeline:
                 "Give every rank the whole data set; expt shares it out."
             )
     lengths = [each["train"] for each in sizes]
-    samples = lengths[0] if len(set(lengths)) == 1 else sum(filter(None, lengths))  # of a stream that splits itself
-    if samples is None and settings.max_steps is None:
-        raise ConfigError("The train split is a stream without a length, so it has no epochs. Set engine.max_steps.")
-    samples = samples or (settings.max_steps or 0) * settings.batch_size
-    steps = settings.max_steps or (settings.epochs or 0) * count_chunks(samples, settings.batch_size)
-    return Timeline(samples, settings.batch_size, steps)
+    return lengths[0] if len(set(lengths)) == 1 else sum(filter(None, lengths))  # of a stream that splits itself

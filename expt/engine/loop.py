@@ -2,23 +2,27 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from signal import Signals
 from typing import Any
 
+from torch import nn
+
+from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
 from expt.data.loader import Batch, Loader
-from expt.data.splits import is_stream
-from expt.dist.collectives import all_reduce_max
+from expt.dist.collectives import all_reduce_max, broadcast
 from expt.dist.signals import StopSignals
 from expt.engine.averages import Averages
-from expt.engine.callbacks import Run
-from expt.engine.evaluation import Scores, evaluate
+from expt.engine.callbacks import Run, scores_of
+from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment
 from expt.engine.nonfinite import count_skipped_step
 from expt.engine.train_module import TrainModule
+from expt.errors import ConfigError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
 
@@ -47,15 +51,22 @@ class Loop:
     def __post_init__(self) -> None:
         experiment = self.experiment
         self._components, self._settings = experiment.components, experiment.settings
-        self._timeline, self._splits = experiment.timeline, experiment.data.datasets
-        self._view = Run(experiment.model, self.run.path, self._components.monitor, self._timeline, self.progress)
+        self._timeline, self._data = experiment.timeline, experiment.data
+        self._view = Run(self)
+        self._scorers = [callback for callback in self._components.callbacks.values() if scores_of(callback)]
+        self._observers = [callback for callback in self._components.callbacks.values() if not scores_of(callback)]
 
     def train(self) -> None:
+        experiment, progress = self.experiment, self.progress
         self._call_back("on_start")
         self._sync_flags()
-        if self.progress.step == 1 and self.progress.is_mid_step and not is_stream(self._splits["train"]):
-            self.reporter.show_samples(next(self.loader.training(self._timeline, 1)))  # the records start anew
-        batches = self.loader.training(self._timeline, self.progress.step + 1)
+        if progress.step == 1 and progress.is_mid_step and experiment.order is not None:  # the records start anew
+            self.reporter.show_samples(next(experiment.batches(self.loader, range(1, 2))))
+        if not progress.is_mid_step:
+            self.reporter.show_media(progress.step, progress.take_media())
+        self._batches = batches = experiment.batches(
+            self.loader, range(progress.step + 1, self._timeline.total_steps + 1)
+        )
         if self.progress.is_mid_step:  # a signal cut the last evaluation short
             self._evaluate_log_and_save()
             self.saver.wait()  # before workers are forked
@@ -92,17 +103,20 @@ class Loop:
         every_epochs = None if settings.eval_every_steps else settings.eval_every_epochs
         evaluating = self._is_last_step() or self._timeline.is_due(step, settings.eval_every_steps, every_epochs)
         if evaluating or step % self._components.log.every_steps == 0:
-            rate = self.module.optimizers["main"].rate_at(step)  # before an evaluation can lower it
-            scores = self._validate() if evaluating and "val" in self._splits else Scores()
-            self.reporter.record(step, self._training_values(rate) | scores.values, scores.matrices)
-            self.reporter.throughput.mention_slow_loader(settings.workers, is_stream(self._splits["train"]))
+            scheduled = self.module.scheduled_at(step)  # before an evaluation can lower a rate
+            scores = self._validate() if evaluating and self.experiment.is_validated else Scores()
+            self.reporter.show_media(step, self.progress.take_media())
+            self.reporter.record(step, self._training_values(scheduled) | scores.values, scores.matrices)
+            self.reporter.throughput.mention_slow_loader(settings.workers, self.experiment.order is None)
+        elif self.progress.media:
+            self.reporter.show_media(step, self.progress.take_media())
         self.progress.is_mid_step = False
         self.saver.store.raise_if_failed()
         if self._is_last_step() or save_is_due or self.saver.is_due():
             self._save()
 
     def _validate(self) -> Scores:
-        progress, monitor, task = self.progress, self._components.monitor, self.module.task
+        progress, monitor, task = self.progress, self.experiment.monitor, self.module.task
         self.saver.wait()  # evaluation may fork workers, which is not safe beside the writer thread
         task_state = copy.deepcopy(task.state_dict()) if isinstance(task, Stateful) else None
         try:
@@ -112,13 +126,19 @@ class Loop:
                 task.load_state_dict(task_state)  # the resume evaluates from the start
             self._save()
             raise
+        scores.values |= self._scores_of_callbacks("on_evaluation", scores.values)
+        if monitor.name not in scores.values:
+            raise ConfigError(
+                f"ckpt.monitor is {monitor.name}, but evaluation gave only {', '.join(scores.values) or 'nothing'}. "
+                "A callback's score must be logged in each on_evaluation, and a metric must give one number."
+            )
         progress.latest_scores, value = scores.values, scores.values[monitor.name]
         if monitor.improves(value, progress.best_scores.get(monitor.name)):
             progress.best_step, progress.best_scores = progress.step, scores.values
         for optimizer in self.module.optimizers.values():
             if hasattr(optimizer.schedule, "observe"):
                 optimizer.schedule.observe(monitor, value)
-        self._call_back("on_evaluation", dict(scores.values))
+        self._observe("on_evaluation", self._observers, scores.values)
         self._sync_flags()
         return scores
 
@@ -129,19 +149,48 @@ class Loop:
             log.info("Stopping early at step %d: %s", progress.step, progress.stop_reason)
         if progress.skipped_steps == progress.step:
             log.warning("Every step was skipped while fp16's loss scale came down, so the model is untrained.")
-        self.saver.load_best()
-        scores = self._evaluate("test") if "test" in self._splits else Scores()
-        self._call_back("on_end", progress.scores | scores.values)
-        self.reporter.record_final(progress.step, scores.values | progress.take_logged(), scores.matrices)
+        self.saver.load_best(with_task=isinstance(self.module.task, nn.Module))
+        scores = self._evaluate("batch" if self._settings.overfit_batch else "test")
+        scores.values |= self._scores_of_callbacks("on_end", progress.scores | scores.values)
+        self._observe("on_end", self._observers, progress.scores | scores.values)
+        values = scores.values | progress.take_logged()
+        self.reporter.record_final(progress.step, values, scores.matrices, progress.take_media())
         return progress.scores | scores.values
 
-    def _evaluate(self, split: str) -> Scores:
+    def _evaluate(self, role: str) -> Scores:
+        """Every set that is `val`, or `test`; or the `batch` that the run overfits."""
+
         def after_batch(prefix: str, samples: int) -> None:
             self.reporter.evaluating(self.progress.step, prefix, samples)
             if signal := self._signal_to_any_rank():
                 raise StopRequested(signal)
 
-        return evaluate(self.module, self.loader, split, self.experiment.data.class_names, after_batch)
+        scores = Scores()
+        sets: dict[str, Any] = {split: partial(self.loader.evaluation, split) for split in self._data.named(role)}
+        if role == "batch":
+            sets[role] = lambda: iter(next(self._batches).micro_batches)
+        for split, batches in sets.items():
+            own = evaluate(self.module, batches, split, self._data.class_names, after_batch)
+            scores = Scores(scores.values | own.values, scores.matrices | own.matrices)
+        return scores
+
+    def collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:
+        self.saver.wait()  # before workers are forked
+        return collect(self.module, self.loader.evaluation(split, limit), function)
+
+    def _scores_of_callbacks(self, hook: str, metrics: dict[str, float]) -> dict[str, float]:
+        """Those of rank 0. These callbacks come first, so that the others and the monitor see their scores."""
+        if not self._scorers:
+            return {}
+        seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.module.device)
+        self._observe(hook, self._scorers, metrics)
+        logged, names = self.progress.logged, [name for callback in self._scorers for name in scores_of(callback)]
+        return broadcast({name: float(logged.pop(name)) for name in names if name in logged})
+
+    def _observe(self, hook: str, callbacks: list[Any], metrics: dict[str, float]) -> None:
+        if callbacks:
+            with self.module.evaluating():
+                self._call_back(hook, dict(metrics), callbacks=callbacks)
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])
@@ -157,8 +206,8 @@ class Loop:
     def _is_last_step(self) -> bool:
         return self.progress.step >= self._timeline.total_steps or self.progress.stop_reason is not None
 
-    def _training_values(self, rate: float) -> dict[str, float]:
-        values = self.averages.take() | {"lr": rate}
+    def _training_values(self, scheduled: dict[str, float]) -> dict[str, float]:
+        values = self.averages.take() | scheduled
         if self.progress.skipped_steps:
             values["train/skipped_steps"] = self.progress.skipped_steps
         if (scaler := self.module.precision.scaler) is not None:
@@ -171,7 +220,7 @@ class Loop:
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)
         self.saver.save(self.reporter.flush_to_disk)
 
-    def _call_back(self, hook: str, *arguments: Any) -> None:
-        for callback in self._components.callbacks.values():
+    def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> None:
+        for callback in callbacks or self._components.callbacks.values():
             if hasattr(callback, hook):
                 getattr(callback, hook)(self._view, *arguments)

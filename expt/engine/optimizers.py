@@ -1,23 +1,25 @@
-"""An optimizer with its schedule and the clipping of its gradients. Its state is stored by parameter name."""
+"""Optimizers, each with its parameters, its schedule and its clipping. Their state is stored by parameter name."""
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from expt._base.compat import foreach
+from expt._base.patterns import select
 from expt._base.timeline import Timeline
-from expt._base.validation import NonNegativeFloat, check_value
+from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
+from expt.ckpt.initial import as_list
 from expt.dist.collectives import all_sum
 from expt.dist.environment import rank, world_size
 from expt.dist.shards import is_sharded, local_shard, shard_like
-from expt.engine.settings import Settings
 from expt.errors import ConfigError
-from expt.sched import Schedule
+from expt.sched import Schedule, Torch
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 # torch's fused kernels, which it does not use unless it is told to.
@@ -29,20 +31,71 @@ _FUSED_ON: dict[type, tuple[str, ...]] = {
 }
 
 
-def _make(factory: OptimizerFactory, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+@dataclass(frozen=True)
+class ExtraOptim(Checked):
+    """A further optimizer, as under `optim.extra`.
+
+    Args:
+        optim: Makes it from parameter groups: `functools.partial(torch.optim.Adam, lr=2e-4)`.
+        match: Its parameters: names of modules, or globs on the names of parameters. The task's begin with `task.`.
+        sched: By default, a copy of the run's schedule.
+        clip_norm: By default, `engine.clip_norm`. Infinity switches that off.
+        weight_decay_end: Its weight decay goes to this by the last step.
+    """
+
+    optim: OptimizerFactory
+    match: str | int | Sequence[str | int]
+    sched: Schedule | None = None
+    clip_norm: Annotated[float, Range(above=0, at_most=math.inf)] | None = None
+    weight_decay_end: NonNegativeFloat | None = None
+
+
+def key_of(name: str) -> str:
+    return "optim" if name == "main" else f"optim.extra.{name}"
+
+
+def claim_parameters(
+    parameters: Mapping[str, nn.Parameter], optimizers: Mapping[str, ExtraOptim]
+) -> dict[str, dict[str, nn.Parameter]]:
+    """The trainable parameters of each optimizer. `main` takes what the others leave."""
+    owners: dict[str, str] = {}
+    for name, optimizer in optimizers.items():
+        for matched in select(parameters, as_list(optimizer.match), f"{key_of(name)}.match"):
+            if (other := owners.setdefault(matched, name)) != name:
+                raise ConfigError(f"Both {key_of(other)} and {key_of(name)} match {matched}. Narrow one's match.")
+    claimed = {
+        name: {key: each for key, each in parameters.items() if each.requires_grad and owners.get(key, "main") == name}
+        for name in optimizers
+    }
+    if not any(claimed.values()):
+        raise ConfigError("The model has no trainable parameters.")
+    for name in (name for name, own in claimed.items() if not own):
+        if name == "main":
+            raise ConfigError("optim.extra leaves optim no parameter to train. Move one entry's settings to optim.")
+        raise ConfigError(f"{key_of(name)}.match matches only frozen parameters. Unfreeze them, or remove the entry.")
+    return claimed
+
+
+def _make(factory: OptimizerFactory, groups: list[dict[str, Any]], key: str) -> torch.optim.Optimizer:
     try:
         optimizer = factory(groups)
     except ValueError as error:  # how torch's optimizers refuse their arguments
-        raise ConfigError(f"The optimizer refuses its settings: {error}. Correct the keys under optim.") from error
+        raise ConfigError(f"The optimizer refuses its settings: {error}. Correct the keys under {key}.") from error
     if not hasattr(optimizer, "param_groups") or optimizer.param_groups[0].get("lr") is None:
-        raise ConfigError(f"optim must build an optimizer with a learning rate, not a {type(optimizer).__name__}.")
-    check_value("optim.lr", float(optimizer.param_groups[0]["lr"]), NonNegativeFloat)
+        raise ConfigError(f"{key} must build an optimizer with a learning rate, not a {type(optimizer).__name__}.")
+    check_value(f"{key}.lr", float(optimizer.param_groups[0]["lr"]), NonNegativeFloat)
     return optimizer
 
 
-def try_optimizer(factory: OptimizerFactory) -> torch.optim.Optimizer:
+def try_optimizer(factory: OptimizerFactory, name: str = "main") -> torch.optim.Optimizer:
     """An optimizer for a dummy parameter, to learn about it before there is a model."""
-    return _make(factory, [{"params": [nn.Parameter(torch.zeros(2, 2))]}])
+    return _make(factory, [{"params": [nn.Parameter(torch.zeros(2, 2))]}], key_of(name))
+
+
+def stored_scales(state: dict[str, Any]) -> dict[str, float]:
+    """Each parameter's `lr_scale` as it was configured when `state` was saved."""
+    groups = zip(state["param_groups"], state["adapted"], strict=True)
+    return {name: group["lr_scale"] for group, keys in groups if "lr_scale" not in keys for name in group["params"]}
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
@@ -74,22 +127,30 @@ def _fits_kernel(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> boo
 
 
 class Optimizer:
+    """`names` are those of the parameters in `groups`."""
+
     def __init__(
         self,
-        factory: OptimizerFactory,
+        name: str,
+        spec: ExtraOptim,
         groups: list[dict[str, Any]],
-        model: nn.Module,
-        schedule: Schedule,
+        names: Mapping[nn.Parameter, str],
         timeline: Timeline,
-        settings: Settings,
+        norm_type: float,
     ) -> None:
-        self.inner, self.schedule, self._timeline = _make(factory, groups), schedule, timeline
+        assert spec.sched is not None
+        self._decayed = [number for number, group in enumerate(groups) if "weight_decay" not in group]
+        self.inner = _make(spec.optim, groups, key_of(name))
+        self.name, self.schedule, self._timeline = name, spec.sched, timeline
         self.rate = self._peak_rate = float(self.inner.param_groups[0]["lr"])
+        self._decays = self.inner.defaults.get("weight_decay", 0.0), spec.weight_decay_end
         self.parameters = [parameter for group in self.inner.param_groups for parameter in group["params"]]
-        names = {parameter: name for name, parameter in model.named_parameters()}
         self._names = [names[parameter] for parameter in self.parameters]
-        self._clip_norm, self._norm_type = settings.clip_norm, settings.clip_norm_type
-        self._is_sharded, self._needs_closure = is_sharded(self.parameters[0]), needs_closure(self.inner)
+        self._clip_norm, self._norm_type = spec.clip_norm, norm_type
+        self._is_sharded, self._needs_closure = any(map(is_sharded, self.parameters)), needs_closure(self.inner)
+        if isinstance(self.schedule, Torch):
+            self.schedule.attach(self.inner.defaults)
+            self.rate_at(min(self.schedule.warmup_length(timeline) + 1, timeline.total_steps))  # to be refused now
         self._fuses = _may_fuse(self.inner, self.parameters)
         for group in self.inner.param_groups if self._fuses else ():
             group["fused"] = True
@@ -98,10 +159,20 @@ class Optimizer:
     def rate_at(self, step: int) -> float:
         return float(self.schedule(self._peak_rate, step, self._timeline))
 
-    def set_rate(self, step: int) -> None:
-        self.rate = self.rate_at(step)
-        for group in self.inner.param_groups:
+    def scheduled_at(self, step: int) -> dict[str, float]:
+        """What is logged of it."""
+        (start, end), suffix = self._decays, "" if self.name == "main" else f"/{self.name}"
+        decay = {} if end is None else {f"weight_decay{suffix}": self._timeline.ramp(start, end, step)}
+        return {f"lr{suffix}": self.rate_at(step)} | decay
+
+    def begin_step(self, step: int) -> None:
+        self.rate, groups, (start, end) = self.rate_at(step), self.inner.param_groups, self._decays
+        for group in groups:
             group["lr"] = self.rate * group.get("lr_scale", 1.0)
+            if isinstance(self.schedule, Torch):
+                group.update(self.schedule.changed_settings())
+        for number in () if end is None else self._decayed:
+            groups[number]["weight_decay"] = self._timeline.ramp(start, end or 0.0, step)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -113,7 +184,10 @@ class Optimizer:
 
     def gradient_norms(self) -> Sequence[Tensor]:
         """Of each gradient, or of this rank's shard of it, on the device."""
-        dense = [each.coalesce().values() if each.is_sparse else each for each in self._gradients()]
+        gradients = self._gradients()
+        if self._is_sharded and rank():  # a parameter that every rank holds whole counts on rank 0
+            gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None and is_sharded(p)]
+        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         dense = [each for each in dense if each.numel()]
         return foreach("norm")(dense, self._norm_type) if dense else ()
 

@@ -1,31 +1,53 @@
 """`optim.groups`: which parameters get which rate and weight decay."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from torch import nn
 
-from expt._base.patterns import matches
+from expt._base.patterns import matches, select
 from expt._base.validation import Checked, NonNegativeFloat, Range, check_keys
+from expt.dist.shards import is_sharded
 from expt.errors import ConfigError, suggest
 
 _RULE_KEYS: dict[str, Any] = {"match": str, "lr_scale": NonNegativeFloat, "weight_decay": NonNegativeFloat}
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # the others have only vectors
+_STACKS = (nn.Sequential, nn.ModuleList)
+_STAGES = ("blocks", "layers")  # what the libraries call a stage's list
+_LIBRARIES = ("transformers", "timm")
 
 
-def _layers(model: nn.Module) -> Iterator[nn.Module]:
-    """From input to output: the model's children, with its lists and sequences opened."""
+def _is_from_library(module: nn.Module) -> bool:
+    return any(kind.__module__.partition(".")[0] in _LIBRARIES for kind in type(module).__mro__)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """A backbone, opened down to the members of its lists and sequences. Stages, which list blocks, are opened too."""
+    for child in module.children():
+        if isinstance(module, _STACKS):
+            is_opened = isinstance(child, _STACKS) or any(isinstance(getattr(child, n, None), _STACKS) for n in _STAGES)
+        else:
+            is_opened = any(isinstance(part, _STACKS) and len(part) > 1 for part in child.modules())
+        yield from _blocks(child) if is_opened else [child]
+
+
+def _layers(model: nn.Module, backbones: Collection[nn.Module]) -> Iterator[nn.Module]:
+    """From input to output: the model's children, with its lists and sequences opened, and its backbones."""
+    if model in backbones:
+        yield from _blocks(model)
+        return
     for child in model.children():
-        is_container = isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-        yield from child.children() if is_container else [child]
+        is_container = isinstance(child, (*_STACKS, nn.ModuleDict)) and child not in backbones
+        for layer in child.children() if is_container else [child]:
+            yield from _layers(layer, backbones) if any(part in backbones for part in layer.modules()) else [layer]
 
 
-def _distances_from_output(model: nn.Module) -> dict[nn.Parameter, int]:
+def _distances_from_output(model: nn.Module, backbones: Collection[nn.Module]) -> dict[nn.Parameter, int]:
     """Norms count with the layer before them, and the model's own tokens and embeddings with the first."""
     depths: dict[nn.Parameter, int] = {}
     depth = -1
-    for layer in _layers(model):
+    for layer in _layers(model, backbones):
         fresh = [parameter for parameter in layer.parameters() if parameter not in depths]
         depth += not isinstance(layer, _NORMS) and any(parameter.ndim > 1 for parameter in fresh)
         depths |= dict.fromkeys(fresh, max(depth, 0))
@@ -36,12 +58,15 @@ def _distances_from_output(model: nn.Module) -> dict[nn.Parameter, int]:
 class ParamGroups(Checked):
     """Each rule has `match`, a glob on parameter names or a module's name, and `lr_scale`, `weight_decay` or both.
 
-    The first rule that matches a parameter applies. Its scale multiplies that of `layer_decay`.
+    The first rule that matches a parameter applies. Its scale multiplies that of `layer_decay`, for which the
+    blocks of `backbones` count as layers, as do those of Hugging Face's and timm's networks.
     """
 
     decay_norms_and_biases: bool = False
     layer_decay: Annotated[float, Range(above=0, at_most=1)] | None = None
     rules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    backbones: Sequence[str] = ()
+    weight_decay_end: NonNegativeFloat | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,38 +75,51 @@ class ParamGroups(Checked):
             if "match" not in rule:
                 raise ConfigError(f"{key}.match is missing. Set it to a module's name or a pattern like '*.bias'.")
 
-    def _check_rules(self, model: nn.Module, has_weight_decay: bool) -> None:
-        names = [name for name, _ in model.named_parameters()]
+    def check(self, model: nn.Module, names: Collection[str], have_weight_decay: Collection[str]) -> None:
+        """Of the parameters `names`. Those in `have_weight_decay` have an optimizer with one."""
+        select(names, self.backbones, "optim.groups.backbones")
         for name, rule in self.rules.items():
-            if "weight_decay" in rule and not has_weight_decay:
-                raise ConfigError(f"optim.groups.rules.{name} sets weight_decay, which this optimizer does not have.")
-            if not any(matches(parameter, rule["match"]) for parameter in names):
+            if not (matched := [parameter for parameter in names if matches(parameter, rule["match"])]):
                 modules = [module for module, _ in model.named_modules() if module]
                 raise ConfigError(
                     f"optim.groups.rules.{name}.match={rule['match']} matches no parameter of the model. "
-                    + suggest(rule["match"], modules + names)
+                    + suggest(rule["match"], [*modules, *names])
                 )
+            if "weight_decay" in rule and not any(parameter in have_weight_decay for parameter in matched):
+                raise ConfigError(f"optim.groups.rules.{name} sets weight_decay, which this optimizer does not have.")
 
-    def split(self, model: nn.Module, has_weight_decay: bool) -> list[dict[str, Any]]:
-        """Groups for an optimizer, each with its `lr_scale`."""
-        self._check_rules(model, has_weight_decay)
-        distances = _distances_from_output(model)
+    def _backbones(self, model: nn.Module) -> set[nn.Module]:
+        def is_one(name: str, module: nn.Module) -> bool:
+            has_blocks = _is_from_library(module) and any(isinstance(part, _STACKS) for part in module.modules())
+            return has_blocks or any(matches(name, pattern) for pattern in self.backbones)
+
+        return {module for name, module in model.named_modules() if is_one(name, module)}
+
+    def split(
+        self,
+        model: nn.Module,
+        parameters: Mapping[str, nn.Parameter],
+        has_weight_decay: bool,
+        earlier_scales: Mapping[str, float] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Groups of these `parameters` for an optimizer, each with its `lr_scale`.
+
+        A resumed run keeps its `earlier_scales`, however the layers are counted now.
+        """
+        distances = _distances_from_output(model, self._backbones(model)) if self.layer_decay else {}
         in_norms = {p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
-        exempt: Collection[str] = getattr(
-            model, "no_weight_decay", set
-        )()  # timm's convention, for tokens and embeddings
-        groups: dict[tuple[float, float | None], list[nn.Parameter]] = {}
-        for name, parameter in model.named_parameters():
-            if not parameter.requires_grad:
-                continue
+        # timm's convention, for tokens and embeddings.
+        exempt: Collection[str] = getattr(model, "no_weight_decay", set)()
+        groups: dict[tuple[float, float | None, bool], list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
             rule = next((rule for rule in self.rules.values() if matches(name, rule["match"])), {})
-            scale = rule.get("lr_scale", 1.0) * (self.layer_decay or 1.0) ** distances[parameter]
+            scale = rule.get("lr_scale", 1.0) * (self.layer_decay or 1.0) ** distances.get(parameter, 0)
+            scale = (earlier_scales or {}).get(name, scale) if self.layer_decay else scale
             small = parameter.ndim < 2 or name.rpartition(".")[2] == "bias" or parameter in in_norms
-            spared = has_weight_decay and (name in exempt or (small and not self.decay_norms_and_biases))
-            groups.setdefault((scale, rule.get("weight_decay", 0.0 if spared else None)), []).append(parameter)
-        if not groups:
-            raise ConfigError("The model has no trainable parameters.")
+            spared = name in exempt or (small and not self.decay_norms_and_biases)
+            decay = rule.get("weight_decay", 0.0 if spared else None) if has_weight_decay else None
+            groups.setdefault((scale, decay, is_sharded(parameter)), []).append(parameter)
         return [
-            {"params": parameters, "lr_scale": scale} | ({} if decay is None else {"weight_decay": decay})
-            for (scale, decay), parameters in groups.items()
+            {"params": members, "lr_scale": scale} | ({} if decay is None else {"weight_decay": decay})
+            for (scale, decay, _), members in groups.items()
         ]

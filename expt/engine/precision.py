@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from expt.dist.collectives import all_gather_objects
+from expt.dist.shards import is_sharded
 from expt.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,7 @@ class Precision:
     """Autocast, and in fp16 the scaling of the loss."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device_type = name, device.type
+        self.name, self.dtype, self._device_type = name, _DTYPES.get(name, torch.float32), device.type
         self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
         if self.scaler is not None:
             self.scaler.scale(torch.zeros((), device=device))  # sets it up, also on a rank that gets no samples
@@ -65,15 +67,18 @@ class Precision:
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.name == "fp32":
             return contextlib.nullcontext()
-        return torch.autocast(self._device_type, _DTYPES[self.name])
+        return torch.autocast(self._device_type, self.dtype)
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+    def unscale(self, parameters: list[torch.Tensor]) -> None:
+        """The scaler cannot take sharded and whole gradients together, so each kind poses as an optimizer."""
         if self.scaler is not None:
-            for optimizer in optimizers:
-                self.scaler.unscale_(optimizer)
+            kinds = [[each for each in parameters if is_sharded(each) == wanted] for wanted in (False, True)]
+            self._unscaled: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
+            for holder in self._unscaled:  # which are kept, as the scaler knows them by their ids
+                self.scaler.unscale_(holder)
 
     def can_lower_scale(self) -> bool:
         return self.scaler is not None and self.scaler.get_scale() > 1

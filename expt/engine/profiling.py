@@ -9,15 +9,19 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from expt.data.loader import Batch, Fetcher, to_device
+from expt.data.batches import to_device
+from expt.data.loader import Batch, Fetcher
+from expt.data.order import Share
 from expt.data.splits import is_stream
 from expt.dist.environment import world_size
 from expt.engine.backend import backend_settings, explaining_exhaustion
 from expt.engine.experiment import Experiment
 from expt.engine.loop import Loop
+from expt.engine.modules import trained_part
 from expt.engine.train_module import TrainModule
 from expt.log.profiler import WARM_UP_STEPS, Profiler, Stage
 from expt.ops.dispatch import reference_kernels
+from expt.tasks.protocols import in_phase
 
 log = logging.getLogger(__name__)
 _SAMPLES = 2  # the fewest that BatchNorm can train on
@@ -31,7 +35,7 @@ def _profile_module(module: TrainModule, profiler: Profiler) -> None:
     time(module, "forward", "forward")
     time(module, "backward", "backward")
     if world_size() > 1:
-        for method in ("sync_without_samples", "all_reduce", "sync_buffers"):
+        for method in ("sync_without_samples", "finish_gradients", "all_reduce", "sync_buffers"):
             time(module.strategy, method, "communication")
         # What follows the last gradient is the wait for those of the other ranks.
         trained = [parameter for parameter in module.model.parameters() if parameter.requires_grad]
@@ -65,7 +69,7 @@ def profile_first_steps(experiment: Experiment, folder: Path) -> None:
         closing(Profiler(wanted, steps, device, folder, flops_per_sample(experiment))) as profiler,
         closing(experiment.loader()) as loader,
     ):
-        module, batches = TrainModule(experiment, None), loader.training(experiment.timeline, 1)
+        module, batches = TrainModule(experiment, None), experiment.batches(loader, range(1, steps + 1))
         _profile_module(module, profiler)
 
         @profiler.stepping
@@ -90,14 +94,18 @@ def flops_per_sample(experiment: Experiment) -> float | None:
         if is_stream(train):
             train = list(itertools.islice(copy.deepcopy(train), _SAMPLES))
         indices = range(min(_SAMPLES, len(train)))
-        [batch] = Fetcher("train", train, components.transforms, data.collate, 0, data.num_classes)[0, [indices]]
+        fetcher = Fetcher("train", "train", train, components.transforms, data.collate, 0, data.num_classes)
+        [batch] = fetcher[Share(indices, [indices], [0])]
         model, task = copy.deepcopy((experiment.model, components.task))
         model.to(components.device).train()
         if isinstance(task, nn.Module):
             task.to(components.device)
         counter = FlopCounterMode(display=False)
+        if (of_task := trained_part(task)) is not None:
+            of_task.to(components.device)
         with reference_kernels(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad(), counter:
-            task(model, to_device(batch, components.device)).loss.backward()
+            for phase in components.phases or ["main"]:
+                in_phase(task, phase)(model, to_device(batch, components.device)).loss.backward()
     except Exception as error:  # noqa: BLE001 (the user's objects may not copy, or may need a whole batch)
         log.warning("The profile will have no FLOPs: a copy of the model failed on %d samples (%r).", _SAMPLES, error)
         return None

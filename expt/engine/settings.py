@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from expt._base.validation import Checked, FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
-from expt.data.loader import Batching
+from expt._base.validation import Checked, Fraction, FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt.data.order import Batching
 from expt.errors import ConfigError
 
 
@@ -17,10 +17,12 @@ class Settings(Checked):
     max_steps: PositiveInt | None = None
     batch_size: PositiveInt = 32
     micro_batch: PositiveInt | None = None
+    drop_last: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     clip_norm: PositiveFloat | None = None
     clip_norm_type: Annotated[float, Range(at_least=1, at_most=math.inf)] = 2.0
     ema: FractionBelowOne | None = None
+    ema_end: Fraction | None = None
     ema_warmup: bool = True
     eval_every_epochs: PositiveInt | None = 1
     eval_every_steps: PositiveInt | None = None
@@ -28,6 +30,7 @@ class Settings(Checked):
     max_bad_steps: PositiveInt = 10
     create_graph: bool = False
     deterministic: bool = False
+    overfit_batch: bool = False
     workers: NonNegativeInt = 0
     compile: bool = False
     keep_freed_memory: bool = True
@@ -36,6 +39,8 @@ class Settings(Checked):
         super().__post_init__()
         if self.epochs is None and self.max_steps is None:
             raise ConfigError("The run has no length. Set engine.epochs or engine.max_steps.")
+        if self.ema_end is not None and self.ema is None:
+            raise ConfigError("engine.ema_end needs the decay to start from. Set engine.ema, to 0.996 for example.")
         if self.micro_batch is not None and self.micro_batch > self.batch_size:
             raise ConfigError(
                 f"engine.micro_batch ({self.micro_batch}) must not exceed engine.batch_size ({self.batch_size}), "
@@ -44,4 +49,4 @@ class Settings(Checked):
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.batch_size, self.micro_batch, self.eval_batches)
+        return Batching(self.batch_size, self.micro_batch, self.eval_batches, self.drop_last)

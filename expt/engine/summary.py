@@ -2,14 +2,18 @@
 
 import logging
 
+from torch import Tensor
+
 from expt._base.files import short_path
+from expt.ckpt.frozen import Base
 from expt.ckpt.pretrained.loading import Loaded, show_initial
 from expt.ckpt.resume import Resume
-from expt.ckpt.state import Stateful
-from expt.data.splits import is_stream, length_of
+from expt.data.splits import length_of
 from expt.dist.environment import environment, world_size
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
+from expt.engine.modules import mention_untrained_modules, named_parameters
+from expt.engine.train_module import TrainModule
 from expt.runs.folder import RunFolder, config_text
 from expt.sched import Constant
 
@@ -17,10 +21,18 @@ log = logging.getLogger(__name__)
 
 
 def show_summary(
-    experiment: Experiment, run: RunFolder, precision: str, initial: Loaded | None, resume: Resume | None
+    experiment: Experiment,
+    run: RunFolder,
+    module: TrainModule,
+    initial: Loaded | None,
+    resume: Resume | None,
+    base: Base | None,
 ) -> None:
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
-    parameters, hardware = list(experiment.model.parameters()), describe_hardware(components.device)
+    parameters, hardware = (
+        named_parameters(module.model, module.task_module).values(),
+        describe_hardware(components.device),
+    )
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     sizes = [f"{split} {'stream' if (n := length_of(d)) is None else f'{n:,}'}" for split, d in data.datasets.items()]
     classes = f"{data.num_classes} classes" if data.num_classes else None
@@ -32,11 +44,19 @@ def show_summary(
         "parameters": f"{trainable:,} trainable, {sum(parameter.numel() for parameter in parameters):,} in all",
         "device": f"{hardware['device']} ({hardware['name']}, {hardware['threads']} threads)",
         "ranks": f"{here.size} ({components.dist.strategy}, started by {here.launcher})" if here.size > 1 else 1,
-        "precision": precision,
+        "precision": module.precision.name,
         "global batch": f"{timeline.batch_size}" + (f", in micro-batches of {micro_batch}" if micro_batch else ""),
         "length": f"{timeline.total_steps:,} steps, {timeline.steps_per_epoch:,} an epoch",
         "seed": run.seed,
     }
+    if data.batch_sampler is not None:
+        facts["global batch"] = f"from the batch sampler, {timeline.samples / timeline.steps_per_epoch:.1f} on average"
+    if len(module.optimizers) > 1:
+        counts = {name: sum(map(Tensor.numel, each.parameters)) for name, each in module.optimizers.items()}
+        facts["optimizers"] = ", ".join(f"{name} ({count:,} parameters)" for name, count in counts.items())
+    if base is not None:
+        drawn = f"; {base.drawn_bytes / 1e6:.1f} MB that were drawn at random stay in" * bool(base.drawn_bytes)
+        facts["checkpoints"] = f"leave out {base.bytes / 1e6:.1f} MB of frozen weights{drawn}"
     log.info("Config:\n%s", config_text(run.spec.config))
     log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
     _warn(experiment, run)
@@ -47,18 +67,15 @@ def show_summary(
 
 def _warn(experiment: Experiment, run: RunFolder) -> None:
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
-    train = data.datasets["train"]
-    if is_stream(train) and not isinstance(train, Stateful):
+    mention_untrained_modules(components.task, experiment.model)
+    if experiment.settings.overfit_batch:
         log.warning(
-            "The train split is an iterable data set without state_dict and load_state_dict. A resume will read it "
-            "from its start, and so will not be exact."
+            "engine.overfit_batch trains on one batch, and scores that same batch as batch/. Nothing is tested."
         )
-    if experiment.settings.workers and any(map(is_stream, data.datasets.values())):
-        log.warning("Iterable data sets are read in the training process; engine.workers serves only indexed ones.")
-    if "val" not in data.datasets:
+    elif not experiment.is_validated:
         log.warning("There is no val split, so there will be no best.pt: the last weights are the result.")
-    passes = len(experiment.settings.batching.split(range(timeline.batch_size)))
-    if passes % world_size():
+    passes = len(experiment.batching.split(range(timeline.batch_size)))
+    if passes % world_size() and data.batch_sampler is None:
         log.warning(
             "A batch makes %d micro-batches, which leaves some of the %d ranks idle for part of each step. "
             "Change engine.batch_size or engine.micro_batch.",

@@ -1,66 +1,93 @@
 """The model with its task, optimizers, precision and modes. One step is `TrainModule.train_step`."""
 
 import contextlib
+import logging
 import math
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt.ckpt.resume import Resume
 from expt.ckpt.state import ModelState
-from expt.data.loader import Batch, to_device
-from expt.dist.environment import rank, world_size
+from expt.data.batches import to_device
+from expt.data.loader import Batch
+from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy, parallelize
 from expt.engine.averages import Value, read_back
 from expt.engine.ema import Ema
 from expt.engine.experiment import Experiment
+from expt.engine.modules import named_parameters, refuse_hidden_optimizer, start_training, trained_part
 from expt.engine.nonfinite import BufferGuard
-from expt.engine.optimizers import Optimizer
+from expt.engine.optimizers import Optimizer, claim_parameters, key_of, stored_scales
 from expt.engine.precision import Precision, agree_on_precision
 from expt.errors import ConfigError
 from expt.ops.dispatch import reference_kernels
-from expt.tasks.protocols import Output, Task
+from expt.tasks.classification import Classification
+from expt.tasks.protocols import Output, Task, in_phase, wants_whole_batch
+
+log = logging.getLogger(__name__)
+_NOTHING_HELD = contextlib.nullcontext()
 
 
 class EvalModule:
     """A model and its task on their device. Scoring a stored run needs no more than this."""
 
     ema: Ema | None = None
-    is_training = create_graph = False
+    create_graph = False
 
     def __init__(self, model: nn.Module, task: Task, strategy: Strategy, precision: Precision, compile: bool) -> None:
         self.model, self.task, self.strategy, self.precision = model, task, strategy, precision
-        self.device = strategy.device
+        self.device, self.whole_batch = strategy.device, wants_whole_batch(task)
+        self.evaluation_task = in_phase(task, "main")
         self._called_model: Any = torch.compile(model) if compile else model
-        if isinstance(task, nn.Module):
-            task.to(self.device)
+        self._roots = [model, *([task.to(self.device)] if isinstance(task, nn.Module) else [])]
+        self._first_modes, self._is_evaluating = self._modes(), False
+
+    def _modes(self) -> dict[nn.Module, bool]:
+        return {module: module.training for root in self._roots for module in root.modules()}
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        self.model.eval()
+        """Afterwards each module is in the mode that it had."""
+        modes, outer = self._modes(), self._is_evaluating
+        if not (outer or self.model.training):  # a callback has forgotten to undo its eval()
+            modes |= self._first_modes
+        self._is_evaluating = True
+        for root in self._roots:
+            root.eval()
         try:
-            with torch.no_grad():
-                yield
+            yield
         finally:
-            self.model.train(self.is_training)
+            for root in self._roots:
+                root.train(modes[root])  # which a module may have overridden, to undo what eval() did
+            for module, mode in modes.items():
+                module.training = mode
+            self._is_evaluating = outer
 
-    def forward(self, data: Any, seed: int, *task_arguments: Any) -> Output:
+    def forward(self, data: Any, seed: int, ranks: Sequence[int], task: Task) -> Output:
+        """`ranks` are those that have samples in this pass."""
         seed_globals(seed, self.device)
         # The CPU kernels have no second derivatives. And memory that NumPy has seen cannot be resized, as FSDP needs.
         if self.device.type == "cpu" and (self.strategy.is_sharded or (self.create_graph and torch.is_grad_enabled())):
             with reference_kernels():
-                return self.strategy.forward(self._call_task, data, task_arguments)
-        return self.strategy.forward(self._call_task, data, task_arguments)
+                return self.strategy.forward(self._call_task, task, data, ranks)
+        return self.strategy.forward(self._call_task, task, data, ranks)
 
-    def _call_task(self, data: Any, arguments: tuple[Any, ...]) -> Output:
+    def _call_task(self, task: Task, data: Any, ranks: Sequence[int]) -> Output:
         try:
-            with self.precision.autocast():
-                return _checked(self.task(self._called_model, to_device(data, self.device), *arguments))
+            with self.precision.autocast(), task_pass(ranks if self.whole_batch else None):
+                return _checked(task(self._called_model, to_device(data, self.device)))
+        except RuntimeError as error:
+            if re.search(r"\b[Dd]ouble", str(error)):
+                error.add_note("NumPy's and Python's numbers are float64 in a batch. Convert them with .float().")
+            raise
         except ValueError as error:
             if "Expected more than 1 value per channel" not in str(error):
                 raise
@@ -74,9 +101,18 @@ class EvalModule:
 class Phase:
     """One pass over a step's batch, and the optimizers that step on its loss."""
 
+    number: int
+    name: str
+    task: Task
     optimizers: list[Optimizer]
-    task_arguments: tuple[Any, ...] = ()
-    prefix: str = "train/"  # of what it logs
+    held: list[Tensor]  # the other optimizers' parameters
+
+    @cached_property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
+
+    def logged_as(self, name: str) -> str:
+        return f"train/{name}" if self.name == "main" else f"train/{self.name}/{name}"
 
 
 @dataclass
@@ -88,52 +124,87 @@ class StepResult:
 
 
 class TrainModule(EvalModule):
-    """`earlier_precision` is that of the checkpoint from which the run goes on."""
+    """`resume` is what the run goes on from, whose state the caller loads."""
 
-    is_training = True
-
-    def __init__(self, experiment: Experiment, earlier_precision: str | None) -> None:
-        model, components, settings = experiment.model.train(), experiment.components, experiment.settings
-        device = components.device
-        precision = agree_on_precision(settings.precision, device, earlier_precision, components.is_fp32_only)
-        strategy = parallelize(model, device, components.dist, settings.deterministic)
+    def __init__(self, experiment: Experiment, resume: Resume | None) -> None:
+        model, components, settings = experiment.model, experiment.components, experiment.settings
+        self._experiment, self._seed, device, task = experiment, experiment.seed, components.device, components.task
+        self.create_graph, self.task_module = components.create_graph, trained_part(task)
+        trained = nn.ModuleList([model] if self.task_module is None else [model, self.task_module])
+        for module in trained:
+            start_training(module)
+        needs_fp32 = components.is_fp32_only or getattr(task, "needs_fp32", False) is True
+        precision = agree_on_precision(
+            settings.precision, device, resume.checkpoint["precision"] if resume else None, needs_fp32
+        )
+        strategy = parallelize(model, self.task_module, device, components.dist, settings.deterministic)
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
-        super().__init__(model, components.task, strategy, Precision(precision, device), settings.compile)
-        self.create_graph, self._seed = components.create_graph, experiment.seed
-        groups = components.groups.split(model, components.has_weight_decay)
-        main = Optimizer(components.optim, groups, model, components.sched, experiment.timeline, settings)
-        self.optimizers = {"main": main}
-        self.phases = [Phase(list(self.optimizers.values()))]
-        self.ema = None if settings.ema is None else Ema(model, settings.ema, settings.ema_warmup)
-        self._buffers = BufferGuard(model)
+        super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
+        self.optimizers = self._make_optimizers(resume.checkpoint if resume and resume.is_own else {})
+        self.phases = [self._make_phase(number, name) for number, name in enumerate(components.phases or ["main"])]
+        self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
+        self._buffers = BufferGuard(trained)
+        self._watches_targets = settings.precision == "auto" and precision != "fp32"
+
+    def _make_optimizers(self, checkpoint: dict[str, Any]) -> dict[str, Optimizer]:
+        experiment, components = self._experiment, self._experiment.components
+        parameters = named_parameters(self.model, self.task_module)
+        claimed, decays = claim_parameters(parameters, components.optimizers), components.has_weight_decay
+        without_decay = {name for owner, own in claimed.items() if not decays[owner] for name in own}
+        components.groups.check(self.model, parameters, parameters.keys() - without_decay)
+        names, optimizers = {parameter: name for name, parameter in parameters.items()}, {}
+        for name, spec in components.optimizers.items():
+            stored = checkpoint.get(_key("optimizer", name))
+            groups = components.groups.split(self.model, claimed[name], decays[name], stored and stored_scales(stored))
+            optimizers[name] = Optimizer(
+                name, spec, groups, names, experiment.timeline, experiment.settings.clip_norm_type
+            )
+        return optimizers
+
+    def _make_phase(self, number: int, name: str) -> Phase:
+        stepping = [self.optimizers[name]] if self._experiment.components.phases else list(self.optimizers.values())
+        held = [parameter for each in self.optimizers.values() if each not in stepping for parameter in each.parameters]
+        return Phase(number, name, in_phase(self.task, name), stepping, held)
 
     def stateful(self) -> dict[str, Any]:
         """What a checkpoint may hold of this module, by its keys there."""
         objects = {"model": ModelState(self.model), "task": self.task, "ema": self.ema, "scaler": self.precision.scaler}
+        objects["task.parameters"] = None if self.task_module is self.task else self.task_module
         for name, optimizer in self.optimizers.items():
-            suffix = "" if name == "main" else f".{name}"
-            objects |= {f"optimizer{suffix}": optimizer, f"sched{suffix}": optimizer.schedule}
+            objects |= {_key("optimizer", name): optimizer, _key("sched", name): optimizer.schedule}
         return objects
 
+    def scheduled_at(self, step: int) -> dict[str, float]:
+        """The rates, and whatever else follows a schedule, as they are logged."""
+        values = {name: value for each in self.optimizers.values() for name, value in each.scheduled_at(step).items()}
+        return values if self._experiment.settings.ema_end is None else values | {"ema_decay": self._ema_decay(step)}
+
+    def _ema_decay(self, step: int) -> float:
+        start, end = self._experiment.settings.ema or 0.0, self._experiment.settings.ema_end
+        return start if end is None else self._experiment.timeline.ramp(start, end, step)
+
     def train_step(self, batch: Batch, step: int) -> StepResult:
-        """Update the weights, phase by phase, unless a number is not finite. All ranks see the same numbers."""
+        """Update the weights, phase by phase, until a number is not finite. All ranks see the same numbers."""
         result = StepResult()
-        self._buffers.save()
         for optimizer in self.optimizers.values():
-            optimizer.set_rate(step)
+            optimizer.begin_step(step)
         for phase in self.phases:
-            self.compute_gradients(batch, step, phase, result)
+            self._buffers.save()
+            with self.strategy.phase(phase.name, phase.held) if phase.held else _NOTHING_HELD:
+                self.compute_gradients(batch, step, phase, result)
+                for optimizer in () if result.not_finite else phase.optimizers:  # L-BFGS asks for the loss again
+                    optimizer.step(result.loss, partial(self.compute_gradients, batch, step, phase, StepResult()))
             if result.not_finite:
                 self._buffers.restore()
                 result.overflowed = self.precision.can_lower_scale() and math.isfinite(result.loss)
-                break
-            for optimizer in phase.optimizers:  # L-BFGS and its like ask for the loss again
-                optimizer.step(result.loss, partial(self.compute_gradients, batch, step, phase, StepResult()))
-        else:
+                self.precision.update_scale()
+                return result
             self.strategy.sync_buffers()
-            if self.ema is not None:
-                self.ema.update()
-        self.precision.update_scale()
+            self.precision.update_scale()
+        if self.ema is not None:
+            self.ema.update(self._ema_decay(step))
+        if self.task_module is not None or world_size() > 1:  # a task may make one when it first sees the model
+            refuse_hidden_optimizer(self.task, self.task_module, world_size())
         return result
 
     def compute_gradients(self, batch: Batch, step: int, phase: Phase, result: StepResult) -> float:
@@ -141,20 +212,28 @@ class TrainModule(EvalModule):
         for optimizer in phase.optimizers:
             optimizer.zero_grad()
         size, totals = len(batch.indices), _Totals()
-        micro_batches = batch.padded() if self.strategy.trains_in_lockstep else batch.micro_batches
+        micro_batches = batch.padded() if self.strategy.trains_in_lockstep or self.whole_batch else batch.micro_batches
         for micro_batch in micro_batches:
             with self.strategy.accumulating(is_last=micro_batch is micro_batches[-1]):
-                seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, step, micro_batch.number)
-                output = self.forward(micro_batch.data, seed, *phase.task_arguments)
+                seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, step, phase.number << 32 | micro_batch.number)
+                output = self.forward(micro_batch.data, seed, range(batch.count), phase.task)
+                if not output.loss.requires_grad:
+                    raise ConfigError(
+                        f"The task's loss does not depend on the parameters of {key_of(phase.name)}. Look for a "
+                        "detach() or no_grad() on the way, and at the `match` of each optimizer."
+                    )
                 # The true divisor is known only after the last micro-batch; this one keeps fp16 in range.
                 self.backward(output.loss, 0.0 if micro_batch.is_padding else 1 / size)
             if not micro_batch.is_padding:
                 totals.add(output, len(micro_batch.indices))
+            if self._watches_targets:
+                self._mention_rounded_targets(output.target)
         if not micro_batches:
             self.strategy.sync_without_samples()
+        self.strategy.finish_gradients(phase.parameters)
 
         # The one wait for the device in a phase. The rest is arithmetic in Python, which is faster on single numbers.
-        self.precision.unscale([optimizer.inner for optimizer in phase.optimizers])
+        self.precision.unscale(phase.parameters)
         (loss, weight, buffers), means, *norms = read_back(
             self.strategy.all_reduce([totals.loss, totals.weight, self._buffers.nan_if_overflowed()]),
             totals.means,
@@ -163,13 +242,30 @@ class TrainModule(EvalModule):
         divisor = weight if weight > 0 else 1.0  # a batch may hold only ignored labels
         factor = size * world_size() / divisor  # the ranks' gradients were averaged
         pairs = zip(phase.optimizers, norms, strict=True)
-        norm = math.hypot(*[optimizer.scale_and_clip(factor, own, self.create_graph) for optimizer, own in pairs])
+        norm, *others = [optimizer.scale_and_clip(factor, own, self.create_graph) for optimizer, own in pairs]
 
-        result.loss, result.not_finite = loss / divisor, _first_not_finite(loss, norm, buffers)
+        result.loss, result.not_finite = loss / divisor, _first_not_finite(loss, norm + sum(others), buffers)
         sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
-        sums = sums if rank() else [("loss", loss, weight), *sums, ("grad_norm", norm, 1.0)]
-        result.sums += [(phase.prefix + name, total, count) for name, total, count in sums]
+        if rank() == 0:
+            # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
+            own_loss = ("loss", result.loss * size, size) if self.whole_batch else ("loss", loss, weight)
+            sums = [own_loss, *sums, ("grad_norm", norm, 1.0)]
+            sums += [(f"grad_norm/{each.name}", n, 1.0) for each, n in zip(phase.optimizers[1:], others, strict=True)]
+        result.sums += [(phase.logged_as(name), total, count) for name, total, count in sums]
         return result.loss
+
+    def _mention_rounded_targets(self, target: Any) -> None:
+        """Only those of the first batch are looked at."""
+        self._watches_targets = False
+        if isinstance(target, Tensor) and target.is_floating_point() and not isinstance(self.task, Classification):
+            error = float((target - target.to(self.precision.dtype).to(target.dtype)).abs().nan_to_num().max())
+            if error:
+                log.warning(
+                    "engine.precision=auto chose %s, which misses this task's targets by up to %.2g, so no prediction "
+                    "can be trusted to be nearer. Set engine.precision=fp32, or give the task `needs_fp32 = True`.",
+                    self.precision.name,
+                    error,
+                )
 
     def backward(self, loss: Tensor, factor: float) -> None:
         loss = self.precision.scale(loss)
@@ -180,6 +276,10 @@ class TrainModule(EvalModule):
         with warnings.catch_warnings():  # of a reference cycle, which clearing the gradients breaks
             warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph")
             loss.backward(start, create_graph=True)
+
+
+def _key(kind: str, optimizer: str) -> str:
+    return kind if optimizer == "main" else f"{kind}.{optimizer}"
 
 
 class _Totals:

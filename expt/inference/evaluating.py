@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from expt._base.seeding import own_random_state
 from expt.config.build import build
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
@@ -16,8 +17,8 @@ from expt.dist.environment import world_size
 from expt.dist.group import init_group, no_timeout
 from expt.errors import ConfigError
 from expt.inference.score_files import Evaluation, check_writable, write_files
-from expt.inference.scorer import EvaluationOptions, Scorer, Split
-from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
+from expt.inference.scorer import EvaluationOptions, Scorer
+from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
 from expt.runs.records import RESULT_FILE
 from expt.tasks.protocols import Task
@@ -39,7 +40,7 @@ def _folder(stored: StoredRun, options: EvaluationOptions) -> Path:
     labels = [
         f"step-{stored.checkpoint['step']}",
         stored.weights == "ema" and "ema",
-        options.split,
+        options.split and options.split.replace("/", "-"),
         options.votes and f"votes{options.votes}-seed{options.seed}",
         identity and hashlib.sha256(ascii(identity).encode()).hexdigest()[:8],
     ]
@@ -77,7 +78,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
 def evaluate(
     run: str | Path,
     *overrides: str,
-    split: Split | None = None,
+    split: str | None = None,
     weights: Weights = "auto",
     votes: int | None = None,
     seed: int = 0,

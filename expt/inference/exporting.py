@@ -1,5 +1,6 @@
 """A run's model as a file for other programs. Nothing is written until the file has passed its check."""
 
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +11,17 @@ import torch
 from torch import nn
 
 from expt._base.files import atomic_writer
+from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.config.stored import PREPROCESSING
 from expt.errors import ConfigError, ExptError, require
-from expt.inference.stored_run import Given, StoredRun, Weights, own_random_state
+from expt.inference.model_folder import write_model_folder
+from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
 from expt.runs.records import to_json
 
 log = logging.getLogger(__name__)
-Format = Literal["safetensors", "onnx"]
+Format = Literal["safetensors", "onnx", "huggingface"]
 _NOTES_FORMAT = 1
 
 
@@ -66,6 +69,20 @@ def _refuse_to_replace(out: Path, checkpoint: Path) -> None:
         raise ConfigError(f"{out} is a checkpoint. Name a new file with --out.")
 
 
+def _export_folder(stored: StoredRun, out: Path) -> Path:
+    states = [state for key, state in stored.checkpoint.items() if key.startswith("optimizer")]
+    trained = {name for state in states for group in state["param_groups"] for name in group["params"]}
+    notes = to_json({name: json.loads(text) for name, text in _notes(stored).items()}, indent=2)
+    with messages_to_console(), own_random_state():
+        model = stored.model()
+        try:
+            verdict = write_model_folder(model, trained, out, notes)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+        log.info("Wrote %s from %s.\n%s", out, stored, verdict)
+    return out
+
+
 def export(
     run: str | Path,
     out: str | Path,
@@ -78,24 +95,31 @@ def export(
 ) -> Path:
     """`format` is by default that of `out`'s suffix. `shape` is that of one ONNX input, if not the data's.
 
+    `huggingface` writes the folder `out` with the model's `save_pretrained`.
     `model` receives the run's weights, in place of a model built from its config.
     """
     out = Path(out).expanduser()
     chosen = format or out.suffix.lower().removeprefix(".")
     if format is None and chosen not in ("safetensors", "onnx"):
-        raise ConfigError(f"The name {out.name} does not tell the format. Add --format safetensors or --format onnx.")
+        raise ConfigError(
+            f"The name {out.name} does not tell the format. Add --format safetensors or --format onnx; or, for a "
+            "folder that from_pretrained reads, --format huggingface."
+        )
     check_value("format", chosen, Format)
     if shape is not None and chosen != "onnx":
         raise ConfigError("--shape is for ONNX only. Drop it.")
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
     stored = StoredRun(run, trust, weights, Given(model))
+    if chosen == "huggingface":
+        return _export_folder(stored, out)
     _refuse_to_replace(out, stored.path)
     with messages_to_console(), own_random_state():
         if chosen == "onnx":
             from expt.inference.onnx_file import as_onnx
 
-            content, verdict = as_onnx(stored.model(), stored.checkpoint["inputs"], shape, _notes(stored))
+            by_name = stored.config["task"]["_target_"] == "expt.tasks.ModelLoss"
+            content, verdict = as_onnx(stored.model(), stored.checkpoint["inputs"], shape, _notes(stored), by_name)
         else:
             content, verdict = _as_safetensors(stored.model(), _notes(stored))
         try:

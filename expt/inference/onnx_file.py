@@ -15,8 +15,10 @@ from torch import Tensor, nn
 
 from expt.errors import ConfigError, ExptError
 from expt.inference.onnx_sampling import OPSET, farthest_point_sample
+from expt.inference.sources import fields_taken
 from expt.models import DGCNN
 from expt.ops import reference_kernels
+from expt.tasks.calling import fitted, logits_of, parameters_of
 
 _TOLERANCE = 1e-3  # of the largest output
 _TOLERANCE_OF_DGCNN = 2e-2  # rounding decides which of two equally near features is a neighbour
@@ -25,7 +27,21 @@ _MOST_POINTS_TRIED = 2048
 Arguments = dict[str, dict[str, Any]]
 
 
+class _WithNames(nn.Module):
+    """Takes all inputs by position, passes those after the first `positional` on by name, and gives the logits."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str], positional: int) -> None:
+        super().__init__()
+        self.model, self._names, self._positional = model, names, positional
+
+    def forward(self, *inputs: Tensor) -> Any:
+        named = dict(list(zip(self._names, inputs, strict=True))[self._positional :])
+        return logits_of(self.model(*inputs[: self._positional], **named))
+
+
 def _arguments(inputs: Mapping[str, Any], shape: Sequence[int] | None) -> Arguments:
+    if inputs.get("graphs"):
+        raise ConfigError("A network of graphs has no inputs of a fixed shape for ONNX. Use --format safetensors.")
     arguments: Arguments = {name: dict(each) for name, each in inputs["arguments"].items()}
     if shape is None and not arguments:
         raise ConfigError(
@@ -49,6 +65,8 @@ def _examples(arguments: Arguments, batch: int, points: int | None = None) -> tu
         values, dtype = 2 * torch.rand(shape, generator=generator) - 1, vars(torch)[each["dtype"]]
         if name == "pos":
             values /= torch.arange(1, 2 * batch, 2).view(-1, *[1] * (values.ndim - 1))
+        if "mask" in name and values.ndim > 1:  # no row is masked out as a whole
+            values[:, 0] = 1
         examples.append((values if dtype.is_floating_point else values > 0).to(dtype))
     return tuple(examples)
 
@@ -64,8 +82,8 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def _convert(model: nn.Module, arguments: Arguments, any_points: bool) -> onnx.ModelProto:
-    axes = {0: "batch", 1: "points"} if any_points else {0: "batch"}
+def _convert(model: nn.Module, arguments: Arguments, free_axis: str | None) -> onnx.ModelProto:
+    axes = [{0: "batch", 1: free_axis} if free_axis else {0: "batch"}] * len(arguments)
     try:
         with _quietly(), reference_kernels():
             program = torch.onnx.export(
@@ -73,7 +91,7 @@ def _convert(model: nn.Module, arguments: Arguments, any_points: bool) -> onnx.M
                 _examples(arguments, 2),
                 input_names=list(arguments),
                 output_names=["output"],
-                dynamic_shapes=[axes] * len(arguments),
+                dynamic_shapes=(tuple(axes),) if isinstance(model, _WithNames) else axes,
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.expt.farthest_point_sample.default: farthest_point_sample},
                 optimize=False,  # its rewrite rules take a small epsilon for zero
@@ -142,16 +160,42 @@ def _describe(value: onnx.ValueInfoProto) -> str:
 
 @torch.no_grad()
 def as_onnx(
-    model: nn.Module, inputs: Mapping[str, Any], shape: Sequence[int] | None, notes: dict[str, str]
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    shape: Sequence[int] | None,
+    notes: dict[str, str],
+    by_name: bool = False,
 ) -> tuple[bytes, str]:
-    """The file, and a description of it and its check. A model of clouds of varying size takes any number of points."""
-    arguments, any_points = _arguments(inputs, shape), bool(inputs["packed"]) and shape is None
+    """The file, and a description of it and its check. A model of clouds of varying size takes any number of points.
+
+    A model of tokens takes rows of any length. With `by_name`, the model gets no input by position.
+    """
+    further = fields_taken(model, inputs, by_name)
+    arguments = _arguments(inputs, shape) if inputs["arguments"] or not further else {}
+    positional = 0 if by_name else len(arguments)
+    if not arguments:
+        further = {name: each | {"shape": list(shape or each["shape"])} for name, each in further.items()}
+        positional = int(not by_name and further.keys().isdisjoint(parameters_of(model)))
+    arguments, any_points = arguments | further, bool(inputs["packed"]) and shape is None
+    forms = {(tuple(each["shape"]), each["dtype"]) for each in arguments.values()}
+    are_tokens = (
+        bool(further) and shape is None and len(forms) == 1 and all(len(s) == 1 and d == "int64" for s, d in forms)
+    )
+    if any(each["dtype"] == "float64" for each in arguments.values()):
+        example = dict(zip(arguments, _examples(arguments, 2), strict=True))
+        given = fitted(model, (list(example.values())[:positional], dict(list(example.items())[positional:])))
+        for each, tensor in zip(arguments.values(), [*given[0], *given[1].values()], strict=True):
+            each["dtype"] = str(tensor.dtype).removeprefix("torch.")
     if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) >= _MOST_BYTES:
         raise ConfigError("One ONNX file holds at most 2 GB, and this model is larger. Use --format safetensors.")
     trials = [_examples(arguments, 1), _examples(arguments, 3)]
     if any_points:
         trials += [_examples(arguments, 2, 37), _examples(arguments, 1, _MOST_POINTS_TRIED + 451)]
+    if are_tokens:
+        trials += [_examples(arguments, 2, max(1, len(trials[0][0][0]) - 1))]
     try:
+        if positional < len(arguments) or not isinstance(model(*trials[0]), Tensor):
+            model = _WithNames(model, list(arguments), positional).eval()
         _answer(model, trials[0])
     except RuntimeError as error:
         if shape is None:
@@ -159,7 +203,7 @@ def as_onnx(
         raise ConfigError(
             f"The model does not take inputs of shape {tuple(shape)} ({error}). Correct --shape."
         ) from error
-    proto = _convert(model, arguments, any_points)
+    proto = _convert(model, arguments, "points" if any_points else "tokens" if are_tokens else None)
     onnx.helper.set_model_props(proto, notes)
     content = proto.SerializeToString()
     difference = _largest_difference(content, model, list(arguments), trials)

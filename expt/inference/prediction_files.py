@@ -107,9 +107,11 @@ def _files(names: Sequence[str], suffixes: Sequence[str] | None) -> Iterator[tup
 
 
 def _row(file: str, prediction: Prediction, top: int) -> Row:
-    row = {"file": file, "class": prediction.class_name, "score": prediction.score}
+    row: Row = {"file": file, "class": prediction.class_name, "score": prediction.score}
     if not prediction.scores:
         return row | {"output": json.loads(to_json(prediction.output.tolist()))}
+    if prediction.chosen is not None:
+        row["chosen"] = prediction.chosen
     ranked = itertools.islice(prediction.scores.items(), top)
     return row | {"top": [{"class": name, "score": score} for name, score in ranked]}
 
@@ -139,6 +141,8 @@ def predict_files(predictor: Predictor, names: Sequence[str], top: int, out: Pat
 def _flattened(row: Row) -> Row:
     """With a column for each further class, and for each number of an output."""
     flat = {name: value for name, value in row.items() if name not in ("top", "output")}
+    if "chosen" in row:
+        flat["chosen"] = "; ".join(row["chosen"])
     for place, runner_up in enumerate(row.get("top", ())[1:], 2):
         flat |= {f"class_{place}": runner_up["class"], f"score_{place}": runner_up["score"]}
     if "output" in row:

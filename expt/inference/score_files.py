@@ -16,7 +16,7 @@ from expt.errors import ConfigError
 from expt.log.console import number
 from expt.log.pictures import confusion_picture
 from expt.log.reporter import class_labels
-from expt.runs.records import to_json
+from expt.runs.records import is_summary, to_json
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import ConfusionMatrix, MeanIoU
 from expt.tasks.protocols import Output, Task
@@ -120,7 +120,7 @@ class Evaluation:
                 header = [f"{name}: class", *list(rows[0])[1:]]
                 parts.append(aligned(header, ([as_cell(value) for value in row.values()] for row in rows)))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
-        scores = [f"  {name} {number(value)}" for name, value in self.metrics.items() if name.count("/") == 1]
+        scores = [f"  {name} {number(value)}" for name, value in self.metrics.items() if is_summary(name, self.metrics)]
         parts.append("\n".join([f"Scores on {counts}:", *scores, f"Files: {short_path(self.folder)}"]))
         return "\n\n".join(parts)
 
@@ -150,7 +150,8 @@ def write_files(evaluation: Evaluation) -> None:
     folder = evaluation.folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, split in evaluation.splits.items():
+        for key, split in evaluation.splits.items():
+            name = key.replace("/", "-")
             _write_rows(folder / f"{name}-predictions.csv", split.samples)
             if split.confusion is not None:
                 _write_rows(folder / f"{name}-classes.csv", split.classes)

@@ -16,20 +16,21 @@ from torch.utils.data import Subset
 
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.validation import Checked, PositiveInt, Seed
+from expt._base.validation import Checked, PositiveInt, Seed, check_value
 from expt.ckpt.state import Stateful
 from expt.config.build import build_data
 from expt.config.stored import Overrides
 from expt.data.fingerprint import fingerprint
 from expt.data.loader import Loader, MicroBatch
 from expt.data.progress import progress
-from expt.data.splits import Splits, is_stream, length_of
+from expt.data.splits import Splits, is_stream, length_of, role_of
 from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import rank, world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import backend_settings, check_can_compile
-from expt.engine.evaluation import evaluate
+from expt.engine.evaluation import ema_prefix, evaluate
+from expt.engine.modules import trained_part
 from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
@@ -39,18 +40,16 @@ from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, files_of, vote
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import ConfusionMatrix
-from expt.tasks.protocols import Output, Task, metrics_of
+from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
 
 log = logging.getLogger(__name__)
-
-Split = Literal["train", "val", "test", "all"]
 
 
 @dataclass(frozen=True)
 class EvaluationOptions(Checked):
     run: str | Path
     overrides: Sequence[str] = ()
-    split: Split | None = None
+    split: str | None = None
     weights: Weights = "auto"
     votes: PositiveInt | None = None
     seed: Seed = 0
@@ -60,6 +59,7 @@ class EvaluationOptions(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_value("split", self.split and role_of(self.split), Literal["train", "val", "test", "all"] | None)
         if self.seed and self.votes is None:
             raise ConfigError("--seed is that of the votes. Add --votes N, or drop it.")
 
@@ -74,12 +74,13 @@ class _VotingTask(nn.Module):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        self._task, self.metrics = task, dict(metrics_of(task))
+        self._task, self.metrics, self.whole_batch = task, metrics_of(task), wants_whole_batch(task)
+        self._parameters_of_task = trained_part(task)
         if isinstance(task, Classification):
             self.metrics.setdefault("confusion", ConfusionMatrix(task.ignore_index))
 
     def forward(self, model: nn.Module, views: Any) -> Output:
-        return vote(self._task, model, views)
+        return vote(in_phase(self._task, "main"), model, views, isinstance(self._task, Classification))
 
 
 @contextlib.contextmanager
@@ -114,8 +115,9 @@ def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | 
 def _task(stored: StoredRun, overrides: Overrides) -> Any:
     seed_globals(derive_seed(stored.checkpoint["seed"], Draw.COMPONENTS))
     task = stored.build("task", stored.config["task"]) if stored.given.task is None else stored.given.task
-    if isinstance(task, Stateful) and "task" in stored.checkpoint and not overrides.sets("task._target_"):
-        task.load_state_dict(stored.checkpoint["task"])
+    for key, owner in {"task": task, "task.parameters": trained_part(task)}.items():
+        if isinstance(owner, Stateful) and key in stored.checkpoint and not overrides.sets("task._target_"):
+            owner.load_state_dict(stored.checkpoint[key])
     return task
 
 
@@ -171,7 +173,8 @@ class Scorer:
         viewed = copy.copy(data)
         viewed.datasets, viewed.collate = {split: dataset}, CollateViews(data.collate)
         views = Views(self._transforms, relabel, options.votes, options.seed)
-        return Loader(viewed, views, settings.batching, 0, settings.workers, self._device, self._dist.timeout)
+        batching = dataclasses.replace(settings.batching, whole=self._module.whole_batch)
+        return Loader(viewed, views, batching, 0, settings.workers, self._device, self._dist.timeout)
 
     def _score(self, data: Splits, split: str, dataset: Any) -> SplitScores:
         names, files = self.stored.class_names or data.class_names, files_of(dataset)
@@ -188,9 +191,9 @@ class Scorer:
                 own_rows.update(zip(batch.indices, rows, strict=True))
                 advance(len(rows))
 
-            scores = evaluate(self._module, loader, split, names, lambda *_: None, on_output)
+            scores = evaluate(self._module, lambda: loader.evaluation(split), split, names, lambda *_: None, on_output)
         rows = dict(item for each in all_gather_objects(own_rows) for item in each.items())
-        prefix = f"{split}_ema" if self.stored.weights == "ema" else split
+        prefix = ema_prefix(split) if self.stored.weights == "ema" else split
         return SplitScores(
             metrics={prefix + name.removeprefix(split): value for name, value in scores.values.items()},
             samples=[{"sample": n} | ({"file": files[n]} if files else {}) | rows[n] for n in sorted(rows)],

@@ -1,6 +1,8 @@
 """From what a user hands in, a file, an array or a dict, to a sample like those that the run was trained on."""
 
 import io
+import zipfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
+from torch import nn
 
+from expt.data.batches import named_fields
 from expt.data.io.npy import read_array
 from expt.data.sample_readers import ImageReader, Reading, sample_reader
-from expt.data.samples import describe_arguments
+from expt.data.samples import describe_arguments, is_pair
 from expt.data.tree import read_file
-from expt.errors import ConfigError, DataError
+from expt.errors import DataError
+from expt.tasks.calling import parameters_of
 
 Source = str | Path | NDArray[Any] | torch.Tensor | Mapping[str, Any]
 
@@ -35,8 +40,8 @@ def read_with(reader: Callable[[Path], Any], path: Path) -> Source:
     except Exception as error:
         error.add_note(f"This happened while reading {path}.")
         raise
-    read = read[0] if isinstance(read, tuple) else read
-    return read if isinstance(read, np.ndarray | torch.Tensor | Mapping) else {"x": read}
+    read = read[0] if isinstance(read, tuple) and is_pair(read) else read
+    return read if isinstance(read, np.ndarray | torch.Tensor) or named_fields(read) is not None else {"x": read}
 
 
 class BuiltInSource:
@@ -64,31 +69,53 @@ class BuiltInSource:
         """The built-in models check their own inputs."""
 
 
+def fields_taken(model: nn.Module, inputs: Mapping[str, Any], by_name: bool) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of the fields of the run's samples that its model is given beside `x` or `pos`."""
+    fields = dict(inputs.get("fields", {}))
+    taken = {name: each for name, each in fields.items() if by_name or name in parameters_of(model)}
+    return fields if not (taken or inputs["arguments"]) and len(fields) == 1 else taken
+
+
+def _read_archive(content: bytes) -> dict[str, NDArray[Any]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            return {name: read_array(archive.open(each), each.file_size).copy() for name, each in members.items()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise DataError(f"it is cut off, or not an NPZ file ({error})") from error
+
+
 class OwnSource:
-    """For a data set of the user's, whose files expt does not know: an array is a sample's input as that gave it."""
+    """For a data set of the user's, whose files expt does not know: an array is a sample's input as that gave it.
 
-    suffixes = (".npy",)
+    `further` are the other fields that the model takes, which a dict or an .npz file can give.
+    """
 
-    def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self._inputs, self._arguments = inputs, inputs["arguments"]
-        if not self._arguments:
-            raise ConfigError(
-                "This run's samples came from a stream, or have no array under x or pos, so expt cannot make one. "
-                "Call the model that expt.load_model(RUN) gives."
-            )
+    def __init__(self, inputs: Mapping[str, Any], further: Mapping[str, Any]) -> None:
+        self._inputs, self._arguments, self._further = inputs, inputs["arguments"], further
+        self.suffixes = (".npy", ".npz") if further else (".npy",)
 
     def read(self, source: Source) -> Reading:
         if isinstance(source, Mapping):
             return Reading(dict(source))
         if isinstance(source, str | Path):
-            if Path(source).suffix.lower() not in self.suffixes:
+            if (suffix := Path(source).suffix.lower()) not in self.suffixes:
                 raise DataError(
                     "the run's data set is your own, and expt does not know how it reads a file; name a function "
                     "that does with --reader MODULE.NAME, or save a sample's input as .npy"
                 )
             content = read_file(Path(source))
+            if suffix == ".npz":
+                arrays, known = _read_archive(content), {**self._arguments, **self._further}
+                floats = {name: each["dtype"] for name, each in known.items() if each["dtype"].startswith("float")}
+                return Reading({name: each.astype(floats.get(name, each.dtype)) for name, each in arrays.items()})
             source = read_array(io.BytesIO(content), len(content))
-        name, first = next(iter(self._arguments.items()))
+        if not (self._arguments or self._further):
+            raise DataError(
+                "the run's samples came from a stream, or hold no array, so expt cannot make one; give a dict with the "
+                "model's inputs, or a --reader that returns one"
+            )
+        name, first = next(iter((self._arguments or self._further).items()))
         array = _as_array(source)
         if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
             raise DataError("it holds a value that is not a finite number")
@@ -107,5 +134,16 @@ class OwnSource:
 
             return " and ".join(f"{name} ({axes(a['shape'])}) of {a['dtype']}" for name, a in arguments.items())
 
-        if (found := describe(describe_arguments(fields))) != (expected := describe(self._arguments)):
-            raise DataError(f"the model takes {expected}, but this is {found or 'neither pos nor x'}")
+        if missing := [name for name in self._further if name not in fields]:
+            raise DataError(
+                f"the model was trained with {' and '.join(missing)} too; give a dict or an .npz file with all"
+            )
+        found, expected = describe_arguments(fields), self._arguments
+        if self._inputs.get("own_collate") or self._inputs.get("graphs"):  # then any size may vary
+            found, expected = (
+                {k: a | {"shape": ["n"] * len(a["shape"])} for k, a in x.items()} for x in (found, expected)
+            )
+        if expected and describe(found) != describe(expected):
+            raise DataError(
+                f"the model takes {describe(expected)}, but this is {describe(found) or 'neither pos nor x'}"
+            )

@@ -1,23 +1,23 @@
 """A checkpoint of an expt run, and the objects that can be rebuilt from it."""
 
-import contextlib
 import copy
 import logging
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-import torch
 from torch import nn
 
 from expt._base.constructors import constructor_of
 from expt._base.files import short_path
+from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
+from expt.ckpt.frozen import LEFT_OUT
+from expt.ckpt.initial import InitialWeights
 from expt.ckpt.pretrained.entries import monitors_ema
 from expt.ckpt.pretrained.files import read_file
+from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.state import ModelState
 from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
 from expt.config.build import build, wanted_from_data
@@ -36,19 +36,6 @@ from expt.tasks.protocols import Task
 log = logging.getLogger(__name__)
 Weights = Literal["auto", "raw", "ema"]
 _KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inputs": dict, "scored_with": dict}
-
-
-@contextlib.contextmanager
-def own_random_state(device: torch.device | None = None) -> Iterator[None]:
-    """The caller's generators are afterwards as they were, that of `device` too."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device is not None and device.type != "cpu":
-            module = torch.get_device_module(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-        yield
 
 
 def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -117,7 +104,8 @@ class StoredRun:
         self.given, self._is_from_python = given, is_described(self.checkpoint["config"])
         self.trained_config = stored = buildable_config(self.checkpoint["config"], self.checkpoint.get("constructors"))
         is_at_home = is_own(stored)
-        may_build_all = (trust or is_at_home) and not self._is_from_python
+        self._is_trusted = trust or is_at_home
+        may_build_all = self._is_trusted and not self._is_from_python
         self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
@@ -183,11 +171,24 @@ class StoredRun:
             raise ConfigError(f"The model of {self.path} is a {type(model).__name__}, not a torch.nn.Module.")
         return model
 
+    def _initial_weights(self) -> InitialWeights:
+        """Those that hold the base of a checkpoint that leaves it out."""
+        node = self.checkpoint["config"].get("ckpt", {}).get("init", {})
+        if LEFT_OUT not in self.checkpoint or node.get("path") is None:
+            return InitialWeights()
+        if not self._is_trusted:
+            raise ConfigError(
+                f"{self.path} was not made by you on this machine, and takes its frozen weights from "
+                f"{node['path']!a}. To let it read that, add --trust (in Python, trust=True)."
+            )
+        return InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
+
     def model(self) -> nn.Module:
         """On the CPU, in evaluation mode."""
         model = self._built_model() if self.given.model is None else self.given.model.cpu()
-        state = copy.copy(self.checkpoint["model"])  # the average has only its tensors
-        state.update(self.checkpoint["ema"]["model"] if self.weights == "ema" else {})
+        checkpoint = with_base(self.checkpoint, model, self._initial_weights())
+        state = copy.copy(checkpoint["model"])  # the average has only its tensors
+        state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
         return model.eval()
 

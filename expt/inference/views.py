@@ -17,7 +17,6 @@ from expt._base.text import same_names
 from expt.data.folders.listing import places_of
 from expt.data.splits import Splits, Transforms, is_stream
 from expt.errors import ConfigError, DataError, suggest
-from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output, Task
 
 ALL = "all"
@@ -99,6 +98,8 @@ def choose_splits(data: Splits, asked: str | None, is_new: bool) -> dict[str, An
         if any(map(is_stream, datasets.values())):
             raise ConfigError("Streams cannot be joined into one split. Choose one with --split.")
         return {ALL: ConcatDataset(datasets.values())}
+    if named := data.named(asked):
+        return {split: datasets[split] for split in named}
     if asked not in datasets:
         raise ConfigError(f"The data has no {asked} split. Choose from: {', '.join([*datasets, ALL])}.")
     return {asked: datasets[asked]}
@@ -136,7 +137,7 @@ def _mean(values: Sequence[Any]) -> Any:
     return sum(values) / len(values)
 
 
-def vote(task: Task, model: nn.Module, views: Sequence[Mapping[str, Any]]) -> Output:
+def vote(task: Task, model: nn.Module, views: Sequence[Any], has_classes: bool) -> Output:
     """Class probabilities are averaged, and any other prediction as it is. The loss is the mean of the votes'."""
     outputs = [task(model, view) for view in views]
     first = outputs[0]
@@ -149,8 +150,10 @@ def vote(task: Task, model: nn.Module, views: Sequence[Mapping[str, Any]]) -> Ou
             "The steps of data.transforms.vote reorder or change the labels, so the votes cannot be added up. "
             "Remove such steps with ~data.transforms.vote.NAME."
         )
-    predictions = torch.stack([each.prediction.float() for each in outputs])
-    if isinstance(task, Classification):
+    predictions = torch.stack(
+        [each.prediction.to(torch.promote_types(first.prediction.dtype, torch.float32)) for each in outputs]
+    )
+    if has_classes:
         prediction = predictions.log_softmax(dim=2).logsumexp(dim=0) - math.log(len(outputs))
     else:
         prediction = predictions.mean(dim=0)

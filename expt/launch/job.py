@@ -42,7 +42,8 @@ def run_job(job: Job) -> float | None:
                 return None
             init_group(build(checked_dist(job.config), "dist"), str(job.number), job.placement.working_folder)
             plan = _plan(broadcast(job))  # ${now:} and the environment may differ between the ranks
-            return Engine.from_plan(plan).fit().metrics.get(plan.components.monitor.name)
+            result = Engine.from_plan(plan).fit()
+            return result.metrics.get(result.monitor)
     except AlreadyReported:
         raise
     except BaseException as error:  # noqa: BLE001
@@ -77,6 +78,7 @@ def _plan(job: Job) -> RunPlan:
             data = build_data(config, run.seed)
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
+        experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.attempts or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, experiment.timeline.total_steps)
         return experiment

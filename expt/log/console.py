@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 from rich import box
 from rich.console import Group
@@ -19,6 +19,7 @@ from expt._base.terminal import console, is_interactive, print_line
 from expt.dist.environment import rank
 from expt.log.messages import FILE_ONLY
 from expt.runs.folder import Result
+from expt.runs.records import is_summary
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +27,32 @@ _SECONDS_BETWEEN_DRAWS = 0.25
 
 
 class Bar:
+    """It is false once it has been hidden."""
+
+    shown: ClassVar["Bar | None"] = None
+
     def __init__(self, total_steps: int) -> None:
         self._total_steps = total_steps
         self._losses: deque[float] = deque(maxlen=20)
-        self._drawn = 0.0
+        self._drawn, self._is_hidden = 0.0, False
         # No refresh thread: it could hold a lock at the moment a loader worker is forked.
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=os.isatty(2))
 
     def __enter__(self) -> Self:
         self._live.start()
+        Bar.shown = self
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.hide()
+
+    def __bool__(self) -> bool:
+        return not self._is_hidden
+
+    def hide(self) -> None:
+        """For good."""
         self._live.stop()
+        self._is_hidden, Bar.shown = True, None
 
     def add_loss(self, loss: float) -> None:
         self._losses.append(loss)
@@ -68,14 +82,13 @@ def number(value: float | None) -> str:
 def show_result(result: Result, heading: str) -> None:
     scored = "the last step" if result.best_step is None else f"best.pt (step {result.best_step})"
     heading = f"{heading} after {result.step} steps." + (f" Scores of {scored}:" if result.metrics else "")
-    # A name with a second slash is one class's score; result.json has those.
-    scores = {key: number(value) for key, value in result.metrics.items() if key.count("/") == 1}
+    scores = {key: number(value) for key, value in result.metrics.items() if is_summary(key, result.metrics)}
     lines = "\n".join([heading, *(f"  {key} {value}" for key, value in scores.items())])
     log.info("%s", lines, extra=FILE_ONLY)
     if rank():
         return
     if is_interactive() and scores:
-        splits, names = (list(dict.fromkeys(key.split("/")[part] for key in scores)) for part in (0, 1))
+        splits, names = (list(dict.fromkeys(key.rpartition("/")[part] for key in scores)) for part in (0, 2))
         table = Table("", *(Column(Text(split), justify="right") for split in splits), box=box.ROUNDED)
         for name in names:
             table.add_row(Text(name), *(scores.get(f"{split}/{name}", "") for split in splits))

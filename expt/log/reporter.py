@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -14,6 +15,7 @@ from expt._base.terminal import is_interactive
 from expt._base.timeline import Timeline
 from expt.data.loader import Batch
 from expt.log.console import Bar, number
+from expt.log.media import Media
 from expt.log.messages import FILE_ONLY
 from expt.log.pictures import confusion_picture, samples_picture
 from expt.log.settings import Log
@@ -23,7 +25,7 @@ from expt.log.trackers import Tracker, Trackers
 from expt.log.wandb import WandBRun
 from expt.runs.folder import RunFolder
 from expt.runs.identity import settings_in_id
-from expt.runs.records import MetricsFile
+from expt.runs.records import MetricsFile, is_summary
 
 log = logging.getLogger(__name__)
 
@@ -100,19 +102,26 @@ class Reporter:
             self._trackers.each(lambda tracker: tracker.write(step, values, pictures))
         return {"step": step, "epoch": self._timeline.epoch_of(step), "time": time.time(), **values}
 
+    def show_media(self, step: int, media: Sequence[tuple[str, Media]]) -> None:
+        for name, each in media:
+            self._trackers.each(operator.methodcaller("write_media", step, name, each))
+
     def record(self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor]) -> None:
         if self._metrics:
             self._metrics.append(self._row(step, values, matrices))
-        shown = {key: f"{key} {number(value)}" for key, value in values.items() if key.count("/") < 2}
+        shown = {key: f"{key} {number(value)}" for key, value in values.items() if is_summary(key, values)}
         scores = [shown.pop(key) for key in list(shown) if key.startswith(("val/", "val_ema/"))]
         line = [self._position(step), *shown.values(), *self.throughput.describe(self._timeline.total_steps - step)]
         log.info("%s", "  ".join(line), extra=FILE_ONLY if self._bar else None)
         if scores:
             log.info("%s", "  ".join([self._position(step), *scores]))
 
-    def record_final(self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor]) -> None:
+    def record_final(
+        self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor], media: Sequence[tuple[str, Media]]
+    ) -> None:
         """Add to the last step's line, so that each step has one."""
         self._trackers.each(lambda tracker: tracker.mark_end_of_training(step))
+        self.show_media(step, media)
         if self._metrics:
             self._metrics.add_to_step(self._row(step, values, matrices))
 

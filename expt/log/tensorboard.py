@@ -6,6 +6,7 @@ checkpoint could get ahead of it, and it cannot take back the steps that a resum
 
 import io
 import os
+import re
 import struct
 import time
 from collections.abc import Mapping
@@ -15,11 +16,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from expt._base.files import flush_to_disk
+from expt.log.media import Media, picture_of
 
 _HEADER, _FOOTER = struct.Struct("<QI"), 4  # a record's length and checksums
 
@@ -40,6 +43,14 @@ def _bytes_up_to(path: Path, step: int) -> int:
             break
         end = stop + _FOOTER
     return end
+
+
+def _as_markdown(text: str) -> str:
+    """TensorBoard renders it, so all but a plain sentence goes into a block of code."""
+    if re.fullmatch(r"[A-Za-z][A-Za-z0-9 .,;:'?!-]*", text):
+        return text
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
 
 
 class EventFile:
@@ -74,6 +85,18 @@ class EventFile:
             height=picture.height, width=picture.width, colorspace=3, encoded_image_string=png.getvalue()
         )
         self._write(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+
+    def write_media(self, step: int, name: str, media: Media) -> None:
+        if "pixels" in media:
+            self._write_picture(step, name, picture_of(media))
+        elif "text" in media:
+            self._write(step=step, summary=text_pb(name, _as_markdown(media["text"])))
+        else:
+            edges, counts, sums = media["edges"], media["counts"], {key: media[key] for key in ("sum", "sum_squares")}
+            bins = HistogramProto(
+                min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts, **sums
+            )
+            self._write(step=step, summary=Summary(value=[Summary.Value(tag=name, histo=bins)]))
 
     def mark_end_of_training(self, step: int) -> None:
         self._write(step=step, session_log=SessionLog(status=SessionLog.STOP))

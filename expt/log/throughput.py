@@ -56,8 +56,8 @@ class Throughput:
             return
         reading = workers * spent or waited  # workers that are waited for have been busy all along
         enough = min(math.ceil(reading / (spent - waited)), usable_cores() // local_world_size())
-        if is_stream:
-            remedy = "A stream is read in the training process. With an indexed data set, engine.workers reads ahead."
+        if is_stream and workers:
+            remedy = "One process reads a stream. Move work from it into data.transforms, which all workers share."
         elif enough > workers:
             remedy = f"Try engine.workers={enough}, which changes neither the run's id nor its result."
         else:

@@ -6,11 +6,15 @@ from typing import Any, Protocol
 
 from PIL.Image import Image
 
+from expt.log.media import Media
+
 log = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
     def write(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image]) -> None: ...
+
+    def write_media(self, step: int, name: str, media: Media) -> None: ...
 
     def mark_end_of_training(self, step: int) -> None:
         """What follows shares the last step's number, but is written again by a resume."""

@@ -1,6 +1,7 @@
 """Weights & Biases: one W&B run for each expt run, however often it is resumed."""
 
 import hashlib
+import html
 import importlib.util
 import queue
 import threading
@@ -12,6 +13,7 @@ from PIL.Image import Image
 
 from expt._base.validation import Checked
 from expt.errors import ConfigError
+from expt.log.media import Media, picture_of
 from expt.runs.folder import RunFolder
 from expt.runs.identity import RunSpec
 
@@ -75,12 +77,25 @@ class WandBRun:
             raise self._error
 
     def write(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image]) -> None:
+        self._log(step, {**values, **{name: self._image(picture) for name, picture in pictures.items()}}, commit=True)
+
+    def write_media(self, step: int, name: str, media: Media) -> None:
+        import wandb
+
+        if "pixels" in media:
+            value: Any = self._image(picture_of(media))
+        elif "text" in media:
+            value = wandb.Html(f"<pre>{html.escape(media['text'])}</pre>")
+        else:
+            value = wandb.Histogram(np_histogram=(media["counts"], media["edges"]))
+        self._log(step, {name: value}, commit=False)
+
+    def _log(self, step: int, row: dict[str, Any], commit: bool) -> None:
         self._raise_if_failed()
-        row: dict[str, Any] = {**values, **{name: self._image(picture) for name, picture in pictures.items()}}
         if self._is_final:  # W&B has closed the last step
             self._calls.put(lambda: self._run.summary.update(row))
         elif step >= self._first_step:  # it has the steps that a resume repeats, with the same values
-            self._calls.put(lambda: self._run.log(row, step=step, commit=True))
+            self._calls.put(lambda: self._run.log(row, step=step, commit=commit))
 
     def mark_end_of_training(self, step: int) -> None:
         self._is_final = True

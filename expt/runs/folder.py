@@ -33,6 +33,12 @@ class Result:
     step: int
     best_step: int | None
     metrics: dict[str, float | None]
+    monitor: str  # the name of the one that picked that checkpoint
+
+
+def monitor_of(record: dict[str, Any], spec: RunSpec) -> str:
+    """The record's has the name of the validation set in it, which the config may leave out."""
+    return str(record.get("monitor", {}).get("name") or spec.config["ckpt"].get("monitor", "val/acc"))
 
 
 def config_text(config: dict[str, Any]) -> str:
@@ -87,7 +93,10 @@ class RunFolder:
 
     @property
     def result(self) -> Result:
-        return Result(self.path, self._record["step"], self._record.get("best_step"), self._record["metrics"])
+        record = self._record
+        return Result(
+            self.path, record["step"], record.get("best_step"), record["metrics"], monitor_of(record, self.spec)
+        )
 
     def changed_sources(self) -> str:
         return changed_sources(self._record["sources"], self.spec.sources)

@@ -30,7 +30,21 @@ OUTSIDE_ID_BY_TARGET = {
 # A key added after a release is entered here with the value that keeps the old behaviour. It is left
 # out of the hash at that value, so that stored runs keep their ids. An argument of a target is entered
 # as "target:argument".
-NEUTRAL_VALUES: dict[str, Any] = {"dist.sync_batchnorm": False}
+NEUTRAL_VALUES: dict[str, Any] = {
+    "ckpt.save_frozen": True,
+    "dist.sync_batchnorm": False,
+    "engine.drop_last": False,
+    "engine.ema_end": None,
+    "engine.overfit_batch": False,
+    "optim.extra": {},
+    "optim.groups.backbones": [],
+    "optim.groups.weight_decay_end": None,
+    "expt.data.CloudFolder:balanced": False,
+    "expt.data.ImageFolder:balanced": False,
+    "expt.data.Parts:balanced": False,
+    "expt.tasks.classification.Classification:extra_metrics": None,
+    "expt.tasks.segmentation.Segmentation:extra_metrics": None,
+}
 
 RESUME_MODES = ("auto", "never", "always")
 LENGTH_KEYS = ("engine.epochs", "engine.max_steps")
@@ -59,7 +73,7 @@ def _order_matters(key: str, mapping: Mapping[str, Any]) -> bool:
     """It does for rules, and for a mapping of built objects, such as transforms or layers. Callbacks only observe."""
     holds_objects = any(isinstance(item, Mapping) and "_target_" in item for item in mapping.values())
     return key in ("optim.groups.rules", "ckpt.init.rules") or (
-        holds_objects and "_target_" not in mapping and key != "callbacks"
+        holds_objects and "_target_" not in mapping and key not in ("callbacks", "optim.extra")
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(finite(value), indent=indent) + "\n"
+
+
+def is_summary(name: str, names: Container[str]) -> bool:
+    """False for one class's score, `val/iou/chair`. A named set or a phase shows by its loss: `val/clean/loss`."""
+    return name.count("/") < 2 or f"{name.rpartition('/')[0]}/loss" in names
 
 
 def check_format(stored: Any, path: Path, newest: int) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
-from expt.data.samples import model_arguments
 from expt.errors import ConfigError, DataError
+from expt.tasks.calling import call_model, one_tensor, target_of
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
@@ -20,29 +20,13 @@ _REPORTS: dict[str, type[ConfusionMatrix]] = {
 }
 
 
-def _inputs_and_target(batch: Any) -> tuple[list[Any], dict[str, Any], Tensor]:
-    inputs: list[Any] = []
-    named: dict[str, Any] = {}
-    target = None
-    if isinstance(batch, Mapping):
-        (inputs, named), target = model_arguments(batch), batch.get("y")
-    elif isinstance(batch, list | tuple) and len(batch) == 2:
-        inputs, target = [batch[0]], batch[1]
-    if not inputs or not isinstance(target, Tensor):
-        raise DataError(
-            "Classification takes samples that are (x, y) pairs, or dicts with 'y' and 'pos' or 'x', where y is "
-            "a class number or a vector of probabilities. Change the data set, or write a task of your own."
-        )
-    return inputs, named, target
-
-
 def _are_few(labels: Tensor) -> bool:
     """Then Python counts them faster than torch's operators start, which shows in a step of a millisecond."""
     return labels.is_cpu and labels.ndim == 1 and labels.numel() <= 256
 
 
 class Classification:
-    """Cross-entropy. `expt.data.samples.model_arguments` says how the model is called."""
+    """Cross-entropy. `extra_metrics` are further ones by name, expt's or torchmetrics'."""
 
     _has_seen_soft_labels = False
 
@@ -54,25 +38,27 @@ class Classification:
         ignore_index: int = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+        extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
-        self.topk, self.report = topk, report
+        self.topk, self.report, self.extra_metrics = topk, report, extra_metrics
         self.class_weights = None if class_weights is None else torch.as_tensor(class_weights, dtype=torch.float32)
         self.metrics: dict[str, Metric] = {
             "acc": Accuracy(1, ignore_index),
             **{f"top{k}": Accuracy(k, ignore_index) for k in topk},
             **{name: _REPORTS[name](ignore_index) for name in report},
+            **(extra_metrics or {}),
         }
 
-    def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Any, Tensor]:
-        inputs, named, target = _inputs_and_target(batch)
-        return model(*inputs, **named), target
+    def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+        target = target_of(batch)
+        return one_tensor(call_model(model, batch), type(self).__name__), target
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
         logits, target = self._scores_and_target(model, batch)
+        if target.ndim == logits.ndim > 1 and target.shape[1] == 1 and not target.is_floating_point():
+            target = target[:, 0]
         self._check_shapes(logits, target)
-        if logits.dtype not in (torch.float32, torch.float64):
-            logits = logits.float()
         if self.class_weights is not None:
             self.class_weights = self.class_weights.to(logits)
         loss, weight = (
@@ -121,7 +107,12 @@ class Classification:
             if ((target < 0) | (target > 1.001)).any():
                 raise DataError(
                     "Classification reads floating-point labels as probabilities, but these are not all from 0 to 1. "
-                    "For regression, choose a task of your own with task=NAME."
+                    "To predict numbers, use task=regression."
+                )
+            if (target.sum(dim=1) > 1.01).any():
+                raise DataError(
+                    "Classification reads floating-point labels as probabilities, but a sample's add up to more than "
+                    "1. For several labels at once, use task=multilabel."
                 )
             self._has_seen_soft_labels = True
         loss = nn.functional.cross_entropy(
@@ -129,14 +120,18 @@ class Classification:
         )
         return loss, logits.numel() // logits.shape[1]
 
-    def _check_shapes(self, logits: Any, target: Tensor) -> None:
-        if not isinstance(logits, Tensor) or logits.ndim < 2:
-            raise ConfigError("Classification needs a model that returns one tensor of shape (samples, classes).")
+    def _check_shapes(self, logits: Tensor, target: Tensor) -> None:
+        if logits.ndim < 2 or logits.shape[1] == 1:
+            raise ConfigError(
+                f"Classification needs scores of shape (samples, classes) for two classes or more, but the model gives "
+                f"{tuple(logits.shape)}. For one logit use task=binary, and to predict a number task=regression."
+            )
         expected = logits.shape if target.is_floating_point() else logits.shape[:1] + logits.shape[2:]
         if target.shape != expected:
             raise DataError(
                 f"The model's output has shape {tuple(logits.shape)}, which does not fit {target.dtype} labels of "
-                f"shape {tuple(target.shape)}. A label is one integer, or a probability for each class."
+                f"shape {tuple(target.shape)}. A label is one integer, or a probability for each class. "
+                "For several labels at once use task=multilabel, and to predict numbers task=regression."
             )
         if self.class_weights is not None and len(self.class_weights) != logits.shape[1]:
             raise ConfigError(

@@ -10,6 +10,10 @@ from torch import Tensor
 from expt._base.validation import Checked, PositiveInt
 
 
+def precise(values: Tensor) -> Tensor:
+    return values.float() if values.device.type == "mps" else values.double()  # which has no float64
+
+
 def _labels(target: Tensor) -> Tensor:
     """A soft label counts as its most likely class."""
     return target.argmax(dim=1) if target.is_floating_point() else target.long()
@@ -34,7 +38,7 @@ class Mean:
 class Gathered:
     """For a score that is no sum, such as an AUC: `function` gets all ranks' predictions and targets, in order."""
 
-    function: Callable[[Tensor, Tensor], Tensor | float]
+    function: Callable[[Any, Any], Any]
     higher_is_better: bool | None
 
 

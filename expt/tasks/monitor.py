@@ -1,6 +1,7 @@
 """The held-out metric that picks the best checkpoint."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,22 +15,27 @@ class Monitor:
     higher_is_better: bool
 
     @classmethod
-    def find(cls, name: str, task: Task, has_ema: bool) -> "Monitor":
-        directions = {"loss": False} | {key: metric.higher_is_better for key, metric in metrics_of(task).items()}
-        choices = {
-            f"{split}/{key}": higher
-            for split in (("val", "val_ema") if has_ema else ("val",))
-            for key, higher in directions.items()
-            if higher is not None
-        }
-        if name in choices:
-            return cls(name, choices[name])
-        if name.startswith("val_ema/") and not has_ema:
+    def find(
+        cls, name: str, task: Task, has_ema: bool, of_callbacks: Mapping[str, bool], sets: Sequence[str] | None = None
+    ) -> "Monitor":
+        """`sets` are the names of the validation sets, or None while the data is not known."""
+        if name in of_callbacks:
+            return cls(name, of_callbacks[name])
+        metrics = {key: getattr(metric, "higher_is_better", None) for key, metric in metrics_of(task).items()}
+        directions = {key: higher for key, higher in ({"loss": False} | metrics).items() if higher is not None}
+        prefixes, (prefix, _, key) = ("val", "val_ema") if has_ema else ("val",), name.partition("/")
+        chosen, _, key = (sets[0] if sets else "", "", key) if key in directions else key.partition("/")
+        if prefix in prefixes and key in directions and (sets is None or chosen in (sets or [""])):
+            return cls("/".join(filter(None, [prefix, chosen, key])), directions[key])
+        if prefix == "val_ema" and not has_ema:
             raise ConfigError(f"ckpt.monitor={name} needs EMA weights. Set engine.ema, to 0.999 for example.")
+        places = [f"{each}/{own}" for each in prefixes for own in sets] if sets else prefixes
+        choices = [*(f"{place}/{key}" for place in places for key in directions), *of_callbacks]
         hint = suggest(name if "/" in name else f"val/{name}", choices, "ckpt.monitor=")
         raise ConfigError(
             f"ckpt.monitor={name} is not a held-out score of this task, which has {', '.join(choices)}. "
             + (hint if hint.endswith("?") else "Set ckpt.monitor to one of them.")
+            + f" A callback that logs it needs the attribute higher_is_better = {{{name!r}: True}}, or False."
         )
 
     def improves(self, value: float, best: float | None, min_delta: float = 0.0) -> bool:

@@ -9,19 +9,17 @@ from torch import Tensor, nn
 
 from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
 from expt.errors import ConfigError
+from expt.tasks.calling import ModelWrapper
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output
 
 _REMEDY = "task=orthogonal needs model=pointnet with model.feature_transform=true. Set those, or task=classification."
 
 
-class _KeepingMatrices(nn.Module):
+class _KeepingMatrices(ModelWrapper):
     """Looks to a classification like a model that gives only scores."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.training = model, model.training
-        self.matrices: Tensor | None = None
+    matrices: Tensor | None = None
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         try:

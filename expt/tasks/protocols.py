@@ -1,11 +1,13 @@
 """What the engine asks of a task and of a metric."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from expt.errors import ConfigError
 from expt.tasks.metrics import Gathered
 
 
@@ -34,10 +36,51 @@ class Metric(Protocol):
 
 
 class Task(Protocol):
-    """Any callable of this form. It may have `metrics`, a dict of Metrics by name, and may be Stateful."""
+    """Any callable of this form. It may be Stateful, may own parameters, and may have these attributes.
+
+    Attributes:
+        metrics: A dict of Metrics, or of torchmetrics' objects, by name.
+        phases: Names of optimizers. In each step it is called as `task(model, batch, phase)` for each in turn.
+        whole_batch: True if its loss compares the samples of a batch, with `expt.dist.all_gather(x, grad=True)`.
+        needs_fp32: True keeps `engine.precision=auto` from choosing half precision.
+    """
 
     def __call__(self, model: nn.Module, batch: Any, /) -> Output: ...
 
 
-def metrics_of(task: Task) -> Mapping[str, Metric | Gathered]:
-    return getattr(task, "metrics", {})
+def is_updated(metric: Any) -> bool:
+    """Whether it keeps its own state, as torchmetrics' objects do."""
+    return not hasattr(metric, "sums") and all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+
+
+def metrics_of(task: Task) -> dict[str, Any]:
+    metrics = dict(getattr(task, "metrics", {}).items())
+    for name, metric in metrics.items():
+        if not (isinstance(metric, Gathered) or hasattr(metric, "sums") or is_updated(metric)):
+            raise ConfigError(
+                f"The task's metric {name} is a {type(metric).__name__}. Give one of expt's or of torchmetrics', or "
+                "wrap a function in expt.tasks.Gathered."
+            )
+    return metrics
+
+
+def phases_of(task: Task) -> tuple[str, ...]:
+    """Empty for a task that is called without a phase, whatever it keeps under that name."""
+    phases = getattr(task, "phases", None)
+    if not phases:
+        return ()
+    try:
+        inspect.signature(task.forward if isinstance(task, nn.Module) else task).bind("model", "batch", "phase")
+    except TypeError:
+        if isinstance(phases, list | tuple) and "main" in phases:
+            raise ConfigError("The task has phases, so it must take them: task(model, batch, phase).") from None
+        return ()
+    return (phases,) if isinstance(phases, str) else tuple(phases)
+
+
+def in_phase(task: Any, phase: str) -> Task:
+    return (lambda model, batch: task(model, batch, phase)) if phases_of(task) else task
+
+
+def wants_whole_batch(task: Task) -> bool:
+    return getattr(task, "whole_batch", False) is True

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from expt._base.validation import Fraction, NonNegativeFloat
+from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
 from expt.tasks.classification import Classification
 
@@ -25,23 +26,28 @@ class Segmentation(Classification):
         ignore_index: int = -1,
         focal_gamma: NonNegativeFloat = 0.0,
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("miou", "iou", "confusion"),
+        extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
-            label_smoothing=label_smoothing, class_weights=class_weights, ignore_index=ignore_index, report=report
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            ignore_index=ignore_index,
+            report=report,
+            extra_metrics=extra_metrics,
         )
         self.focal_gamma = focal_gamma
 
-    def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Any, Tensor]:
+    def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         logits, labels = super()._scores_and_target(model, batch)
         if labels.is_floating_point():
             raise DataError("Segmentation takes a whole number as each point's label, not probabilities.")
-        if not (isinstance(batch, Mapping) and "pos" in batch):
+        if "pos" not in (batch := fields_of(batch)):
             return logits, labels
         points = batch["pos"].shape[:-1]
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != points:
+        if logits.shape[:-1] != points:
             raise ConfigError(
                 f"Segmentation needs scores of shape {(*points, 'classes')}, a row for each point, but the model "
-                f"gives {tuple(getattr(logits, 'shape', ()))}. Choose one that segments, such as model=pointnext_seg_s."
+                f"gives {tuple(logits.shape)}. Choose one that segments, such as model=pointnext_seg_s."
             )
         if "original_y" in batch:
             logits, labels = logits.take_along_dim(batch["inverse"][..., None], dim=-2), batch["original_y"]

@@ -116,15 +116,14 @@ def test_no_trained_sample_is_read_again(project):
     assert sorted(read[0] + read[1]) == list(range(43))
 
 
-@pytest.mark.parametrize(("kind", "exact"), [("StatefulStream", True), ("Stream", False)])
+@pytest.mark.parametrize("kind", ["StatefulStream", "Stream"])
 @pytest.mark.parametrize("stop_after", [3, 5])  # within a pass, and at its very end
-def test_streams_resume_exactly_when_stateful(project, kind, exact, stop_after):
+def test_streams_resume_exactly(project, kind, stop_after):
     arguments = "experiment=mine", f"data.train._target_=mine.{kind}", "data.train.size=40", "engine.max_steps=12"
     project.run(*arguments, "hydra.run.dir=whole")
     project.run(*arguments, expect=143, FAULT=f"train:{stop_after}:SIGTERM")
-    job = project.run(*arguments)
-    assert ("will not be exact" in job.err) != exact
-    assert (differences(project.folder / "whole", project.latest) == []) == (exact or stop_after == 5)
+    assert project.run(*arguments).err == ""
+    assert differences(project.folder / "whole", project.latest) == []
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip"])

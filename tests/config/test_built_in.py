@@ -32,10 +32,16 @@ def data_of(config, folder):
     return build_data(config, seed=0)
 
 
+# Users' files inherit the built-in ones for targets of their own, which do not take what was added since.
+ADDED_WITH_PLUS = "extra_metrics", "balanced"
+
+
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = config_of_option(option)
+    if option == "sched=torch":
+        config["sched"]["scheduler"]["_target_"] = "torch.optim.lr_scheduler.OneCycleLR"
     components, data = build_components(config, seed=0), data_of(config, tmp_path)
     transforms = expt.Transforms() if option.startswith("data/transforms=") else components.transforms
     data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
@@ -45,7 +51,7 @@ def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypa
     assert last.out_features == data.num_classes
     for key, node in target_nodes(config):
         if node["_target_"].startswith("expt."):
-            assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= set(FROM_DATA)
+            assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= {*FROM_DATA, *ADDED_WITH_PLUS}
 
 
 def test_python_and_the_command_line_have_the_same_defaults():

@@ -11,7 +11,9 @@ import expt
 from benchmarks.run_comparison import differences
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.timeline import count_chunks
-from expt.data.loader import Fetcher, Loader, to_device
+from expt.data.batches import to_device
+from expt.data.loader import Fetcher, Loader
+from expt.data.order import Share, order_of
 from expt.engine.settings import Settings
 from tests.harness import result, rows
 from tests.small import blobs, fit, mlp, splits
@@ -34,7 +36,9 @@ def read(size=10, epochs=2, seed=0, first_step=1, **settings):
     loader = Loader(data, expt.Transforms(), settings.batching, seed, settings.workers, torch.device("cpu"), 60)
     timeline = expt.Timeline(size, settings.batch_size, epochs * count_chunks(size, settings.batch_size))
     try:
-        batches = loader.training(timeline, first_step)
+        batches = loader.training(
+            timeline, order_of(data, settings.batching, seed), range(first_step, timeline.total_steps + 1)
+        )
         return [[[field.tolist() for field in each.data] for each in batch.micro_batches] for batch in batches]
     finally:
         loader.close()
@@ -74,8 +78,8 @@ def test_data_that_restores_the_generators_gets_each_samples_own_seeds():
     for index in range(8):
         seed_globals(derive_seed(7, Draw.TRAIN_SAMPLE, 1, index))
         expected.append((random.random(), np.random.random()))
-    reader = Fetcher("train", Peeks(8), expt.Transforms(), list, 7)
-    assert reader[1, [range(4), range(4, 8)]] == [expected[:4], expected[4:]]
+    reader = Fetcher("train", "train", Peeks(8), expt.Transforms(), list, 7)
+    assert reader[Share(range(8), [range(4), range(4, 8)], [0, 1], epoch=1)] == [expected[:4], expected[4:]]
 
 
 def test_workers_persist_across_epochs_and_end_with_the_loader():
@@ -147,11 +151,10 @@ class Counter(torch.utils.data.IterableDataset):
         return iter(zip(*blobs(21, 1).tensors, strict=True))
 
 
-def test_streams(tmp_path, caplog):
+def test_streams(tmp_path):
     streamed = fit(tmp_path / "stream", data=expt.Splits(Counter(), Counter(), blobs(21, 1)), max_steps=7)
     assert streamed.metrics["val/loss"] == pytest.approx(streamed.metrics["test/loss"])
     assert len(rows(tmp_path / "stream")) == 7
-    assert "will not be exact" in caplog.text
     with pytest.raises(expt.ConfigError, match=r"engine\.max_steps"):
         fit(tmp_path / "endless", data=expt.Splits(Counter()))
 

@@ -6,14 +6,16 @@ from torch import nn
 
 import expt
 from expt.engine.optimizers import Optimizer
-from expt.engine.settings import Settings
 from tests.small import mlp
 
 
 def made(kind, model, **settings):
     factory = functools.partial(kind, lr=0.1, **settings)
-    groups = expt.ParamGroups().split(model, has_weight_decay=True)
-    return Optimizer(factory, groups, model, expt.sched.Constant(), expt.Timeline(1, 1, 1), Settings())
+    named = dict(model.named_parameters())
+    groups, names = expt.ParamGroups().split(model, named, True), {each: name for name, each in named.items()}
+    return Optimizer(
+        "main", expt.ExtraOptim(factory, (), expt.sched.Constant()), groups, names, expt.Timeline(1, 1, 1), 2
+    )
 
 
 def train(optimizer, steps, skipping=()):

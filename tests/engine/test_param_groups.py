@@ -1,10 +1,14 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 
 import expt
+from benchmarks.run_comparison import differences
+from expt.engine import param_groups
 from tests.harness import checkpoint
-from tests.small import fit, mlp, sgd
+from tests.small import Interrupts, fit, mlp, sgd
 
 
 class Transformer(nn.Module):
@@ -19,11 +23,10 @@ class Transformer(nn.Module):
         return {"token"}
 
 
-def by_name(groups, key):
-    model = Transformer()
-    found = {
-        parameter: group.get(key, "default") for group in groups.split(model, True) for parameter in group["params"]
-    }
+def by_name(groups, key, model=None):
+    model = model or Transformer()
+    split = groups.split(model, dict(model.named_parameters()), True)
+    found = {parameter: group.get(key, "default") for group in split for parameter in group["params"]}
     return {name: found[parameter] for name, parameter in model.named_parameters()}
 
 
@@ -48,9 +51,9 @@ def test_layer_decay_and_rules_multiply():
     assert [scales[name] for name in names] == [0.125, 0.125, 0.25, 0.25, 0.5, 10, 3]
 
 
-def test_a_rule_that_matches_nothing_is_refused():
+def test_a_rule_that_matches_nothing_is_refused(tmp_path):
     with pytest.raises(expt.ConfigError, match=r"matches no parameter.*Did you mean head\?"):
-        expt.ParamGroups(rules={"x": {"match": "haed", "lr_scale": 2}}).split(Transformer(), True)
+        fit(tmp_path, Transformer(), groups=expt.ParamGroups(rules={"x": {"match": "haed", "lr_scale": 2}}))
 
 
 def test_scales_last_through_the_schedule(tmp_path):
@@ -64,3 +67,54 @@ def test_scales_last_through_the_schedule(tmp_path):
         (0.01, 0.1),
         (0.01, 0),
     }
+
+
+def wrapped():
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Linear(5, 4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    return nn.Sequential(nn.Sequential(backbone), nn.Linear(4, 4))
+
+
+def test_a_backbone_of_ones_own_is_opened_on_request():
+    def scales(**settings):
+        return list(by_name(expt.ParamGroups(layer_decay=0.5, **settings), "lr_scale", wrapped()).values())[::2]
+
+    assert (scales(), scales(backbones=["0.0"])) == ([0.5, 0.5, 0.5, 1], [0.125, 0.25, 0.5, 1])
+
+
+def test_a_stored_run_keeps_its_layers_however_they_are_counted_now(tmp_path, monkeypatch):
+    def attempt(name, stops):
+        fit(tmp_path / name, wrapped(), groups=expt.ParamGroups(layer_decay=0.5), callbacks={"stop": Interrupts(stops)})
+
+    attempt("unbroken", ())
+    with pytest.raises(expt.Interrupted):
+        attempt("resumed", (3,))
+    monkeypatch.setattr(param_groups, "_LIBRARIES", ("torch",))
+    attempt("resumed", ())
+    attempt("new", ())
+    assert differences(tmp_path / "unbroken", tmp_path / "resumed") == []
+    assert "last.pt: model" in differences(tmp_path / "unbroken", tmp_path / "new")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "size", "block"),
+    [
+        ("bert", {"hidden_size": 12, "num_hidden_layers": 3}, r"layer\.\d"),
+        ("distilbert", {"dim": 12, "n_layers": 3}, r"layer\.\d"),
+        ("gpt2", {"n_embd": 12, "n_layer": 3}, r"h\.\d"),
+        ("vit", {"hidden_size": 12, "num_hidden_layers": 3}, r"layers?\.\d"),
+        ("convnext", {"hidden_sizes": [4, 4], "depths": [1, 2], "num_stages": 2}, r"stages\.\d\.layers\.\d"),
+    ],
+)
+def test_the_blocks_of_a_hugging_face_backbone_are_layers(kind, size, block):
+    import transformers
+
+    backbone = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **size))
+    model = nn.ModuleDict({"wrapper": nn.ModuleDict({"backbone": backbone}), "head": nn.Linear(2, 2)})
+    scales, of_blocks = by_name(expt.ParamGroups(layer_decay=0.5), "lr_scale", model), {}
+    for name, scale in scales.items():
+        if found := re.search(block, name):
+            of_blocks.setdefault(found[0], set()).add(scale)
+    [first], [second], [third] = of_blocks.values()
+    assert next(iter(scales.values())) < first < second == third / 2 < third < scales["head.weight"] == 1

@@ -109,7 +109,7 @@ def test_a_model_that_cannot_be_copied_is_profiled_without_flops(tmp_path, capsy
         (0.25, 0.1, 0, 2, False, "engine.workers=2"),
         (0.12, 0.1, 2, 8, False, "engine.workers=5"),
         (0.25, 0.1, 2, 2, False, "no cores for more workers"),
-        (0.25, 0.1, 0, 8, True, "A stream is read in the training process"),
+        (0.25, 0.1, 2, 8, True, "One process reads a stream"),
         (0.05, 0.2, 0, 8, False, None),
         (0.001, 0.001, 0, 8, False, None),
     ],

@@ -74,7 +74,7 @@ def records(path):
 
 
 def test_wandb_keeps_one_run_across_a_resume_from_rank_zero(project, wandb_offline):
-    run = "experiment=mine", "log=wandb", "log.every_steps=2", "dist.nproc=2"
+    run = "experiment=mine", "log=wandb", "log.every_steps=2", "dist.nproc=2", "+callbacks.shows._target_=kinds.Shows"
     project.run(*run, FAULT="train:8:SIGTERM", expect=143)
     job = project.run(*run)
     assert "failed" not in job.err
@@ -90,6 +90,8 @@ def test_wandb_keeps_one_run_across_a_resume_from_rank_zero(project, wandb_offli
     ]
     expected = [(row["step"], row["train/loss"]) for row in rows(project.latest)]
     assert [(row["_step"], row["train/loss"]) for row in history if "train/loss" in row] == expected
+    shown = [row["_step"] for row in history if row.keys() >= {"picture", "values", "words"}]
+    assert shown == [3, 10]
     assert "test/acc" in {item.key or item.nested_key[0] for record in found for item in record.summary.update}
     wait_until(lambda: not job.survivors(), 20)
 

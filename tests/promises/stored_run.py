@@ -24,6 +24,7 @@ SETTINGS = """
     engine.epochs=6 engine.batch_size=8 engine.precision=fp32 engine.ema=0.9 optim.lr=0.02 dist.device=cpu
     sched.patience=1 sched.factor=0.5 sched.min_delta=9 callbacks.early_stopping.patience=3
     callbacks.early_stopping.min_delta=9 ckpt.monitor=val/loss ckpt.keep=1 log.every_steps=4 log.tensorboard=false
+    ckpt.init.freeze=[local.norms.0.weight] ckpt.save_frozen=false
 """.split()  # noqa: SIM905
 INTERRUPTED = """
 import signal, socket, sys

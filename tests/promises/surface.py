@@ -26,15 +26,16 @@ MEMBERS = {
     "Evaluation": "metrics splits folder",
     "Metric": "sums score higher_is_better",
     "Monitor": "name higher_is_better improves",
-    "Prediction": "class_name score scores output labels points",
+    "Prediction": "class_name score scores output labels points chosen",
     "Predictor": "__call__ model class_names",
-    "Result": "folder step best_step metrics",
-    "Run": "step epoch model folder monitor timeline log stop",
+    "Result": "folder step best_step metrics monitor",
+    "Run": "step epoch model task data optimizers config device folder monitor timeline log log_image log_histogram "
+    "log_text collect stop",
     "Schedule": "__call__",
-    "Splits": "datasets num_classes class_names",
+    "Splits": "datasets num_classes class_names sampler batch_sampler",
     "Stateful": "state_dict load_state_dict",
     "Task": "__call__",
-    "Timeline": "samples batch_size total_steps steps_per_epoch epochs epoch_of",
+    "Timeline": "samples batch_size total_steps steps_per_epoch epochs epoch_of ramp",
     "WeightsReport": "share loaded renamed missing unexpected mismatched epoch loaded_parameters total_parameters",
 }
 

@@ -52,6 +52,7 @@ def test_a_run_of_the_next_format_can_be_stored(tmp_path):
     assert [result(run)["status"] for run in Project(tmp_path).runs()] == ["interrupted"]
 
 
+@pytest.mark.parametrize("stored", [1], indirect=True)
 def test_a_job_that_waited_in_the_queue_starts(stored):
     """submitit pickles the function and its job, by the names of their modules."""
     project, run, _ = stored

@@ -26,7 +26,7 @@ def test_loss_over_weight_is_torchs_mean(soft, weights, smoothing):
     [
         (Classification(), (torch.zeros(2, 3), torch.tensor([0, 3])), "classes 0 to 2"),
         (Classification(), (torch.zeros(2, 3), torch.tensor([0.0, 1.0])), "one integer"),
-        (Classification(), (torch.zeros(2, 3), ("cat", "dog")), "class number"),
+        (Classification(), (torch.zeros(2, 3), ("cat", "dog")), "a target of str"),
         (Classification(), {"image": torch.zeros(2, 3)}, "dicts with 'y'"),
         (Classification(class_weights=[1, 2]), (torch.zeros(2, 3), torch.tensor([0, 1])), "each of the 3 classes"),
     ],
@@ -48,5 +48,5 @@ def test_training_accuracy_and_weight_leave_out_ignored_labels(samples, ignored)
 
 @pytest.mark.parametrize("target", [[-0.6, 0.8], [3.0, 0.0]])
 def test_the_targets_of_a_regression_are_not_taken_for_soft_labels(target):
-    with pytest.raises(expt.DataError, match="For regression"):
+    with pytest.raises(expt.DataError, match="task=regression"):
         Classification()(nn.Identity(), (torch.zeros(1, 2), torch.tensor([target])))

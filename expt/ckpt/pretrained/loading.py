@@ -16,6 +16,7 @@ from expt._base.files import short_path
 from expt._base.patterns import matches, select
 from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
+from expt.ckpt.frozen import LEFT_OUT, completed
 from expt.ckpt.initial import InitialWeights, as_list
 from expt.ckpt.pretrained.entries import finished_epochs, stored_epoch, stored_metrics
 from expt.ckpt.pretrained.files import download, read_weights
@@ -77,7 +78,7 @@ def _load_into(
     model: nn.Module, settings: InitialWeights, source: str, content: Any, optimizer: torch.optim.Optimizer | None
 ) -> Loaded:
     """Everything but freezing. The stored optimizer state must be of `optimizer`'s kind."""
-    plan = Planner(model, settings, source).plan(content)
+    plan = Planner(model, settings, source).plan(content := completed(content, model))
     report = plan.report
     parameters = dict(model.named_parameters(remove_duplicate=False))
     report.frozen = select(parameters, as_list(settings.freeze), "ckpt.init.freeze")
@@ -160,6 +161,14 @@ def load_initial(
             f"{timeline.epochs}. Raise engine.epochs."
         )
     return loaded
+
+
+def with_base(checkpoint: dict[str, Any], model: nn.Module, settings: InitialWeights) -> dict[str, Any]:
+    """With the frozen weights that it leaves out. `model` is newly built, and `settings` are those of its run."""
+    if LEFT_OUT in checkpoint and settings.path is not None:
+        _load_into(model, dataclasses.replace(settings, optimizer=False, epoch=False), *_read_source(settings), None)
+    whole: dict[str, Any] = completed(checkpoint, model)
+    return whole
 
 
 def show_initial(settings: InitialWeights, loaded: Loaded | None) -> None:

@@ -1,11 +1,12 @@
 """Labelled samples from a store, and the names of their classes."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import WeightedRandomSampler
 
 from expt.data.arrays import from_bytes
 from expt.data.folders.listing import Listing, check_splits, split_rows
@@ -58,6 +59,18 @@ def labels_by_name(names: Sequence[str], class_names: Sequence[str] | None) -> t
     return np.array([numbers[name] for name in names], np.int64), classes
 
 
+def balanced_sampler(labels: Iterable[NDArray[np.int64]]) -> WeightedRandomSampler:
+    """Draws with replacement, so that each class weighs the same. `labels` has an array for each sample.
+
+    A sample's weight is its share of each class's labels, summed over the classes.
+    """
+    found = [np.unique(each, return_counts=True) for each in labels]
+    classes, counts = (np.concatenate(column) for column in zip(*found, strict=True))
+    samples = np.repeat(np.arange(len(found)), [len(own) for own, _ in found])
+    weights = np.bincount(samples, counts / np.bincount(classes, counts)[classes], len(found))
+    return WeightedRandomSampler(weights.tolist(), len(found))
+
+
 def classification_splits(
     listing: Listing,
     store: Store,
@@ -65,6 +78,7 @@ def classification_splits(
     labels: NDArray[np.int64],
     classes: Sequence[str],
     fractions: tuple[float, float],
+    balanced: bool,
 ) -> dict[str, Any]:
     """The arguments of Splits. `splits` has each file's, and `fractions` are those of val and test."""
     check_splits(listing.tree, {file: splits[file] for file in store.files})
@@ -74,6 +88,7 @@ def classification_splits(
     return {
         **{split: StoredSamples(store, members, labels) for split, members in rows.items()},
         "class_names": classes,
+        "sampler": balanced_sampler(labels[rows["train"], None]) if balanced else None,
         "fingerprint": store.fingerprint(labels, *rows.values()),
     }
 
@@ -84,8 +99,9 @@ def folder_splits(
     places: Mapping[str, Any],
     class_names: Sequence[str] | None,
     fractions: tuple[float, float],
+    balanced: bool,
 ) -> dict[str, Any]:
     """The same, where folders name the classes."""
     labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
     splits = {file: place.split for file, place in places.items()}
-    return classification_splits(listing, store, splits, labels, classes, fractions)
+    return classification_splits(listing, store, splits, labels, classes, fractions, balanced)

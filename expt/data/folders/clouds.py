@@ -92,6 +92,7 @@ class CloudFolder(Splits):
         class_names: Sequence[str] | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
+        balanced: bool = False,
     ) -> None:
         reader, fractions = CloudReader(num_points, features, normalise, up, columns), (val_fraction, test_fraction)
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
@@ -102,11 +103,11 @@ class CloudFolder(Splits):
             splits = _hdf5_splits(listing, pattern != "*")
             store = stored(listing, functools.partial(_read_many, reader, names), (reader, names), skip_bad_files)
             classes = numbered_classes(store.labels, names)
-            arguments = classification_splits(listing, store, splits, store.labels, classes, fractions)
+            arguments = classification_splits(listing, store, splits, store.labels, classes, fractions, balanced)
         else:
             places = listing.keep_files_in_classes()
             store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
-            arguments = folder_splits(listing, store, places, class_names, fractions)
+            arguments = folder_splits(listing, store, places, class_names, fractions, balanced)
         super().__init__(
             **arguments,
             collate=default_collate if num_points else pack_clouds,

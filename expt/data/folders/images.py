@@ -33,12 +33,13 @@ class ImageFolder(Splits):
         class_names: Sequence[str] | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
+        balanced: bool = False,
     ) -> None:
         reader = ImageReader(size, channels, fit)
         listing = Listing(path, reader.suffixes, pattern)
         places = listing.keep_files_in_classes()
         store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
         super().__init__(
-            **folder_splits(listing, store, places, class_names, (val_fraction, test_fraction)),
+            **folder_splits(listing, store, places, class_names, (val_fraction, test_fraction), balanced),
             description=f"images from {listing.tree.path}",
         )

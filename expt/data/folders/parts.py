@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
-from expt.data.folders.classes import StoredSamples, check_labels, numbered_classes
+from expt.data.folders.classes import StoredSamples, balanced_sampler, check_labels, numbered_classes
 from expt.data.folders.clouds import describe, found_features
 from expt.data.folders.listing import Listing, check_splits, places_of, split_rows
 from expt.data.folders.store import Contents, stored
@@ -79,6 +79,7 @@ class Parts(Splits):
         class_names: Sequence[str] | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
+        balanced: bool = False,
     ) -> None:
         reader = PartsReader(None, features, normalise, up, columns)
         listing = Listing(path, reader.suffixes, pattern, companions=[_LABEL_SUFFIX])
@@ -96,11 +97,13 @@ class Parts(Splits):
         splits = {file: places[file].split for file in store.files}
         check_splits(listing.tree, splits)
         rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
+        labels = (store[row]["y"] for row in rows["train"])
         super().__init__(
             StoredSamples(store, rows["train"]),
             *(_ScoredOnEveryPoint(store, rows[split]) if split in rows else None for split in ("val", "test")),
             class_names=numbered_classes(store.labels, names),
             collate=pack_clouds,
+            sampler=balanced_sampler(y[y != ignore_index] for y in labels) if balanced else None,
             description=describe(listing, store),
             fingerprint=store.fingerprint(*rows.values()),
         )

@@ -13,6 +13,7 @@ from expt._base.validation import PositiveInt, check_keys, check_value
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
+from expt.runs.folder import monitor_of
 from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
@@ -76,7 +77,8 @@ class Entry:
 
     @property
     def value(self) -> float | None:
-        value: float | None = self.record.get("metrics", {}).get(self.spec.config["ckpt"].get("monitor", "val/acc"))
+        record = self.record
+        value: float | None = record.get("metrics", {}).get(monitor_of(record, self.spec))
         return value if self.state == "finished" else None
 
     def look(self) -> None:

@@ -1,0 +1,5 @@
+defaults:
+  - binary
+  - _self_
+
+_target_: expt.tasks.Multilabel

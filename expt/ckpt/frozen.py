@@ -1,0 +1,100 @@
+"""`ckpt.save_frozen=false`: checkpoints without the frozen weights that building the model gives again.
+
+Under `left_out`, such a checkpoint has the digest of each missing tensor, by which the base is found and checked.
+"""
+
+import copy
+import hashlib
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from expt.errors import ConfigError
+
+LEFT_OUT = "left_out"
+
+
+def digest_of(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    return {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor) and v.layout == torch.strided}
+
+
+class Base:
+    """A copy of the frozen parameters of a model as it was built, with `ckpt.init` loaded.
+
+    Random draws can differ on another machine, so parameters stay out of it if `build_other`, which builds with another
+    seed, gives them other values, unless they are among those that were `loaded`.
+    """
+
+    def __init__(self, model: nn.Module, loaded: Collection[str], build_other: Callable[[], nn.Module] | None) -> None:
+        weights, other = _weights(model), _weights(build_other()) if build_other else None
+        copies: dict[Tensor, tuple[Tensor, str]] = {}  # tied weights stay one tensor
+        self._tensors, self.drawn_bytes = {}, 0
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter.requires_grad or name not in weights:
+                continue
+            if other is not None and name not in loaded and not torch.equal(other[name].cpu(), weights[name].cpu()):
+                self.drawn_bytes += parameter.nbytes
+                continue
+            if parameter not in copies:
+                copies[parameter] = weights[name].to("cpu", copy=True), digest_of(parameter)
+            self._tensors[name] = copies[parameter]
+        self.bytes = sum(tensor.nbytes for tensor, _ in copies.values())
+
+    def leave_out(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Frozen weights can change too, as a teacher's do, so only those that are still the same."""
+        digests: dict[str, str] = {}
+
+        def without(weights: dict[str, Any]) -> dict[str, Any]:
+            weights = copy.copy(weights)
+            for name, (tensor, digest) in self._tensors.items():
+                if name in weights and torch.equal(weights[name].cpu(), tensor):
+                    digests[name] = digest
+                    del weights[name]
+            return weights
+
+        thin = _with_weights(checkpoint, without)
+        return thin | {LEFT_OUT: digests} if digests else checkpoint
+
+    def put_back(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return _filled(checkpoint, {digest: tensor for tensor, digest in self._tensors.values()})
+
+
+def _with_weights(checkpoint: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    changed = checkpoint | {"model": change(checkpoint["model"])}
+    if "ema" in checkpoint:
+        changed["ema"] = checkpoint["ema"] | {"model": change(checkpoint["ema"]["model"])}
+    return changed
+
+
+def _filled(checkpoint: dict[str, Any], by_digest: dict[str, Tensor]) -> dict[str, Any]:
+    wanted = checkpoint.get(LEFT_OUT, {})
+    if others := [name for name, digest in wanted.items() if digest not in by_digest]:
+        raise ConfigError(
+            "This checkpoint leaves out frozen weights (ckpt.save_frozen=false), and the model's are not those "
+            f"that it was trained with: {len(others)} of {len(wanted)} differ, such as {others[0]}. Build the model on "
+            "the same base as then. `expt export` writes a run's weights whole."
+        )
+
+    def complete(weights: dict[str, Any]) -> dict[str, Any]:
+        weights = copy.copy(weights)
+        weights.update({name: by_digest[digest] for name, digest in wanted.items() if name not in weights})
+        return weights
+
+    return {key: value for key, value in _with_weights(checkpoint, complete).items() if key != LEFT_OUT}
+
+
+def completed(checkpoint: Any, model: nn.Module) -> Any:
+    """With whatever it leaves out taken from `model`, which must hold the same base, under any names."""
+    if not (isinstance(checkpoint, dict) and isinstance(wanted := checkpoint.get(LEFT_OUT), dict)):
+        return checkpoint
+    found = ((digest_of(tensor), tensor) for tensor in _weights(model).values())
+    digests = set(wanted.values())
+    return _filled(checkpoint, {digest: tensor.clone() for digest, tensor in found if digest in digests})

@@ -1,0 +1,95 @@
+"""What trains in a run: the model's parameters and the task's own, and which modules stay in evaluation mode."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from expt.errors import ConfigError
+
+log = logging.getLogger(__name__)
+_MOST_ITEMS = 64  # that are looked at in a container, which may be a memory bank
+
+
+def _is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def hidden_optimizers(value: Any, depth: int = 2) -> Iterator[torch.optim.Optimizer]:
+    """Those that a task keeps in its attributes, or in containers and helpers there."""
+    members = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
+    for member in itertools.islice(members.values() if isinstance(members, Mapping) else members, _MOST_ITEMS):
+        if isinstance(member, torch.optim.Optimizer):
+            yield member
+        elif depth and not isinstance(member, nn.Module | torch.Tensor | type):
+            yield from hidden_optimizers(member, depth - 1)
+
+
+def _stepped_by(task: Any) -> set[torch.Tensor]:
+    return {p for optimizer in hidden_optimizers(task) for group in optimizer.param_groups for p in group["params"]}
+
+
+def trained_part(task: Any) -> nn.Module | None:
+    """The module with the task's own parameters: itself, or one that holds those in a plain task's attributes."""
+    if isinstance(task, nn.Module):
+        return task if _is_trainable(task) else None
+    holder, taken = nn.Module(), _stepped_by(task)
+    for name, value in getattr(task, "__dict__", {}).items():
+        if isinstance(value, nn.Parameter) and value.requires_grad and value not in taken:
+            holder.register_parameter(name, value)
+    return holder if _is_trainable(holder) else None
+
+
+def refuse_hidden_optimizer(task: Any, trained: nn.Module | None, ranks: int) -> None:
+    if not (stepped := _stepped_by(task)):
+        return
+    if ranks > 1 or (trained is not None and not stepped.isdisjoint(trained.parameters())):
+        cause = "its weights would drift apart across the ranks" if ranks > 1 else "expt trains those parameters too"
+        raise ConfigError(
+            f"The task has an optimizer of its own, so {cause}. Name it under optim.extra, with the `match` of its "
+            "parameters, and give the task `phases`."
+        )
+
+
+def mention_untrained_modules(task: Any, model: nn.Module) -> None:
+    taken = _stepped_by(task) | set(model.parameters())
+    for name, value in getattr(task, "__dict__", {}).items():
+        if isinstance(value, nn.Module) and any(p.requires_grad and p not in taken for p in value.parameters()):
+            log.warning(
+                "The task's %s is not trained, synced or saved, because the task is no nn.Module. Make it one; or, if "
+                "%s is meant to stay as it is, call requires_grad_(False) on it.",
+                name,
+                name,
+            )
+
+
+def named_parameters(model: nn.Module, task: nn.Module | None) -> dict[str, nn.Parameter]:
+    """The task's have `task.` before their names."""
+    named = dict(model.named_parameters())
+    of_model = set(named.values())
+    for name, parameter in () if task is None else task.named_parameters("task"):
+        if parameter not in of_model and named.setdefault(name, parameter) is not parameter:
+            raise ConfigError(f"Both the model and the task have a parameter {name}. Rename the model's part `task`.")
+    return named
+
+
+def _frozen_in_eval(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if child.training:
+            yield from _frozen_in_eval(child)
+        elif not _is_trainable(child) and child.state_dict():
+            yield child
+
+
+def start_training(module: nn.Module) -> None:
+    """A frozen part that the user has put in evaluation mode stays so.
+
+    A network that is in that mode and has something to train has merely arrived so, as from `from_pretrained`.
+    """
+    kept = list(_frozen_in_eval(module)) if module.training else []
+    module.train()
+    for part in kept:
+        part.eval()

@@ -1,0 +1,62 @@
+"""A model as the folder that Hugging Face's `from_pretrained` reads. Of a PEFT model, that is the adapter."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from expt.ckpt.frozen import digest_of
+from expt.errors import ConfigError, ExptError
+
+NOTES_FILE = "expt.json"
+
+
+def _saveable(model: nn.Module) -> Any:
+    """The model, or the part of a wrapper that has all its parameters."""
+    count = len(list(model.parameters()))
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and len(list(module.parameters())) == count:
+            return module
+    raise ConfigError(
+        f"The model is a {type(model).__name__}, and no part with all its parameters has save_pretrained. Write its "
+        "weights with --format safetensors."
+    )
+
+
+def _check(model: nn.Module, folder: Path, trained: set[str]) -> int:
+    """Returns the number of tensors. They are found by value, as the libraries rename them."""
+    written = [
+        digest_of(t) for path in folder.rglob("*.safetensors") for t in safetensors.torch.load_file(path).values()
+    ]
+    lost = [name for name, each in model.named_parameters() if name in trained and digest_of(each) not in written]
+    if lost and hasattr(_saveable(model), "peft_config"):
+        raise ExptError(
+            f"Nothing was written, as the adapter would lack {lost[0]}, which was trained. Name its module in PEFT's "
+            "modules_to_save, or write all weights with --format safetensors."
+        )
+    if not written:
+        raise ExptError("Nothing was written, as save_pretrained gave no safetensors file. Use --format safetensors.")
+    return len(written)
+
+
+def write_model_folder(model: nn.Module, trained: set[str], out: Path, notes: str) -> str:
+    """`trained` names the parameters that the run changed. Returns what was written."""
+    saveable = _saveable(model)
+    if out.exists() and not (out.is_dir() and ((out / NOTES_FILE).is_file() or not any(out.iterdir()))):
+        raise ConfigError(f"{out} exists, and is no earlier export. Name a new folder with --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.absolute().parent) as scratch:
+        saveable.save_pretrained(staged := Path(scratch, "new"))
+        count = _check(model, staged, trained)
+        (staged / NOTES_FILE).write_text(notes)
+        if out.exists():  # the user's own files there, such as a tokenizer's, stay
+            ignored = shutil.ignore_patterns(
+                "*.safetensors", "*.safetensors.index.json", *(p.name for p in staged.iterdir())
+            )
+            shutil.copytree(out, staged, symlinks=True, ignore=ignored, dirs_exist_ok=True)
+            out.rename(Path(scratch, "old"))
+        staged.rename(out)
+    return f"It holds {count} tensors, as {type(saveable).__name__}.save_pretrained writes them."

@@ -1,0 +1,211 @@
+"""How the built-in tasks find a batch's target, and call a model on the rest of it."""
+
+import functools
+import inspect
+import logging
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from expt._base.seeding import own_random_state
+from expt.data.batches import is_graph, map_tensors, named_fields
+from expt.data.samples import further_fields, is_pair, model_arguments, target_name
+from expt.errors import ConfigError, DataError, ExptError
+
+log = logging.getLogger(__name__)
+Arguments = tuple[list[Any], dict[str, Any]]
+
+
+@dataclass
+class _Known:
+    """What has been found out about a model."""
+
+    takes_raw_inputs: bool | None = None
+    was_told: bool = False
+
+
+_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
+
+
+class ModelWrapper(nn.Module):
+    """Passes its arguments on to `model`, which is therefore what tells how to call it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.training = model, model.training
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    inner = model.model if isinstance(model, ModelWrapper) else dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+@functools.cache
+def _parameters_of(kind: type[nn.Module]) -> dict[str, bool]:
+    try:
+        _, *parameters = inspect.signature(kind.forward).parameters.values()
+    except (ValueError, TypeError, AttributeError):  # a scripted module has none
+        return {}
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name: each.default is each.empty for each in named}
+
+
+def parameters_of(model: nn.Module) -> dict[str, bool]:
+    """The names that its `forward` takes, and whether each is required."""
+    kind: type = type(unwrapped(model))
+    return _parameters_of(kind)
+
+
+def _is_columns(value: Any) -> bool:
+    """torch stacks samples that are lists of numbers into a list with a tensor for each place."""
+    is_list = isinstance(value, list) and len(value) > 0
+    return is_list and all(isinstance(each, Tensor) and each.shape == (len(value[0]),) for each in value)
+
+
+def rows_of(value: Any) -> Any:
+    return torch.stack(value, dim=1) if _is_columns(value) else value
+
+
+def target_of(batch: Any) -> Tensor:
+    if is_pair(batch):
+        target = batch[1] if len(batch) > 1 else None
+    else:
+        fields = named_fields(batch) or {}
+        target = fields.get(target_name(fields) or "y")
+    if not isinstance(target := rows_of(target), Tensor):
+        found = f"a target of {type(target[0]).__name__}" if isinstance(target, list | tuple) else "no target"
+        raise DataError(
+            "This task takes samples that are (x, y) pairs, or dicts with 'y' and the model's inputs, where y is a "
+            f"number or an array, but they have {found}. Change the data set, or write a task of your own."
+        )
+    return target
+
+
+def _mention_unused(model: nn.Module, unused: Mapping[str, Any], remedy: str) -> None:
+    names = [name for name, value in unused.items() if isinstance(value, Tensor)]
+    if names and model.training and not (known := _known.setdefault(unwrapped(model), _Known())).was_told:
+        known.was_told = True
+        log.info("The model is not given the samples' %s. %s", ", ".join(names), remedy)
+
+
+def _arguments_from_graph(model: nn.Module, graph: Any) -> Arguments:
+    fields, parameters = dict(named_fields(graph) or {}), parameters_of(model)
+    fields.pop(target_name(fields) or "y", None)
+    if "ptr" in fields:
+        fields["offsets"] = fields["ptr"][1:]
+    first = next(iter(parameters), None)
+    if first not in fields or first == "batch":  # which in a graph is each node's sample
+        return [graph], {}
+    return [], {name: fields[name] for name in parameters if name in fields}
+
+
+def arguments_for(model: nn.Module, batch: Any) -> Arguments:
+    """`x`, or `pos` and the features, by position. Any other field goes by name, if `forward` has that name."""
+    if is_pair(batch):
+        if len(batch) > 2:
+            places = {f"member {place}": value for place, value in enumerate(batch[2:], 3)}
+            _mention_unused(model, places, "To pass it on, make each sample a dict with the names of `forward`.")
+        if isinstance(batch[0], Mapping) and next(iter(parameters_of(model)), None) in batch[0]:
+            return arguments_for(model, batch[0])
+        return _arguments_from_graph(model, batch[0]) if is_graph(batch[0]) else ([batch[0]], {})
+    if is_graph(batch):
+        return _arguments_from_graph(model, batch)
+    if (fields := named_fields(batch)) is None:
+        raise DataError(f"This task cannot find the inputs in a {type(batch).__name__}. Write a task of your own.")
+    (positional, named), further = model_arguments(fields), further_fields(fields)
+    if further:
+        named |= {name: further.pop(name) for name in list(parameters_of(model))[len(positional) :] if name in further}
+    if not positional and not named:
+        inputs = [value for value in further.values() if isinstance(rows_of(value), Tensor)]
+        if len(inputs) != 1:
+            raise DataError(
+                f"The samples' fields are {', '.join(map(str, fields))}, and the model's forward takes "
+                f"{', '.join(parameters_of(model))}. Name the input x, or give the fields the names of `forward`."
+            )
+        return inputs, {}
+    _mention_unused(model, further, "It gets a field if its `forward` has an argument of that name.")
+    return positional, named
+
+
+def _converted(model: nn.Module, arguments: Arguments) -> Arguments | None:
+    """With float64 as the weights' dtype, and lists of numbers as tensors. None if it has neither."""
+    changed: list[Any] = []
+
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float64:
+            return tensor
+        dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), tensor.dtype)
+        changed.extend([tensor] * (dtype != tensor.dtype))
+        return tensor.to(dtype)
+
+    def convert(value: Any) -> Any:
+        changed.extend([value] * _is_columns(value))
+        return map_tensors(cast, rows_of(value))
+
+    converted = list(map(convert, arguments[0])), {name: convert(value) for name, value in arguments[1].items()}
+    return converted if changed else None
+
+
+def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
+    """A trial that leaves no trace."""
+    modes, (positional, named) = {each: each.training for each in model.modules()}, map_tensors(torch.clone, arguments)
+    try:
+        with torch.no_grad(), own_random_state(next((each.device for each in model.parameters()), None)):
+            for module in modes:
+                module.training = False
+            model(*positional, **named)
+    except (RuntimeError, ValueError, TypeError, AttributeError, ExptError):
+        return False
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        torch.clear_autocast_cache()  # which would hold weights without gradients
+    return True
+
+
+def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
+    """Converted, unless the model takes them as they are: it may need float64 to subtract an origin first."""
+    if (converted := _converted(model, arguments)) is None:
+        return arguments
+    known = _known.setdefault(inner := unwrapped(model), _Known())
+    if known.takes_raw_inputs is None:
+        known.takes_raw_inputs = _runs_on(inner, arguments)
+    return arguments if known.takes_raw_inputs else converted
+
+
+def logits_of(output: Any) -> Any:
+    """Many libraries' models return an object with these."""
+    if isinstance(output, Tensor):
+        return output
+    return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+
+
+def call_model(model: nn.Module, batch: Any) -> Any:
+    positional, named = fitted(model, arguments_for(model, batch))
+    return logits_of(model(*positional, **named))
+
+
+def one_tensor(output: Any, task: str) -> Tensor:
+    """In float32 at least."""
+    if not isinstance(output, Tensor):
+        found = type(output).__name__ + (f" of {len(output)}" if isinstance(output, tuple | list | Mapping) else "")
+        raise ConfigError(
+            f"{task} needs a model that returns one tensor, but this one returns a {found}. Return the main output "
+            "alone, or write a task of your own that uses the others."
+        )
+    return output if output.dtype in (torch.float32, torch.float64) else output.float()
+
+
+def shaped_like(target: Tensor, output: Tensor, what: str) -> Tensor:
+    """`output` in the shape of `target`. They may differ by a channel axis of one, and are never broadcast."""
+    shapes = [[*each.shape[:1], *(size for size in each.shape[1:] if size != 1)] for each in (target, output)]
+    if shapes[0] != shapes[1] and not (len(target) == target.numel() == output.numel() == 1):
+        raise DataError(
+            f"The model's output has shape {tuple(output.shape)}, and the targets {tuple(target.shape)}. {what} "
+            "For a built-in network, set the number of outputs with +model.num_classes."
+        )
+    return output.reshape(target.shape)

@@ -1,0 +1,2 @@
+_target_: kinds.Encoder
+norm: false

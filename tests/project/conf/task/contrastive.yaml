@@ -1,0 +1,2 @@
+_target_: kinds.Contrastive
+everything: false
