@@ -67,12 +67,12 @@ def metrics_of(task: Task) -> dict[str, Any]:
 def phases_of(task: Task) -> tuple[str, ...]:
     """Empty for a task that is called without a phase, whatever it keeps under that name."""
     phases = getattr(task, "phases", None)
-    if not phases:
+    if not (isinstance(phases, str | list | tuple) and phases and all(isinstance(each, str) for each in phases)):
         return ()
     try:
         inspect.signature(task.forward if isinstance(task, nn.Module) else task).bind("model", "batch", "phase")
     except TypeError:
-        if isinstance(phases, list | tuple) and "main" in phases:
+        if "main" in phases:
             raise ConfigError("The task has phases, so it must take them: task(model, batch, phase).") from None
         return ()
     return (phases,) if isinstance(phases, str) else tuple(phases)

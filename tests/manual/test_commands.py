@@ -68,10 +68,12 @@ def skip_if_lacking(line, request):
         request.getfixturevalue("cluster")
     if line.startswith("mpirun") and not shutil.which("mpirun"):
         pytest.skip("needs mpirun")
-    if re.search(r"fashion_mnist|fine_tune", line):
+    if re.search(r"fashion_mnist|fine_tune|experiment=(gan|contrastive)", line):
         need_fashion_mnist()
     if re.search(r"hf://|fine_tune", line):
         on_hub("timm/resnet18.a1_in1k")
+    if "experiment=lora" in line:
+        on_hub("distilbert/distilgpt2")
 
 
 def run(line, project):

@@ -1,0 +1,2 @@
+_target_: contrastive.encoder
+features: 128

@@ -1,0 +1,2 @@
+_target_: contrastive.Contrastive
+features: ${model.features}

@@ -1,0 +1,3 @@
+_target_: gan.Gan
+latent: 32
+width: 256

@@ -1,0 +1,2 @@
+_target_: graphs.generated
+size: 600

@@ -1,0 +1,2 @@
+_target_: graphs.Classifier
+width: 32

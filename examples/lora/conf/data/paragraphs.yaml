@@ -1,0 +1,3 @@
+_target_: lora.paragraphs
+base: ${model.base}
+tokens: 48

@@ -1,0 +1,3 @@
+_target_: lora.adapted
+base: distilbert/distilgpt2
+rank: 4
