@@ -66,6 +66,8 @@ def sample_digest(sample: Any) -> str:
                 yield from parts(item)
         elif isinstance(value, str | bytes | int | float | np.generic):
             yield ascii(value).encode()
+        elif hasattr(value, "__array_interface__"):  # a PIL image too
+            yield from _content(np.asarray(value))
         else:
             yield from _content(value)
 
@@ -123,7 +125,8 @@ def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
             inputs["tensors"] = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
             notes = {
                 "fields": describe_tensors(further_fields(fields)),
-                "graphs": is_graph(sample),
+                "graphs": is_graph(sample) or is_graph(fields_of(sample).get("x")),
+                "x_is_mapping": inputs["pairs"] and isinstance(fields_of(raw).get("x"), Mapping),
                 "own_collate": data.collate not in (stack_samples, pack_clouds),
             }
             inputs |= {name: note for name, note in notes.items() if note}

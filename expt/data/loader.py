@@ -125,8 +125,8 @@ class Loader:
 
     def training(self, timeline: Timeline, order: Order | None, steps: range) -> Iterator[Batch]:
         """`order` is None for a stream."""
-        shares = self.streams["train"].training(timeline, steps) if order is None else order.shares(timeline, steps)
-        for share, fetched in _fetched(self._training, shares):
+        runs = [self.streams["train"].training(timeline, steps)] if order is None else order.shares(timeline, steps)
+        for share, fetched in (each for shares in runs for each in _fetched(self._training, shares)):
             if order is None:
                 self.streams["train"].trained_state = share.state
             own = zip(share.own, fetched, strict=True)

@@ -91,7 +91,11 @@ class Shuffled:
     def __init__(self, size: int, batching: Batching, seed: int) -> None:
         self._size, self._batching, self._seed, self.samples = size, batching, seed, batching.kept(size)
 
-    def shares(self, timeline: Timeline, steps: range) -> Iterator[Share]:
+    def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
+        """In runs, within which workers may read ahead. Here that is one."""
+        yield self._shared(timeline, steps)
+
+    def _shared(self, timeline: Timeline, steps: range) -> Iterator[Share]:
         for epoch, steps_of_epoch in itertools.groupby(steps, timeline.epoch_of):
             order = np.random.RandomState(derive_seed(self._seed, Draw.ORDER, epoch) >> 32).permutation(self._size)
             for positions in map(timeline.positions, steps_of_epoch):
@@ -149,18 +153,22 @@ class Sampled:
             for part in self._parts
         )
 
-    def shares(self, timeline: Timeline, steps: range) -> Iterator[Share]:
+    def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
+        """A run for each pass, which is drawn only when it is due: a callback may change the sampler until then."""
         skipped = (steps.start - 1) // self.batches if self._keeps_nothing() else 0
+        done = skipped * self.batches
+        for number in itertools.count(skipped + 1):
+            if done + 1 >= steps.stop:
+                return
+            batches = self._first if number == 1 else self._draw(number)
+            yield itertools.islice(self._shared(batches, number), max(0, steps.start - 1 - done), steps.stop - 1 - done)
+            done += len(batches)
 
-        def from_the_start() -> Iterator[Share]:
-            for number in itertools.count(skipped + 1):
-                position = 0  # seeds the draws, as an index may come twice
-                for batch in self._first if number == 1 else self._draw(number):
-                    draws = self._batching.split(range(position, position := position + len(batch)))
-                    yield Share.of(batch, self._batching, epoch=number, draws=draws)
-
-        first = steps.start - 1 - skipped * self.batches
-        return itertools.islice(from_the_start(), first, first + len(steps))
+    def _shared(self, batches: list[list[Any]], epoch: int) -> Iterator[Share]:
+        position = 0  # seeds the draws, as an index may come twice
+        for batch in batches:
+            draws = self._batching.split(range(position, position := position + len(batch)))
+            yield Share.of(batch, self._batching, epoch=epoch, draws=draws)
 
 
 Order = Shuffled | Sampled

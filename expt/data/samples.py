@@ -45,8 +45,10 @@ def model_arguments(batch: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]
 
 def is_pair(sample: Any) -> bool:
     """Whether its input is its first member. A named tuple goes by its names if they tell."""
-    names = set(getattr(sample, "_fields", ()))
-    return isinstance(sample, tuple | list) and not (names & {*TARGETS} or ("pos" in names and len(names) > 2))
+    names: Sequence[str] = getattr(sample, "_fields", ()) if isinstance(sample, tuple) else ()
+    if len(names) == 2:
+        return names[0] not in TARGETS or names[1] not in ("x", "pos")
+    return isinstance(sample, tuple | list) and {*TARGETS, "pos"}.isdisjoint(names)
 
 
 def fields_of(sample: Any) -> Mapping[str, Any]:

@@ -91,10 +91,14 @@ class _Reader:
         self.dataset.load_state_dict(state)
 
     def restart(self) -> None:
+        self._seed_for(0)  # an __iter__ may draw at once
         self._samples, self._peeked = iter(self.dataset), []
 
-    def _read(self, position: int) -> Any:
+    def _seed_for(self, position: int) -> None:
         seed_globals(derive_seed(self._seed, Draw.STREAM_SAMPLE, self.split == "train", position))
+
+    def _read(self, position: int) -> Any:
+        self._seed_for(position)
         with naming_sample(self.split, position):
             return next(self._samples, _END)
 
@@ -130,12 +134,19 @@ class _Reader:
         return self.position, self.dataset.state_dict() if _has_state(self.dataset) else None
 
 
-def _state_is_whole(dataset: Any, seed: int) -> bool:
-    """Whether a copy goes on from another's state with the same samples. A shuffle buffer is often left out of it."""
+def _state_is_whole(dataset: Any, seed: int, start: tuple[Position, Any] | None) -> bool:
+    """Whether a copy goes on from another's state with the same samples. A shuffle buffer is often left out of it.
+
+    That is tried a little after the state `start`, or after the stream's beginning.
+    """
     try:
         first, second, restored = (_Reader("train", copy.deepcopy(dataset), seed) for _ in range(3))
     except (TypeError, pickle.PicklingError, RuntimeError):  # it holds a file or a connection, and only it can tell
         return True
+
+    if start is not None:
+        first.restore(*copy.deepcopy(start))
+        second.restore(*copy.deepcopy(start))
 
     def digest(reader: _Reader, positions: range) -> str:
         return sample_digest(reader.take(positions, positions, True)[1])
@@ -143,7 +154,14 @@ def _state_is_whole(dataset: Any, seed: int) -> bool:
     if digest(first, _BEFORE) != digest(second, _BEFORE):  # then reading it again would not be exact either
         return True
     restored.restore(*copy.deepcopy(first.state()))
-    return digest(first, _AFTER) == digest(restored, _AFTER)
+    if (expected := digest(first, _AFTER)) != digest(restored, _AFTER):
+        return False
+    if hasattr(dataset, "set_epoch"):
+        return True
+    # A loaded state may apply to every later pass too, as Hugging Face's does without set_epoch.
+    first.restart()
+    restored.restart()
+    return digest(restored, _AFTER) != expected or digest(first, _AFTER) == expected
 
 
 class Stream:
@@ -242,7 +260,8 @@ class Stream:
         stored = dict(self._loaded.get("stream.position", {}))
         among, state = stored.pop("split_among", None), self._loaded.get("stream")
         position = Position(**stored) if stored else Position(passes=1)  # the first release kept none
-        if "stream" in self._loaded and (not stored or _state_is_whole(self._dataset, self._seed)):
+        trials = (_state_is_whole(self._dataset, self._seed, start) for start in (None, (position, state)))
+        if "stream" in self._loaded and (not stored or all(trials)):
             self._reader.restore(position, state)
             self._split_among = among if among == world_size() else None
             return None

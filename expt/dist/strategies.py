@@ -202,6 +202,22 @@ def _units(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.Modul
     return [unit for unit in units if uses(unit) and all(everywhere[p] == n for p, n in uses(unit).items())]
 
 
+def _refuse_second_order(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():  # within a backward pass, only under create_graph
+        raise ConfigError(
+            "The task takes a gradient with create_graph, as a gradient penalty does, and FSDP would get its gradient "
+            "wrong. Set dist.strategy=ddp."
+        )
+
+
+def _watch_gradients(output: Any) -> None:
+    if isinstance(output, Tensor) and output.requires_grad:
+        output.register_hook(_refuse_second_order)
+    elif isinstance(output, dict | list | tuple):
+        for each in output.values() if isinstance(output, dict) else output:
+            _watch_gradients(each)
+
+
 class FSDP(Strategy):
     """Gradients are scattered after every micro-batch: keeping them whole would take the memory that this saves.
 
@@ -224,6 +240,7 @@ class FSDP(Strategy):
         for number, unit in enumerate((*_units(model, settings.shard_classes), self._pass)):
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             unit.register_forward_pre_hook(lambda *_, number=number: self._called.append(number))
+            unit.register_forward_hook(lambda module, inputs, output: _watch_gradients(output))
 
     @contextlib.contextmanager
     def phase(self, name: str, held: Sequence[Tensor]) -> Iterator[None]:

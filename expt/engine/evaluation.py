@@ -130,6 +130,10 @@ def evaluate(
     return scores
 
 
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim) else None
+
+
 def collect(module: EvalModule, batches: Batches, function: Callable[[nn.Module, Any], Any]) -> Any:
     """What `function(model, batch)` gives for all ranks' batches, joined in order on the CPU."""
 
@@ -138,8 +142,16 @@ def collect(module: EvalModule, batches: Batches, function: Callable[[nn.Module,
 
     with module.evaluating(), torch.no_grad():
         outputs = _outputs(module, batches, task)
-        own = {batch.number: on_cpu(output.prediction) for batch, output in outputs if batch and output}
+        own = {
+            batch.number: (len(batch.indices), on_cpu(output.prediction))
+            for batch, output in outputs
+            if batch and output
+        }
     found = dict(item for each in all_gather_objects(own) for item in each.items())
     if not found:
         raise DataError("The split is a stream that gave no samples. Its __iter__ must start it anew.")
-    return join_batches([found[number] for number in sorted(found)])
+    # torch stacks (x, y) pairs into a list, which then has a member for each field and not for each sample.
+    has_fields = all(
+        isinstance(result, list) and all(_length(each) == size for each in result) for size, result in found.values()
+    )
+    return join_batches([tuple(found[number][1]) if has_fields else found[number][1] for number in sorted(found)])

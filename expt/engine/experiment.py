@@ -105,6 +105,11 @@ class Components:
                     f"optim.extra.{name} must be an expt.ExtraOptim, and its sched a schedule; in a config, that is "
                     "{_target_: expt.sched.Constant} or the like."
                 )
+            if extra.sched is None and "max_lr" in getattr(getattr(self.sched, "scheduler", None), "keywords", ()):
+                raise ConfigError(
+                    f"sched.scheduler.max_lr would take the place of optim.extra.{name}.lr too. Leave it out, so that "
+                    "each optimizer's lr is its max_lr, or give that entry a sched of its own."
+                )
             schedule = extra.sched or copy.deepcopy(self.sched)
             optimizers[name] = replace(extra, sched=schedule, clip_norm=extra.clip_norm or clip_norm)
         return optimizers

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -54,15 +54,33 @@ def refuse_hidden_optimizer(task: Any, trained: nn.Module | None, ranks: int) ->
         )
 
 
-def mention_untrained_modules(task: Any, model: nn.Module) -> None:
-    taken = _stepped_by(task) | set(model.parameters())
+def _trainable_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, Mapping | list | tuple):
+        for member in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MOST_ITEMS):
+            yield from _trainable_in(member)
+    elif isinstance(value, nn.Module):
+        yield from _trainable_in([parameter for parameter in value.parameters() if parameter.requires_grad])
+    elif isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
+        yield value
+
+
+def mention_untrained(task: Any, trained: Iterable[torch.Tensor]) -> None:
+    taken = _stepped_by(task) | set(trained)
     for name, value in getattr(task, "__dict__", {}).items():
-        if isinstance(value, nn.Module) and any(p.requires_grad and p not in taken for p in value.parameters()):
+        if not taken.issuperset(_trainable_in(value)):
             log.warning(
-                "The task's %s is not trained, synced or saved, because the task is no nn.Module. Make it one; or, if "
-                "%s is meant to stay as it is, call requires_grad_(False) on it.",
+                "The task's %s is not trained, synced or saved. For that it must be a parameter or a module of a task "
+                "that is an nn.Module. If it is meant to stay as it is, call requires_grad_(False) on it.",
                 name,
-                name,
+            )
+
+
+def refuse_unfrozen_teacher(task: nn.Module) -> None:
+    for name, module in task.named_modules():
+        if name and not module.training and _is_trainable(module):
+            raise ConfigError(
+                f"The task's {name} is in evaluation mode, but its parameters would be trained. Call "
+                "requires_grad_(False) on it if it is to stay as it is, or else train()."
             )
 
 

@@ -46,10 +46,13 @@ def _layers(model: nn.Module, backbones: Collection[nn.Module]) -> Iterator[nn.M
 def _distances_from_output(model: nn.Module, backbones: Collection[nn.Module]) -> dict[nn.Parameter, int]:
     """Norms count with the layer before them, and the model's own tokens and embeddings with the first."""
     depths: dict[nn.Parameter, int] = {}
-    depth = -1
+    depth, before = -1, None
     for layer in _layers(model, backbones):
         fresh = [parameter for parameter in layer.parameters() if parameter not in depths]
-        depth += not isinstance(layer, _NORMS) and any(parameter.ndim > 1 for parameter in fresh)
+        # A backbone's embeddings of tokens and of their places lie side by side.
+        is_beside = bool(backbones) and isinstance(before, nn.Embedding) and isinstance(layer, nn.Embedding)
+        depth += not (is_beside or isinstance(layer, _NORMS)) and any(parameter.ndim > 1 for parameter in fresh)
+        before = layer
         depths |= dict.fromkeys(fresh, max(depth, 0))
     return {parameter: max(depth, 0) - depths.get(parameter, 0) for parameter in model.parameters()}
 

@@ -12,7 +12,7 @@ from expt.data.splits import length_of
 from expt.dist.environment import environment, world_size
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
-from expt.engine.modules import mention_untrained_modules, named_parameters
+from expt.engine.modules import mention_untrained, named_parameters
 from expt.engine.train_module import TrainModule
 from expt.runs.folder import RunFolder, config_text
 from expt.sched import Constant
@@ -59,6 +59,12 @@ def show_summary(
         facts["checkpoints"] = f"leave out {base.bytes / 1e6:.1f} MB of frozen weights{drawn}"
     log.info("Config:\n%s", config_text(run.spec.config))
     log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
+    mention_untrained(components.task, parameters)
+    if base is not None and experiment.build_other is None:
+        log.warning(
+            "Checkpoints load only where your script builds the same frozen weights. If it draws some at random, as "
+            "for a new head, call torch.manual_seed before it builds the model."
+        )
     _warn(experiment, run)
     show_initial(components.ckpt.init, initial)
     for notice in run.notices + ([resume.notice] if resume else []):
@@ -67,7 +73,6 @@ def show_summary(
 
 def _warn(experiment: Experiment, run: RunFolder) -> None:
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
-    mention_untrained_modules(components.task, experiment.model)
     if experiment.settings.overfit_batch:
         log.warning(
             "engine.overfit_batch trains on one batch, and scores that same batch as batch/. Nothing is tested."

@@ -23,7 +23,13 @@ from expt.dist.strategies import Strategy, parallelize
 from expt.engine.averages import Value, read_back
 from expt.engine.ema import Ema
 from expt.engine.experiment import Experiment
-from expt.engine.modules import named_parameters, refuse_hidden_optimizer, start_training, trained_part
+from expt.engine.modules import (
+    named_parameters,
+    refuse_hidden_optimizer,
+    refuse_unfrozen_teacher,
+    start_training,
+    trained_part,
+)
 from expt.engine.nonfinite import BufferGuard
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, stored_scales
 from expt.engine.precision import Precision, agree_on_precision
@@ -131,6 +137,8 @@ class TrainModule(EvalModule):
         self._experiment, self._seed, device, task = experiment, experiment.seed, components.device, components.task
         self.create_graph, self.task_module = components.create_graph, trained_part(task)
         trained = nn.ModuleList([model] if self.task_module is None else [model, self.task_module])
+        if self.task_module is not None and self.task_module.training:
+            refuse_unfrozen_teacher(self.task_module)
         for module in trained:
             start_training(module)
         needs_fp32 = components.is_fp32_only or getattr(task, "needs_fp32", False) is True

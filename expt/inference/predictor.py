@@ -16,7 +16,7 @@ from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, 
 from expt.config.trust import foreign_targets
 from expt.data.batches import is_graph, named_fields, stack_samples, to_device
 from expt.data.sample_readers import Axis, Reading
-from expt.data.samples import as_tensors, fields_of, further_fields, pack_clouds, target_name
+from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
 from expt.data.splits import Splits, Transforms
 from expt.dist.settings import Dist
 from expt.errors import ConfigError, DataError
@@ -128,6 +128,8 @@ class Predictor:
         if self._labels_points and "pos" in reading.sample and "inverse" not in reading.sample:
             points = np.asarray(reading.sample["pos"], np.float64)[:, :3]
             reading = Reading(reading.sample | {"inverse": np.arange(len(points))}, points)
+        if self._inputs.get("x_is_mapping"):
+            return self._predict((reading.sample, 0))
         if self._inputs.get("pairs") and "x" not in reading.sample:
             raise DataError("the run's samples are (x, y) pairs, so a dict needs an 'x'")
         prediction = self._predict((reading.sample["x"], 0) if self._inputs.get("pairs") else reading.sample)
@@ -136,6 +138,8 @@ class Predictor:
     def _batch_of(self, sample: Any, fields: dict[str, Tensor]) -> Any:
         if is_graph(sample):
             return stack_samples([sample])
+        if is_pair(sample) and named_fields(sample[0]) is not None:
+            return [stack_samples([sample[0]]), None]
         fields = {name: each for name, each in fields.items() if name != target_name(fields)}
         if self._further is not None:  # the model gets what it got in training
             fields = {

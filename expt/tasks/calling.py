@@ -56,8 +56,12 @@ def _parameters_of(kind: type[nn.Module]) -> dict[str, bool]:
 
 def parameters_of(model: nn.Module) -> dict[str, bool]:
     """The names that its `forward` takes, and whether each is required."""
-    kind: type = type(unwrapped(model))
-    return _parameters_of(kind)
+    inner: Any = unwrapped(model)
+    kind: type = type(inner)
+    if not hasattr(kind, "get_base_model"):
+        return _parameters_of(kind)
+    of_base = parameters_of(inner.get_base_model())  # PEFT's wrappers pass on what they do not name
+    return dict.fromkeys(of_base, False) | _parameters_of(kind)
 
 
 def _is_columns(value: Any) -> bool:
@@ -109,7 +113,7 @@ def arguments_for(model: nn.Module, batch: Any) -> Arguments:
         if len(batch) > 2:
             places = {f"member {place}": value for place, value in enumerate(batch[2:], 3)}
             _mention_unused(model, places, "To pass it on, make each sample a dict with the names of `forward`.")
-        if isinstance(batch[0], Mapping) and next(iter(parameters_of(model)), None) in batch[0]:
+        if isinstance(batch[0], Mapping) and len(parameters_of(model).keys() & batch[0].keys()) > 1:
             return arguments_for(model, batch[0])
         return _arguments_from_graph(model, batch[0]) if is_graph(batch[0]) else ([batch[0]], {})
     if is_graph(batch):

@@ -22,7 +22,10 @@ def _call_by_name(model: nn.Module, batch: Any) -> Any:
             f"task=model_loss calls model(**batch), but the batch is a {type(batch).__name__}. Make each sample a dict "
             "with the names of the model's arguments."
         )
-    return model(**fitted(model, ([], dict(fields)))[1])
+    named = dict(fields)
+    if "label" in named and "labels" not in named and parameters_of(model).keys() & {"label", "labels"} == {"labels"}:
+        named["labels"] = named.pop("label")  # as the hub's data sets call it
+    return model(**fitted(model, ([], named))[1])
 
 
 def predict_by_name(model: nn.Module, batch: Mapping[str, Any]) -> Any:

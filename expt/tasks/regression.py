@@ -25,7 +25,9 @@ class MAE:
         outputs = target.shape[1] if target.ndim == 2 else 1
         y = precise(target).reshape(-1, outputs)
         errors = precise(prediction).reshape(y.shape) - y
-        return torch.stack([torch.ones_like(y), errors.abs(), errors.square(), y, y.square()]).sum(dim=1)
+        return torch.stack([torch.ones_like(y), errors.abs(), errors.square(), y, y.square(), (y - y[:1]).abs()]).sum(
+            dim=1
+        )
 
     def score(self, sums: Tensor) -> Tensor:
         return (sums[1] / sums[0]).mean()
@@ -39,15 +41,18 @@ class RMSE(MAE):
 
 
 class R2(MAE):
-    """The share of the targets' variance that is explained. For constant targets, 1 if they are met and else 0."""
+    """The share of the targets' variance that is explained. For constant targets, 1 if they are met and else 0.
+
+    It is NaN where the targets vary by less than a millionth of their size, as its sums then hold only rounding.
+    """
 
     higher_is_better = True
 
     def score(self, sums: Tensor) -> Tensor:
-        count, _, squared_errors, total, squares = sums
+        count, _, squared_errors, total, squares, variation = sums
         spread = squares - total.square() / count
-        is_constant = spread <= 1e-14 * squares  # all that rounding leaves of it
-        return torch.where(is_constant, (squared_errors == 0).to(sums), 1 - squared_errors / spread).mean()
+        without_spread = torch.where(variation == 0, (squared_errors == 0).to(sums), torch.nan)
+        return torch.where(spread > 1e-12 * squares, 1 - squared_errors / spread, without_spread).mean()
 
 
 class Regression:

@@ -165,3 +165,15 @@ def test_the_monitor_names_a_set(tmp_path):
     )
     with pytest.raises(expt.ConfigError, match=r"Did you mean ckpt\.monitor=val/clean/acc\?"):
         fit(tmp_path / "b", data=named(), ckpt=expt.Checkpoints("val/claen/acc"))
+
+
+def test_workers_do_not_draw_an_epoch_before_a_callback_has_reweighted_it(tmp_path):
+    class Mines:
+        def on_evaluation(self, run, metrics):
+            run.data.sampler.weights = torch.rand(40, generator=torch.Generator().manual_seed(run.step)) ** 9
+
+    def scores(workers):
+        data = splits(sampler=WeightedRandomSampler([1] * 40, 16))
+        return fit(tmp_path / str(workers), data=data, workers=workers, callbacks={"mines": Mines()}).metrics
+
+    assert scores(1) == scores(0)

@@ -62,7 +62,7 @@ class Buffered(WithState):
             yield from reversed(buffer)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [Counting, ByEpoch, WithState, Buffered])
 def test_a_stream_resumes_exactly(tmp_path, caplog, kind, workers):
     def arguments():
@@ -133,3 +133,30 @@ def test_a_hugging_face_stream(tmp_path, workers, buffer):
     )
     first, second = orders_of(tmp_path / "order", stream(), max_steps=10, workers=workers)
     assert (sorted(first), first != second) == (sorted(second), bool(buffer))
+
+
+def test_a_state_is_tried_where_the_run_is(tmp_path):
+    class BufferedLater(WithState):
+        def __iter__(self):
+            samples = super().__iter__()
+            while buffer := list(itertools.islice(samples, 7 if self.position >= 30 else 1)):
+                yield from reversed(buffer)
+
+    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(BufferedLater(80)), "max_steps": 7}, (5,))
+
+
+def test_a_loaded_state_does_not_cut_every_later_pass_short(tmp_path):
+    class Sticky(IterableDataset):
+        start = position = 0
+
+        def __iter__(self):
+            for self.position in range(self.start + 1, 31):  # noqa: B020
+                yield blobs(30)[self.position - 1]
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.start = state["position"]
+
+    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(Sticky()), "max_steps": 7}, (2,))

@@ -27,6 +27,7 @@ def trained(project, name, command, **environment):
     [
         (GAN, [TWO, THREE, FSDP]),
         (f"{GAN} engine.precision=fp16", [TWO, FSDP]),
+        (f"{GAN} task._target_=kinds.Penalised", [TWO]),
         (CONTRASTIVE, [TWO, THREE, FSDP]),
         (f"{CONTRASTIVE} task.everything=true", [THREE]),
         (f"{CONTRASTIVE} engine.batch_size=2", [THREE]),
@@ -92,8 +93,19 @@ def test_the_gradient_of_a_gather_with_unequal_and_empty_shares(project):
             f"{RANKED} {TWO} +data.sampler={{_target_:torch.utils.data.DistributedSampler,_partial_:true}}",
             "RandomSampler",
         ),
+        (f"{GAN} {FSDP} task._target_=kinds.Penalised", "FSDP would get its gradient wrong"),
         (f"{CONTRASTIVE} {TWO} engine.micro_batch=2", "cannot be added up from micro-batches"),
     ],
 )
 def test_what_cannot_hold_is_refused(project, command, message):
     assert message in project.refuse(*command.split())
+
+
+@pytest.mark.parametrize("more", ["engine.workers=1", "+data.val.splits=true"])
+def test_each_sample_of_a_shuffling_stream_of_pictures_counts_once(project, more):
+    stream = "data.val={_target_:kinds.Pictures,size:20} +data.transforms.val.x={_target_:kinds.pixels,_partial_:true}"
+    command = f"experiment=mine task=counting task._target_=kinds.CountsPictures ~data.test {stream}"
+    run = trained(
+        project, "run", f"{command} {TWO} {more} +model.in_channels=5 ckpt.monitor=val/loss engine.max_steps=1"
+    )
+    assert result(run)["metrics"]["val/once"] == 1

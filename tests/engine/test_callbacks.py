@@ -66,6 +66,7 @@ def test_a_callback_reaches_the_parts_of_the_run(tmp_path):
         def on_end(self, run, metrics):
             seen.update(vars(run), all=run.collect(lambda model, batch: {"x": batch[0], "y": (batch[1],)}, "train"))
             seen["some"] = run.collect(lambda model, batch: batch[0], "val", limit=5)
+            seen["pairs"] = run.collect(lambda model, batch: batch, "train")
             run.config["seed"] = 9
 
     transforms = expt.Transforms(train={"noise": torch.rand_like}, val={"negate": torch.neg})
@@ -74,6 +75,7 @@ def test_a_callback_reaches_the_parts_of_the_run(tmp_path):
     assert (seen["config"]["engine"]["batch_size"], record(tmp_path)["seed"]) == (8, 0)
     x, y = data.datasets["train"].tensors
     torch.testing.assert_close(seen["all"], {"x": -x, "y": (y,)})
+    torch.testing.assert_close(seen["pairs"], (-x, y))
     assert len(seen["some"]) == 5
 
 

@@ -1,6 +1,7 @@
 """Several optimizers, and the parameters of a task."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -210,8 +211,9 @@ def test_an_optimizer_within_a_task_works_in_one_process(tmp_path):
 
 def test_a_network_in_a_plain_task_is_said_to_stay_untrained(tmp_path, caplog):
     (task := expt.tasks.Classification()).projector = nn.Linear(2, 2)
+    task.scales = [torch.ones(1, requires_grad=True)]
     fit(tmp_path, task=task, max_steps=1)
-    assert "The task's projector is not trained" in caplog.text
+    assert re.findall(r"The task's (\w+) is not trained", caplog.text) == ["projector", "scales"]
 
 
 def test_a_frozen_teacher_stays_in_evaluation_mode_and_a_pretrained_network_trains(tmp_path):
@@ -252,3 +254,18 @@ def test_weight_decay_and_the_ema_follow_their_schedules(tmp_path):
 )
 def test_mistakes_in_a_config(project, override, message):
     assert message in project.refuse("experiment=mine", override)
+
+
+def test_a_teacher_in_a_task_must_be_frozen_and_then_stays_in_evaluation_mode(tmp_path):
+    (task := TemperedModule()).norm.eval()
+    with pytest.raises(expt.ConfigError, match="The task's norm is in evaluation mode"):
+        fit(tmp_path / "unfrozen", task=task, **ON_LOSS)
+    task.norm.requires_grad_(False)
+    fit(tmp_path / "frozen", task=task, **ON_LOSS)
+    assert not task.norm.running_mean.any()
+
+
+def test_a_schedulers_own_rate_is_not_forced_on_other_optimizers(tmp_path):
+    sched = expt.sched.Torch(scheduler=functools.partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=1))
+    with pytest.raises(expt.ConfigError, match=r"would take the place of optim\.extra\.critic\.lr"):
+        fit(tmp_path, **adversarial(sched=sched))

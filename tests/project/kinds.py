@@ -1,7 +1,11 @@
 """A user's experiments that are no classifier."""
 
+import random
+
+import numpy as np
 import torch
 from mine import reach
+from PIL import Image
 from torch import nn
 
 import expt
@@ -117,3 +121,34 @@ class Shows:
             run.log_image("picture", torch.rand(3, 4, 4))
             run.log_histogram("values", next(run.model.parameters()))
             run.log_text("words", "<b>")
+
+
+class Penalised(Adversarial):
+    def forward(self, model, batch, phase):
+        output = super().forward(model, batch, phase)
+        if phase == "critic":
+            x = batch["x"].clone().requires_grad_()
+            [slope] = torch.autograd.grad(model.critic(x).sum(), x, create_graph=True)
+            output.loss = output.loss + slope.square().sum()
+        return output
+
+
+class Pictures(torch.utils.data.IterableDataset):
+    """Shuffles as soon as it is started. With `splits`, each rank has other pictures with the same labels."""
+
+    def __init__(self, size, splits=False):
+        self.numbers = range(size)[dist.rank() :: dist.world_size()] if splits else range(size)
+
+    def __iter__(self):
+        return iter([(Image.new("F", (5, 1), n), 0) for n in random.sample(self.numbers, len(self.numbers))])
+
+
+def pixels(picture):
+    return np.array(picture)[0]
+
+
+class CountsPictures:
+    metrics = {"once": expt.tasks.Gathered(lambda found, _: sorted(found.tolist()) == [*range(20)], True)}  # noqa: RUF012
+
+    def __call__(self, model, batch):
+        return expt.Output(model(batch[0]).sum(), len(batch[0]), batch[0][:, 0], batch[1])

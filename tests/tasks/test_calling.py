@@ -201,3 +201,16 @@ def test_graphs(tmp_path):
     assert (isinstance(moved, Batch), moved.x.is_meta, moved.ptr.is_meta) == (True, True, True)
     clouds = data_of(lambda x, y: Data(pos=torch.rand(9 + y, 3), y=torch.tensor([y])))
     assert fit(tmp_path / "clouds", expt.models.PointNet(4, local_widths=[4], global_widths=[8]), clouds).step == 4
+
+
+class Reading(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x["x"] * x["mask"])
+
+
+@pytest.mark.parametrize("pair", [lambda *parts: parts, collections.namedtuple("Sample", "inputs label")])
+@pytest.mark.parametrize("kind", [Masked, Reading])
+def test_the_input_of_a_pair_may_be_a_dict(tmp_path, kind, pair):
+    fit(tmp_path, model := kind(*mlp()), data_of(lambda x, y: pair({"x": x, "mask": x > 0}, y)), max_steps=1)
+    output = expt.Predictor(tmp_path, model=kind(*mlp()))({"x": torch.ones(5), "mask": torch.zeros(5)}).output
+    np.testing.assert_allclose(output, nn.Sequential(*model)(torch.zeros(5)).detach(), atol=1e-6)

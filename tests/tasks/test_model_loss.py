@@ -133,3 +133,18 @@ def test_a_model_without_save_pretrained_is_refused_a_folder(tmp_path):
     fit(tmp_path, Tagger(), tokens(), task=ModelLoss(), max_steps=1)
     with pytest.raises(expt.ConfigError, match="--format safetensors"):
         expt.export(tmp_path, tmp_path / "out", format="huggingface", model=Tagger())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [ModelLoss(), expt.tasks.Classification()])
+def test_a_field_reaches_the_model_through_pefts_wrapper(task):
+    import peft
+    import transformers
+
+    config = transformers.BertConfig(vocab_size=20, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
+    model = peft.get_peft_model(
+        transformers.BertForSequenceClassification(config), peft.LoraConfig(task_type="SEQ_CLS")
+    )
+    inputs = {"input_ids": IDS, "token_type_ids": IDS % 2}
+    output = task(model.eval(), inputs | {"label": IDS[:, 0] % 2})
+    assert output.prediction.equal(model(**inputs).logits)

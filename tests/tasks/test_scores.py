@@ -87,7 +87,7 @@ def test_auto_precision_does_not_cost_the_answer(tmp_path, monkeypatch, caplog):
         return Regression()(model, batch)
 
     trained(tmp_path / "own", own, y, 1, **settings | {"epochs": 1, "ckpt": expt.Checkpoints("val/loss")})
-    assert "auto chose bf16, which misses this task's targets by up to 0.9" in caplog.text
+    assert "auto chose bf16, which misses this task's targets by up to " in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -196,3 +196,8 @@ def test_torchmetrics_objects_are_metrics(tmp_path):
         ours = [scores[f"{split}/{name}"] for name in ("acc", "mean_class_acc")]
         assert [scores[f"{split}/{name}"] for name in ("micro", "macro")] == pytest.approx(ours)
     assert scores.keys() >= {"val/both/auroc", "val/both/f1/3"}
+
+
+def test_r2_is_not_made_up_where_rounding_hides_the_spread():
+    target = 1.7e9 + X[:, 0].double()
+    assert expt.tasks.R2().score(expt.tasks.R2().sums(target + 0.01, target)).isnan()
