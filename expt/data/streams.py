@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
+from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline
 from expt.data.fingerprint import sample_digest
 from expt.data.order import Batching, Share
@@ -38,6 +38,7 @@ class Position:
     passes: int = 0  # begun
     began: int = 0  # the position at which the last one did
     first: str = ""  # the digest of its first sample
+    following: str | None = None  # that of the next sample, where it has been looked at
 
 
 class _Pickler(pickle.Pickler):
@@ -75,6 +76,10 @@ class _Reader:
         self._samples: Iterator[Any] = iter(())
         self._peeked: list[Any] = []
         self._is_restored = False
+        # One with epochs is taken to be no live source, so its next sample can be read early, to try its state with.
+        self._looks_ahead = _has_state(dataset) and hasattr(dataset, "set_epoch")
+        self._upcoming: int | None = None
+        self._state: tuple[Position, Any] | None = None  # from before it looked ahead
 
     def __getitem__(self, key: tuple[Any, ...]) -> tuple[Any]:
         with one_thread():
@@ -88,6 +93,8 @@ class _Reader:
         self.position, self._is_restored = replace(position), position.passes > 0
         if self._is_restored:
             self._set_epoch()
+        self._state = copy.deepcopy((position, state)) if self._looks_ahead else None
+        self.position.following = None
         self.dataset.load_state_dict(state)
 
     def restart(self) -> None:
@@ -123,33 +130,34 @@ class _Reader:
         self._peeked = [sample := self._next(position, repeats)]
         return None if sample is _END else sample_digest(sample)
 
-    def take(self, positions: Sequence[int], names: Sequence[int | None], repeats: bool) -> tuple[int, Any, Any]:
-        """How many it read; the samples by their names, without those named None; and in a worker, its state."""
+    def take(self, positions: Sequence[int], names: Sequence[int | None], upcoming: int | None) -> tuple[int, Any, Any]:
+        """How many it read; the samples by their names, without those named None; and in a worker, its state.
+
+        In training, `upcoming` is the position of the next step's first sample. In evaluation it is None.
+        """
+        self._state, self._upcoming, repeats = None, upcoming, upcoming is not None
         samples = (self._next(position, repeats) for position in positions)
         read = list(itertools.takewhile(lambda sample: sample is not _END, samples))
         kept = {name: sample for name, sample in zip(names, read, strict=False) if name is not None}
         return (len(read), _packed(kept), repeats and _packed(self.state())) if self._packs else (len(read), kept, None)
 
     def state(self) -> tuple[Position, Any]:
-        return self.position, self.dataset.state_dict() if _has_state(self.dataset) else None
+        if self._state is None and self._looks_ahead and self._upcoming is not None:
+            self._state = copy.deepcopy((self.position, self.dataset.state_dict()))
+            with own_random_state(), one_thread():
+                self._state[0].following = self.peek(self._upcoming, repeats=True)
+        return self._state or (self.position, self.dataset.state_dict() if _has_state(self.dataset) else None)
 
 
-def _state_is_whole(dataset: Any, seed: int, start: tuple[Position, Any] | None) -> bool:
-    """Whether a copy goes on from another's state with the same samples. A shuffle buffer is often left out of it.
-
-    That is tried a little after the state `start`, or after the stream's beginning.
-    """
+def _state_is_whole(dataset: Any, seed: int, saved: tuple[Position, Any], upcoming: int) -> bool:
+    """Whether copies go on from a state as the stream itself does. A shuffle buffer is often left out of it."""
     try:
-        first, second, restored = (_Reader("train", copy.deepcopy(dataset), seed) for _ in range(3))
+        first, second, restored, resumed = (_Reader("train", copy.deepcopy(dataset), seed) for _ in range(4))
     except (TypeError, pickle.PicklingError, RuntimeError):  # it holds a file or a connection, and only it can tell
         return True
 
-    if start is not None:
-        first.restore(*copy.deepcopy(start))
-        second.restore(*copy.deepcopy(start))
-
     def digest(reader: _Reader, positions: range) -> str:
-        return sample_digest(reader.take(positions, positions, True)[1])
+        return sample_digest(reader.take(positions, positions, positions.stop)[1])
 
     if digest(first, _BEFORE) != digest(second, _BEFORE):  # then reading it again would not be exact either
         return True
@@ -157,7 +165,8 @@ def _state_is_whole(dataset: Any, seed: int, start: tuple[Position, Any] | None)
     if (expected := digest(first, _AFTER)) != digest(restored, _AFTER):
         return False
     if hasattr(dataset, "set_epoch"):
-        return True
+        resumed.restore(*copy.deepcopy(saved))
+        return resumed["peek", upcoming, True][0] == saved[0].following or saved[0].following is None
     # A loaded state may apply to every later pass too, as Hugging Face's does without set_epoch.
     first.restart()
     restored.restart()
@@ -203,7 +212,7 @@ class Stream:
             if splits_itself:
                 self._mention_splitting(timeline)
         sent, kept = itertools.tee(self._plan(timeline, step) for step in steps)
-        answers = self._call(("take", positions, names, True) for _, positions, names in sent)
+        answers = self._call(("take", positions, names, share.indices[-1] + 1) for share, positions, names in sent)
         for (_, samples, state), (share, *_) in zip(answers, kept, strict=True):
             yield replace(share, samples=samples, state=state)
 
@@ -232,7 +241,7 @@ class Stream:
                 yield read, own
 
         sent, kept = itertools.tee(plan())
-        answers = self._call(("take", read, [p if p in own else None for p in read], False) for read, own in sent)
+        answers = self._call(("take", read, [p if p in own else None for p in read], None) for read, own in sent)
         for number, ((count, samples, _), (read, own)) in enumerate(zip(answers, kept, strict=True)):
             if not (found := read[:count]):
                 return
@@ -260,8 +269,10 @@ class Stream:
         stored = dict(self._loaded.get("stream.position", {}))
         among, state = stored.pop("split_among", None), self._loaded.get("stream")
         position = Position(**stored) if stored else Position(passes=1)  # the first release kept none
-        trials = (_state_is_whole(self._dataset, self._seed, start) for start in (None, (position, state)))
-        if "stream" in self._loaded and (not stored or all(trials)):
+        upcoming = self._plan(timeline, steps_done + 1)[0].indices[0]
+        if "stream" in self._loaded and (
+            not stored or _state_is_whole(self._dataset, self._seed, (position, state), upcoming)
+        ):
             self._reader.restore(position, state)
             self._split_among = among if among == world_size() else None
             return None
@@ -286,8 +297,10 @@ class Stream:
             "Reading the train stream again from step %d. One whose state_dict holds all its state resumes at once.",
             first_step,
         )
-        reads = (self._plan(timeline, step)[1] for step in range(first_step, steps_done + 1))
-        for *_, state in self._call(("take", [p for p in read if p >= start], (), True) for read in reads):
+        plans = (self._plan(timeline, step) for step in range(first_step, steps_done + 1))
+        reads = (([p for p in read if p >= start], share.indices[-1] + 1) for share, read, _ in plans)
+        calls = (("take", positions, (), upcoming) for positions, upcoming in reads if positions)
+        for *_, state in self._call(calls):
             self.trained_state = state
 
 

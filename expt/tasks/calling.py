@@ -173,7 +173,10 @@ def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
 
 def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
     """Converted, unless the model takes them as they are: it may need float64 to subtract an origin first."""
-    if (converted := _converted(model, arguments)) is None:
+    are_usual = all(
+        type(each) is Tensor and each.dtype != torch.float64 for each in (*arguments[0], *arguments[1].values())
+    )
+    if are_usual or (converted := _converted(model, arguments)) is None:
         return arguments
     known = _known.setdefault(inner := unwrapped(model), _Known())
     if known.takes_raw_inputs is None:

@@ -120,7 +120,7 @@ def test_a_stream_that_cannot_repeat_itself_is_said_to_resume_inexactly(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("buffer", [None, 6])
-def test_a_hugging_face_stream(tmp_path, workers, buffer):
+def test_a_hugging_face_stream(tmp_path, caplog, workers, buffer):
     import datasets
 
     def stream():
@@ -129,8 +129,12 @@ def test_a_hugging_face_stream(tmp_path, workers, buffer):
         return (rows.shuffle(seed=1, buffer_size=buffer) if buffer else rows).with_format("torch")
 
     assert_resumes_exactly(
-        tmp_path, lambda: {"data": expt.Splits(stream()), "max_steps": 12}, (2, 5, 8), {"workers": workers}
+        tmp_path,
+        lambda: {"data": expt.Splits(stream(), blobs(9)), "max_steps": 12, "eval_every_steps": 5},
+        (2, 5, 8),
+        {"workers": workers},
     )
+    assert "not exact" not in caplog.text
     first, second = orders_of(tmp_path / "order", stream(), max_steps=10, workers=workers)
     assert (sorted(first), first != second) == (sorted(second), bool(buffer))
 
@@ -142,7 +146,7 @@ def test_a_state_is_tried_where_the_run_is(tmp_path):
             while buffer := list(itertools.islice(samples, 7 if self.position >= 30 else 1)):
                 yield from reversed(buffer)
 
-    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(BufferedLater(80)), "max_steps": 7}, (5,))
+    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(BufferedLater(44)), "max_steps": 7}, (5,))
 
 
 def test_a_loaded_state_does_not_cut_every_later_pass_short(tmp_path):
