@@ -103,6 +103,8 @@ class Shuffled:
 
 
 def _plain(index: Any) -> Any:
+    if isinstance(index, list):  # which its sampler may fill again
+        return index.copy()
     return index.tolist() if isinstance(index, torch.Tensor | np.ndarray | np.generic) else index
 
 

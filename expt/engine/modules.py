@@ -107,7 +107,7 @@ def start_training(module: nn.Module) -> None:
 
     A network that is in that mode and has something to train has merely arrived so, as from `from_pretrained`.
     """
-    kept = list(_frozen_in_eval(module)) if module.training else []
+    kept = list(_frozen_in_eval(module)) if module.training else [] if _is_trainable(module) else [module]
     module.train()
     for part in kept:
         part.eval()

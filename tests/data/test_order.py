@@ -177,3 +177,14 @@ def test_workers_do_not_draw_an_epoch_before_a_callback_has_reweighted_it(tmp_pa
         return fit(tmp_path / str(workers), data=data, workers=workers, callbacks={"mines": Mines()}).metrics
 
     assert scores(1) == scores(0)
+
+
+def test_a_batch_sampler_may_reuse_its_list(tmp_path):
+    class Reusing:
+        def __iter__(self):
+            batch = []
+            for start in (0, 2):
+                batch[:] = start, start + 1
+                yield batch
+
+    assert indices(batches_of(tmp_path, epochs=1, batch_sampler=Reusing())) == [[0, 1], [2, 3]]

@@ -269,3 +269,8 @@ def test_a_schedulers_own_rate_is_not_forced_on_other_optimizers(tmp_path):
     sched = expt.sched.Torch(scheduler=functools.partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=1))
     with pytest.raises(expt.ConfigError, match=r"would take the place of optim\.extra\.critic\.lr"):
         fit(tmp_path, **adversarial(sched=sched))
+
+
+def test_a_frozen_model_under_a_task_that_trains_stays_in_evaluation_mode(tmp_path):
+    fit(tmp_path, model := mlp(norm=True).requires_grad_(False).eval(), task=(task := TemperedModule()), **ON_LOSS)
+    assert (model[1].running_mean.any(), task.norm.running_mean.any()) == (False, True)
