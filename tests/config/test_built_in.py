@@ -40,8 +40,6 @@ ADDED_WITH_PLUS = "extra_metrics", "balanced"
 def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = config_of_option(option)
-    if option == "sched=torch":
-        config["sched"]["scheduler"]["_target_"] = "torch.optim.lr_scheduler.OneCycleLR"
     components, data = build_components(config, seed=0), data_of(config, tmp_path)
     transforms = expt.Transforms() if option.startswith("data/transforms=") else components.transforms
     data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
