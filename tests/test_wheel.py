@@ -126,7 +126,8 @@ def test_whatever_it_imports_is_declared(user):
     declared = {canonicalize_name(requirement.name) for requirement in required_by(user.expt, extras)}
     providers = importlib.metadata.packages_distributions()
     provided = {module for module, names in providers.items() if declared & set(map(canonicalize_name, names))}
-    assert imported - provided - sys.stdlib_module_names == {"expt", "triton"}  # which torch brings where it is of use
+    # torch brings Triton where it is of use, and PyG is imported only for samples that the user made with it.
+    assert imported - provided - sys.stdlib_module_names == {"expt", "triton", "torch_geometric"}
 
 
 def test_mypy_sees_the_types(user, cones):
