@@ -100,6 +100,8 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
             del checkpoint[name]
         elif watches_monitor and "ckpt.monitor" in changes:
             checkpoint[name] |= {"best": None, "length": 0}
+    if any(key.startswith(("callbacks.", "ckpt.init.freeze")) for key in changes):
+        checkpoint.pop("freezing", None)
     if "engine.precision" in changes:
         checkpoint["precision"] = None
     checkpoint["progress"] = Progress(step=checkpoint["step"]).state_dict()

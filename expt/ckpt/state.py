@@ -82,6 +82,9 @@ class ModelState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         weights, live = copy.copy(state), self.model.state_dict()
         weights.update({name: shard_like(value, live.get(name)) for name, value in weights.items()})
+        for name, buffer in self.model.named_buffers():  # a memory bank grows, and an observer takes its input's shape
+            if isinstance(stored := weights.get(name), Tensor) and stored.shape != buffer.shape:
+                buffer.data = buffer.new_empty(stored.shape)
         try:
             self.model.load_state_dict(weights)
         except RuntimeError as error:

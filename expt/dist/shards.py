@@ -18,6 +18,12 @@ def local_shard(tensor: Any) -> Tensor:
     return part
 
 
+def unsharded(tensor: Any) -> Tensor:
+    """On every rank, which must all call it."""
+    whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole
+
+
 def shard_like(whole: Any, like: Any) -> Any:
     if not (is_sharded(like) and isinstance(whole, Tensor) and whole.shape == like.shape):
         return whole

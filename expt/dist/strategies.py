@@ -73,6 +73,9 @@ class Strategy:
             for parameter in held:
                 parameter.requires_grad_(True)
 
+    def follow_freezing(self, has_stepped: bool) -> None:
+        """Other parameters need gradients from now on."""
+
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return function(*arguments)
 
@@ -144,6 +147,9 @@ class DDP(Strategy):
                 self._of_phases[name] = self._wrap()
             self._ddp = self._of_phases[name]
             yield
+
+    def follow_freezing(self, has_stepped: bool) -> None:
+        self._ddp, self._of_phases = self._wrap(), {}
 
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return _through(self._ddp, function, *arguments) if torch.is_grad_enabled() else function(*arguments)
@@ -248,6 +254,13 @@ class FSDP(Strategy):
         yield
         for parameter in held:
             parameter.grad = None
+
+    def follow_freezing(self, has_stepped: bool) -> None:
+        if has_stepped:
+            raise ConfigError(
+                "A callback has frozen or unfrozen parameters, but FSDP settles at its first pass which ones train. "
+                "Set dist.strategy=ddp, or keep them trainable and set the `lr_scale` of their group to 0."
+            )
 
     def finish_gradients(self, parameters: Sequence[Tensor]) -> None:
         if whole := [parameter for parameter in parameters if not is_sharded(parameter)]:

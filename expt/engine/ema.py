@@ -1,13 +1,17 @@
 """An exponential moving average of the model's parameters and buffers."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from expt._base.compat import foreach
-from expt.dist.shards import local_shard, shard_like
+from expt.dist.shards import local_shard, shard_like, unsharded
+
+_POWER_ITERATIONS = 50
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -16,6 +20,25 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _local_shards(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key: local_shard(value) for key, value in tensors.items()}
+
+
+def _spectral_norms(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, str]]:
+    """The keys of each weight and its two singular vectors, for both of torch's kinds of spectral norm."""
+    for u in (key for key in tensors if key.endswith("_u")):
+        weight, v = re.sub(r"_u$", "_orig", re.sub(r"\.0\._u$", ".original", u)), u.removesuffix("u") + "v"
+        if weight in tensors and v in tensors and tensors[weight].numel() == tensors[u].numel() * tensors[v].numel():
+            yield weight, u, v
+
+
+def _singular_vectors(averaged: Tensor, live: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The first ones of `averaged`, found from those of `live`. A transposed convolution's rows are its second axis."""
+    axes = [axis for axis, size in enumerate(live.shape) if size == len(u)]
+    axis = max(axes, key=lambda axis: float((u.conj() @ live.movedim(axis, 0).flatten(1) @ v).abs()))
+    matrix = averaged.movedim(axis, 0).flatten(1)
+    for _ in range(_POWER_ITERATIONS):
+        u = nn.functional.normalize(matrix @ v, dim=0)
+        v = nn.functional.normalize(matrix.H @ u, dim=0)
+    return u, v
 
 
 class Ema:
@@ -32,19 +55,44 @@ class Ema:
         # Counters are copied, and so are masks, whose infinities would average to NaN.
         self._averaged = [key for key, v in self._own.items() if v.is_floating_point() and v.isfinite().all()]
         self._copied = [key for key in self.weights if key not in set(self._averaged)]
+        self._resized: list[str] = []
+
+    def _take_resized(self, key: str, value: Tensor) -> None:
+        """A buffer that changes its shape has no average, so from now on it is copied."""
+        self.weights[key] = self._own[key] = value.clone()
+        if key not in self._resized:
+            self._resized.append(key)
+            self._averaged = [other for other in self._averaged if other != key]
+            self._copied = list(dict.fromkeys([*self._copied, key]))
+
+    def _live(self) -> dict[str, Tensor]:
+        live = _local_shards(_tensors(self._model))
+        for key, value in live.items():
+            if key not in self._own or value.shape != self._own[key].shape:
+                self._take_resized(key, value)
+        return live
 
     def update(self, decay: float) -> None:
         decay = min(decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else decay
         self.updates += 1
-        live = _local_shards(_tensors(self._model))
+        live = self._live()
         foreach("lerp_")([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
         if self._copied:
             foreach("copy_")([self._own[k] for k in self._copied], [live[k] for k in self._copied])
 
+    @torch.no_grad()
+    def _renew_spectral_norms(self) -> None:
+        """The average of singular vectors is not the singular vector of the average."""
+        live = _tensors(self._model)
+        for weight, u, v in _spectral_norms(live):
+            vectors = _singular_vectors(unsharded(self.weights[weight]), unsharded(live[weight]), live[u], live[v])
+            foreach("copy_")([self.weights[u], self.weights[v]], list(vectors))
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Within the block the model holds the averaged weights."""
-        live = _local_shards(_tensors(self._model))
+        live = self._live()
+        self._renew_spectral_norms()
         raw = [value.clone() for value in live.values()]
         foreach("copy_")(list(live.values()), [self._own[key] for key in live])
         try:
@@ -53,9 +101,12 @@ class Ema:
             foreach("copy_")(list(live.values()), raw)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.weights, "updates": self.updates}
+        self._renew_spectral_norms()
+        return {"model": self.weights, "updates": self.updates} | ({"resized": self._resized} if self._resized else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
+        for key in state.get("resized", ()):
+            self._take_resized(key, state["model"][key].to(next(iter(self._own.values())).device))
         for key, value in self.weights.items():
             value.copy_(shard_like(state["model"][key], value))

@@ -196,6 +196,8 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     inexact = None
     if resume:
         state.load_state_dict(resume.checkpoint)
+        if module.freezing.changes:
+            module.follow_freezing(has_stepped=False)
         inexact = _seek(experiment, loader, resume, progress.step)
         if module.ema is not None and "ema" not in resume.checkpoint:
             module.ema.restart()

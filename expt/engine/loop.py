@@ -20,6 +20,7 @@ from expt.engine.averages import Averages
 from expt.engine.callbacks import Run, scores_of
 from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment
+from expt.engine.modules import unchanged_buffers
 from expt.engine.nonfinite import count_skipped_step
 from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError
@@ -149,6 +150,8 @@ class Loop:
             log.info("Stopping early at step %d: %s", progress.step, progress.stop_reason)
         if progress.skipped_steps == progress.step:
             log.warning("Every step was skipped while fp16's loss scale came down, so the model is untrained.")
+        for optimizer in self.module.optimizers.values():
+            optimizer.end_training()
         self.saver.load_best(with_task=isinstance(self.module.task, nn.Module))
         scores = self._evaluate("batch" if self._settings.overfit_batch else "test")
         scores.values |= self._scores_of_callbacks("on_end", progress.scores | scores.values)
@@ -170,13 +173,15 @@ class Loop:
         if role == "batch":
             sets[role] = lambda: iter(next(self._batches).micro_batches)
         for split, batches in sets.items():
-            own = evaluate(self.module, batches, split, self._data.class_names, after_batch)
+            with self.module.evaluating(), unchanged_buffers(self.module.model):
+                own = evaluate(self.module, batches, split, self._data.class_names, after_batch)
             scores = Scores(scores.values | own.values, scores.matrices | own.matrices)
         return scores
 
     def collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:
         self.saver.wait()  # before workers are forked
-        return collect(self.module, self.loader.evaluation(split, limit), function)
+        with self.module.evaluating(), unchanged_buffers(self.module.model):
+            return collect(self.module, self.loader.evaluation(split, limit), function)
 
     def _scores_of_callbacks(self, hook: str, metrics: dict[str, float]) -> dict[str, float]:
         """Those of rank 0. These callbacks come first, so that the others and the monitor see their scores."""
@@ -188,9 +193,13 @@ class Loop:
         return broadcast({name: float(logged.pop(name)) for name in names if name in logged})
 
     def _observe(self, hook: str, callbacks: list[Any], metrics: dict[str, float]) -> None:
+        """A callback that unfreezes a part may put it in training mode too, and only then does that last."""
         if callbacks:
             with self.module.evaluating():
-                self._call_back(hook, dict(metrics), callbacks=callbacks)
+                has_unfrozen = self._call_back(hook, dict(metrics), callbacks=callbacks)
+                training = [part for part in self.module.model.modules() if part.training] if has_unfrozen else []
+            for part in training:
+                part.training = True
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])
@@ -218,9 +227,16 @@ class Loop:
         progress = self.progress
         self.saver.wait()  # or flushing the small file below would wait for the large one
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)
-        self.saver.save(self.reporter.flush_to_disk)
+        self.module.mention_unfrozen()
+        with self.module.giving_result():
+            self.saver.save(self.reporter.flush_to_disk)
 
-    def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> None:
-        for callback in callbacks or self._components.callbacks.values():
-            if hasattr(callback, hook):
-                getattr(callback, hook)(self._view, *arguments)
+    def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> bool:
+        """Returns whether they changed which parameters train."""
+        everyone = callbacks or self._components.callbacks.values()
+        if not (methods := [getattr(callback, hook) for callback in everyone if hasattr(callback, hook)]):
+            return False
+        flags = self.module.freezing.flags()
+        for method in methods:
+            method(self._view, *arguments)
+        return hook != "on_end" and self.module.follow_callbacks(flags, self.progress.step)

@@ -1,5 +1,6 @@
 """What trains in a run: the model's parameters and the task's own, and which modules stay in evaluation mode."""
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from expt.ckpt.pretrained.loading import release_statistics
 from expt.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -111,3 +113,59 @@ def start_training(module: nn.Module) -> None:
     module.train()
     for part in kept:
         part.eval()
+
+
+class Freezing:
+    """What has been frozen, unfrozen or put in another mode since the run began, so that a resume can repeat it."""
+
+    def __init__(self, model: nn.Module, task: Any) -> None:
+        of_task = task if isinstance(task, nn.Module) else trained_part(task)
+        self.parameters = named_parameters(model, of_task)
+        self._modules = dict(itertools.chain(model.named_modules(prefix="model"), _modules_of_task(of_task)))
+        self._first_modes = {name: module.training for name, module in self._modules.items()}
+        self.changes: dict[str, bool] = {}  # what callbacks have set `requires_grad` to
+
+    def flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self.parameters.values()]
+
+    def changed_since(self, flags: list[bool]) -> dict[str, bool]:
+        if flags == (now := self.flags()):
+            return {}
+        return {name: flag for name, flag, before in zip(self.parameters, now, flags, strict=True) if flag != before}
+
+    def apply(self, changes: dict[str, bool]) -> None:
+        self.changes |= changes
+        for name, flag in changes.items():
+            self.parameters[name].requires_grad_(flag)
+        unfrozen = {self.parameters[name] for name, flag in changes.items() if flag}
+        for module in self._modules.values():
+            if not unfrozen.isdisjoint(module.parameters(recurse=False)):
+                release_statistics(module)
+
+    def state_dict(self) -> dict[str, Any]:
+        modes = {
+            name: each.training for name, each in self._modules.items() if each.training != self._first_modes[name]
+        }
+        return {"requires_grad": self.changes, "training": modes}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.apply({name: flag for name, flag in state["requires_grad"].items() if name in self.parameters})
+        for name, module in self._modules.items():
+            module.training = state["training"].get(name, self._first_modes[name])
+
+
+def _modules_of_task(task: nn.Module | None) -> Iterable[tuple[str, nn.Module]]:
+    return () if task is None else task.named_modules(prefix="task")
+
+
+@contextlib.contextmanager
+def unchanged_buffers(model: nn.Module) -> Iterator[None]:
+    """Some modules learn from what they see in any mode, such as quantisation's observers. That is taken back."""
+    stored = model.state_dict().keys()  # the others are caches
+    before = {k: v.detach().clone() for k, v in model.named_buffers() if k in stored and v.layout == torch.strided}
+    try:
+        yield
+    finally:
+        for name, buffer in model.named_buffers():
+            if name in before and buffer.shape == before[name].shape and not torch.equal(buffer, before[name]):
+                buffer.data.copy_(before[name])

@@ -1,8 +1,9 @@
 """Optimizers, each with its parameters, its schedule and its clipping. Their state is stored by parameter name."""
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -54,17 +55,23 @@ def key_of(name: str) -> str:
     return "optim" if name == "main" else f"optim.extra.{name}"
 
 
-def claim_parameters(
-    parameters: Mapping[str, nn.Parameter], optimizers: Mapping[str, ExtraOptim]
-) -> dict[str, dict[str, nn.Parameter]]:
-    """The trainable parameters of each optimizer. `main` takes what the others leave."""
+def owners_of(parameters: Mapping[str, nn.Parameter], optimizers: Mapping[str, ExtraOptim]) -> dict[str, str]:
+    """The optimizer of each parameter, frozen or not. `main` takes what the others leave."""
     owners: dict[str, str] = {}
     for name, optimizer in optimizers.items():
         for matched in select(parameters, as_list(optimizer.match), f"{key_of(name)}.match"):
             if (other := owners.setdefault(matched, name)) != name:
                 raise ConfigError(f"Both {key_of(other)} and {key_of(name)} match {matched}. Narrow one's match.")
+    return dict.fromkeys(parameters, "main") | owners
+
+
+def claim_parameters(
+    parameters: Mapping[str, nn.Parameter], optimizers: Mapping[str, ExtraOptim]
+) -> dict[str, dict[str, nn.Parameter]]:
+    """The trainable parameters of each optimizer."""
+    owners = owners_of(parameters, optimizers)
     claimed = {
-        name: {key: each for key, each in parameters.items() if each.requires_grad and owners.get(key, "main") == name}
+        name: {key: each for key, each in parameters.items() if each.requires_grad and owners[key] == name}
         for name in optimizers
     }
     if not any(claimed.values()):
@@ -127,7 +134,7 @@ def _fits_kernel(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> boo
 
 
 class Optimizer:
-    """`names` are those of the parameters in `groups`."""
+    """`names` are those of all parameters, since frozen ones may join it later."""
 
     def __init__(
         self,
@@ -144,17 +151,81 @@ class Optimizer:
         self.name, self.schedule, self._timeline = name, spec.sched, timeline
         self.rate = self._peak_rate = float(self.inner.param_groups[0]["lr"])
         self._decays = self.inner.defaults.get("weight_decay", 0.0), spec.weight_decay_end
-        self.parameters = [parameter for group in self.inner.param_groups for parameter in group["params"]]
-        self._names = [names[parameter] for parameter in self.parameters]
-        self._clip_norm, self._norm_type = spec.clip_norm, norm_type
-        self._is_sharded, self._needs_closure = any(map(is_sharded, self.parameters)), needs_closure(self.inner)
+        self._clip_norm, self._norm_type, self._needs_closure = spec.clip_norm, norm_type, needs_closure(self.inner)
+        # A schedule-free optimizer trains at other weights than those that it gives as its result.
+        self._switches: Any = self.inner if hasattr(self.inner, "train") and hasattr(self.inner, "eval") else None
+        self._training_weights: list[Tensor] | None = None  # while the parameters hold the result
         if isinstance(self.schedule, Torch):
             self.schedule.attach(self.inner.defaults)
             self.rate_at(min(self.schedule.warmup_length(timeline) + 1, timeline.total_steps))  # to be refused now
-        self._fuses = _may_fuse(self.inner, self.parameters)
-        for group in self.inner.param_groups if self._fuses else ():
-            group["fused"] = True
-        self._configured = [{key: repr(value) for key, value in group.items()} for group in self._group_settings()]
+        self._name_of, self._fuses = names, False
+        self._added: dict[int, dict[str, Any]] = {}  # by group, the settings of those that came after the start
+        self._configured: list[dict[str, str]] = []
+        self._take_up_groups()
+
+    def _take_up_groups(self) -> None:
+        groups, fused_before = self.inner.param_groups, self._fuses
+        self.parameters = [parameter for group in groups for parameter in group["params"]]
+        if not all(parameter in self._name_of for parameter in self.parameters):
+            raise ConfigError(
+                f"A callback gave {key_of(self.name)} a parameter that the model and the task did not have at the "
+                "start, so it cannot be saved. Build it with the model, frozen, and unfreeze it later."
+            )
+        self._names = [self._name_of[parameter] for parameter in self.parameters]
+        self._is_sharded, self._fuses = any(map(is_sharded, self.parameters)), _may_fuse(self.inner, self.parameters)
+        for group in groups if self._fuses or fused_before else ():
+            group["fused"] = self._fuses
+        if self._switches:
+            self._switches.train()
+        new = self._group_settings()[len(self._configured) :]
+        self._configured += [{key: repr(value) for key, value in group.items()} for group in new]
+
+    @property
+    def has_new_groups(self) -> bool:
+        return len(self.inner.param_groups) > len(self._configured)
+
+    def add_groups(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Also takes up those that a callback has added itself, whose `lr` is their peak, like `optim.lr`."""
+        if self._needs_closure and (groups or self.has_new_groups):
+            raise ConfigError(
+                f"{key_of(self.name)} cannot take further parameters. Keep them trainable from the start."
+            )
+        theirs, defaults = self.inner.param_groups[len(self._configured) :], self.inner.defaults
+        del self.inner.param_groups[len(self._configured) :]
+        for group in theirs:
+            group.setdefault("lr_scale", float(group["lr"]) / self._peak_rate if self._peak_rate else 1.0)
+        theirs = [{k: v for k, v in group.items() if k not in defaults or v is not defaults[k]} for group in theirs]
+        for group in (*theirs, *groups):
+            self._added[number := len(self.inner.param_groups)] = {k: v for k, v in group.items() if k != "params"}
+            self._decayed += [number] * ("weight_decay" not in group)
+            self.inner.add_param_group(group)
+        self._take_up_groups()
+
+    @contextlib.contextmanager
+    def giving_result(self) -> Iterator[None]:
+        """Within the block the parameters hold the weights to score and save. Afterwards they have their old bits."""
+        if self._switches is None or self._training_weights is not None:
+            yield
+            return
+        self._training_weights = weights = [parameter.detach().clone() for parameter in self.parameters]
+        self._switches.eval()
+        try:
+            yield
+        finally:
+            self._go_on_from(weights)
+
+    def _go_on_from(self, weights: Sequence[Tensor]) -> None:
+        self._switches.train()
+        self._training_weights = None
+        with torch.no_grad():
+            for parameter, value in zip(self.parameters, weights, strict=False):  # some may have joined since
+                parameter.copy_(shard_like(value, parameter) if not is_sharded(value) else value)
+
+    def end_training(self) -> None:
+        """The parameters hold the result for good."""
+        if self._switches:
+            self._switches.eval()
+            self._switches = None
 
     def rate_at(self, step: int) -> float:
         return float(self.schedule(self._peak_rate, step, self._timeline))
@@ -241,9 +312,24 @@ class Optimizer:
             [key for key, value in group.items() if repr(value) != configured.get(key)]
             for group, configured in zip(self._group_settings(), self._configured, strict=True)
         ]
+        if self._added:
+            state["added"] = self._added
+        if self._training_weights is not None:
+            state["training_weights"] = dict(zip(self._names, self._training_weights, strict=True))
         return state
 
+    def _add_stored_groups(self, state: dict[str, Any]) -> None:
+        taken = set(self._names)
+        free = {name: parameter for parameter, name in self._name_of.items() if name not in taken}
+        groups = [
+            settings | {"params": [free[name] for name in state["param_groups"][number]["params"] if name in free]}
+            for number, settings in state["added"].items()
+        ]
+        self.add_groups([group for group in groups if group["params"]])
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "added" in state:
+            self._add_stored_groups(state)
         adapted = {
             name: {key: group[key] for key in keys}
             for group, keys in zip(state["param_groups"], state["adapted"], strict=True)
@@ -256,7 +342,7 @@ class Optimizer:
             for index, (name, parameter) in enumerate(zip(self._names, self.parameters, strict=True))
             if name in state["state"]
         }
-        others = {key: value for key, value in state.items() if key != "adapted"}
+        others = {key: value for key, value in state.items() if key not in ("adapted", "added", "training_weights")}
         self.inner.load_state_dict(others | {"state": by_index, "param_groups": groups})
         # A fused kernel walks a parameter and its state in the order of their memory, so they need equal strides.
         for parameter, own in self.inner.state.items() if self._fuses or self.inner.defaults.get("fused") else ():
@@ -267,6 +353,8 @@ class Optimizer:
                     and value.stride() != parameter.stride()
                 ):
                     own[key] = torch.empty_like(parameter).copy_(value)
+        if self._switches and (weights := state.get("training_weights")):
+            self._go_on_from([weights.get(name, each) for name, each in zip(self._names, self.parameters, strict=True)])
 
     def load_initial_state(self, states: dict[str, Any]) -> None:
         """Another program's state of each parameter, by its name."""

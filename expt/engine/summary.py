@@ -8,8 +8,9 @@ from expt._base.files import short_path
 from expt.ckpt.frozen import Base
 from expt.ckpt.pretrained.loading import Loaded, show_initial
 from expt.ckpt.resume import Resume
+from expt.data.generators import unseeded_generators
 from expt.data.splits import length_of
-from expt.dist.environment import environment, world_size
+from expt.dist.environment import environment, rank, world_size
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
 from expt.engine.modules import mention_untrained, named_parameters
@@ -65,13 +66,15 @@ def show_summary(
             "Checkpoints load only where your script builds the same frozen weights. If it draws some at random, as "
             "for a new head, call torch.manual_seed before it builds the model."
         )
-    _warn(experiment, run)
+    _warn(experiment)
+    if resume:
+        _mention_other_machine(experiment, run, resume)
     show_initial(components.ckpt.init, initial)
     for notice in run.notices + ([resume.notice] if resume else []):
         log.info("%s", notice)
 
 
-def _warn(experiment: Experiment, run: RunFolder) -> None:
+def _warn(experiment: Experiment) -> None:
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
     if experiment.settings.overfit_batch:
         log.warning(
@@ -94,6 +97,45 @@ def _warn(experiment: Experiment, run: RunFolder) -> None:
         and not is_trial
     ):
         log.warning("The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs.")
-    threads = [attempt["hardware"]["threads"] for attempt in run.attempts[-2:]]
-    if components.device.type == "cpu" and len(set(threads)) > 1:
-        log.warning("The last attempt had %d threads and this one has %d, which can change rounding.", *threads)
+    if rank() == 0 and (generators := unseeded_generators(data, components.transforms)):
+        log.warning(
+            "Samples draw from %s, which expt cannot seed or save. Each worker and rank repeats the others' draws, and "
+            "a resume repeats those of the start, so the run is no function of its config. Draw from torch, "
+            "numpy.random or random, which are seeded for each sample, or make the generator anew for each sample: "
+            "np.random.default_rng(np.random.randint(2**31)).",
+            ", ".join(generators),
+        )
+
+
+def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resume) -> None:
+    """What keeps a resumed run from having the bits of an unbroken one."""
+    if (ranks := resume.checkpoint.get("scored_with", {}).get("ranks", world_size())) != world_size():
+        passes = (
+            "Dropout, BatchNorm and batch transforms see other groups of samples, which changes more than rounding; "
+            "a run with a fixed engine.micro_batch is spared that"
+            if experiment.settings.micro_batch is None
+            else "BatchNorm's running statistics come from other micro-batches"
+        )
+        log.warning(
+            "The checkpoint was saved at a world size of %d, and now it is %d, so this resume is not bit-exact. Steps, "
+            "batches and rates stay the same, but gradients are added in another order. %s.",
+            ranks,
+            world_size(),
+            passes,
+        )
+    if len(run.attempts) < 2 or rank():
+        return
+    then, now = (
+        attempt["hardware"] | {name: attempt.get("versions", {}).get(name) for name in ("torch", "numpy")}
+        for attempt in run.attempts[-2:]
+    )
+    if now["device"] == "cpu" and then["threads"] != now["threads"]:
+        log.warning(
+            "The last attempt had %d threads and this one has %d, which can change rounding.",
+            then["threads"],
+            now["threads"],
+        )
+    if others := [f"{then[k]} to {now[k]}" for k in ("device", "name") if then.get(k, now[k]) != now[k]] + [
+        f"{k} {then[k]} to {now[k]}" for k in ("torch", "numpy") if then[k] != now[k]
+    ]:
+        log.warning("The run has moved from %s, which can change rounding and random draws.", ", and ".join(others))

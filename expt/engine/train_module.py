@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -18,12 +18,14 @@ from expt.ckpt.resume import Resume
 from expt.ckpt.state import ModelState
 from expt.data.batches import to_device
 from expt.data.loader import Batch
+from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy, parallelize
 from expt.engine.averages import Value, read_back
 from expt.engine.ema import Ema
 from expt.engine.experiment import Experiment
 from expt.engine.modules import (
+    Freezing,
     named_parameters,
     refuse_hidden_optimizer,
     refuse_unfrozen_teacher,
@@ -31,7 +33,7 @@ from expt.engine.modules import (
     trained_part,
 )
 from expt.engine.nonfinite import BufferGuard
-from expt.engine.optimizers import Optimizer, claim_parameters, key_of, stored_scales
+from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of, stored_scales
 from expt.engine.precision import Precision, agree_on_precision
 from expt.errors import ConfigError
 from expt.ops.dispatch import reference_kernels
@@ -132,6 +134,8 @@ class StepResult:
 class TrainModule(EvalModule):
     """`resume` is what the run goes on from, whose state the caller loads."""
 
+    _has_mentioned_unfrozen = False
+
     def __init__(self, experiment: Experiment, resume: Resume | None) -> None:
         model, components, settings = experiment.model, experiment.components, experiment.settings
         self._experiment, self._seed, device, task = experiment, experiment.seed, components.device, components.task
@@ -149,7 +153,7 @@ class TrainModule(EvalModule):
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
         super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
         self.optimizers = self._make_optimizers(resume.checkpoint if resume and resume.is_own else {})
-        self.phases = [self._make_phase(number, name) for number, name in enumerate(components.phases or ["main"])]
+        self.phases, self.freezing = self._make_phases(), Freezing(model, task)
         self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
         self._buffers = BufferGuard(trained)
         self._watches_targets = settings.precision == "auto" and precision != "fp32"
@@ -169,14 +173,73 @@ class TrainModule(EvalModule):
             )
         return optimizers
 
-    def _make_phase(self, number: int, name: str) -> Phase:
-        stepping = [self.optimizers[name]] if self._experiment.components.phases else list(self.optimizers.values())
-        held = [parameter for each in self.optimizers.values() if each not in stepping for parameter in each.parameters]
-        return Phase(number, name, in_phase(self.task, name), stepping, held)
+    def _make_phases(self) -> list[Phase]:
+        names, everyone, phases = self._experiment.components.phases, list(self.optimizers.values()), []
+        for number, name in enumerate(names or ["main"]):
+            stepping = [self.optimizers[name]] if names else everyone
+            held = [parameter for each in everyone if each not in stepping for parameter in each.parameters]
+            phases.append(Phase(number, name, in_phase(self.task, name), stepping, held))
+        return phases
+
+    def follow_callbacks(self, flags: list[bool], step: int) -> bool:
+        """Train what they have unfrozen since `freezing` had these flags. Returns whether they changed any."""
+        changes = self.freezing.changed_since(flags)
+        has_changed = bool(changes) or any(each.has_new_groups for each in self.optimizers.values())
+        if not all_reduce_max([has_changed])[0]:
+            return False
+        if any(theirs != changes for theirs in all_gather_objects(changes)):
+            raise ConfigError("A callback has frozen or unfrozen other parameters on other ranks. Do the same on all.")
+        self.freezing.apply(changes)
+        self.follow_freezing(has_stepped=step > 0)
+        return True
+
+    def follow_freezing(self, has_stepped: bool) -> None:
+        components, parameters = self._experiment.components, named_parameters(self.model, self.task_module)
+        for optimizer in self.optimizers.values():
+            optimizer.add_groups([])
+        owners, unfrozen = owners_of(parameters, components.optimizers), self._without_optimizer(self.freezing.changes)
+        for name in unfrozen.keys() - owners.keys():
+            raise ConfigError(
+                f"A callback has unfrozen {name}, but nothing of the task trained at the start, so it is neither "
+                "synced nor stepped. Make that part a member of the model."
+            )
+        for name, optimizer in self.optimizers.items():
+            own = {key: parameter for key, parameter in unfrozen.items() if owners[key] == name}
+            optimizer.add_groups(components.groups.split(self.model, own, components.has_weight_decay[name]))
+        self.phases = self._make_phases()
+        self.strategy.follow_freezing(has_stepped)
+
+    def _without_optimizer(self, names: Container[str]) -> dict[str, nn.Parameter]:
+        stepped = {parameter for each in self.optimizers.values() for parameter in each.parameters}
+        parameters = self.freezing.parameters.items()
+        return {name: p for name, p in parameters if name in names and p.requires_grad and p not in stepped}
+
+    def mention_unfrozen(self) -> None:
+        """The model or the task may do that only for a moment, so it does not make a parameter train."""
+        unfrozen = self._without_optimizer(self.freezing.parameters)
+        if not self._has_mentioned_unfrozen and (names := [name for name, p in unfrozen.items() if p.grad is not None]):
+            log.warning(
+                "%s was frozen at the start, so it gets gradients but no steps. Unfreeze it in a callback.", names[0]
+            )
+            self._has_mentioned_unfrozen = True
+
+    @contextlib.contextmanager
+    def giving_result(self) -> Iterator[None]:
+        """Within the block the model has the weights that are scored and saved."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers.values():
+                stack.enter_context(optimizer.giving_result())
+            yield
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating(), self.giving_result():
+            yield
 
     def stateful(self) -> dict[str, Any]:
         """What a checkpoint may hold of this module, by its keys there."""
         objects = {"model": ModelState(self.model), "task": self.task, "ema": self.ema, "scaler": self.precision.scaler}
+        objects["freezing"] = self.freezing
         objects["task.parameters"] = None if self.task_module is self.task else self.task_module
         for name, optimizer in self.optimizers.items():
             objects |= {_key("optimizer", name): optimizer, _key("sched", name): optimizer.schedule}

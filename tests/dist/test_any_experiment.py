@@ -14,6 +14,7 @@ STREAMS = "data.train._target_=ranked.NumberedStream data.val._target_=ranked.Nu
 SAMPLER = "+data.sampler={_target_:torch.utils.data.RandomSampler,_partial_:true,replacement:true}"
 DOUBLES = " ".join(f"data.{split}._target_=kinds.Doubles" for split in ("train", "val", "test"))
 BINARY = f"{RANKED} {DOUBLES} task=binary +model.num_classes=1"
+UNFREEZING = f"{RANKED} ckpt.init.freeze=blocks.1 +callbacks.thaw._target_=kinds.Unfreezes"
 TORCHMETRICS = "+task.extra_metrics.theirs={_target_:torchmetrics.classification.BinaryAUROC}"
 
 
@@ -38,6 +39,7 @@ def trained(project, name, command, **environment):
             f"{RANKED} +callbacks.teacher._target_=kinds.Teaches ckpt.init.freeze=blocks.1 ckpt.save_frozen=false",
             [TWO, FSDP],
         ),
+        (UNFREEZING, [TWO, THREE]),
         (f"{BINARY} {TORCHMETRICS}", [THREE, FSDP]),
     ],
 )
@@ -61,6 +63,7 @@ def test_ranks_agree_with_one_process(project, command, others):
         (f"{GAN} {TWO} engine.precision=fp16", "critic:9:SIGKILL"),
         (f"{GAN} {FSDP}", "eval:2:SIGTERM"),
         (f"{CONTRASTIVE} {THREE}", "train:8:SIGKILL"),
+        (f"{UNFREEZING} {TWO}", "train:17:SIGKILL"),
         (f"{RANKED} {STREAMS} +model.in_channels=5 {TWO} engine.workers=2", "train:17:SIGKILL"),
         (f"{RANKED} {STREAMS} +model.in_channels=5 +data.train.uneven=true {TWO}", "train:17:SIGKILL"),
     ],
@@ -94,6 +97,8 @@ def test_the_gradient_of_a_gather_with_unequal_and_empty_shares(project):
             "RandomSampler",
         ),
         (f"{GAN} {FSDP} task._target_=kinds.Penalised", "FSDP would get its gradient wrong"),
+        (f"{UNFREEZING} {FSDP}", "FSDP settles at its first pass"),
+        (f"{UNFREEZING} {TWO} +callbacks.thaw.ranks=[0]", "Do the same on all"),
         (f"{CONTRASTIVE} {TWO} engine.micro_batch=2", "cannot be added up from micro-batches"),
     ],
 )

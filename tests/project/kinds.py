@@ -152,3 +152,14 @@ class CountsPictures:
 
     def __call__(self, model, batch):
         return expt.Output(model(batch[0]).sum(), len(batch[0]), batch[0][:, 0], batch[1])
+
+
+class Unfreezes:
+    def __init__(self, ranks=(0, 1, 2)):
+        self.ranks = ranks
+
+    def on_step(self, run):
+        if run.step == 3 and expt.dist.rank() in self.ranks:
+            run.model.requires_grad_(True)
+        if run.step == 8:
+            run.model.blocks[0].requires_grad_(False)

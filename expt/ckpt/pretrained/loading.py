@@ -34,6 +34,13 @@ def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:
     return nn.Module.train(norm, False)
 
 
+def release_statistics(module: nn.Module) -> None:
+    """Of a norm that `freeze` has kept in evaluation mode."""
+    if getattr(vars(module).get("train"), "func", None) is _stay_in_eval:
+        del vars(module)["train"]
+        module.train()
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     """Returns the parameters' names. A norm whose statistics match keeps them too, and normalises with them."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
