@@ -1,11 +1,14 @@
 """Errors that are shown as one message, without a traceback, and how a failure goes to another process."""
 
 import difflib
+import errno
 import importlib.util
 import signal
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+
+_DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)  # which are no mistake in anyone's code
 
 
 class ExptError(Exception):
@@ -52,6 +55,11 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
     return f"Choose from: {', '.join(choices[:25])}{', ...' if len(choices) > 25 else ''}."
 
 
+def disk_fault(error: OSError) -> ExptError:
+    place = "a file" if error.filename is None else error.filename
+    return ExptError(f"Cannot use {place}: {error.strerror}. Mend that, or work in a folder that can be written.")
+
+
 def require(extra: str, purpose: str, *modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise ConfigError(
@@ -74,6 +82,8 @@ class Failure:
         """One message for a known cause, a traceback for the rest."""
         if isinstance(error, KeyboardInterrupt):
             error = Interrupted("Interrupted outside training. To go on, run the same command again.", signal.SIGINT)
+        if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+            error = disk_fault(error)
         if not isinstance(error, ExptError):
             summary, text = traceback.format_exception_only(error), traceback.format_exception(error)
             return cls(1, "".join(summary).strip(), "".join(text).rstrip())

@@ -2,13 +2,17 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
+import stat
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_MOST_ENTRIES = 50_000
 
 
 def flush_to_disk(path: Path) -> None:
@@ -58,5 +62,22 @@ def link_atomically(source: Path, path: Path) -> None:
             shutil.copyfile(source, partial)
 
 
+def last_change(path: Path, leaving_out: Path | None = None) -> float:
+    """When a file, or anything in a folder, was last written, added or removed. Only the nearest entries count."""
+    waiting, seen, latest = deque([path]), 1, 0.0
+    while waiting:
+        with contextlib.suppress(OSError):  # it does not exist, or is closed to us
+            status = (each := waiting.popleft()).stat()
+            latest = max(latest, status.st_ctime)
+            if stat.S_ISDIR(status.st_mode):
+                members = list(itertools.islice(each.iterdir(), _MOST_ENTRIES - seen))
+                waiting += [member for member in members if member != leaving_out and member.name[0] != "."]
+                seen += len(members)
+    return latest
+
+
 def short_path(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    try:
+        return path.relative_to(Path.cwd())
+    except (ValueError, FileNotFoundError):  # it lies elsewhere, or the working folder was deleted
+        return path

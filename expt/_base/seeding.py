@@ -56,6 +56,18 @@ def own_random_state(device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
+def has_drawn_since(seed: int) -> bool:
+    """Whether any of the global generators has been used since `seed_globals(seed)`."""
+
+    def next_draws() -> tuple[float, ...]:
+        return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+    with own_random_state():
+        now = next_draws()
+        seed_globals(seed)
+        return now != next_draws()
+
+
 class one_thread:  # a class, as contextlib's generators cost too much to run for each batch
     """As in a loader worker. The number of threads changes how torch's sums are rounded."""
 

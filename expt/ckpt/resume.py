@@ -1,15 +1,18 @@
 """What a run starts from: its own newest checkpoint, another run's, or nothing."""
 
+import contextlib
 import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expt._base.text import same_names
+from expt._base.files import link_atomically
 from expt._base.timeline import Timeline
+from expt.ckpt.belonging import check_against_record, why_foreign, why_stale
 from expt.ckpt.state import Progress
-from expt.ckpt.store import BEST, CheckpointStore, read_checkpoint
+from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint
+from expt.data.fingerprint import data_changes
 from expt.errors import ConfigError, DataError
 from expt.runs.folder import RunFolder
 from expt.runs.identity import differences
@@ -25,18 +28,35 @@ class Resume:
     notice: str
 
 
-def _data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    return {
-        key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
-        for key in old | new
-        if not (same_names(old[key], new[key]) if key == "classes" else old.get(key) == new.get(key))
-    }
+def stored_fingerprint(folder: Path) -> dict[str, Any] | None:
+    """Of the data that the run in `folder` has trained on."""
+    with contextlib.suppress(DataError, ConfigError):  # it has no whole checkpoint to tell that
+        return dict(read_checkpoint(folder / "checkpoints" / LAST)["data"])
+    return None
+
+
+def _find_best(run: RunFolder, path: Path, checkpoint: dict[str, Any]) -> None:
+    """best.pt must be the one that `checkpoint` names. If it is missing, that step's file may still be there."""
+    progress, best = checkpoint["progress"], path.with_name(BEST)
+    step, is_due = progress["best_step"], progress["best_step"] == checkpoint["step"]  # a kill may have come before it
+    numbered = path.with_name(f"step-{step or 0:08d}.pt")
+    found = best if best.exists() else numbered if numbered.exists() and not is_due else None
+    if found is not None and not found.samefile(path):
+        stored = read_checkpoint(found)
+        cause = why_foreign(stored, run.spec.id, run.seed)
+        if cause := cause or (None if is_due else why_stale(stored, step, progress["best_scores"])):
+            raise DataError(f"{found} {cause}. Put the run's own file back, or move this one out of the folder.")
+    if found is numbered:
+        link_atomically(numbered, best)
+    elif found is None and step is not None and not is_due:
+        log.warning("best.pt (step %d) is lost. The best of the evaluations to come takes its place.", step)
+        progress |= {"best_step": None, "best_scores": {}}
 
 
 def _own(run: RunFolder, path: Path, checkpoint: dict[str, Any], data: dict[str, Any]) -> Resume:
-    if checkpoint.get("id") != run.spec.id:
-        raise ConfigError(f"{path} is a checkpoint of another run. Move it out of this folder.")
-    changes = _data_changes(checkpoint["data"], data)
+    if cause := why_foreign(checkpoint, run.spec.id, run.seed):
+        raise ConfigError(f"{path} {cause}. Move it out of this folder.")
+    changes = data_changes(checkpoint["data"], data)
     reshaped = any(key == "classes" or key.endswith("size") for key in changes)
     if reshaped or (changes and not run.code_changed):  # new code that the user accepted may give new values
         raise DataError(
@@ -44,12 +64,7 @@ def _own(run: RunFolder, path: Path, checkpoint: dict[str, Any], data: dict[str,
             "or add ckpt.resume=never to start afresh (the old attempt is kept)."
             + ("" if reshaped else f" To go on with the new data as a new run, add ckpt.resume={run.path}.")
         )
-    progress = checkpoint["progress"]
-    if progress["best_step"] not in (None, checkpoint["step"]) and not path.with_name(BEST).exists():
-        log.warning(
-            "best.pt (step %d) is lost. The best of the evaluations to come takes its place.", progress["best_step"]
-        )
-        progress |= {"best_step": None, "best_scores": {}}
+    _find_best(run, path, checkpoint)
     return Resume(path, checkpoint, is_own=True, notice=f"Resuming from step {checkpoint['step']} ({path.name})")
 
 
@@ -72,14 +87,12 @@ def _has_other_schedule(name: str, changes: dict[str, str]) -> bool:
 
 
 def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timeline) -> Resume:
-    checkpoint = read_checkpoint(path)
+    check_against_record(path, checkpoint := read_checkpoint(path))
     changes = differences(checkpoint["config"], run.spec.config)
     changes.pop("ckpt.resume", None)
     refusals = [f"{key}: {change} ({why})" for key, change in changes.items() if (why := _why_not_applicable(key))]
-    data_changes = _data_changes(checkpoint["data"], data)
-    refusals += [
-        f"data: {data_changes[key]} (it must stay the same)" for key in ("classes", "train size") if key in data_changes
-    ]
+    of_data = data_changes(checkpoint["data"], data)
+    refusals += [f"data: {of_data[key]} (it must stay the same)" for key in ("classes", "train size") if key in of_data]
     if checkpoint["step"] >= timeline.total_steps:
         refusals.append(
             f"a length of {timeline.total_steps} steps ({checkpoint['step']} are done; raise engine.epochs)"
@@ -89,9 +102,7 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
             "\n  ".join([f"Cannot continue {path} under this config. Undo these, or drop ckpt.resume:", *refusals])
         )
 
-    shown = [f"{key}: {change}" for key, change in changes.items()] + [
-        f"data: {text}" for text in data_changes.values()
-    ]
+    shown = [f"{key}: {change}" for key, change in changes.items()] + [f"data: {text}" for text in of_data.values()]
     heading = f"Continuing {path} from step {checkpoint['step']} as a new run, with:"
     # State is dropped where its owner is now another class, or where it holds scores of another metric.
     for name in list(checkpoint):
@@ -112,6 +123,6 @@ def find_resume(
     run: RunFolder, store: CheckpointStore, continues: Path | None, data: dict[str, Any], timeline: Timeline
 ) -> Resume | None:
     """`data` is the fingerprint of the data as it is now."""
-    if (own := store.load_newest()) is not None:
+    if not run.replaces and (own := store.load_newest()) is not None:
         return _own(run, *own, data)
     return None if continues is None else _continued(run, continues, data, timeline)

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.timeline import Timeline
+from expt.ckpt.belonging import why_foreign, why_stale
 from expt.ckpt.frozen import Base
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import Progress, TrainState
-from expt.ckpt.store import BEST, CheckpointStore, milestone_name, read_weights_only
+from expt.ckpt.store import BEST, CheckpointStore, milestone_name, read_checkpoint, weights_of
 from expt.dist.collectives import from_rank_zero
 from expt.dist.environment import rank
 from expt.dist.group import no_timeout
-from expt.errors import TrainingError
+from expt.errors import DataError, TrainingError
 
 
 class Saver:
@@ -89,7 +90,13 @@ class Saver:
 
     def load_best(self, with_task: bool) -> None:
         def read() -> dict[str, Any]:
-            best = read_weights_only(self.store.folder / BEST)
+            best, progress = read_checkpoint(path := self.store.folder / BEST), self._progress
+            cause = why_foreign(best, self._facts["id"], self._facts["seed"])
+            if cause := cause or why_stale(best, progress.best_step, progress.best_scores):
+                raise DataError(
+                    f"{path} {cause}, so it was not tested. Put the run's own file back, and run this again."
+                )
+            best = weights_of(best)
             best = self._base.put_back(best) if self._base else best
             return {name: value for name, value in best.items() if with_task or name != "task"}
 

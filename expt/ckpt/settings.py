@@ -7,6 +7,7 @@ from typing import Any
 
 from expt._base.validation import Checked, PositiveFloat, PositiveInt
 from expt.ckpt.initial import InitialWeights
+from expt.ckpt.pretrained.files import digest_of_file
 from expt.ckpt.store import LAST, checkpoint_path
 from expt.errors import ConfigError, suggest
 from expt.runs.identity import RESUME_MODES
@@ -51,15 +52,24 @@ class Checkpoints(Checked):
         return None if self.resume in RESUME_MODES else checkpoint_path(self.resume, (LAST,))
 
     def resolve_paths(self, config: dict[str, Any]) -> None:
-        """Put absolute paths in the `ckpt` config, so that one file gives one run id."""
+        """Put absolute paths in the `ckpt` config, which hold from any folder and after `outputs/latest` has moved."""
         if self.continues:
             config["resume"] = str(self.continues)
         if self.init.file:
             config["init"]["path"] = str(self.init.file)
 
+    def _files(self) -> dict[str, Path]:
+        return {
+            key: path for key, path in {"ckpt.resume": self.continues, "ckpt.init.path": self.init.file}.items() if path
+        }
+
+    def digests(self) -> dict[str, str]:
+        """Of the files that the run starts from, which stand for their paths in its id."""
+        return {key: digest_of_file(path) for key, path in self._files().items() if path.is_file()}
+
     def check_files(self) -> None:
-        for key, path in {"ckpt.resume": self.continues, "ckpt.init.path": self.init.file}.items():
-            if path is not None and not path.is_file():
+        for key, path in self._files().items():
+            if not path.is_file():
                 raise ConfigError(f"{key} names {path}, which does not exist. Give a checkpoint file or a run folder.")
 
     def is_milestone(self, epoch: int) -> bool:

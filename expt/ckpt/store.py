@@ -78,10 +78,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return state
 
 
-def read_weights_only(path: Path) -> dict[str, Any]:
+def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Those of the task too."""
     wanted = "model", "ema", "task", "task.parameters", LEFT_OUT
-    return {name: value for name, value in read_checkpoint(path).items() if name in wanted}
+    return {name: value for name, value in checkpoint.items() if name in wanted}
 
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)

@@ -55,6 +55,11 @@ def main() -> None:
                 f"Warning: the runs averaged with {row.runs[0].folder.name} ran different code: {row.differing_code}. "
                 "--each shows them apart."
             )
+        for row in (row for row in comparison.rows if row.may_differ_in_data):
+            _warn(
+                f"Warning: the runs averaged with {row.runs[0].folder.name} saw different data, unless their script "
+                "draws it from the seed. --each shows them apart."
+            )
         if options.plot:
             from expt.runs.compare.plot import MOST_CURVES, plot
 

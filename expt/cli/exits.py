@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from expt.errors import ExptError, Failure
+from expt.errors import ExptError, Failure, disk_fault
 
 
 @contextlib.contextmanager
@@ -12,8 +12,8 @@ def exit_on_error(speaks: bool = True) -> Iterator[None]:
     """Of several ranks that find the same mistake, one `speaks`."""
     try:
         yield
-    except (ExptError, KeyboardInterrupt) as error:
-        failure = Failure.of(error)
+    except (ExptError, KeyboardInterrupt, OSError) as error:
+        failure = Failure.of(disk_fault(error) if isinstance(error, PermissionError) else error)
         if speaks:
             failure.show()
         else:

@@ -48,6 +48,7 @@ class Job:
     report: Report | None = None
     requeues: int | None = None  # how many after time limits; None unless expt submitted the job
     work: Callable[[], None] | None = None  # what each rank does instead of training
+    run: tuple[Path, str] | None = None  # its folder and id, where a sweep has settled them
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":

@@ -2,15 +2,19 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt._base.text import same_names
 from expt.data.batches import is_graph, named_fields, stack_samples
 from expt.data.samples import (
     as_tensors,
@@ -28,6 +32,9 @@ from expt.errors import ConfigError
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array
 _PROBES = 4  # held-out samples
+_TABLE_ROWS, _TABLE_CELLS, _TABLE_BYTES = 2**16, 2**18, 2**22  # of each table or list
+_MEMBERS = 256  # of a container in which tables are looked for
+_COMPARED_SAMPLES, _COMPARED_BYTES = 4096, 2**28  # of each split
 
 
 def _spaced(items: Any, most: int) -> Any:
@@ -50,7 +57,7 @@ def _content(value: Any, depth: int = 0) -> Iterator[bytes]:
         yield from _content(getattr(value, "__dict__", {}), depth + 1)
 
 
-def _digest(parts: Iterator[bytes]) -> str:
+def _digest(parts: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -74,17 +81,57 @@ def sample_digest(sample: Any) -> str:
     return _digest(parts(sample))
 
 
-def _probe(split: str, dataset: Any) -> str:
-    """Some held-out samples, for data sets that read files on demand; nothing if two readings differ."""
+def _plain(value: Any, depth: int = 4) -> Any:
+    """The numbers and the text within `value`, and digests of its images."""
+    if isinstance(value, str | bytes | int | float | np.generic):
+        return value.item() if isinstance(value, np.generic) else value
+    if depth and isinstance(value, Mapping | list | tuple):
+        return [_plain(item, depth - 1) for item in (value.values() if isinstance(value, Mapping) else value)]
+    return sample_digest(value) if isinstance(value, Image) else None
 
-    def read() -> Iterator[bytes]:
+
+def _without_folders(rows: Any) -> bytes:
+    """The data may move, so of a file's path only its name counts."""
+    return re.sub(r"'[^']*/(?=[^'/]*\.\w{1,5}')", "'", ascii(rows)).encode()
+
+
+def _values(value: Any, length: int | None, depth: int = 0) -> Iterator[bytes]:
+    """What `_content` passes over: tables, and lists with a member for each of a data set's `length` samples."""
+    library = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    if "datasets" in library and hasattr(value, "num_rows") and not isinstance(value, Mapping):  # Hugging Face's
+        rows = _spaced(range(len(value)), min(_TABLE_ROWS, _TABLE_BYTES * len(value.data) // max(1, value.data.nbytes)))
+        yield _without_folders(value.with_format("arrow")[rows].to_pydict() if rows else {})
+    elif "pandas" in library and hasattr(value, "iloc"):
+        yield _without_folders(
+            _plain(_spaced(value, _TABLE_CELLS * len(value) // max(1, value.size)).to_numpy().tolist())
+        )
+    elif isinstance(value, list | tuple) and len(value) == length and not isinstance(next(iter(value), 0), Dataset):
+        cells = len(ascii(_plain(value[:1]))) // 8 + 1
+        yield _without_folders(_plain(_spaced(value, _TABLE_CELLS // cells)))
+    elif depth < 6 and isinstance(value, Mapping | list | tuple):
+        for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MEMBERS):
+            yield from _values(item, length, depth + 1)
+    elif depth < 6 and (depth == 0 or isinstance(value, Dataset)):
+        yield from _values(getattr(value, "__dict__", {}), None if is_stream(value) else length_of(value), depth + 1)
+
+
+def _probe(split: str, dataset: Any) -> tuple[str, str]:
+    """The arrays of some held-out samples, and their text and images; nothing where two readings differ."""
+
+    def read() -> tuple[str, str]:
+        samples = []
         for index in _spaced(range(len(dataset)), _PROBES):
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))
             with naming_sample(split, index):
-                yield from _content([dataset[index]], 1)
+                samples.append((list(_content([sample := dataset[index]], 1)), _plain(sample)))
+        # A single number may be a clock or a process id.
+        others = [
+            [each for each in plain if not isinstance(each, int | float)] for _, plain in samples if type(plain) is list
+        ]
+        return _digest(part for parts, _ in samples for part in parts), _digest([_without_folders(others)])
 
-    first = _digest(read())
-    return first if first == _digest(read()) else ""
+    first, second = read(), read()
+    return first[0] if first[0] == second[0] else "", first[1] if first[1] == second[1] else ""
 
 
 def _files(path: Path) -> Iterator[bytes]:
@@ -102,14 +149,59 @@ def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
         summary[f"{split} size"] = length_of(dataset)
         if data.fingerprint is None:
             summary[f"{split} content"] = _digest(_content(dataset))
+            summary[f"{split} values"] = _digest(_values(dataset, None))
     if data.fingerprint is not None:
         return summary | {"content": data.fingerprint}
     for split in data.named("val"):
         if not is_stream(data.datasets[split]):
-            summary[f"{split} samples"] = _probe(split, data.datasets[split])
+            summary[f"{split} samples"], summary[f"{split} samples' values"] = _probe(split, data.datasets[split])
     if isinstance(path, str) and Path(path).exists():
         summary["files in data.path"] = _digest(_files(Path(path)))
     return summary
+
+
+def data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    """Where two fingerprints differ, as text. Those of the first release have no `values`."""
+    return {
+        key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
+        for key in old | new
+        if key in old or not key.endswith("values")
+        if not (same_names(old[key], new[key]) if key == "classes" else old.get(key) == new.get(key))
+    }
+
+
+def comparable(summary: dict[str, Any], is_drawn: bool | None) -> dict[str, Any]:
+    """For the run's record. Data that the seed draws is another for each seed, but its `outline` stays the same."""
+    total = sum(value or 0 for key, value in summary.items() if key.endswith("size"))
+    outline = summary["classes"], total, summary.get("files in data.path")
+    digests = {"whole": _digest([ascii(summary).encode()]), "outline": _digest([ascii(outline).encode()])}
+    return digests | {"is_drawn": is_drawn}
+
+
+def have_same_samples(first: Splits, second: Splits) -> bool:
+    """Of data with equal fingerprints. A small split is compared whole, and a large one at random places."""
+
+    def samples(dataset: Any) -> Iterator[Any]:
+        if is_stream(dataset):
+            seed_globals(0)
+            yield from dataset
+            return
+        for index in np.random.default_rng(0).permutation(len(dataset))[:_COMPARED_SAMPLES].tolist():
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))
+            yield dataset[index]
+
+    def digest(dataset: Any) -> str:
+        found, size = hashlib.sha256(), 0
+        for sample in itertools.islice(samples(dataset), _COMPARED_SAMPLES):
+            fields = list((named_fields(sample) or {"": sample}).values())
+            for part in (*_content(fields, 1), _without_folders(_plain(fields))):
+                found.update(part)
+                size += len(part)
+            if size > _COMPARED_BYTES:
+                break
+        return found.hexdigest()
+
+    return all(digest(dataset) == digest(second.datasets[split]) for split, dataset in first.datasets.items())
 
 
 def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 
 from expt._base.validation import PositiveInt
 from expt.data.batches import stack_samples
@@ -20,6 +20,21 @@ def length_of(dataset: Any) -> int | None:
 
 def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset)
+
+
+def files_of(dataset: Any) -> list[str] | None:
+    """Where each sample comes from, if the data set tells that in its attribute `files`."""
+    if isinstance(dataset, ConcatDataset):
+        parts = [files_of(part) for part in dataset.datasets]
+        return None if None in parts else [file for part in parts for file in part or ()]
+    if isinstance(dataset, Subset):
+        return (whole := files_of(dataset.dataset)) and [whole[index] for index in dataset.indices]
+    files = getattr(dataset, "files", None)
+    return (
+        list(map(str, files))
+        if isinstance(files, list) and not is_stream(dataset) and len(files) == len(dataset)
+        else None
+    )
 
 
 class naming_sample:  # a class, as contextlib's generators cost too much to run for each sample

@@ -1,4 +1,4 @@
-"""The machine under a run: process-wide settings of torch and the allocator, and running out of memory or disk."""
+"""The machine under a run: process-wide settings of torch and the allocator, and faults of memory or disk."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,8 @@ import torch
 
 from expt.dist.environment import world_size
 from expt.engine.settings import Settings
-from expt.errors import ConfigError, TrainingError
+from expt.errors import ConfigError, DataError, TrainingError
+from expt.runs.folder import RunFolder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
@@ -60,10 +61,21 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def explaining_exhaustion(folder: Path, settings: Settings) -> Iterator[None]:
+def explaining_faults(run: RunFolder, settings: Settings) -> Iterator[None]:
+    folder = run.path
     try:
         yield
+    except DataError:
+        run.raise_if_lost()
+        raise
     except (OSError, RuntimeError, MemoryError) as error:
+        run.raise_if_lost()
+        is_ours = isinstance(error, OSError) and Path(str(error.filename)).is_relative_to(folder)
+        if isinstance(error, OSError) and is_ours and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+            raise TrainingError(
+                f"Cannot write in {folder} any more: {error.strerror}. Earlier checkpoints are whole. Mend that, or "
+                "copy the folder and name the copy with hydra.run.dir, and run the same command again to go on."
+            ) from error
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise TrainingError(
                 f"There is no room to write in {folder}: {error.strerror}. Earlier checkpoints are whole. "

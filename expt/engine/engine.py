@@ -17,23 +17,24 @@ from expt._base.constructors import constructor_of
 from expt._base.seeding import own_random_state
 from expt._base.terminal import console
 from expt._base.validation import Seed, check_value
+from expt.ckpt.belonging import check_against_record
 from expt.ckpt.frozen import LEFT_OUT, Base, completed
 from expt.ckpt.pretrained.loading import Loaded, load_initial, with_base
-from expt.ckpt.resume import Resume, find_resume
+from expt.ckpt.resume import Resume, find_resume, stored_fingerprint
 from expt.ckpt.saver import Saver
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import ModelState, Progress, TrainState
-from expt.ckpt.store import BEST, LAST, CheckpointStore, read_weights_only
-from expt.data.fingerprint import describe_inputs, fingerprint
+from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint, weights_of
+from expt.data.fingerprint import comparable, data_changes, describe_inputs, fingerprint
 from expt.data.loader import Loader
-from expt.data.splits import Splits, Transforms
+from expt.data.splits import Splits, Transforms, files_of
 from expt.dist.collectives import barrier, from_rank_zero
 from expt.dist.environment import rank, world_size
 from expt.dist.group import failing_together, init_group, no_timeout, on_failure
 from expt.dist.settings import Dist
 from expt.dist.signals import StopSignals
 from expt.engine.averages import Averages
-from expt.engine.backend import backend_settings, describe_hardware, explaining_exhaustion
+from expt.engine.backend import backend_settings, describe_hardware, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, StopRequested
 from expt.engine.modules import trained_part
@@ -43,7 +44,7 @@ from expt.engine.profiling import flops_per_sample, profile_first_steps, profile
 from expt.engine.settings import Settings
 from expt.engine.summary import show_summary
 from expt.engine.train_module import TrainModule
-from expt.errors import ConfigError, Interrupted, suggest
+from expt.errors import ConfigError, Failure, Interrupted, suggest
 from expt.log.console import show_result
 from expt.log.debugger import usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
@@ -51,6 +52,7 @@ from expt.log.reporter import Reporter
 from expt.log.settings import Log
 from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
+from expt.runs.finding import find_run
 from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run, record_death
@@ -67,6 +69,7 @@ class RunPlan:
     components: Components
     open_folder: Callable[[], AbstractContextManager[RunFolder]]
     build: Callable[[RunFolder], Experiment]
+    data_to_check: Callable[[RunFolder], Splits | None]  # of a finished run, unless it cannot have changed
     model: nn.Module | None = None  # the caller's own, which ends with the best weights in any case
 
 
@@ -124,11 +127,18 @@ class Engine:
         config = {"seed": describe(seed), "model": describe(model), **components.as_config()}
 
         def open_folder() -> AbstractContextManager[RunFolder]:
-            spec = RunSpec(config, constructors={"model": constructor_of(model), "data": constructor_of(data)})
+            constructors = {"model": constructor_of(model), "data": constructor_of(data)}
+            spec = RunSpec(config, constructors=constructors, weights=components.ckpt.digests())
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-            return open_run(Path(folder or fresh).absolute(), spec, components.ckpt.resume)
+            found = find_run(spec, lambda _: Path(folder or fresh).absolute())
+            for warning in found.warnings:
+                logging.getLogger(__name__).warning("%s", warning)
+            return open_run(found.folder, found.spec, components.ckpt.resume)
 
-        self._plan = RunPlan(components, open_folder, lambda run: Experiment(model, data, components, run.seed), model)
+        def build(run: RunFolder) -> Experiment:
+            return Experiment(model, data, components, run.seed)
+
+        self._plan = RunPlan(components, open_folder, build, lambda _: data, model)
 
     @classmethod
     def from_plan(cls, plan: RunPlan) -> Self:
@@ -142,7 +152,7 @@ class Engine:
         init_group(components.dist)
         with failing_together(), rank_zero_console(), messages_to_console(components.log.level), ExitStack() as stack:
             run = from_rank_zero(lambda: stack.enter_context(plan.open_folder()))
-            run.read_only = rank() > 0
+            run.read_only |= rank() > 0
             with on_failure(lambda failure: record_death(run.path, failure) if rank() else run.record_failure(failure)):
                 if run.finished:
                     self._reopen(run)
@@ -153,10 +163,10 @@ class Engine:
     def _reopen(self, run: RunFolder) -> None:
         plan = self._plan
         if plan.components.log.profile_steps:
-            profile_first_steps(plan.build(run), run.path)
+            profile_first_steps(plan.build(run), run)
         if plan.model is not None:
             path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
-            weights = with_base(from_rank_zero(lambda: read_weights_only(path)), plan.model, plan.components.ckpt.init)
+            weights = with_base(from_rank_zero(lambda: _own_weights(path)), plan.model, plan.components.ckpt.init)
             ModelState(plan.model.to(plan.components.device)).load_state_dict(weights["model"])
             if (of_task := trained_part(task := plan.components.task)) is not None:
                 TrainState({"task" if of_task is task else "task.parameters": of_task}).load_state_dict(weights)
@@ -164,6 +174,7 @@ class Engine:
         show_result(run.result, "This run had already finished")
         again = "add ckpt.resume=never" if plan.model is None else 'pass ckpt=expt.Checkpoints(resume="never")'
         log.info("To train it again, %s.", again)
+        _mention_changed_data(plan, run)
 
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:
@@ -171,11 +182,31 @@ class Engine:
         with usable_breakpoints(), ExitStack() as stack:
             experiment = self._plan.build(run)
             stack.enter_context(backend_settings(experiment.components.device, experiment.settings))
-            with explaining_exhaustion(run.path, experiment.settings):
+            with explaining_faults(run, experiment.settings):
                 loop = _begin_attempt(experiment, run, stack)
-            with logging_failure(), explaining_exhaustion(run.path, experiment.settings):
+            with logging_failure(), explaining_faults(run, experiment.settings):
                 _train_and_test(loop, run)
             show_result(run.result, "Finished")
+
+
+def _own_weights(path: Path) -> dict[str, Any]:
+    check_against_record(path, checkpoint := read_checkpoint(path))
+    return weights_of(checkpoint)
+
+
+def _mention_changed_data(plan: RunPlan, run: RunFolder) -> None:
+    """A finished run's result stands, but for the data as it was."""
+    try:
+        data = plan.data_to_check(run)
+        if rank() or data is None or (then := stored_fingerprint(run.path)) is None:
+            return
+        with own_random_state():
+            changes = data_changes(then, fingerprint(data, run.spec.config["data"].get("path")))
+    except Exception as error:  # noqa: BLE001 (whatever has become of the data, the result can be shown)
+        log.warning("The data can no longer be read as it was for this run: %s", Failure.of(error).summary)
+        return
+    if changes:
+        log.warning("The data has changed since (%s). This result is for the old data.", ", ".join(changes.values()))
 
 
 def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> Loop:
@@ -211,8 +242,13 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         run.update(status="interrupted")
 
     signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(experiment.monitor)
-    run.begin_attempt(describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor)
-    stack.enter_context(messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb))
+    of_data = comparable(data_summary, experiment.data_is_drawn)
+    run.begin_attempt(
+        describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor, data=of_data
+    )
+    open_log = stack.enter_context(
+        messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb)
+    )
     show_summary(experiment, run, module, initial, resume, base)
     if inexact:
         log.warning("%s, so this resume is not exact.", inexact)
@@ -221,6 +257,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         "id": run.spec.id,
         "config": run.spec.config,
         **({"constructors": run.spec.constructors} if run.spec.constructors else {}),
+        **({"environment": run.spec.environment} if run.spec.environment else {}),
         "seed": run.seed,
         "precision": module.precision.name,
         "class_names": data.class_names,
@@ -234,10 +271,21 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     if resume and resume.is_own:
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
-    with no_timeout():  # a tracker may be slow to connect
-        reporter = Reporter(components.log, run, recorded_step, timeline, data.class_names, components.device)
+    reporter = Reporter(timeline, data.class_names, components.device)
     stack.callback(lambda: reporter.close(run.finished))  # once the run's end is recorded
-    loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals)
+
+    def begin_records() -> None:
+        with no_timeout():  # a tracker may be slow to connect
+            if run.replaces:
+                run.take_over()
+                barrier()
+            open_log()
+            run.write_splits({split: files_of(dataset) for split, dataset in data.datasets.items()})
+            reporter.open(components.log, run, recorded_step)
+
+    if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
+        begin_records()
+    loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals, begin_records)
     if components.log.profile_steps:
         stack.enter_context(closing(profile_loop(loop, flops)))
     return loop
@@ -281,10 +329,13 @@ def _train_and_test(loop: Loop, run: RunFolder) -> None:
             metrics = loop.test()
             barrier()  # a rank can still fail in its last callback
     except StopRequested as stop:
+        if run.replaces:
+            raise Interrupted("Interrupted before the first step. The earlier run is as it was.", stop.signal) from None
         loop.saver.wait()
         run.update(status="interrupted")
         message = f"Interrupted by {stop.signal.name}, and saved at step {progress.step}. To go on, run it again:"
         log.info("%s", message, extra=FILE_ONLY)
         barrier()  # no rank exits before the checkpoint is safe
         raise Interrupted(f"{message}\n  {resume_command()}", stop.signal) from None
+    run.raise_if_lost()
     run.update(status="finished", step=progress.step, best_step=progress.best_step, metrics=metrics)

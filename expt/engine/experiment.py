@@ -178,6 +178,7 @@ class Experiment:
     """The model, the data and the components of one run. All ranks must make it."""
 
     build_other: Callable[[], nn.Module] | None = None  # the model from another seed, where a config tells how
+    data_is_drawn: bool | None = None  # from the run's seed. Of a script's data that is not known
 
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
         self.model, self.data, self.components, self.seed = model, data, components, seed

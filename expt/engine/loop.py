@@ -48,6 +48,7 @@ class Loop:
     saver: Saver
     reporter: Reporter
     signals: StopSignals
+    begin_records: Callable[[], None]  # for an attempt that replaces another
 
     def __post_init__(self) -> None:
         experiment = self.experiment
@@ -73,10 +74,13 @@ class Loop:
             self.saver.wait()  # before workers are forked
         while not self._is_last_step():
             if signal := self._signal_to_any_rank():
-                self._save()
+                if not self.run.replaces:
+                    self._save()
                 raise StopRequested(signal)
             self.step(batches)
             self._evaluate_log_and_save()
+        if self.run.replaces:  # a callback has stopped it at the start
+            self.begin_records()
 
     def step(self, batches: Iterator[Batch]) -> Batch:
         progress, step = self.progress, self.progress.step + 1
@@ -84,6 +88,9 @@ class Loop:
         if step == 1:
             self.reporter.show_samples(batch)
         result = self.module.train_step(batch, step)
+        self.run.raise_if_lost()
+        if self.run.replaces:
+            self.begin_records()
         progress.step, progress.is_mid_step = step, True
         if result.not_finite:
             limit = min(self._settings.max_bad_steps, self._timeline.total_steps)
@@ -106,6 +113,7 @@ class Loop:
         if evaluating or step % self._components.log.every_steps == 0:
             scheduled = self.module.scheduled_at(step)  # before an evaluation can lower a rate
             scores = self._validate() if evaluating and self.experiment.is_validated else Scores()
+            self.run.raise_if_lost()
             self.reporter.show_media(step, self.progress.take_media())
             self.reporter.record(step, self._training_values(scheduled) | scores.values, scores.matrices)
             self.reporter.throughput.mention_slow_loader(settings.workers, self.experiment.order is None)
@@ -157,6 +165,7 @@ class Loop:
         scores.values |= self._scores_of_callbacks("on_end", progress.scores | scores.values)
         self._observe("on_end", self._observers, progress.scores | scores.values)
         values = scores.values | progress.take_logged()
+        self.run.raise_if_lost()
         self.reporter.record_final(progress.step, values, scores.matrices, progress.take_media())
         return progress.scores | scores.values
 
@@ -226,6 +235,7 @@ class Loop:
     def _save(self) -> None:
         progress = self.progress
         self.saver.wait()  # or flushing the small file below would wait for the large one
+        self.run.raise_if_lost()
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)
         self.module.mention_unfrozen()
         with self.module.giving_result():

@@ -4,7 +4,6 @@ import copy
 import itertools
 import logging
 from contextlib import closing
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,13 +13,14 @@ from expt.data.loader import Batch, Fetcher
 from expt.data.order import Share
 from expt.data.splits import is_stream
 from expt.dist.environment import world_size
-from expt.engine.backend import backend_settings, explaining_exhaustion
+from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Experiment
 from expt.engine.loop import Loop
 from expt.engine.modules import trained_part
 from expt.engine.train_module import TrainModule
 from expt.log.profiler import WARM_UP_STEPS, Profiler, Stage
 from expt.ops.dispatch import reference_kernels
+from expt.runs.folder import RunFolder
 from expt.tasks.protocols import in_phase
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def profile_loop(loop: Loop, flops: float | None) -> Profiler:
     return profiler
 
 
-def profile_first_steps(experiment: Experiment, folder: Path) -> None:
+def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
     """Of a finished run. Nothing is recorded, and no callback is called."""
     settings, components = experiment.settings, experiment.components
     device, wanted = components.device, components.log.profile_steps or 0
@@ -65,8 +65,8 @@ def profile_first_steps(experiment: Experiment, folder: Path) -> None:
     experiment.freeze()
     with (
         backend_settings(device, settings),
-        explaining_exhaustion(folder, settings),
-        closing(Profiler(wanted, steps, device, folder, flops_per_sample(experiment))) as profiler,
+        explaining_faults(run, settings),
+        closing(Profiler(wanted, steps, device, run.path, flops_per_sample(experiment))) as profiler,
         closing(experiment.loader()) as loader,
     ):
         module, batches = TrainModule(experiment, None), experiment.batches(loader, range(1, steps + 1))

@@ -20,12 +20,12 @@ from expt._base.validation import Checked, PositiveInt, Seed, check_value
 from expt.ckpt.state import Stateful
 from expt.config.build import build_data
 from expt.config.stored import Overrides
-from expt.data.fingerprint import fingerprint
+from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch
 from expt.data.progress import progress
-from expt.data.splits import Splits, is_stream, length_of, role_of
-from expt.dist.collectives import all_gather_objects
-from expt.dist.environment import rank, world_size
+from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
+from expt.dist.collectives import all_gather_objects, from_rank_zero
+from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import backend_settings, check_can_compile
@@ -35,9 +35,11 @@ from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
+from expt.inference.held_out import mention_training_files, own_data_as_trained, stored_splits
 from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
-from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, files_of, vote
+from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
+from expt.runs.identity import is_location, settings_in_id
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
@@ -121,6 +123,14 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
     return task
 
 
+def _source_of(data: dict[str, Any]) -> dict[str, Any]:
+    """Which samples the config names, however it then splits and reads them."""
+    settings = settings_in_id({"data": data | {"transforms": None}})
+    paths = {key: Path(str(value)).expanduser().resolve() for key, value in settings.items() if is_location(key)}
+    is_folder = str(data["_target_"]).startswith("expt.data.") and "data.path" in paths
+    return paths | {name: data.get(name) for name in ("_target_", "pattern")} if is_folder else settings | paths
+
+
 class Scorer:
     def __init__(self, options: EvaluationOptions, dist: Dist) -> None:
         self._options, self._overrides, self._dist = options, Overrides.parse(options.overrides), dist
@@ -148,16 +158,19 @@ class Scorer:
         config, checkpoint = self.stored.config, self.stored.checkpoint
         data = self.stored.given.data or build_data(config, checkpoint["seed"])
 
-        def differs() -> bool:
-            return bool(fingerprint(data, config["data"].get("path")) != checkpoint["data"])
-
-        trained = self.stored.trained_config["data"]
-        is_same_config = config["data"] | {"transforms": None} == trained | {"transforms": None}
-        if is_same_config and rank() == 0 and differs():
-            log.warning("The data is not as it was in training, so the scores may differ from the run's.")
-        # The run's own data in another place is not new: most of it was trained on.
-        is_new = self._overrides.sets("data.path") and not is_same_config and differs()
-        return data, choose_splits(data, self._options.split, is_new)
+        changes = from_rank_zero(
+            lambda: data_changes(checkpoint["data"], fingerprint(data, config["data"].get("path")))
+        )
+        if not changes:  # the run's own data in another place is not new either: most of it was trained on
+            return data, choose_splits(data, self._options.split, False)
+        trained, then = self.stored.trained_config["data"], stored_splits(self.stored.path)
+        is_own = _source_of(config["data"]) == _source_of(trained)
+        if is_own and self._options.split != "all":
+            data = own_data_as_trained(data, changes, then)
+        chosen = choose_splits(data, self._options.split, self._overrides.sets("data.path") and not is_own)
+        if not is_own:
+            mention_training_files(chosen, then)
+        return data, chosen
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,6 +115,12 @@ class StoredRun:
         for name in given.objects():
             if overrides.sets("data.transforms" if name == "transforms" else name):
                 raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
+        variables = self.checkpoint.get("environment")
+        for name, value in variables.items() if isinstance(variables, dict) else ():
+            if os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
+                log.warning(
+                    "The run trained with the variable %a set to %a. If its code reads that, set it too.", name, value
+                )
         if self._is_from_python and (nodes := given.described()):
             for key, change in differences({name: self.checkpoint["config"][name] for name in nodes}, nodes).items():
                 log.warning("What was passed is not what the run was trained with. %s: %s", key, change)

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.text import same_names
 from expt.data.folders.listing import places_of
-from expt.data.splits import Splits, Transforms, is_stream
+from expt.data.splits import Splits, Transforms, files_of, is_stream
 from expt.errors import ConfigError, DataError, suggest
 from expt.tasks.protocols import Output, Task
 
@@ -69,19 +69,6 @@ class Relabel:
                 **{name: self._renumbered(sample[name]) for name in ("y", "original_y") if name in sample},
             }
         return sample[0], self._renumbered(sample[1]), *sample[2:]
-
-
-def files_of(dataset: Any) -> list[str] | None:
-    """Where each sample comes from, if the data set tells that in its attribute `files`."""
-    if isinstance(dataset, ConcatDataset):
-        parts = [files_of(part) for part in dataset.datasets]
-        return None if None in parts else [file for part in parts for file in part or ()]
-    files = getattr(dataset, "files", None)
-    return (
-        list(map(str, files))
-        if isinstance(files, list) and not is_stream(dataset) and len(files) == len(dataset)
-        else None
-    )
 
 
 def choose_splits(data: Splits, asked: str | None, is_new: bool) -> dict[str, Any]:

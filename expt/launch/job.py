@@ -8,14 +8,16 @@ import signal
 from collections.abc import Iterator
 
 from expt._base.files import short_path
+from expt._base.seeding import Draw, derive_seed, has_drawn_since
 from expt._base.terminal import print_line
 from expt.config.build import build, build_components, build_data, build_model
 from expt.config.check import checked, checked_dist
 from expt.config.jobs import Job
+from expt.config.locating import Locator
 from expt.config.overrides import as_override
-from expt.config.sources import source_hashes
+from expt.data.splits import Splits
 from expt.dist import slurm
-from expt.dist.collectives import broadcast
+from expt.dist.collectives import broadcast, from_rank_zero
 from expt.dist.environment import rank
 from expt.dist.group import AlreadyReported, destroy_group, init_group, no_timeout, on_failure
 from expt.dist.signals import stop_at_once_outside_training
@@ -24,8 +26,9 @@ from expt.engine.experiment import Experiment
 from expt.errors import Failure
 from expt.log.messages import rank_zero_console
 from expt.runs.attempt import resume_command
+from expt.runs.finding import touched_data
 from expt.runs.folder import RunFolder
-from expt.runs.identity import RunSpec, changed_sources
+from expt.runs.identity import changed_sources
 from expt.runs.opening import open_run, shorter_run
 
 log = logging.getLogger(__name__)
@@ -56,34 +59,42 @@ def _plan(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
         config, placement = checked(job.config), job.placement
         components = build_components(config, config["seed"] or 0)
-    components.ckpt.resolve_paths(config["ckpt"])
-    spec = RunSpec(config, source_hashes(config), placement.choices)
+    found = Locator().locate(job, config, components.ckpt)
 
     @contextlib.contextmanager
     def open_folder() -> Iterator[RunFolder]:
-        folder = placement.folder(config["name"], spec.id)
-        with open_run(folder, spec, components.ckpt.resume, placement.in_sweep) as run:
+        for warning in found.warnings:
+            log.warning("%s", warning)
+        with open_run(found.folder, found.spec, components.ckpt.resume, placement.in_sweep) as run:
             run.links_latest = placement.exact is None
             if job.report:
                 job.report.note(folder=str(run.path), failure=None)
             yield run
 
+    def data_if_touched(run: RunFolder) -> Splits | None:
+        if not from_rank_zero(lambda: touched_data(config, run.record, run.path)):
+            return None
+        with no_timeout():
+            return build_data(config, run.seed)
+
     def build_experiment(run: RunFolder) -> Experiment:
-        if job.sources is not None and (edited := changed_sources(job.sources, spec.sources)):
+        if job.sources is not None and (edited := changed_sources(job.sources, found.spec.sources)):
             log.warning("Code was edited after the sweep was launched: %s. This job runs the new code.", edited)
         if not run.has_checkpoints and rank() == 0:
             components.ckpt.check_files()
         with no_timeout():
             seeded = components if config["seed"] is not None else build_components(config, run.seed)  # drawn since
             data = build_data(config, run.seed)
+            is_drawn = has_drawn_since(derive_seed(run.seed, Draw.DATA))
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
+        experiment.data_is_drawn = is_drawn
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.attempts or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, experiment.timeline.total_steps)
         return experiment
 
-    return RunPlan(components, open_folder, build_experiment)
+    return RunPlan(components, open_folder, build_experiment, data_if_touched)
 
 
 def _mention_shorter_run(run: RunFolder, total_steps: int) -> None:

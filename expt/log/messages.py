@@ -5,8 +5,8 @@ import io
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterator
-from logging.handlers import RotatingFileHandler
+from collections.abc import Callable, Iterator
+from logging.handlers import BufferingHandler, RotatingFileHandler
 from pathlib import Path
 from typing import TextIO, cast
 
@@ -16,6 +16,7 @@ from expt.errors import Interrupted
 
 log = logging.getLogger(__name__)
 FILE_ONLY = {"file_only": True}  # as `extra`, for what the console shows in another form
+_MOST_WAITING = 10_000  # messages
 
 
 class _ConsoleHandler(logging.Handler):
@@ -74,15 +75,24 @@ def messages_to_console(level: str = "info") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def messages_to_file(path: Path, max_mb: float) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    limit = max(1, int(max_mb * 1e6 / 2))
-    handler = _FileHandler(path, maxBytes=limit, backupCount=1, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    with _attached(handler):
-        if rank():
-            sys.stdout.flush()  # what it has printed so far has waited for this file
-        yield
+def messages_to_file(path: Path, max_mb: float) -> Iterator[Callable[[], None]]:
+    """Gives the function that opens the file. Messages wait for that."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_attached(waiting := BufferingHandler(_MOST_WAITING)))
+
+        def open_file() -> None:
+            path.parent.mkdir(exist_ok=True)
+            limit = max(1, int(max_mb * 1e6 / 2))
+            handler = _FileHandler(path, maxBytes=limit, backupCount=1, encoding="utf-8", errors="backslashreplace")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+            logging.root.removeHandler(waiting)
+            stack.enter_context(_attached(handler))
+            if rank():
+                sys.stdout.flush()  # what it has printed so far has waited for this file
+            for record in waiting.buffer:
+                handler.handle(record)
+
+        yield open_file
 
 
 class _ToLog(io.TextIOBase):

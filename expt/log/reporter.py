@@ -31,30 +31,27 @@ log = logging.getLogger(__name__)
 
 
 class Reporter:
-    """Takes up the records after `step`. On other ranks than 0 it only logs."""
+    """On other ranks than 0 it only logs."""
 
-    def __init__(
-        self,
-        settings: Log,
-        run: RunFolder,
-        step: int,
-        timeline: Timeline,
-        class_names: Sequence[str],
-        device: torch.device,
-    ) -> None:
+    def __init__(self, timeline: Timeline, class_names: Sequence[str], device: torch.device) -> None:
         self.throughput = Throughput(device)
         self._timeline, self._class_names = timeline, class_names
-        self._metrics = None if run.read_only else MetricsFile(run.path)
+        self._metrics: MetricsFile | None = None
         self._trackers = Trackers()
-        if self._metrics:
+        self._bar = Bar(timeline.total_steps) if is_interactive() else None
+        self._stack = contextlib.ExitStack()
+
+    def open(self, settings: Log, run: RunFolder, step: int) -> None:
+        """Take up the records after `step`. Pictures that came before have waited for this."""
+        if not run.read_only:
+            self._metrics = MetricsFile(run.path)
             self._metrics.rewind(step)
             hyperparameters = settings_in_id(run.spec.config)
             if settings.tensorboard:
                 self._trackers.open("TensorBoard", lambda: EventFile(run.path / "tensorboard", step, hyperparameters))
             if wandb := settings.wandb:
                 self._trackers.open("W&B", lambda: WandBRun(wandb, run))
-        self._bar = Bar(timeline.total_steps) if is_interactive() else None
-        self._stack = contextlib.ExitStack()
+        self._trackers.release()
 
     def __enter__(self) -> Self:
         if self._bar:

@@ -29,6 +29,7 @@ class Trackers:
 
     def __init__(self) -> None:
         self._trackers: dict[str, Tracker] = {}
+        self._waiting: list[Callable[[Tracker], object]] | None = []  # until the trackers are open
 
     def __bool__(self) -> bool:
         return bool(self._trackers)
@@ -43,6 +44,13 @@ class Trackers:
     def open(self, name: str, make: Callable[[], Tracker]) -> None:
         self._try(name, lambda: self._trackers.update({name: make()}))
 
+    def release(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        for action in waiting or ():
+            self.each(action)
+
     def each(self, action: Callable[[Tracker], object]) -> None:
+        if self._waiting is not None:
+            self._waiting.append(action)
         for name, tracker in list(self._trackers.items()):
             self._try(name, action, tracker)

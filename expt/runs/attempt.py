@@ -1,7 +1,6 @@
 """Where, when, with what and by whom a run was started."""
 
 import hashlib
-import importlib.metadata
 import json
 import logging
 import os
@@ -18,6 +17,7 @@ from typing import Any
 import platformdirs
 
 from expt._base.processes import usable_cores
+from expt.runs.sources import library_versions
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +47,13 @@ def _git_state() -> dict[str, Any]:
     return {"git_commit": commit, "git_dirty": bool(dirty)}
 
 
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # run from a checkout that is not installed
-        return None
-
-
 def describe_attempt(hardware: dict[str, Any]) -> dict[str, Any]:
-    packages = {name: _version(name) for name in ("expt", "torch", "numpy", "numba", "hydra-core")}
     return {
         "started": time.time(),
         "command": shlex.join(sys.orig_argv),
         "submission": submission(),
         **_git_state(),
-        "versions": {"python": platform.python_version(), **packages},
+        "versions": {"python": platform.python_version(), **library_versions()},
         "hardware": {"host": socket.gethostname(), "machine": platform.machine(), "cores": usable_cores(), **hardware},
     }
 

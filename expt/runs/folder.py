@@ -1,9 +1,11 @@
 """A run's folder while this process holds it."""
 
 import contextlib
-import itertools
+import json
 import logging
+import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,16 +14,16 @@ from typing import Any
 
 import yaml
 
-from expt._base.files import write_atomically
-from expt.errors import Failure
+from expt._base.files import short_path, write_atomically
+from expt.errors import Failure, TrainingError
 from expt.runs.attempt import describe_attempt
-from expt.runs.identity import RunSpec, changed_sources
-from expt.runs.records import FORMAT, METRICS_FILE, RESULT_FILE, read_result, to_json
+from expt.runs.identity import RunSpec
+from expt.runs.lock import LOCK_FILE, is_same_file
+from expt.runs.previous import set_aside
+from expt.runs.records import CONFIG_FILE, FORMAT, RESULT_FILE, SPLITS_FILE, read_result, to_json
+from expt.runs.sources import current_hashes, imported_hashes, library_versions
 
 log = logging.getLogger(__name__)
-CONFIG_FILE = "config.yaml"
-# In the order in which they are set aside: while result.json remains, the folder is still this run's.
-CONTENTS = ("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs", CONFIG_FILE, RESULT_FILE)
 _recording = threading.RLock()  # another rank's failure is recorded from another thread
 
 
@@ -46,13 +48,17 @@ def config_text(config: dict[str, Any]) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: Path, spec: RunSpec) -> None:
-        self.path, self.spec = path, spec
+    """`lock` is the status of the lock file that this process holds in it."""
+
+    def __init__(self, path: Path, spec: RunSpec, lock: os.stat_result | None) -> None:
+        self.path, self.spec, self._lock, self._lock_file = path, spec, lock, path / LOCK_FILE
         self.checkpoints = path / "checkpoints"
-        self.read_only = False  # of another rank than 0, which writes nothing
+        self.read_only = lock is None  # also of another rank than 0, which writes nothing
+        self.replaces = False  # the folder still holds an earlier attempt, and nothing is written before `take_over`
         self.records_refusals = False  # in a sweep, whose messages may not be seen
         self.position: Callable[[], dict[str, int]] = dict  # how far training has come
         self._began = self._failed = False
+        self._modules_seen = 0
         self.code_changed = False  # and the run goes on all the same
         self.links_latest = False  # whether `latest`, beside the folder, is to point at it
         self.notices: list[str] = []  # said just before the first step, below the config, where they are seen
@@ -71,6 +77,8 @@ class RunFolder:
             "seed": secrets.randbits(32) if seed is None else seed,
             "id_without_length": self.spec.id_without_length,
             "sources": self.spec.sources,
+            "weights": self.spec.weights,
+            "environment": self.spec.environment,
             "choices": self.spec.choices,
             "attempts": [],
         }
@@ -89,7 +97,23 @@ class RunFolder:
 
     @property
     def has_checkpoints(self) -> bool:
-        return any(self.checkpoints.glob("*.pt"))
+        return not self.replaces and any(self.checkpoints.glob("*.pt"))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return dict(self._record)
+
+    @property
+    def is_lost(self) -> bool:
+        """It was moved or deleted. Whatever is in its place may be another process's."""
+        return not self.read_only and self._lock is not None and not is_same_file(self._lock_file, self._lock)
+
+    def raise_if_lost(self) -> None:
+        if self.is_lost:
+            raise TrainingError(
+                f"The run folder {self.path} was moved or deleted while the run was writing to it. If it was moved, "
+                "move it back or name it with hydra.run.dir, and the same command goes on from its last checkpoint."
+            )
 
     @property
     def result(self) -> Result:
@@ -98,25 +122,38 @@ class RunFolder:
             self.path, record["step"], record.get("best_step"), record["metrics"], monitor_of(record, self.spec)
         )
 
-    def changed_sources(self) -> str:
-        return changed_sources(self._record["sources"], self.spec.sources)
-
     def begin_attempt(self, hardware: dict[str, Any], **facts: Any) -> None:
         self._began = True
         attempts = [*self.attempts, {"hardware": hardware} if self.read_only else describe_attempt(hardware)]
-        self._announce(status="running", error=None, sources=self.spec.sources, attempts=attempts, **facts)
+        facts |= {"sources": self.spec.sources, "environment": self.spec.environment}
+        facts |= {} if self.has_checkpoints else {"weights": self.spec.weights}
+        facts["imported"] = current_hashes(self._record.get("imported", {}), self.spec)
+        self._announce(status="running", error=None, attempts=attempts, **facts)
+
+    @property
+    def _is_writable(self) -> bool:
+        return not (self.read_only or self.replaces or self.is_lost)
 
     def _announce(self, **fields: Any) -> None:
         with _recording:
             self.update(**fields)
-            if not self.read_only:
+            if self._is_writable:
                 write_atomically(self.path / CONFIG_FILE, config_text(self.spec.config))
                 self.link_as_latest()
+
+    def _note_imports(self) -> None:
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
+            self._record["imported"] = imported_hashes(self.spec, self._record.get("imported", {}))
+            if self._began:
+                self._record["attempts"][-1]["versions"] |= library_versions()
 
     def update(self, **fields: Any) -> None:
         with _recording:
             self._record |= fields
-            if not (self.read_only or self._failed):
+            if not self.read_only:
+                self._note_imports()
+            if self._is_writable and not self._failed:
                 write_atomically(self.path / RESULT_FILE, to_json(self._record, indent=2))
 
     def record_failure(self, failure: Failure) -> None:
@@ -131,15 +168,22 @@ class RunFolder:
                 self._announce(status="failed", error=failure.summary)
         self._failed = True
 
-    def set_aside(self) -> Path:
-        """Move what is stored into `previous/N`, and begin anew."""
-        aside = next(p for n in itertools.count(1) if not (p := self.path / "previous" / str(n)).exists())
-        aside.mkdir(parents=True)
-        for name in CONTENTS:
-            if (self.path / name).exists():
-                (self.path / name).rename(aside / name)
-        self._record = self._new_record()
-        return aside
+    def write_splits(self, files: dict[str, list[str] | None]) -> None:
+        """Which files each split has, so that they stay in it when others are added."""
+        if self._is_writable and None not in files.values():
+            write_atomically(self.path / SPLITS_FILE, json.dumps(files, indent=0))
+
+    def begin_anew(self) -> None:
+        self._record, self.replaces = self._new_record(), True
+
+    def take_over(self) -> None:
+        """Move the earlier attempt into `previous/N`, and record this one if it has begun."""
+        self.raise_if_lost()
+        if self.replaces and not self.read_only:
+            log.info("The earlier attempt is kept in %s", short_path(set_aside(self.path)))
+        self.replaces = False
+        if self._began:
+            self._announce()
 
     def link_as_latest(self) -> None:
         latest, staged = self.path.with_name("latest"), self.path.with_name(f".latest-{secrets.token_hex(8)}")

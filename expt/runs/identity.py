@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 # Keys, with everything below them, that can change neither weights nor scores.
 OUTSIDE_ID = (
-    "data.root",
     "engine.workers",
     "engine.compile",
     "engine.keep_freed_memory",
@@ -26,6 +27,13 @@ OUTSIDE_ID_BY_TARGET = {
     "expt.data.ModelNet": ("download", "url", "sha256"),
     "expt.data.FashionMNIST": ("download", "url"),
 }
+
+# Variables of hydra.job.env_set that say where a run goes or who may start it, as `dist` and `log` do.
+OUTSIDE_ID_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    *("NCCL_*", "GLOO_*", "MASTER_*", "WANDB_*"),
+    *("*_TOKEN", "*_API_KEY", "*_ACCESS_KEY*", "*SECRET*", "*PASSWORD*", "*_PROXY"),
+)
 
 # A key added after a release is entered here with the value that keeps the old behaviour. It is left
 # out of the hash at that value, so that stored runs keep their ids. An argument of a target is entered
@@ -47,6 +55,8 @@ NEUTRAL_VALUES: dict[str, Any] = {
 }
 
 RESUME_MODES = ("auto", "never", "always")
+WEIGHTS_KEYS = ("ckpt.init.path", "ckpt.resume")  # they count by their file's content
+_LOCATION = re.compile(r"data\.(?!transforms\.)(.*[._])?(root|path|dir|folder|file)")
 LENGTH_KEYS = ("engine.epochs", "engine.max_steps")
 # Mappings that mean the same empty as left out. A left-out `data.transforms.test` stands for `val`, and a user's
 # class may read the names of a mapping's keys.
@@ -69,6 +79,19 @@ def _is_outside_id(key: str) -> bool:
     return key != "dist.sync_batchnorm" and any(fnmatchcase(key, pattern) for pattern in OUTSIDE_ID)
 
 
+def is_location(key: str) -> bool:
+    return _LOCATION.fullmatch(key) is not None
+
+
+def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
+    counts = (name for name in variables if not any(fnmatchcase(name.upper(), p) for p in OUTSIDE_ID_VARIABLES))
+    return {name: variables[name] for name in sorted(counts)}
+
+
+def environment_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    return {f"hydra.job.env_set.{name}": value for name, value in variables.items()}
+
+
 def _order_matters(key: str, mapping: Mapping[str, Any]) -> bool:
     """It does for rules, and for a mapping of built objects, such as transforms or layers. Callbacks only observe."""
     holds_objects = any(isinstance(item, Mapping) and "_target_" in item for item in mapping.values())
@@ -86,11 +109,14 @@ def settings_in_id(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any
         neutral = NEUTRAL_VALUES.get(key, NEUTRAL_VALUES.get(f"{target}:{name}", _ABSENT))
         if (
             _is_outside_id(key)
+            or (key == "data.root" and str(target).startswith("expt.data."))  # where expt keeps a standard data set
             or name in OUTSIDE_ID_BY_TARGET.get(str(target), ())
             or (key == "ckpt.resume" and value in RESUME_MODES)
             or value == neutral
         ):
             continue
+        if isinstance(value, str) and value and "://" not in value and is_location(key):
+            value = str(PurePosixPath(value))  # k, k/ and ./k
         if not isinstance(value, Mapping) or (not value and prefix and key not in _SAME_IF_EMPTY):
             settings[key] = _normalised(value)
             continue
@@ -106,12 +132,14 @@ def _digest(settings: Mapping[str, Any]) -> str:
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """For each identifying key on which two configs differ, the change as text."""
-    before, after = settings_in_id(old), settings_in_id(new)
+    return changed_settings(settings_in_id(old), settings_in_id(new))
 
+
+def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     def show(settings: Mapping[str, Any], key: str) -> str:
         return json.dumps(settings[key], default=repr, ensure_ascii=False) if key in settings else "(not set)"
 
-    shown = {key: (show(before, key), show(after, key)) for key in sorted(before | after)}
+    shown = {key: (show(before, key), show(after, key)) for key in sorted({*before, *after})}
     return {key: f"{was} -> {now}" for key, (was, now) in shown.items() if was != now}
 
 
@@ -129,11 +157,24 @@ class RunSpec:
     choices: dict[str, str] = field(default_factory=dict)  # the option of each config group, which only labels the run
     constructors: dict[str, Any] = field(default_factory=dict)  # of a run made from Python: see `runs/describe.py`
 
-    @property
+    weights: dict[str, str] = field(default_factory=dict)  # the digests of the files that WEIGHTS_KEYS name
+    environment: dict[str, str] = field(default_factory=dict)
+    project: Path | None = None  # the folder of the user's code. That of a run made from Python is not watched
+    stored_id: str | None = None  # of the stored run that this one was found to be
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return settings_in_id(self.config) | self.weights | environment_settings(self.environment)
+
+    @functools.cached_property
     def id(self) -> str:
-        return _digest(settings_in_id(self.config))
+        return self.stored_id or _digest(self.settings)
+
+    @property
+    def second_id(self) -> str:
+        return _digest(self.settings | {"(taken)": True})
 
     @property
     def id_without_length(self) -> str:
         ignored = (*LENGTH_KEYS, "ckpt.resume")
-        return _digest({key: value for key, value in settings_in_id(self.config).items() if key not in ignored})
+        return _digest({key: value for key, value in self.settings.items() if key not in ignored})

@@ -1,12 +1,16 @@
 """One process at a time in a run folder, which also tells a live run from a dead one."""
 
+import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import socket
 import time
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from expt.errors import ConfigError
 from expt.runs.records import read_result
@@ -15,46 +19,81 @@ LOCK_FILE = ".lock"
 _held: set[Path] = set()  # a POSIX lock does not exclude its own process
 
 
+def _lock(path: Path) -> int | str:
+    """The descriptor that holds the lock, or who has it."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            holder = os.read(descriptor, 4096).decode(errors="replace").strip() or "a process that just began"
+            os.close(descriptor)
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return holder
+            raise ConfigError(
+                f"Cannot lock {path.parent}: {error.strerror}. Put the run on a file system with POSIX locks."
+            ) from error
+        if is_same_file(path, os.fstat(descriptor)):
+            break
+        os.close(descriptor)  # its last holder removed the file while we were opening it
+    job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
+    os.ftruncate(descriptor, 0)
+    with contextlib.suppress(OSError):  # a full disk, which the first record will name
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{job} since {time.ctime()}".encode())
+    return descriptor
+
+
+def is_same_file(path: Path, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), status)
+    except OSError:
+        return False
+
+
+def _second_lock(path: Path) -> Path:
+    """It outlasts the folder's deletion. Equal paths on two machines need not be one folder."""
+    name = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {path}")).hexdigest()
+    return platformdirs.user_state_path("expt") / "locks" / name
+
+
 class RunLock:
-    """A POSIX record lock. The system drops it when its holder dies, and, unlike the `flock` behind
-    the filelock package, forked loader workers do not inherit it and so cannot keep it alive.
+    """POSIX record locks. The system drops them when their holder dies, and, unlike the `flock` behind
+    the filelock package, forked loader workers do not inherit them and so cannot keep them alive.
     """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder.resolve() / LOCK_FILE
         if self._path in _held:
             raise ConfigError(f"{folder} is in use by another run in this process. Give each its own folder.")
-        self._descriptor = self._acquire(folder)
+        self._descriptors: dict[Path, int] = {}
+        try:
+            second: int | str | None = _lock(_second_lock(self._path))
+        except (OSError, ConfigError):  # a home that cannot be written. A holder also notices its folder's loss itself
+            second = None
+        self._keep(_second_lock(self._path), second, folder)
+        try:
+            self._keep(self._path, _lock(self._path), folder)
+        except BaseException:
+            self.close()
+            raise
+        self.status = os.fstat(self._descriptors[self._path])
         _held.add(self._path)
 
-    def _acquire(self, folder: Path) -> int:
-        while True:
-            folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                holder = os.read(descriptor, 4096).decode(errors="replace").strip() or "a process that just began"
-                os.close(descriptor)
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise ConfigError(
-                        f"{folder} is in use by {holder}. Wait for it or stop it; for a second run beside it, "
-                        "add name=LABEL."
-                    ) from None
-                raise ConfigError(
-                    f"Cannot lock {folder}: {error.strerror}. Put the run on a file system with POSIX locks."
-                ) from error
-            if self._path.exists() and os.path.samestat(os.fstat(descriptor), self._path.stat()):
-                break
-            os.close(descriptor)  # its last holder removed the file while we were opening it
-        job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}{job} since {time.ctime()}".encode())
-        return descriptor
+    def _keep(self, path: Path, outcome: int | str | None, folder: Path) -> None:
+        if isinstance(outcome, str):
+            raise ConfigError(
+                f"{folder} is in use by {outcome}. Wait for it or stop it; for a second run beside it, add name=LABEL."
+            )
+        if outcome is not None:
+            self._descriptors[path] = outcome
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        os.close(self._descriptor)
+        for path, descriptor in reversed(self._descriptors.items()):
+            with contextlib.suppress(OSError):  # the disk has become read-only
+                if is_same_file(path, os.fstat(descriptor)):
+                    path.unlink()
+            os.close(descriptor)
         _held.discard(self._path)
 
 

@@ -1,15 +1,20 @@
-"""Reading and writing `result.json` and `metrics.jsonl`."""
+"""Reading and writing `result.json`, `config.yaml` and `metrics.jsonl`."""
 
+import functools
 import json
 import math
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from expt._base.files import write_atomically
 from expt.errors import ConfigError
 
 FORMAT = 1
+CONFIG_FILE = "config.yaml"
+SPLITS_FILE = "splits.json"
 RESULT_FILE = "result.json"
 METRICS_FILE = "metrics.jsonl"
 
@@ -53,6 +58,25 @@ def read_result(folder: Path) -> dict[str, Any] | None:
         f"{path} is damaged, or was not written by expt. Move {folder} away; "
         "a checkpoint in it can then be continued with ckpt.resume=PATH."
     )
+
+
+@functools.cache
+def _scalar(text: str) -> Any:
+    return yaml.safe_load(f"key: {text}")["key"]
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _plain(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    return node.value if node.style else _scalar(node.value)
+
+
+def read_config(folder: Path) -> Any:
+    """Several times as fast as `safe_load`, because runs share nearly all their values."""
+    node = yaml.compose((folder / CONFIG_FILE).read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return node and _plain(node)
 
 
 class MetricsFile:

@@ -1,5 +1,7 @@
 """Fetching a weights file from the hub, and its content, told by its first bytes and not by its name."""
 
+import functools
+import hashlib
 import json
 import pickle
 import re
@@ -11,6 +13,7 @@ from typing import Any
 import safetensors
 import torch
 
+from expt.ckpt.belonging import check_against_record
 from expt.ckpt.pretrained.unpickling import load_as_data
 from expt.ckpt.store import MODEL_FILES
 from expt.errors import ConfigError, DataError, require
@@ -82,7 +85,7 @@ def read_file(path: Path) -> Any:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     try:
-        return _read(path, start)
+        content = _read(path, start)
     except DataError as error:
         raise DataError(f"Cannot load {path}: {error}.") from error
     except MemoryError:
@@ -90,6 +93,8 @@ def read_file(path: Path) -> Any:
     except Exception as error:  # broken bytes can make a parser raise anything
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise DataError(f"{path} is cut off, damaged or not a weights file ({cause}). Fetch it again.") from error
+    check_against_record(path, content)
+    return content
 
 
 def read_weights(path: Path) -> Any:
@@ -98,6 +103,24 @@ def read_weights(path: Path) -> Any:
         return read_file(path)
     shards = [read_file(path.with_name(name)) for name in shard_names(path)]
     return {key: value for shard in shards if isinstance(shard, dict) for key, value in shard.items()}
+
+
+@functools.cache
+def _digest(path: Path, *stamp: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def digest_of_file(path: Path) -> str:
+    """With the shards of an index. The jobs of a sweep read a file once between them."""
+    digest = hashlib.sha256()
+    for each in [path, *map(path.with_name, shard_names(path) if path.name.endswith(".index.json") else ())]:
+        try:
+            status = each.stat()
+            digest.update(_digest(each, status.st_ino, status.st_size, status.st_ctime_ns))
+        except OSError as error:
+            raise DataError(f"Cannot read {each}: {error.strerror}. Check the path.") from error
+    return f"sha256:{digest.hexdigest()[:16]}"
 
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+)|/)?")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt._base.validation import PositiveInt, check_keys, check_value
@@ -18,6 +18,9 @@ from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
 from expt.runs.records import read_result
+
+if TYPE_CHECKING:
+    from expt.config.locating import Locator
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,14 @@ class Entry:
     folder: Path
     higher_is_better: bool
     gpus: int  # how many this machine has for it
+    warnings: list[str] = field(default_factory=list)  # about how its run was found
     state: str = "new"
     failure: Failure | None = None
     twins: list[str] = field(default_factory=list)  # the labels of further jobs that are the same run
 
     @property
     def job(self) -> Job:
-        return dataclasses.replace(self.request.job, sources=self.spec.sources)
+        return dataclasses.replace(self.request.job, sources=self.spec.sources, run=(self.folder, self.spec.id))
 
     @property
     def name(self) -> str:
@@ -94,12 +98,11 @@ class Entry:
         return str(self.spec.config["ckpt"].get("resume", "auto"))
 
 
-def _entry(request: JobRequest, runs_here: bool) -> Entry:
+def _entry(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
     import torch
 
     from expt.config.build import build_components
     from expt.config.check import checked
-    from expt.config.sources import source_hashes
 
     request.job.enter()
     config = checked(request.job.config)
@@ -108,23 +111,24 @@ def _entry(request: JobRequest, runs_here: bool) -> Entry:
     components = build_components(config if runs_here else config | elsewhere, config["seed"] or 0)
     tasks = request.launcher.get("nodes", 1) * request.launcher.get("tasks_per_node", 1)
     components.check_for_ranks(max(request.job.nproc, tasks))
-    components.ckpt.resolve_paths(config["ckpt"])
-    spec = RunSpec(config, source_hashes(config), request.job.placement.choices)
-    folder = request.job.placement.folder(config["name"], spec.id)
-    if not folder.exists():
+    found = locator.locate(request.job, config, components.ckpt)
+    if not found.folder.exists():
         components.ckpt.check_files()
     # Paths are spelt out now, since outputs/latest, for one, moves with each job.
     request.job = dataclasses.replace(request.job, config=request.job.config | {"ckpt": config["ckpt"]})
     gpus = torch.cuda.device_count() if components.device.type == "cuda" else 0
-    return Entry(request, spec, folder, components.monitor.higher_is_better, gpus)
+    return Entry(request, found.spec, found.folder, components.monitor.higher_is_better, gpus, found.warnings)
 
 
 def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connection, parent_pid: int) -> None:
     init_worker_process(parent_pid)
+    from expt.config.locating import Locator
+
+    locator = Locator(has_data=runs_here)
     found: list[Entry | Failure] = []
     for request in requests:
         try:
-            found.append(_entry(request, runs_here))
+            found.append(_entry(request, runs_here, locator))
         except Exception as error:  # noqa: BLE001
             found.append(Failure.of(error))
     answer.send(found)

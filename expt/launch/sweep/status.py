@@ -1,10 +1,12 @@
 """What a sweep says and records as its jobs start and end."""
 
 import contextlib
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from expt._base import files
 from expt._base.files import short_path
 from expt._base.tables import aligned, printable
 from expt._base.terminal import print_line, print_problem
@@ -14,8 +16,9 @@ from expt.launch.sweep.plan import Entry, SweepSettings
 from expt.runs.compare.formats import as_table
 from expt.runs.compare.reading import read_runs
 from expt.runs.compare.rows import compare
-from expt.runs.identity import changed_sources
+from expt.runs.finding import touched_data
 from expt.runs.opening import open_run, record_death
+from expt.runs.sources import edited_code
 
 
 def say(text: str, is_problem: bool = False) -> None:
@@ -53,6 +56,8 @@ class SweepStatus:
         rows = [[entry.name, entry.state, str(short_path(entry.folder))] for entry in entries]
         say(aligned(["job", "state", "run"], rows))
         for entry in entries:
+            for warning in entry.warnings:
+                say(printable(f"Warning: {entry.name}: {warning}"), is_problem=True)
             for twin in entry.twins:
                 say(printable(f"{twin} is the same run as {entry.name}: they differ only outside the run id."))
 
@@ -85,10 +90,19 @@ class SweepStatus:
         for entry in self.failed:
             cause = entry.failure.summary.splitlines()[0] if entry.failure else ""
             say(printable(f"  {entry.name}: {cause}"), is_problem=True)
+        touched: dict[str, list[str]] = {}
+        last_change = functools.cache(files.last_change)
         for entry in (entry for entry in entries if entry.state == "finished" and entry.record):
-            if edited := changed_sources(entry.record["sources"], entry.spec.sources):
-                warning = f"Warning: {entry.name} ran other code than there was at this launch: {edited}."
+            if edited := edited_code(record := entry.record, entry.spec):
+                warning = f"Warning: {entry.name} ran other code than there is now: {edited}."
                 say(printable(f"{warning} Keeping its result."), is_problem=True)
+            if path := touched_data(entry.spec.config, record, entry.folder, last_change):
+                touched.setdefault(path, []).append(entry.name)
+        for path, names in touched.items():
+            warning = (
+                f"Warning: files in {path} were written after {len(names)} of these runs began, such as {names[0]}."
+            )
+            say(printable(f"{warning} Run that one alone to learn whether its data has changed."), is_problem=True)
 
 
 def _record(entry: Entry, failure: Failure) -> None:

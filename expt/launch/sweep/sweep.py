@@ -14,6 +14,8 @@ from expt.launch.sweep.submissions import refresh_states, submitting
 from expt.log.messages import messages_to_console
 from expt.runs.attempt import resume_command
 from expt.runs.opening import open_run
+from expt.runs.previous import with_same_code
+from expt.runs.sources import edited_code
 
 
 class SweepStopped(Exception):
@@ -63,7 +65,7 @@ class Sweep:
             # Ranks of another launcher may not see the same folders, so there each job finds out for itself.
             to_run = fresh
             if environment().size == 1:
-                to_run = [e for e in fresh if not e.is_done and e.folder not in queued and self._settle(e)]
+                to_run = [e for e in fresh if e.folder not in queued and self._settle(e)]
             if cluster:
                 from expt.launch.sweep.cluster import ClusterJobs
 
@@ -78,17 +80,19 @@ class Sweep:
         return entries
 
     def _settle(self, entry: Entry) -> bool:
-        """Set an earlier attempt aside, or refuse to go on with it, now and not after a wait in the queue."""
+        """Whether it is to run. An earlier attempt is set aside or refused now, and not after a wait in the queue."""
         if entry.state in ("new", "running") or entry.resume == "always":
-            return True
+            return not entry.is_done
+        if entry.is_done and not (edited_code(entry.record, entry.spec) and with_same_code(entry.folder, entry.spec)):
+            return False
         try:
-            with messages_to_console(), open_run(entry.folder, entry.spec, entry.resume, in_sweep=True):
-                pass
+            with messages_to_console(), open_run(entry.folder, entry.spec, entry.resume, in_sweep=True) as run:
+                run.take_over()  # or an interrupted sweep would take the jobs that it has not begun as finished
         except ConfigError as error:
             self.status.ended(entry, Failure.of(error), is_shown=False)
             return False
         entry.look()
-        return True
+        return not entry.is_done
 
     def conclude(self) -> None:
         """Show the table, and raise unless all is well."""

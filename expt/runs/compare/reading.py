@@ -1,6 +1,5 @@
 """Finds run folders and reads what a comparison needs, also while they are being written."""
 
-import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +10,9 @@ from typing import Any
 import yaml
 
 from expt.errors import ConfigError
-from expt.runs.folder import CONFIG_FILE
-from expt.runs.identity import settings_in_id
+from expt.runs.identity import environment_settings, settings_in_id
 from expt.runs.lock import state_of
-from expt.runs.records import METRICS_FILE, RESULT_FILE, read_result
+from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, read_config, read_result
 
 _TAIL_BYTES = 2**16
 
@@ -32,25 +30,8 @@ class StoredRun:
     metrics: dict[str, float]
     monitor: str
     higher_is_better: bool
-
-
-@functools.cache
-def _scalar(text: str) -> Any:
-    return yaml.safe_load(f"key: {text}")["key"]
-
-
-def _plain(node: Any) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return {key.value: _plain(value) for key, value in node.value}
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item) for item in node.value]
-    return node.value if node.style else _scalar(node.value)
-
-
-def _read_config(path: Path) -> Any:
-    """Several times as fast as `safe_load`, because runs share nearly all their values."""
-    node = yaml.compose(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    return node and _plain(node)
+    data: dict[str, Any]  # digests of what it trained on, which the first release did not record
+    weights: dict[str, str]  # those of the files that it started from
 
 
 def _last_logged_step(folder: Path) -> int:
@@ -66,22 +47,25 @@ def _read_run(folder: Path) -> StoredRun:
     record = read_result(folder)
     if record is None:
         raise FileNotFoundError(f"it has no {RESULT_FILE}")
-    config, status = _read_config(folder / CONFIG_FILE), state_of(folder, record)
+    config, status = read_config(folder), state_of(folder, record)
     if not isinstance(config, dict) or not config.keys() >= {"seed", "engine", "ckpt", "callbacks"}:
         raise ValueError(f"its {CONFIG_FILE} is not a whole config")
     monitor = record.get("monitor") or {"name": config["ckpt"]["monitor"], "higher_is_better": True}
+    settings = settings_in_id(config) | environment_settings(record.get("environment", {}))
     return StoredRun(
         folder,
         status,
         max(int(record["step"]), _last_logged_step(folder) if status in ("running", "died") else 0),
         int(record.get("total_steps", 0)) or None,
         int(record["seed"]),
-        {key: value for key, value in settings_in_id(config).items() if key != "seed"},
+        {key: value for key, value in settings.items() if key != "seed"},
         {group: str(option) for group, option in record.get("choices", {}).items()},
-        dict(record["sources"]),
+        dict(record.get("imported", {})) | dict(record["sources"]),
         {name: float(value) for name, value in record["metrics"].items() if value is not None},
         str(monitor["name"]),
         bool(monitor["higher_is_better"]),
+        dict(record.get("data", {})),
+        dict(record.get("weights", {})),
     )
 
 

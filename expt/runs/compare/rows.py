@@ -7,14 +7,13 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.reading import StoredRun
-from expt.runs.identity import changed_sources
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -49,6 +48,7 @@ def matching(runs: Sequence[StoredRun], conditions: Sequence[str]) -> Sequence[S
 
 
 NOT_SET = "(not set)"
+_DATA = "data (content)"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,13 @@ class Row:
     @property
     def differing_code(self) -> str:
         """The source files on which its runs differ, as text."""
-        return next(filter(None, (changed_sources(self.runs[0].sources, run.sources) for run in self.runs)), "")
+        hashes = Counter(name for name, _ in {each for run in self.runs for each in run.sources.items()})
+        return ", ".join(sorted(name for name, count in hashes.items() if count > 1))
+
+    @property
+    def may_differ_in_data(self) -> bool:
+        """A script's data may differ because it has changed, or because the seed draws it."""
+        return len({run.data.get("whole") for run in self.runs if run.data and not run.data.get("is_drawn")}) > 1
 
     def setting(self, key: str) -> Any:
         return setting_of(self.runs[0], key)
@@ -128,6 +134,25 @@ def _differing(runs: Sequence[StoredRun]) -> list[str]:
     return list(shown)
 
 
+def _inputs(run: StoredRun) -> dict[str, str]:
+    data = run.data.get("whole" if run.data.get("is_drawn") is False else "outline")
+    return {f"{key} (content)": digest for key, digest in run.weights.items()} | ({_DATA: data} if data else {})
+
+
+def _told_apart(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Runs of equal settings that saw different data or initial weights get a setting that says so."""
+    alike: dict[str, list[StoredRun]] = {}
+    for run in runs:
+        alike.setdefault(repr(sorted(run.settings.items())), []).append(run)
+    told = []
+    for group in alike.values():
+        counts = Counter(key for key, _ in {each for run in group for each in _inputs(run).items()})
+        for run in group:
+            extra = {key: str(digest)[-8:] for key, digest in _inputs(run).items() if counts[key] > 1}
+            told.append(replace(run, settings=run.settings | extra) if extra else run)
+    return told
+
+
 def _rows(runs: Sequence[StoredRun], each: bool) -> list[Row]:
     rows: dict[Any, Row] = {}
     copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
@@ -167,7 +192,7 @@ def compare(
 ) -> Comparison:
     """Ranked by the held-out metric that most of the runs chose their checkpoint by, unless `sort` names a key."""
     monitor, higher_is_better = Counter((run.monitor, run.higher_is_better) for run in runs).most_common(1)[0][0]
-    rows = _rows(runs, each)
+    rows = _rows(runs := _told_apart(runs), each)
     _sort(rows, monitor, higher_is_better != (reverse and sort is None))
     if sort is not None:
         if sort not in (keys := known_keys(runs)):

@@ -1,0 +1,93 @@
+"""From a checked config to its run: its spec and its folder, which may be those of a run whose data has moved."""
+
+import functools
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from expt.ckpt.resume import stored_fingerprint
+from expt.ckpt.settings import Checkpoints
+from expt.config.build import build_data
+from expt.config.jobs import Job
+from expt.config.targets import locate, target_nodes
+from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
+from expt.data.splits import Splits
+from expt.dist.collectives import from_rank_zero
+from expt.dist.group import no_timeout
+from expt.runs.finding import Found, Neighbours, Stored, find_run, movable_key
+from expt.runs.identity import RunSpec, environment_in_id
+from expt.runs.sources import source_hashes
+
+log = logging.getLogger(__name__)
+
+
+class Locator:
+    """It keeps what it has read for the other jobs of a sweep. All ranks must call it: it may build the data."""
+
+    def __init__(self, has_data: bool = True) -> None:
+        self._has_data = has_data  # a login node may not see the disks of the nodes
+        self._neighbours = Neighbours()
+        self._source_hashes = functools.cache(source_hashes)
+        self._verdicts: dict[str, bool] = {}
+
+    def locate(self, job: Job, config: dict[str, Any], ckpt: Checkpoints) -> Found:
+        """`config` is the job's, checked. It gets absolute paths for `ckpt`."""
+        ckpt.resolve_paths(config["ckpt"])
+        placement, modules = job.placement, set[str]()
+        for key, node in target_nodes(config):
+            modules |= {node["_target_"], getattr(locate(node["_target_"], key), "__module__", None) or "builtins"}
+        spec = RunSpec(
+            config,
+            self._source_hashes(frozenset(modules)),
+            placement.choices,
+            weights=from_rank_zero(ckpt.digests),
+            environment=environment_in_id(job.environment),
+            project=placement.working_folder,
+        )
+        if job.run is not None:
+            return Found(job.run[0], replace(spec, stored_id=job.run[1]))
+        folder_of = functools.partial(placement.folder, config["name"])
+        found = from_rank_zero(lambda: find_run(spec, folder_of, self._neighbours))
+        return self._follow_data(found) if found.elsewhere else found
+
+    def _follow_data(self, found: Found) -> Found:
+        config = found.spec.config
+        name = movable_key(config).removeprefix("data.")
+        if not (self._has_data or Path(str(config["data"][name])).expanduser().exists()):
+            return found
+        build = functools.lru_cache(1)(functools.partial(build_data, config))
+        for stored in found.elsewhere:
+            if (then := from_rank_zero(functools.partial(stored_fingerprint, stored.folder))) is None:
+                continue
+            if (question := repr([config["data"], stored.config["data"], then])) not in self._verdicts:
+                with no_timeout():
+                    self._verdicts[question] = _is_same_data(build(stored.record["seed"]), config, stored, then)
+            if self._verdicts[question]:
+                notice = (
+                    f"The data in {config['data'][name]} has the fingerprint of that in {stored.config['data'][name]}, "
+                    f"so this is the run {stored.folder.name}. If it is other data, add name=LABEL."
+                )
+                return replace(found.adopt(stored), warnings=[notice])
+        return found
+
+
+def _is_same_data(data: Splits, config: dict[str, Any], stored: Stored, then: dict[str, Any]) -> bool:
+    """A fingerprint reads no training sample. So where the old data is still there, it is compared too."""
+
+    def matches(data: Splits, config: dict[str, Any]) -> bool:
+        return from_rank_zero(lambda: not data_changes(then, fingerprint(data, config["data"].get("path"))))
+
+    if not matches(data, config):
+        return False
+    roots = [str(each["data"].get("root")) for each in (config, stored.config)]
+    is_there = [Path(root).expanduser().exists() for root in roots]
+    if movable_key(config) != "data.root" or from_rank_zero(lambda: is_there == [True, False]):
+        return True
+    old_config = config | {"data": config["data"] | {"root": stored.config["data"]["root"]}}
+    try:
+        old = build_data(old_config, stored.record["seed"])
+    except Exception as error:  # noqa: BLE001 (what is left there can make the user's code raise anything)
+        log.debug("There is no data in %s any more: %r", roots[1], error)
+        return True
+    return not matches(old, old_config) or from_rank_zero(lambda: have_same_samples(data, old))

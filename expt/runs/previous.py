@@ -1,0 +1,60 @@
+"""A run's earlier attempts, which are kept whole in `previous/N`."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from expt._base.files import write_atomically
+from expt.errors import ConfigError
+from expt.runs.identity import RunSpec
+from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_result
+from expt.runs.sources import edited_code
+
+# In the order in which they are set aside: while result.json remains, the folder is still this run's.
+CONTENTS = (
+    *("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs"),
+    *(SPLITS_FILE, CONFIG_FILE, RESULT_FILE),
+)
+_JOURNAL = ".moving"  # the moves that are still to be made, so that no kill leaves an attempt in two places
+
+
+def _attempt(folder: Path, number: int) -> Path:
+    return folder / "previous" / str(int(number))
+
+
+def _numbers(folder: Path) -> list[int]:
+    """The newest first."""
+    return sorted((int(each.name) for each in folder.glob("previous/*") if each.name.isdecimal()), reverse=True)
+
+
+def finish_moving(folder: Path) -> None:
+    journal = folder / _JOURNAL
+    while journal.exists() and (moves := json.loads(journal.read_bytes())):
+        (is_outwards, number), *rest = moves
+        (aside := _attempt(folder, number)).mkdir(parents=True, exist_ok=True)
+        source, target = (folder, aside) if is_outwards else (aside, folder)
+        for name in CONTENTS if is_outwards else reversed(CONTENTS):
+            if (source / name).exists():
+                (source / name).rename(target / name)
+        write_atomically(journal, json.dumps(rest))
+        with contextlib.suppress(OSError):  # not empty
+            aside.rmdir()
+    journal.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, restoring: int | None = None) -> Path:
+    number = max(_numbers(folder), default=0) + 1
+    write_atomically(folder / _JOURNAL, json.dumps([(True, number), *([(False, restoring)] if restoring else [])]))
+    finish_moving(folder)
+    return _attempt(folder, number)
+
+
+def with_same_code(folder: Path, spec: RunSpec) -> int | None:
+    """The newest attempt that ran today's code and saved something."""
+    for number in _numbers(folder):
+        with contextlib.suppress(ConfigError):  # a damaged one stays where it is
+            record = read_result(aside := _attempt(folder, number))
+            is_usable = record and record["id"] == spec.id and any(aside.glob("checkpoints/*.pt"))
+            if record and is_usable and not edited_code(record, spec):
+                return number
+    return None
