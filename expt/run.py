@@ -8,9 +8,10 @@ import hydra
 from omegaconf import DictConfig
 
 from expt.cli.exits import exit_on_error
+from expt.config.arguments import mend_arguments
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, search_user_configs
 from expt.config.jobs import freeze
-from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes
+from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes, refusing_endless_configs
 from expt.config.targets import import_from
 from expt.dist.environment import rank
 from expt.launch.supervisor import execute
@@ -18,8 +19,10 @@ from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
 
 
 def _launch(composed: DictConfig) -> float | None:
-    refuse_sweep_settings(composed)
-    return execute(freeze(composed))
+    with exit_on_error(rank() == 0), refusing_endless_configs():  # or Hydra would add a line of its own
+        refuse_sweep_settings(composed)
+        job = freeze(composed)
+    return execute(job)
 
 
 def main() -> None:
@@ -29,7 +32,8 @@ def main() -> None:
     register_resolvers()
     with exit_on_error():
         speaks = rank() == 0
-    with exit_on_error(speaks), sweeping():
+    with exit_on_error(speaks), sweeping(), refusing_endless_configs():
+        sys.argv[1:] = mend_arguments(sys.argv[1:])
         refuse_dots_for_slashes(sys.argv[1:])
         try:
             hydra.main(str(BUILT_IN), ROOT_CONFIG, version_base="1.3")(_launch)()

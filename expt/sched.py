@@ -11,8 +11,18 @@ from typing import Annotated, Any, Literal, Protocol
 import torch
 from torch.optim import lr_scheduler
 
+from expt._base.limits import MOST_STEPS
 from expt._base.timeline import Timeline
-from expt._base.validation import Checked, Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.validation import (
+    Checked,
+    Fraction,
+    NonNegativeAmount,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+)
 from expt.errors import ConfigError
 from expt.tasks.monitor import Monitor, Patience
 
@@ -32,9 +42,9 @@ class Schedule(Protocol):
 class Constant(Checked):
     """The rate rises in a line from `warmup_start_lr`, reaches its peak just after the warm-up, and stays."""
 
-    warmup_epochs: NonNegativeFloat = 0
+    warmup_epochs: Annotated[float, Range(at_least=0, limit=MOST_STEPS)] = 0
     warmup_steps: NonNegativeInt | None = None  # wins over warmup_epochs
-    warmup_start_lr: NonNegativeFloat = 0
+    warmup_start_lr: NonNegativeAmount = 0
 
     def warmup_length(self, timeline: Timeline) -> int:
         if self.warmup_steps is not None:

@@ -7,6 +7,7 @@ torch is imported only where it is used, as `--help` comes through here.
 import contextlib
 import ctypes
 import functools
+import inspect
 import logging
 import sys
 from collections.abc import Callable
@@ -31,6 +32,40 @@ def replace_hydra_launchers(launchers: list[type], replacement: type, register: 
     for stock in launchers:
         register(ours := type(stock.__name__, (replacement,), {"__module__": stock.__module__}))
         setattr(sys.modules[stock.__module__], stock.__name__, ours)
+
+
+def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper(method, self, ...)` stands in for a public method that Hydra has no hook for. Wrappers never nest."""
+    stock = inspect.unwrap(getattr(owner, name))
+    setattr(owner, name, functools.wraps(stock)(lambda *given, **named: wrapper(stock, *given, **named)))
+
+
+def config_header(source: Any, text: str) -> dict[str, str | None] | None:
+    """What the comments at the top of a config file tell Hydra."""
+    try:
+        return dict(source._get_header_dict(text))
+    except AttributeError:
+        _warn("reader of a config's header", "config files must be UTF-8 without a byte-order mark", "Hydra")
+        return None
+
+
+def override_functions(loader: Any) -> tuple[Callable[..., None], Callable[..., str]] | None:
+    """The last two steps of composing: setting the overrides' values, and naming a folder after them."""
+    try:
+        return loader._apply_overrides_to_config, sys.modules[type(loader).__module__].get_overrides_dirname
+    except AttributeError:
+        _warn("way to set an override's value", "planning a sweep takes a tenth of a second for each job", "Hydra")
+        return None
+
+
+@functools.cache
+def remember_interpolations() -> None:
+    """OmegaConf parses each `${...}` anew whenever it is read, which is half of the time that a job's config takes."""
+    try:
+        nodes: Any = sys.modules["omegaconf.base"]
+        nodes.parse = functools.lru_cache(4096)(nodes.parse)
+    except (KeyError, AttributeError):
+        _warn("parser of interpolations", "planning a sweep takes a little longer", "OmegaConf")
 
 
 @functools.cache

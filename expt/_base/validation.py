@@ -8,10 +8,13 @@ import collections.abc
 import dataclasses
 import math
 import numbers
+import reprlib
+import sys
 import types
 import typing
 from typing import Annotated, Any, Literal, Union
 
+from expt._base import limits
 from expt.errors import ConfigError, suggest
 
 
@@ -21,10 +24,11 @@ class Range:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
+    limit: float = sys.float_info.max  # beyond it a value still makes sense, but cannot be worked with
 
     def holds(self, value: float) -> bool:
         return (
-            (math.isfinite(value) or value == self.at_most)
+            (-math.inf < value < math.inf or value == self.at_most)
             and (self.at_least is None or value >= self.at_least)
             and (self.above is None or value > self.above)
             and (self.at_most is None or value <= self.at_most)
@@ -43,6 +47,17 @@ NonNegativeFloat = Annotated[float, Range(at_least=0)]
 Fraction = Annotated[float, Range(at_least=0, at_most=1)]
 FractionBelowOne = Annotated[float, Range(at_least=0, below=1)]
 Seed = Annotated[int, Range(at_least=0, below=2**63)]
+Label = Annotated[int, Range(limit=2**63 - 1)]
+ClassCount = Annotated[int, Range(at_least=1, limit=limits.MOST_CLASSES)]
+ProcessCount = Annotated[int, Range(at_least=1, limit=limits.MOST_PROCESSES)]
+StepCount = Annotated[int, Range(at_least=1, limit=limits.MOST_STEPS)]
+Size = Annotated[int, Range(at_least=1, limit=limits.MOST_SIZE)]
+PointChannels = Annotated[int, Range(at_least=3, limit=limits.MOST_SIZE)]
+LayerCount = Annotated[int, Range(at_least=1, limit=limits.MOST_LAYERS)]
+# What goes into float32's arithmetic.
+Amount = Annotated[float, Range(limit=limits.MOST_MAGNITUDE)]
+PositiveAmount = Annotated[float, Range(above=0, limit=limits.MOST_MAGNITUDE)]
+NonNegativeAmount = Annotated[float, Range(at_least=0, limit=limits.MOST_MAGNITUDE)]
 
 _SCALARS: dict[Any, tuple[type, str]] = {
     bool: (bool, "true or false"),
@@ -65,26 +80,30 @@ def _has_fixed_length(annotation: Any) -> bool:
     return typing.get_origin(annotation) is tuple and len(arguments) > 1 and ... not in arguments
 
 
-def _fits(value: Any, annotation: Any) -> bool:
+def _fits(value: Any, annotation: Any, excess: list[tuple[float, float]]) -> bool:
+    """Limits aside: each number that is beyond its limit goes into `excess`, with that limit."""
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if isinstance(value, dict) and "_target_" in value:
         return True  # what it builds is not known yet
     if origin is Annotated:
         ranges = [extra for extra in arguments[1:] if isinstance(extra, Range)]
-        return _fits(value, arguments[0]) and all(limit.holds(value) for limit in ranges)
+        if not (_fits(value, arguments[0], excess) and all(each.holds(value) for each in ranges)):
+            return False
+        excess += [(value, each.limit) for each in ranges if each.limit < abs(value) < math.inf]
+        return True
     if origin in _UNIONS:
-        return any(_fits(value, option) for option in arguments)
+        return any(_fits(value, option, excess) for option in arguments)
     if origin is Literal:
         return value in arguments
     if origin in _SEQUENCES:
         if not isinstance(value, list | tuple):
             return False
         if _has_fixed_length(annotation):
-            return len(value) == len(arguments) and all(map(_fits, value, arguments))
-        return not arguments or all(_fits(item, arguments[0]) for item in value)
+            return len(value) == len(arguments) and all(map(_fits, value, arguments, [excess] * len(value)))
+        return not arguments or all(_fits(item, arguments[0], excess) for item in value)
     if origin in _MAPPINGS:
         return isinstance(value, collections.abc.Mapping) and (
-            not arguments or all(_fits(item, arguments[-1]) for item in value.values())
+            not arguments or all(_fits(item, arguments[-1], excess) for item in value.values())
         )
     if isinstance(origin, type) and origin in _SCALARS:
         return isinstance(value, _SCALARS[origin][0]) and isinstance(value, bool) == (origin is bool)
@@ -95,7 +114,7 @@ def _fits(value: Any, annotation: Any) -> bool:
 def _describe(annotation: Any) -> str:
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin is Annotated:
-        return " ".join([_describe(arguments[0]), *(str(a) for a in arguments[1:] if isinstance(a, Range))])
+        return " ".join([_describe(arguments[0]), *(str(a) for a in arguments[1:] if isinstance(a, Range))]).rstrip()
     if origin in _UNIONS:
         return " or ".join(_describe(option) for option in arguments if not _is_tensor_type(option))
     if origin is Literal:
@@ -108,14 +127,23 @@ def _describe(annotation: Any) -> str:
     return _SCALARS[origin][1] if origin in _SCALARS else f"a {getattr(origin, '__name__', origin)}"
 
 
+def _number(value: float) -> str:
+    return f"{value:g}" if isinstance(value, float) else f"{value:,}" if abs(value) < 2**64 else reprlib.repr(value)
+
+
 def check_value(key: str, value: Any, annotation: Any) -> None:
-    if _fits(value, annotation):
+    excess: list[tuple[float, float]] = []
+    if _fits(value, annotation, excess):
+        for number, limit in excess:
+            raise ConfigError(
+                f"{key} has {_number(number)}, beyond the limit of {_number(limit)}. Give a smaller value."
+            )
         return
     message = f"{key} must be {_describe(annotation)}, but it is {'null' if value is None else repr(value)}."
     if typing.get_origin(annotation) is Literal:
         hint = suggest(str(value), map(str, typing.get_args(annotation)), f"{key}=")
         message += f" {hint}" if hint.endswith("?") else ""
-    elif isinstance(value, int | float) and _fits(str(value), annotation):
+    elif isinstance(value, int | float) and _fits(str(value), annotation, []):
         message += f" If it is meant as text, quote it: \"{key}='...'\"."
     raise ConfigError(message)
 

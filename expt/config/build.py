@@ -5,6 +5,7 @@ twice, and lets an exception in the user's constructor through as it is.
 """
 
 import functools
+import re
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,8 @@ from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError
+
+_TOO_LARGE = re.compile("can't allocate memory|Overflow when unpacking long|size calculation overflowed")
 
 
 def build(node: Any, key: str) -> Any:
@@ -36,6 +39,11 @@ def build(node: Any, key: str) -> Any:
         if key in str(error):
             raise
         raise ConfigError(f"In {key}: {error}") from error
+    except (MemoryError, RuntimeError, TypeError, ValueError) as error:
+        if not (isinstance(error, MemoryError) or _TOO_LARGE.search(str(error))):
+            raise
+        cause = str(error).partition("\n")[0] or "out of memory"
+        raise ConfigError(f"{key} is too large to build here ({cause}). Lower the sizes under {key}.") from error
 
 
 def _without(node: dict[str, Any], *names: str) -> dict[str, Any]:

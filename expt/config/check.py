@@ -3,9 +3,9 @@
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-from expt._base.validation import Seed, check_value
+from expt._base.validation import Amount, Range, Seed, check_value
 from expt.config.compose import dotted_keys
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, public_name, target_nodes
 from expt.data.splits import Transforms
@@ -26,6 +26,7 @@ _RESERVED: dict[str, Callable[..., Any]] = {
 # Those of an entry of optim.extra that are not arguments of its optimizer.
 EXTRA_KEYS = {name: hint for name, hint in get_type_hints(ExtraOptim, include_extras=True).items() if name != "optim"}
 _SPECIAL_TYPES: dict[str, Any] = {"_partial_": bool, "_recursive_": bool, "_args_": list}
+_RATES = ("lr", "lr_scale", "weight_decay", "weight_decay_end", "momentum", "dampening", "eps")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -70,6 +71,11 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Callable[..., An
 
 
 def _check_outline(config: dict[str, Any]) -> None:
+    if isinstance(config.get("experiment"), dict):
+        raise ConfigError(
+            "The experiment's keys were put under `experiment`. Make this the first line of its file in "
+            "conf/experiment: # @package _global_"
+        )
     for key in config:
         if key not in _TOP_LEVEL:
             raise _unknown_key(str(key), [*_TOP_LEVEL, "experiment", "sweep"], config, "is not a known key or group")
@@ -90,6 +96,17 @@ def _check_outline(config: dict[str, Any]) -> None:
     check_value("seed", config["seed"], Seed | None)
     check_value("name", config.setdefault("name", None), str | float | None)
     check_value("callbacks", config.setdefault("callbacks", {}), Mapping[str, Any])
+
+
+def _check_numbers(node: Any, key: str) -> None:
+    """Where no annotation sets a limit: torch's optimizers take any number, and then overflow."""
+    for name, value in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        _check_numbers(value, f"{key}.{name}" if key else str(name))
+    if isinstance(node, int | float) and not isinstance(node, bool):
+        if key.startswith("optim.") and key.rpartition(".")[2] in _RATES:
+            check_value(key, node, Amount)
+        elif isinstance(node, int):
+            check_value(key, node, Annotated[int, Range()])
 
 
 def _check_extra_optimizers(extra: Any) -> None:
@@ -114,6 +131,7 @@ def checked(config: dict[str, Any]) -> dict[str, Any]:
         _check_arguments(key, node, target, config)
     _check_extra_optimizers(config["optim"].get("extra", {}))
     check_targets(config, "", config)
+    _check_numbers(config, "")
     return {key: _target_first(config[key]) for key in _TOP_LEVEL}
 
 

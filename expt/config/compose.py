@@ -12,6 +12,8 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from expt.config.files import read_configs_with_care
+from expt.config.interpolations import check_expansion, how_to_register, import_own_resolvers
 from expt.errors import ConfigError, suggest
 
 ROOT_CONFIG = "expt_root"  # not "config", which a user's own conf/config.yaml would shadow
@@ -31,6 +33,7 @@ class _UserConfigsFirst(SearchPathPlugin):
 def search_user_configs() -> None:
     """Registered by hand: a plugin under `hydra_plugins` would change every other Hydra app too."""
     Plugins.instance().register(_UserConfigsFirst)
+    read_configs_with_care()
 
 
 def minutes(time: int | str) -> int:
@@ -40,7 +43,7 @@ def minutes(time: int | str) -> int:
         raise ValueError(f"dist.time={time} is no time. Write minutes, H:MM:SS or D-HH")
     numbers = [int(number) for number in found[2].split(":")]
     units = (3600, 60, 1) if found[1] or len(numbers) == 3 else (60, 1)
-    return math.ceil(int(found[1] or 0) * 1440 + sum(map(math.prod, zip(numbers, units, strict=False))) / 60)
+    return int(found[1] or 0) * 1440 + (sum(map(math.prod, zip(numbers, units, strict=False))) + 59) // 60
 
 
 def _exceeds(value: object, limit: float) -> int:
@@ -57,6 +60,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("expt.exceeds", _exceeds, replace=True)
     OmegaConf.register_new_resolver("expt.minutes", minutes, replace=True)
     OmegaConf.register_new_resolver("expt.tasks_per_node", lambda tasks, gpus: tasks or gpus or 1, replace=True)
+    import_own_resolvers()
 
 
 def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -66,14 +70,28 @@ def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from dotted_keys(value, f"{prefix}{name}.")
 
 
+def _remedy(cause: str, unresolved: Any) -> str:
+    if unknown := re.search(r"Interpolation key '(.*)' not found", cause):
+        if unknown[1].startswith("hydra."):
+            return f"Hydra's own keys take a colon: ${{hydra:{unknown[1].removeprefix('hydra.')}}}"
+        return suggest(unknown[1], dotted_keys(unresolved))
+    if resolver := re.search(r"Unsupported interpolation type (\S+)", cause):
+        return "Write ${oc.env:NAME}." if resolver[1] == "env" else how_to_register(resolver[1])
+    if variable := re.search(r"Environment variable '(.*)' not found", cause):
+        return f"Export it, or give a default: ${{oc.env:{variable[1]},DEFAULT}}"
+    return "Correct it, or write \\${ for a literal ${."
+
+
+def unresolvable(error: OmegaConfBaseException, unresolved: Any) -> ConfigError:
+    cause = str(error).splitlines()[0].rstrip(".")
+    return ConfigError(f"{error.full_key} cannot be resolved: {cause}. {_remedy(cause, unresolved)}")
+
+
 def resolve(config: DictConfig) -> dict[str, Any]:
+    check_expansion(unresolved := OmegaConf.to_container(config))
     try:
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except MissingMandatoryValue as error:
         raise ConfigError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from error
     except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0].rstrip(".")
-        unknown = re.search(r"Interpolation key '(.*)' not found", cause)
-        keys = dotted_keys(cast(dict[str, Any], OmegaConf.to_container(config)))
-        remedy = suggest(unknown[1], keys) if unknown else "Correct it, or write \\${ for a literal ${."
-        raise ConfigError(f"{error.full_key} cannot be resolved: {cause}. {remedy}") from error
+        raise unresolvable(error, unresolved) from error

@@ -13,6 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from expt._base.files import write_atomically
+from expt._base.limits import MOST_PROCESSES
 from expt.config.compose import resolve
 from expt.config.placement import Placement, current_placement
 from expt.config.targets import import_from
@@ -60,7 +61,7 @@ class Job:
         """A wrong value is left to the check."""
         dist = self.config.get("dist")
         nproc = dist.get("nproc") if isinstance(dist, dict) else None
-        return nproc if type(nproc) is int and nproc > 1 else 1
+        return nproc if type(nproc) is int and 1 < nproc <= MOST_PROCESSES else 1
 
     def enter(self) -> None:
         """Make this process like the one that launched the job."""

@@ -1,18 +1,22 @@
 """Mistakes on the command line, each explained in one message with the nearest valid name."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import hydra
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from expt.config.compose import BUILT_IN, ROOT_CONFIG, resolve
+from expt._base.limits import MOST_DEPTH
+from expt.config.arguments import as_text, for_shell, in_quotes, overrides_among, unreadable
+from expt.config.compose import BUILT_IN, ROOT_CONFIG, resolve, unresolvable
+from expt.config.files import misplaced
 from expt.errors import ConfigError, suggest
 
 COMPOSITION_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
@@ -26,6 +30,18 @@ def refuse_dots_for_slashes(arguments: Sequence[str]) -> None:
         group = key.replace(".", "/")
         if group != key and group in _NESTED_GROUPS and value and value[0] not in "{$":
             raise ConfigError(f"{group} is a config group, which is chosen with a slash. Did you mean {group}={value}?")
+
+
+@contextlib.contextmanager
+def refusing_endless_configs() -> Iterator[None]:
+    """A job's own errors never get here: it shows them, and exits."""
+    try:
+        yield
+    except RecursionError:
+        raise ConfigError(
+            "The config has no end: the `defaults` of a file lead back to that file, or mappings or interpolations are "
+            f"nested beyond the limit of {MOST_DEPTH} levels. Break the circle, or flatten them."
+        ) from None
 
 
 def _one_value(override: Override) -> str:
@@ -65,20 +81,25 @@ def _explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     loader = GlobalHydra.instance().config_loader()
     if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
         return ConfigError("A search needs Optuna's sweeper. Run `pip install hydra-optuna-sweeper`.")
+    if isinstance(error, InterpolationResolutionError) and error.full_key:
+        return unresolvable(error, {})
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
         group, _, option = error.missing_cfg_file.rpartition("/")
+        missing = f"{group}={option} was not found in ./conf or the built-in configs."
+        if remedy := misplaced(error.missing_cfg_file):
+            return ConfigError(f"{missing} {remedy}")
         if options := loader.get_group_options(group):
-            return ConfigError(
-                f"{group}={option} was not found in ./conf or the built-in configs. "
-                + suggest(option, options, f"{group}=")
-            )
+            return ConfigError(f"{missing} {suggest(option, options, f'{group}=')}")
+        if path := re.fullmatch(r"(.+?)/(?:.*/)?conf/\1/(.+?)(\.ya?ml)?", error.missing_cfg_file):
+            return ConfigError(f"A group takes the name of a file in its folder, not a path. Write {path[1]}={path[2]}")
     if isinstance(error, OverrideParseException):
-        return ConfigError(
-            f"Cannot read the override {error.override!r}: {text.splitlines()[0]}. Write KEY=VALUE, and quote a value "
-            "that holds = , or brackets: \"data.root='a=b'\"."
-        )
+        return unreadable(error.override, text, arguments)
     if swept := re.search(r"Ambiguous value for argument '(.*)'", text):
-        return ConfigError(f"{swept[1]} has several values. Add -m to sweep over them, or write a list as [a,b].")
+        key, _, values = swept[1].partition("=")
+        return ConfigError(
+            f"{swept[1]} has several values. Add -m to sweep over them. For a list, write "
+            f"{for_shell(f'{key}=[{values}]')}; for one text, {as_text(swept[1])}"
+        )
     if unknown := re.search(r"Could not override '([^']*)'", text):
         key = unknown[1]
         if "/" in key:
@@ -100,10 +121,10 @@ def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     """`error` is what Hydra raised when it composed a config from the command line's `arguments`."""
     GlobalHydra.instance().clear()
     with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-        return _explain(error, [argument for argument in arguments if "=" in argument and argument[0] != "-"])
+        return _explain(error, overrides_among(arguments))
 
 
 def as_override(key: str, value: str) -> str:
     """Quoted where Hydra's grammar needs it."""
     plain = re.fullmatch(r"[\w./-]+", value, re.ASCII)
-    return f"{key}={value if plain else QuotedString(value, Quote.single).with_quotes()}"
+    return f"{key}={value if plain else in_quotes(value)}"

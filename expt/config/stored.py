@@ -12,8 +12,9 @@ import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
+from expt.config.arguments import as_text, mend_overrides
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve, search_user_configs
-from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes
+from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes, refusing_endless_configs
 from expt.errors import ConfigError, suggest
 
 _GROUPS = ("data", "data/transforms", "task")
@@ -32,7 +33,7 @@ class Overrides:
 
     @classmethod
     def parse(cls, arguments: Sequence[str]) -> "Overrides":
-        refuse_dots_for_slashes(arguments)
+        refuse_dots_for_slashes(arguments := mend_overrides(arguments))
         try:
             parsed = OverridesParser.create().parse_overrides(list(arguments))
         except COMPOSITION_ERRORS as error:
@@ -69,7 +70,7 @@ class Overrides:
         search_user_configs()
         register_resolvers()
         try:
-            with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+            with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"), refusing_endless_configs():
                 composed = resolve(hydra.compose(ROOT_CONFIG, lines))
         except COMPOSITION_ERRORS as error:
             raise explain(error, lines) from error
@@ -104,7 +105,7 @@ def _check(override: Override) -> None:
     if section == "engine" and name not in _ENGINE_KEYS:
         raise ConfigError(f"{key} has no effect on evaluation. {suggest(name, _ENGINE_KEYS, 'engine.')}")
     if override.is_sweep_override():
-        raise ConfigError(f"{line} has several values. Give one, or write a list as [a,b].")
+        raise ConfigError(f"{line} has several values. Give one, a list as [a,b], or text as {as_text(str(line))}")
     if "${" in str(override.value()):
         raise ConfigError(f"{line} has an interpolation, which is never resolved for a stored run. Write the value.")
 

@@ -11,6 +11,7 @@ import torch
 from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt._base.timeline import Timeline, chunks
 from expt.data.batches import stack_samples
+from expt.data.hangs import HangWatch
 from expt.data.order import Batching, Order, Share, own_share
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.streams import Stream, unpacked
@@ -100,11 +101,11 @@ class Loader:
         device: torch.device,
         timeout: float,
     ) -> None:
-        self._data, self._batching = data, batching
+        self._data, self._batching, self._watch = data, batching, HangWatch()
         # Every run is scored on the same draws, whatever its seed.
         seeds = dict.fromkeys(data.datasets, 0) | {"train": seed}
         self.streams = {
-            split: Stream(split, dataset, batching, seeds[split], workers, timeout)
+            split: Stream(split, dataset, batching, seeds[split], workers, timeout, self._watch)
             for split, dataset in data.datasets.items()
             if is_stream(dataset)
         }
@@ -112,12 +113,13 @@ class Loader:
         def workers_for(split: str, pipeline: str) -> Workers:
             dataset = None if split in self.streams else data.datasets.get(split)
             fetcher = Fetcher(split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes)
-            return Workers(fetcher, workers, device.type == "cuda", timeout)
+            return Workers(fetcher, workers, device.type == "cuda", timeout, self._watch)
 
         self._training = workers_for("train", "train")
         self._evaluation = {s: workers_for(s, "val" if role_of(s) == "val" else "test") for s in data.datasets}
 
     def close(self) -> None:
+        self._watch.close()
         for workers in (self._training, *self._evaluation.values()):
             workers.close()
         for stream in self.streams.values():

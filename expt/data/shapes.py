@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import PositiveInt
+from expt._base.validation import Size
 from expt.data.arrays import LabelledClouds, PointCount
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 from expt.data.splits import Splits
@@ -61,9 +61,9 @@ class GeneratedShapes(Splits):
 
     def __init__(
         self,
-        train_size: PositiveInt = 2048,
-        val_size: PositiveInt = 512,
-        test_size: PositiveInt = 512,
+        train_size: Size = 2048,
+        val_size: Size = 512,
+        test_size: Size = 512,
         num_points: PointCount = 256,
     ) -> None:
         surfaces = [sample_surface(*mesh(), _SURFACE_POINTS) for mesh in _MESHES.values()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 
-from expt._base.validation import PositiveInt
+from expt._base.validation import ClassCount, Size, check_value
 from expt.data.batches import stack_samples
 from expt.data.samples import count_channels
 from expt.errors import ConfigError, DataError, suggest
@@ -79,15 +79,17 @@ class Splits:
         val: Any = None,
         test: Any = None,
         *,
-        num_classes: PositiveInt | None = None,
+        num_classes: ClassCount | None = None,
         class_names: Sequence[str] | None = None,
-        in_channels: PositiveInt | None = None,
+        in_channels: Size | None = None,
         collate: Callable[[list[Any]], Any] = stack_samples,
         description: str | None = None,
         fingerprint: str | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
     ) -> None:
+        if isinstance(num_classes, int) and num_classes:  # each class gets a name
+            check_value("num_classes", num_classes, ClassCount)
         self.datasets = {"train": train, **_named("val", val), **_named("test", test)}
         for split, dataset in self.datasets.items():
             _check_dataset(split, dataset)

@@ -18,6 +18,7 @@ import torch
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline
 from expt.data.fingerprint import sample_digest
+from expt.data.hangs import HangWatch, ReadAbandoned
 from expt.data.order import Batching, Share
 from expt.data.splits import length_of, naming_sample
 from expt.data.workers import Workers
@@ -176,10 +177,12 @@ def _state_is_whole(dataset: Any, seed: int, saved: tuple[Position, Any], upcomi
 class Stream:
     """A split that is a stream. With `workers` it is read in a process of its own."""
 
-    def __init__(self, split: str, dataset: Any, batching: Batching, seed: int, workers: int, timeout: float) -> None:
-        self._dataset, self._batching, self._seed = dataset, batching, seed
+    def __init__(
+        self, split: str, dataset: Any, batching: Batching, seed: int, workers: int, timeout: float, watch: HangWatch
+    ) -> None:
+        self._dataset, self._batching, self._seed, self._watch = dataset, batching, seed, watch
         self._reader = _Reader(split, dataset, seed, packs=workers > 0)
-        self._process = Workers(self._reader, min(workers, 1), False, timeout, hidden=True)
+        self._process = Workers(self._reader, min(workers, 1), False, timeout, watch, hidden=True)
         self._split_among: int | None = None  # ranks; 1 if it does not split itself
         self._loaded: dict[str, Any] = {}
         self.trained_state: Any = None  # of a worker, which reads ahead, after the batch of the last step
@@ -190,11 +193,18 @@ class Stream:
     def _call(self, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         return (answer for (answer,) in self._process.read(calls))
 
-    def _splits_itself(self, position: int, repeats: bool) -> bool:
-        if world_size() == 1:
-            return False
-        [digest] = self._call([("peek", position, repeats)])
-        return len(set(all_gather_objects(digest))) > 1
+    def _splits_itself(self, position: int, repeats: bool, first: Iterable[tuple[Any, ...]] = ()) -> bool:
+        """After the calls `first`."""
+        peek = [("peek", position, repeats)] if world_size() > 1 else []
+        calls, digest, stop = [*first, *peek], None, 0
+        try:
+            digest = list(self._call(calls))[-1] if calls else None
+        except ReadAbandoned as abandoned:  # the other ranks wait below
+            stop = int(abandoned.signal)
+        digests, stops = zip(*all_gather_objects((digest, stop)), strict=True)
+        if any(stops):
+            raise ReadAbandoned.by(max(stops))
+        return len(set(digests)) > 1
 
     def _plan(self, timeline: Timeline, step: int) -> tuple[Share, Sequence[int], Sequence[int | None]]:
         """A step's share, without samples; the positions that seed what is read for it; and which of that is kept."""
@@ -227,8 +237,8 @@ class Stream:
 
     def evaluation(self, limit: int | None) -> Iterator[Share]:
         """One pass, in rounds that give each rank a micro-batch at most."""
-        list(self._call([("restart",)]))
-        splits_itself, size = self._splits_itself(0, repeats=False), self._batching.samples_per_pass
+        splits_itself = self._splits_itself(0, repeats=False, first=[("restart",)])
+        size = self._batching.samples_per_pass
         is_whole = self._batching.whole and not splits_itself
         in_round = self._batching.batch_size if is_whole else size * world_size()
 
@@ -255,7 +265,7 @@ class Stream:
         """By their keys in a checkpoint. What they load takes effect in `seek`."""
 
         def state() -> tuple[Position, Any]:
-            found: tuple[Position, Any] = unpacked(self.trained_state) or self._reader.state()
+            found: tuple[Position, Any] = unpacked(self.trained_state) or self._watch.call(self._reader.state, None)
             return found
 
         def position() -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """Loader processes, which last as long as the run and never outlive it."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from expt._base.compat import forget_being_a_worker, shut_down_workers
+from expt._base.limits import LONGEST_WAIT
 from expt._base.processes import init_worker_process, stop_signals_blocked
-from expt.errors import ExptError, TrainingError
+from expt.data.hangs import HangWatch, timed_out
+from expt.errors import ExptError
+
+_SECONDS_TO_END = 2  # for all workers together; torch would wait five for each one that hangs
 
 
 class _ErrorsAsValues(Dataset[Any]):
@@ -50,9 +56,11 @@ class Workers:
     If they are `hidden`, torch's `get_worker_info` does not tell of them.
     """
 
-    def __init__(self, fetcher: Any, count: int, pin_memory: bool, timeout: float, hidden: bool = False) -> None:
+    def __init__(
+        self, fetcher: Any, count: int, pin_memory: bool, timeout: float, watch: HangWatch, hidden: bool = False
+    ) -> None:
         self._fetcher, self._count, self._pin_memory, self._timeout = fetcher, count, pin_memory, timeout
-        self._keys, self._hidden = _Keys(), hidden
+        self._keys, self._watch, self._hidden = _Keys(), watch, hidden
         self._iterator: Any = None
         self._processes: set[Any] = set()
 
@@ -66,40 +74,50 @@ class Workers:
             num_workers=self._count,
             persistent_workers=True,
             pin_memory=self._pin_memory,
-            timeout=self._timeout,
+            timeout=0 if self._watch.can_break else min(self._timeout, LONGEST_WAIT),
             worker_init_fn=functools.partial(_start_worker, os.getpid(), self._hidden),
         )
 
     def read(self, keys: Iterable[Any]) -> Iterator[Any]:
         if not self._count:
-            yield from map(self._fetcher.__getitem__, keys)
+            for key in keys:
+                yield self._watch.call(functools.partial(self._fetcher.__getitem__, key), None)
             return
-        self._keys.current = keys
-        others = set(multiprocessing.active_children())
-        with stop_signals_blocked():
-            self._iterator = iter(self._loader)
-        self._processes |= set(multiprocessing.active_children()) - others
-        while (fetched := self._next()) is not None:
+        if self._iterator is None:  # they start without work, since asking for a key may hang too
+            self._keys.current = ()
+            others = set(multiprocessing.active_children())
+            with stop_signals_blocked():
+                self._iterator = iter(self._loader)
+            self._processes |= set(multiprocessing.active_children()) - others
+        self._keys.current = self._watch.unwatched(keys)
+        self._wait_for(lambda: iter(self._loader))  # the same iterator, once each worker has answered
+        while (fetched := self._wait_for(lambda: next(self._iterator, None))) is not None:
             if isinstance(fetched, ExptError):
                 raise fetched
             yield fetched
 
-    def _next(self) -> Any:
+    def _wait_for(self, answer: Callable[[], Any]) -> Any:
         try:
-            return next(self._iterator, None)
+            return self._watch.call(answer, self._timeout)
         except RuntimeError as error:
             if not str(error).startswith("DataLoader timed out"):
                 raise
-            raise TrainingError(
-                f"A loader worker gave no batch in {self._timeout:g} seconds. Raise dist.timeout if the data is "
-                "that slow, or look for the hang with engine.workers=0."
-            ) from error
+            raise timed_out(self._timeout) from error
+
+    def _kill(self) -> None:
+        for process in self._processes:  # a busy worker ignores the SIGTERM that torch ends on
+            process.kill()
 
     def close(self) -> None:
         if self._iterator is not None:
-            shut_down_workers(self._iterator)  # a traceback can put garbage collection off until exit
+            timer = threading.Timer(_SECONDS_TO_END, self._kill)
+            timer.start()
+            with contextlib.suppress(RuntimeError):  # torch's report of that kill
+                shut_down_workers(self._iterator)  # a traceback can put garbage collection off until exit
+            timer.cancel()
+            timer.join()
             self._iterator = None
             del self._loader
-        for process in self._processes:  # a busy worker ignores the SIGTERM that torch ends on
-            process.kill()
+        self._kill()
+        for process in self._processes:
             process.join()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from expt._base.limits import MOST_RANKS
 from expt.errors import ConfigError
 
 
@@ -71,6 +72,8 @@ def find_environment(variables: Mapping[str, str]) -> Environment:
         if not 0 <= rank < size:
             found = ", ".join(f"{name}={variables.get(name, '(not set)')}" for name in keys[:3])
             raise ConfigError(f"These variables name no rank: {found}. Correct them, or unset {keys[0]}.")
+        if size > MOST_RANKS:
+            raise ConfigError(f"{keys[0]}={size} is beyond the limit of {MOST_RANKS:,} ranks. Start fewer.")
         job = " ".join(value or "" for value in values[4:])
         return Environment(launcher, rank, size, local_rank, max(local_size, local_rank + 1), job)
     return Environment()

@@ -8,22 +8,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
 import torch.distributed as c10d
 
 from expt._base.compat import collectives_begun
+from expt._base.limits import LONGEST_WAIT
 from expt._base.processes import usable_cores
 from expt.dist.environment import Environment, environment
 from expt.dist.rendezvous import is_loopback, rendezvous
 from expt.dist.settings import Dist
-from expt.dist.watchdog import PeerWatchdog, RankZeroWatchdog, Watchdog
+from expt.dist.watchdog import PeerWatchdog, RankZeroWatchdog, Watchdog, exit_process
 from expt.errors import Failure
 
 _LEAST_SECONDS_TO_CONNECT = 120  # ranks start at different times, whatever dist.timeout says
-_FOREVER = timedelta(days=20)
+_FOREVER = timedelta(seconds=LONGEST_WAIT)
 
 
 @dataclass
@@ -81,7 +82,7 @@ def init_group(settings: Dist | None = None, key: str = "", folder: Path = Path(
 
 
 def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> Group:
-    peers = rendezvous(here, key, folder, max(settings.timeout, _LEAST_SECONDS_TO_CONNECT))
+    peers = rendezvous(here, key, folder, min(max(settings.timeout, _LEAST_SECONDS_TO_CONNECT), LONGEST_WAIT))
     groups: list[Any] = []
 
     def count() -> list[int]:
@@ -98,7 +99,7 @@ def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> 
         if on_gpus:
             torch.cuda.set_device(here.local_rank % torch.cuda.device_count())
         # The watchdog enforces dist.timeout. torch's own limit is for the deadlocks that the watchdog cannot see.
-        limit = min(timedelta(seconds=2 * settings.timeout + 600), _FOREVER)
+        limit = timedelta(seconds=min(2 * settings.timeout + 600, LONGEST_WAIT))
         backend = "nccl" if on_gpus else "gloo"
         c10d.init_process_group(backend, store=peers.store, rank=here.rank, world_size=here.size, timeout=limit)
     control = c10d.new_group(backend="gloo", timeout=_FOREVER)
@@ -138,6 +139,17 @@ def on_failure(listener: Callable[[Failure], None]) -> Iterator[None]:
         raise AlreadyReported(status) from None
     finally:
         _listeners.remove(listener)
+
+
+def exit_now(failure: Failure) -> NoReturn:
+    """For another thread, when the main one will never come back. The failure is shown and recorded like any other."""
+    try:
+        if _group is None:
+            _report(failure)
+        else:
+            _group.watchdog.fail(failure)
+    finally:
+        exit_process(failure.status)
 
 
 def failing_together() -> contextlib.AbstractContextManager[None]:

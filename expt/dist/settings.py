@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 
-from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt
+from expt._base.limits import MOST_RANKS
+from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt, ProcessCount, Range
 from expt.dist.environment import environment
 from expt.errors import ConfigError
 
@@ -15,7 +16,7 @@ from expt.errors import ConfigError
 class Dist(Checked):
     """conf/dist/local.yaml says what each means."""
 
-    nproc: PositiveInt = 1
+    nproc: ProcessCount = 1
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     strategy: Literal["ddp", "fsdp"] = "ddp"
     timeout: PositiveFloat = 1800
@@ -56,9 +57,9 @@ class Dist(Checked):
 class Slurm(Dist):
     """The further keys of conf/dist/slurm.yaml, which hands them to the launcher."""
 
-    nodes: PositiveInt = 1
+    nodes: Annotated[int, Range(at_least=1, limit=MOST_RANKS)] = 1
     gpus_per_node: NonNegativeInt = 1
-    tasks_per_node: PositiveInt | None = None
+    tasks_per_node: ProcessCount | None = None
     cpus_per_task: PositiveInt | None = None
     mem_gb: PositiveInt | None = None
     partition: str | None = None

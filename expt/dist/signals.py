@@ -22,6 +22,7 @@ class StopSignals:
     # In a process that expt started, Ctrl-C comes from both the terminal and the parent, which does the counting.
     counts_interrupts = True
     is_stopping = False  # a signal has come, and the process is on its way out
+    requested = 0  # the signal that has come to this rank or to another, also before its handler could run
 
     def __init__(self, on_abort: Callable[[], None]) -> None:
         self.received: signal.Signals | None = None
@@ -30,17 +31,19 @@ class StopSignals:
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
+        StopSignals.requested = 0
         if threading.current_thread() is threading.main_thread():  # only it can receive signals
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         return self
 
     def __exit__(self, *exception: object) -> None:
+        StopSignals.requested = 0
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
         if self.received is None:
-            self.received, StopSignals.is_stopping = signal.Signals(number), True
+            self.received, StopSignals.is_stopping, StopSignals.requested = signal.Signals(number), True, number
         if number != signal.SIGINT or not self.counts_interrupts:
             return
         if self._first_interrupt is None:
@@ -56,9 +59,14 @@ class StopSignals:
                 os._exit(128 + number)
 
 
+def asks_for_stop(number: int) -> bool:
+    """Not if the user's program has a handler of its own for it."""
+    return number in STOP_SIGNALS and getattr(signal.getsignal(number), "__module__", None) == __name__
+
+
 def stop_at_once_outside_training() -> None:
     """There is nothing to save, so the first signal raises Interrupted. It also lets in those that were held back."""
-    owner, StopSignals.is_stopping = os.getpid(), False
+    owner, StopSignals.is_stopping, StopSignals.requested = os.getpid(), False, 0
 
     def handle(number: int, frame: object) -> None:
         if os.getpid() != owner:  # a process that the user's code has forked

@@ -33,8 +33,9 @@ def own_job() -> str | None:
 
 
 def _fields(kind: str, name: str) -> dict[str, str]:
-    # The last of a name wins, since a job's own name, which is free text, comes first.
-    return dict(re.findall(r"(?:^|\s)(\w+)=(\S*)", ask("scontrol", "show", kind, name)))
+    # Free text may look like fields. A job's name ends the first line, and its comment and paths come after the rest.
+    text = re.sub(r"JobName=.*", "", ask("scontrol", "show", kind, name), count=1)
+    return dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", text)))
 
 
 def node_address() -> str | None:

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 from expt.dist.environment import environment
 from expt.dist.link import Link, Message
+from expt.dist.signals import StopSignals
 from expt.errors import Failure
 
 _TICK = 0.1
@@ -41,7 +42,7 @@ def _is_in_collective() -> bool:
     return frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
 
 
-def _exit(status: int) -> NoReturn:
+def exit_process(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -88,6 +89,8 @@ class Watchdog(threading.Thread):
             message = self._links[key.data].receive()
             if message is None or "goodbye" in message:
                 self._selector.unregister(key.fileobj)
+            elif message.get("signal"):  # a rank whose data hangs would never learn of it from the loop
+                StopSignals.requested = StopSignals.requested or message["signal"]
             self._receive(key.data, message)
 
     def _heartbeat(self) -> Message:
@@ -95,7 +98,7 @@ class Watchdog(threading.Thread):
 
     def _send_heartbeat(self) -> None:
         with self._sending:  # so that an older beat never overtakes a newer one
-            self._send(**self._heartbeat())
+            self._send(**self._heartbeat(), signal=StopSignals.requested)
 
     def _send(self, **message: object) -> None:
         for link in self._links.values():
@@ -202,7 +205,7 @@ class RankZeroWatchdog(Watchdog):
         finally:
             self._send(exit=failure.status)
             if 0 not in self._failures:
-                _exit(failure.status)
+                exit_process(failure.status)
             self._status.put(failure.status)
 
     _crash = _end
@@ -222,7 +225,7 @@ class PeerWatchdog(Watchdog):
         if message is None:
             self._end(_DIED.format(0))
         elif "exit" in message:
-            _exit(message["exit"])
+            exit_process(message["exit"])
         elif "goodbye" in message:
             self._stopping.set()
         elif "show_stack" in message:
@@ -237,7 +240,7 @@ class PeerWatchdog(Watchdog):
     def _crash(self, failure: Failure) -> NoReturn:
         self._send(failure=dataclasses.asdict(failure), is_gone=True)
         time.sleep(_SECONDS_FOR_A_STACK)  # launchers end rank 0, which reports it, as soon as this one exits
-        _exit(failure.status)
+        exit_process(failure.status)
 
     def _end(self, message: str) -> NoReturn:
         try:
@@ -246,4 +249,4 @@ class PeerWatchdog(Watchdog):
             else:
                 time.sleep(1)  # launchers end rank 1 as soon as another rank exits
         finally:
-            _exit(1)
+            exit_process(1)

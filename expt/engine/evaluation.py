@@ -1,6 +1,7 @@
 """Scoring a split: sums over every sample, added across the ranks and divided once."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from expt._base.seeding import Draw, derive_seed
 from expt.data.batches import join_batches, on_cpu
 from expt.data.fingerprint import sample_digest
+from expt.data.hangs import ReadAbandoned
 from expt.data.loader import MicroBatch
 from expt.dist.collectives import all_gather_objects, all_reduce_max, all_sum, broadcast
 from expt.dist.environment import rank, world_size
@@ -17,9 +19,11 @@ from expt.engine.averages import Averages
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
+from expt.tasks.metrics import Accuracy
 from expt.tasks.protocols import Output, metrics_of
 from expt.tasks.totals import MetricTotals
 
+log = logging.getLogger(__name__)
 Batches = Iterator[MicroBatch | None]
 
 
@@ -27,6 +31,10 @@ Batches = Iterator[MicroBatch | None]
 class Scores:
     values: dict[str, float] = field(default_factory=dict)
     matrices: dict[str, Tensor] = field(default_factory=dict)
+    unlabelled: list[str] = field(default_factory=list)  # the prefixes of the scores that are missing for that reason
+
+    def __or__(self, other: "Scores") -> "Scores":
+        return Scores(self.values | other.values, self.matrices | other.matrices, self.unlabelled + other.unlabelled)
 
     def add(self, name: str, score: Tensor, class_names: Sequence[str]) -> None:
         if score.ndim == 0:
@@ -53,8 +61,15 @@ def _outputs(
 ) -> Iterator[tuple[MicroBatch, Output] | tuple[None, None]]:
     """Equally many on every rank. One that has no batch repeats another's, if the others need it to take part."""
     while True:
-        batch = next(batches, None)
-        flags = all_reduce_max([batch is not None and each == rank() for each in range(world_size())])
+        batch, abandoned = None, None
+        try:
+            batch = next(batches, None)
+        except ReadAbandoned as error:  # all ranks leave together, so that they can still save
+            abandoned = error
+        own = [batch is not None and each == rank() for each in range(world_size())]
+        stop, *flags = all_reduce_max([abandoned.signal if abandoned else 0, *own])
+        if stop:
+            raise abandoned or ReadAbandoned.by(stop)
         if not (ranks := [each for each, has_batch in enumerate(flags) if has_batch]):
             return
         if len(ranks) < world_size() and (module.strategy.is_sharded or module.whole_batch):
@@ -85,6 +100,12 @@ def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[fl
     return (sum(losses) / sum(weights) * sum(sizes), sum(sizes), False) if sum(weights) else (0.0, 0.0, False)
 
 
+def _has_no_labels(found: Mapping[str, Tensor], metrics: Mapping[str, Any]) -> bool:
+    """Of a split whose loss has no weight, as it may also have under class weights of 0, or with a task without one."""
+    accuracies = [name for name, metric in metrics.items() if isinstance(metric, Accuracy)]
+    return all(found[name].isnan() for name in accuracies or found if found[name].ndim == 0)
+
+
 def evaluate(
     module: EvalModule,
     batches: Callable[[], Batches],
@@ -101,6 +122,7 @@ def evaluate(
 
     def score(prefix: str) -> None:
         averages, totals, samples = Averages(), MetricTotals(metrics, module.device), 0
+        weights: list[Tensor | float] = []
         for batch, output in _outputs(module, batches()):
             loss, weight, repeats = _of_whole_batch(batch, output) if module.whole_batch else (None, None, False)
             if batch is None or output is None:
@@ -110,6 +132,7 @@ def evaluate(
                     raise ConfigError("The task has metrics, so its Output needs a prediction and a target.")
                 samples += (size := len(batch.indices))
                 averages.add("loss", output.loss if loss is None else loss, output.weight if weight is None else weight)
+                weights.append(output.weight)
                 for name, value in output.values.items():
                     averages.add(name, value * size, size)
                 totals.add(batch.number, None if repeats else (output.prediction, output.target))
@@ -119,7 +142,13 @@ def evaluate(
         if not all_sum(samples):
             raise DataError(f"The {split} split is a stream that gave no samples. Its __iter__ must start it anew.")
         found = {name: torch.tensor(value, dtype=torch.float64) for name, value in averages.take().items()}
-        for name, value in broadcast(found | totals.scores()).items():  # a user's metric may differ between ranks
+        found = broadcast(found | totals.scores())  # a user's metric may differ between ranks
+        if found["loss"].isnan() and not all_sum(float(sum(weights))) and _has_no_labels(found, metrics):
+            if prefix == split:
+                log.warning("The %s split has no labelled point or sample, so it has no scores.", split)
+            scores.unlabelled.append(prefix)
+            return
+        for name, value in found.items():
             scores.add(f"{prefix}/{name}", value, class_names)
 
     with module.evaluating(), torch.no_grad():

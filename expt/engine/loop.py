@@ -13,8 +13,10 @@ from torch import nn
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
+from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
 from expt.dist.collectives import all_reduce_max, broadcast
+from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
 from expt.engine.averages import Averages
 from expt.engine.callbacks import Run, scores_of
@@ -35,6 +37,11 @@ class StopRequested(Exception):
 
     def __init__(self, signal: Signals) -> None:
         self.signal = signal
+
+
+def _after_hang(stop: ReadAbandoned) -> StopRequested:
+    log.warning("%s", " ".join(["The data hangs, so its batch is given up.", *getattr(stop, "__notes__", ())]))
+    return StopRequested(stop.signal)
 
 
 @dataclass
@@ -84,7 +91,14 @@ class Loop:
 
     def step(self, batches: Iterator[Batch]) -> Batch:
         progress, step = self.progress, self.progress.step + 1
-        batch = self.reporter.throughput.timed(batches)
+        try:
+            batch = self.reporter.throughput.timed(batches)
+        except ReadAbandoned as stop:
+            # Other ranks are within the step by now, and a stream that is read here has lost its place.
+            if world_size() > 1 or (self.experiment.order is None and not self._settings.workers):
+                raise
+            self._save()
+            raise _after_hang(stop) from None
         if step == 1:
             self.reporter.show_samples(batch)
         result = self.module.train_step(batch, step)
@@ -136,6 +150,14 @@ class Loop:
             self._save()
             raise
         scores.values |= self._scores_of_callbacks("on_evaluation", scores.values)
+        if monitor.name not in scores.values and monitor.name.rpartition("/")[0] in scores.unlabelled:
+            log.warning(
+                "Without %s no best checkpoint can be picked, so the last one is tested, and neither early stopping "
+                "nor a plateau can act. Label the split, or set ckpt.monitor to a score that exists.",
+                monitor.name,
+            )
+            progress.latest_scores = scores.values
+            return scores
         if monitor.name not in scores.values:
             raise ConfigError(
                 f"ckpt.monitor is {monitor.name}, but evaluation gave only {', '.join(scores.values) or 'nothing'}. "
@@ -182,9 +204,11 @@ class Loop:
         if role == "batch":
             sets[role] = lambda: iter(next(self._batches).micro_batches)
         for split, batches in sets.items():
-            with self.module.evaluating(), unchanged_buffers(self.module.model):
-                own = evaluate(self.module, batches, split, self._data.class_names, after_batch)
-            scores = Scores(scores.values | own.values, scores.matrices | own.matrices)
+            try:
+                with self.module.evaluating(), unchanged_buffers(self.module.model):
+                    scores |= evaluate(self.module, batches, split, self._data.class_names, after_batch)
+            except ReadAbandoned as stop:
+                raise _after_hang(stop) from None
         return scores
 
     def collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:

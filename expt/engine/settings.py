@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from expt._base.validation import Checked, Fraction, FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.limits import MOST_FACTOR, MOST_PROCESSES, MOST_SAMPLES
+from expt._base.validation import Checked, Fraction, FractionBelowOne, PositiveFloat, PositiveInt, Range, StepCount
 from expt.data.order import Batching
 from expt.errors import ConfigError
 
@@ -13,14 +14,14 @@ from expt.errors import ConfigError
 class Settings(Checked):
     """conf/expt_root.yaml says what each means."""
 
-    epochs: PositiveInt | None = 10
-    max_steps: PositiveInt | None = None
-    batch_size: PositiveInt = 32
-    micro_batch: PositiveInt | None = None
+    epochs: StepCount | None = 10
+    max_steps: StepCount | None = None
+    batch_size: Annotated[int, Range(at_least=1, limit=MOST_SAMPLES)] = 32
+    micro_batch: Annotated[int, Range(at_least=1, limit=MOST_SAMPLES)] | None = None
     drop_last: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     clip_norm: PositiveFloat | None = None
-    clip_norm_type: Annotated[float, Range(at_least=1, at_most=math.inf)] = 2.0
+    clip_norm_type: Annotated[float, Range(at_least=1, at_most=math.inf, limit=MOST_FACTOR)] = 2.0
     ema: FractionBelowOne | None = None
     ema_end: Fraction | None = None
     ema_warmup: bool = True
@@ -31,7 +32,7 @@ class Settings(Checked):
     create_graph: bool = False
     deterministic: bool = False
     overfit_batch: bool = False
-    workers: NonNegativeInt = 0
+    workers: Annotated[int, Range(at_least=0, limit=MOST_PROCESSES)] = 0
     compile: bool = False
     keep_freed_memory: bool = True
 

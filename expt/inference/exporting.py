@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from expt._base.files import atomic_writer
+from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.config.stored import PREPROCESSING
@@ -108,6 +110,8 @@ def export(
     check_value("format", chosen, Format)
     if shape is not None and chosen != "onnx":
         raise ConfigError("--shape is for ONNX only. Drop it.")
+    if shape is not None and math.prod(shape) > MOST_INPUT_NUMBERS:
+        raise ConfigError(f"--shape is beyond the limit of {MOST_INPUT_NUMBERS:,} numbers. Give that of one sample.")
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
     stored = StoredRun(run, trust, weights, Given(model))

@@ -192,6 +192,7 @@ class Predictor:
     def _ranked(self, scores: Tensor) -> dict[str, float]:
         names = class_labels(self.class_names, len(scores))
         ranked: dict[str, float] = {}
+        values = scores.tolist()
         for index in scores.argsort(descending=True, stable=True).tolist():
-            ranked.setdefault(names[index], float(scores[index]))  # two classes may share a name
+            ranked.setdefault(names[index], values[index])  # two classes may share a name
         return ranked

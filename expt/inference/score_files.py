@@ -18,7 +18,7 @@ from expt.log.pictures import confusion_picture
 from expt.log.reporter import class_labels
 from expt.runs.records import is_summary, to_json
 from expt.tasks.classification import Classification
-from expt.tasks.metrics import ConfusionMatrix, MeanIoU
+from expt.tasks.metrics import MeanIoU, class_counts, confusion_cells, sparse_confusion
 from expt.tasks.protocols import Output, Task
 
 Row = dict[str, Any]
@@ -42,11 +42,12 @@ def _classified(scores: Tensor, target: Tensor, class_names: Sequence[str], igno
 
 
 def _segmented(scores: Tensor, target: Tensor, ignored: int) -> Row:
-    counts = ConfusionMatrix(ignored).sums(scores, target).double()
-    if not counts.sum():
+    if not len(cells := confusion_cells(scores, target, ignored)):
         return {"points": 0, "acc": None, "miou": None}
-    accuracy = counts.trace() / counts.sum()
-    return {"points": int(counts.sum()), "acc": float(accuracy), "miou": float(MeanIoU().score(counts))}
+    distinct, times = cells.unique(return_counts=True)
+    counts = sparse_confusion(distinct, times, scores.shape[1])
+    right = float(class_counts(counts)[0].sum())
+    return {"points": len(cells), "acc": right / len(cells), "miou": float(MeanIoU().score(counts))}
 
 
 def _numbers(name: str, values: Any, count: int) -> list[Row]:
@@ -80,7 +81,7 @@ FORMAT = 1
 class SplitScores:
     metrics: dict[str, float]  # named as in result.json
     samples: list[Row]
-    confusion: Tensor | None
+    confusion: Tensor | None  # sparse beyond 1,024 classes
     class_names: Sequence[str]
 
     @property
@@ -89,7 +90,7 @@ class SplitScores:
         if self.confusion is None:
             return []
         counts, rows = self.confusion, []
-        columns = counts.diagonal().tolist(), counts.sum(dim=1).tolist(), counts.sum(dim=0).tolist()
+        columns = [column.tolist() for column in class_counts(counts)]
         for name, right, true, predicted in zip(class_labels(self.class_names, len(counts)), *columns, strict=True):
             totals = {"recall": true, "precision": predicted, "iou": true + predicted - right}
             rows.append({"class": name, "count": int(true)} | {k: right / n if n else None for k, n in totals.items()})
@@ -120,7 +121,8 @@ class Evaluation:
                 header = [f"{name}: class", *list(rows[0])[1:]]
                 parts.append(aligned(header, ([as_cell(value) for value in row.values()] for row in rows)))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
-        scores = [f"  {name} {number(value)}" for name, value in self.metrics.items() if is_summary(name, self.metrics)]
+        metrics = self.metrics
+        scores = [f"  {name} {number(value)}" for name, value in metrics.items() if is_summary(name, metrics)]
         parts.append("\n".join([f"Scores on {counts}:", *scores, f"Files: {short_path(self.folder)}"]))
         return "\n\n".join(parts)
 
@@ -157,7 +159,7 @@ def write_files(evaluation: Evaluation) -> None:
                 _write_rows(folder / f"{name}-classes.csv", split.classes)
                 with atomic_writer(folder / f"{name}-confusion.png") as file:
                     names = class_labels(split.class_names, len(split.confusion))
-                    confusion_picture(split.confusion.numpy(), names).save(file, "PNG")
+                    confusion_picture(split.confusion, names).save(file, "PNG")
         write_atomically(folder / SCORES_FILE, evaluation.as_json())
     except OSError as error:
         raise _refusal(folder, error.strerror) from error

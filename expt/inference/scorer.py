@@ -8,15 +8,16 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from expt._base.limits import MOST_VOTES
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.validation import Checked, PositiveInt, Seed, check_value
+from expt._base.validation import Checked, Range, Seed, check_value
 from expt.ckpt.state import Stateful
 from expt.config.build import build_data
 from expt.config.stored import Overrides
@@ -53,7 +54,7 @@ class EvaluationOptions(Checked):
     overrides: Sequence[str] = ()
     split: str | None = None
     weights: Weights = "auto"
-    votes: PositiveInt | None = None
+    votes: Annotated[int, Range(at_least=1, limit=MOST_VOTES)] | None = None
     seed: Seed = 0
     out: str | Path | None = None
     trust: bool = False

@@ -30,8 +30,9 @@ def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | N
     """The model's number of each of the data's classes, by name. None where the labels can stay as they are."""
     if not (found and trained) or same_names(trained, found):
         return None
-    if not (unknown := [name for name in found if name not in trained]):  # first, as folders sort 0, 1, 10, 2
-        numbers = [trained.index(name) for name in found]
+    places = {name: number for number, name in reversed(list(enumerate(trained)))}  # the first of a name wins
+    if not (unknown := [name for name in found if name not in places]):  # first, as folders sort 0, 1, 10, 2
+        numbers = [places[name] for name in found]
         return None if numbers == list(range(len(found))) else numbers
     if _are_numbers(found) and len(found) <= len(trained) and not all(map(str.isdecimal, trained)):
         return None

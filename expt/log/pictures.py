@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 64, 140])
-_MOST_LABELLED = 100
+_MOST_LABELLED, _MOST_CELLS = 100, 1024  # across
 
 
 def font_for_names() -> ImageFont.FreeTypeFont:
@@ -24,8 +24,19 @@ def font_for_names() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(bundled, 12)  # where a distribution has moved it, Pillow finds it by its name
 
 
-def confusion_picture(counts: NDArray[np.float64], class_names: Sequence[str]) -> Image.Image:
-    """Rows are true classes, shaded by their share of the row."""
+def _pooled(matrix: torch.Tensor) -> NDArray[np.float64]:
+    """Where there are more classes than pixels, neighbouring classes share a row and a column."""
+    block = -(-len(matrix) // _MOST_CELLS)
+    if block == 1:
+        return matrix.to_dense().numpy()
+    cells, size = matrix.to_sparse().coalesce(), -(-len(matrix) // block)
+    places = tuple(cells.indices() // block)
+    return cells.values().new_zeros(size, size).index_put_(places, cells.values(), accumulate=True).numpy()
+
+
+def confusion_picture(matrix: torch.Tensor, class_names: Sequence[str]) -> Image.Image:
+    """Rows are true classes, shaded by their share of the row. The matrix may be sparse."""
+    counts = _pooled(matrix)
     classes = len(counts)
     shares = np.nan_to_num(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)).clip(0, 1)
     colours = (_WHITE + np.sqrt(shares)[..., None] * (_BLUE - _WHITE)).astype(np.uint8)

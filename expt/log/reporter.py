@@ -93,7 +93,7 @@ class Reporter:
     def _row(self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor]) -> dict[str, Any]:
         if self._trackers:
             pictures = {
-                tag: confusion_picture(matrix.numpy(), class_labels(self._class_names, len(matrix)))
+                tag: confusion_picture(matrix, class_labels(self._class_names, len(matrix)))
                 for tag, matrix in matrices.items()
             }
             self._trackers.each(lambda tracker: tracker.write(step, values, pictures))

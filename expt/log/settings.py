@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from expt._base.validation import Checked, PositiveFloat, PositiveInt
+from expt._base.validation import Checked, PositiveAmount, PositiveInt
 from expt.log.wandb import WandB
 
 
@@ -13,7 +13,7 @@ class Log(Checked):
 
     every_steps: PositiveInt = 20
     level: Literal["debug", "info", "warning", "error", "DEBUG", "INFO", "WARNING", "ERROR"] = "info"
-    max_file_mb: PositiveFloat = 20
+    max_file_mb: PositiveAmount = 20
     profile_steps: PositiveInt | None = None
     tensorboard: bool = True
     wandb: WandB | None = None

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, PositiveInt, Range
+from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, Size
 from expt.errors import ConfigError
 from expt.models.inputs import each_cloud, point_inputs
 from expt.models.layers import SharedMLP, dense_head
@@ -62,11 +61,11 @@ class DGCNN(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: Annotated[int, Range(at_least=3)] = 3,
-        widths: Sequence[PositiveInt] = (64, 64, 128, 256),
-        global_width: PositiveInt = 1024,
-        neighbours: PositiveInt = 20,
+        num_classes: ClassCount,
+        in_channels: PointChannels = 3,
+        widths: Sequence[Size] = (64, 64, 128, 256),
+        global_width: Size = 1024,
+        neighbours: Size = 20,
         dropout: FractionBelowOne = 0.5,
     ) -> None:
         super().__init__()

@@ -1,13 +1,12 @@
 """PointNet (Qi et al., CVPR 2017)."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, PositiveInt, Range
+from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, Size
 from expt.errors import ConfigError
 from expt.models.inputs import each_cloud, point_inputs
 from expt.models.layers import SharedMLP, dense_head
@@ -37,11 +36,11 @@ class _TNet(nn.Module):
 class PointNet(nn.Module):
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: Annotated[int, Range(at_least=3)] = 3,
-        local_widths: Sequence[PositiveInt] = (64, 64),
-        global_widths: Sequence[PositiveInt] = (64, 128, 1024),
-        head_widths: Sequence[PositiveInt] = (512, 256),
+        num_classes: ClassCount,
+        in_channels: PointChannels = 3,
+        local_widths: Sequence[Size] = (64, 64),
+        global_widths: Sequence[Size] = (64, 128, 1024),
+        head_widths: Sequence[Size] = (512, 256),
         input_transform: bool = False,
         feature_transform: bool = False,
         dropout: FractionBelowOne = 0.3,

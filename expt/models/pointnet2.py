@@ -1,13 +1,12 @@
 """PointNet++ with single-scale grouping (Qi et al., NeurIPS 2017)."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt, Range
+from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, PositiveAmount, Size
 from expt.models.inputs import point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
 from expt.ops import gather_points
@@ -32,11 +31,11 @@ class _SetAbstraction(nn.Module):
 class PointNet2(nn.Module):
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: Annotated[int, Range(at_least=3)] = 3,
-        centres: tuple[PositiveInt, PositiveInt] = (512, 128),
-        radii: tuple[PositiveFloat, PositiveFloat] = (0.2, 0.4),
-        neighbours: tuple[PositiveInt, PositiveInt] = (32, 64),
+        num_classes: ClassCount,
+        in_channels: PointChannels = 3,
+        centres: tuple[Size, Size] = (512, 128),
+        radii: tuple[PositiveAmount, PositiveAmount] = (0.2, 0.4),
+        neighbours: tuple[Size, Size] = (32, 64),
         dropout: FractionBelowOne = 0.5,
     ) -> None:
         super().__init__()

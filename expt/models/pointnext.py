@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.limits import MOST_FACTOR, MOST_LAYERS, MOST_STAGES
+from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, PositiveAmount, Range, Size
 from expt.errors import ConfigError
 from expt.models.inputs import carry_over, for_each_point, max_of_each, point_inputs, sample_centres
 from expt.models.layers import SharedMLP, dense_head
@@ -84,16 +85,16 @@ class PointNeXt(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: Annotated[int, Range(at_least=3)] = 3,
-        width: PositiveInt = 32,
-        stages: NonNegativeInt = 4,
-        radius: PositiveFloat = 0.15,
-        radius_growth: PositiveFloat = 1.5,
-        neighbours: PositiveInt = 32,
+        num_classes: ClassCount,
+        in_channels: PointChannels = 3,
+        width: Size = 32,
+        stages: Annotated[int, Range(at_least=0, limit=MOST_STAGES)] = 4,
+        radius: PositiveAmount = 0.15,
+        radius_growth: Annotated[float, Range(at_least=1 / MOST_FACTOR, limit=MOST_FACTOR)] = 1.5,
+        neighbours: Size = 32,
         dropout: FractionBelowOne = 0.5,
-        depths: Sequence[NonNegativeInt] | None = None,
-        stride: PositiveInt = 2,
+        depths: Sequence[Annotated[int, Range(at_least=0, limit=MOST_LAYERS)]] | None = None,
+        stride: Size = 2,
         initial_values: Literal["geometric", "torch"] = "geometric",
     ) -> None:
         super().__init__()
@@ -139,16 +140,16 @@ class PointNeXtSegmenter(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: Annotated[int, Range(at_least=3)] = 3,
-        width: PositiveInt = 32,
-        stages: PositiveInt = 4,
-        radius: PositiveFloat = 0.1,
-        radius_growth: PositiveFloat = 2.0,
-        neighbours: PositiveInt = 32,
+        num_classes: ClassCount,
+        in_channels: PointChannels = 3,
+        width: Size = 32,
+        stages: Annotated[int, Range(at_least=1, limit=MOST_STAGES)] = 4,
+        radius: PositiveAmount = 0.1,
+        radius_growth: Annotated[float, Range(at_least=1 / MOST_FACTOR, limit=MOST_FACTOR)] = 2.0,
+        neighbours: Size = 32,
         dropout: FractionBelowOne = 0.5,
-        depths: Sequence[NonNegativeInt] | None = None,
-        stride: PositiveInt = 4,
+        depths: Sequence[Annotated[int, Range(at_least=0, limit=MOST_LAYERS)]] | None = None,
+        stride: Size = 4,
         global_context: bool = False,
     ) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, PositiveInt
+from expt._base.validation import ClassCount, FractionBelowOne, LayerCount, Size
 from expt.errors import ConfigError
 from expt.models.inputs import check_images
 
@@ -48,11 +48,11 @@ class ResNet(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: PositiveInt = 3,
-        depths: Sequence[PositiveInt] = (2, 2, 2, 2),
+        num_classes: ClassCount,
+        in_channels: Size = 3,
+        depths: Sequence[LayerCount] = (2, 2, 2, 2),
         block: Literal["basic", "bottleneck"] = "basic",
-        width: PositiveInt = 64,
+        width: Size = 64,
         stem: Literal["imagenet", "small"] = "imagenet",
         dropout: FractionBelowOne = 0.0,
     ) -> None:

@@ -1,10 +1,13 @@
 """The vision transformer (Dosovitskiy et al., ICLR 2021), with timm's parameter names."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt
+from expt._base.limits import MOST_FACTOR, MOST_PIXELS_ACROSS
+from expt._base.validation import ClassCount, FractionBelowOne, LayerCount, PositiveAmount, Range, Size
 from expt.errors import ConfigError, DataError
 from expt.models.inputs import check_images
 
@@ -70,15 +73,15 @@ class ViT(nn.Module):
 
     def __init__(
         self,
-        num_classes: PositiveInt,
-        in_channels: PositiveInt = 3,
-        image_size: PositiveInt = 224,
-        patch_size: PositiveInt = 16,
-        width: PositiveInt = 768,
-        depth: PositiveInt = 12,
-        heads: PositiveInt = 12,
-        mlp_ratio: PositiveFloat = 4.0,
-        norm_eps: PositiveFloat = 1e-6,
+        num_classes: ClassCount,
+        in_channels: Size = 3,
+        image_size: Annotated[int, Range(at_least=1, limit=MOST_PIXELS_ACROSS)] = 224,
+        patch_size: Annotated[int, Range(at_least=1, limit=MOST_PIXELS_ACROSS)] = 16,
+        width: Size = 768,
+        depth: LayerCount = 12,
+        heads: Size = 12,
+        mlp_ratio: Annotated[float, Range(above=0, limit=MOST_FACTOR)] = 4.0,
+        norm_eps: PositiveAmount = 1e-6,
         dropout: FractionBelowOne = 0.0,
         drop_path: FractionBelowOne = 0.0,
     ) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from expt._base.files import write_atomically
+from expt._base.yaml_limits import check_yaml
 from expt.errors import ConfigError, Failure
 from expt.runs.attempt import submission, was_requeued
 from expt.runs.folder import RunFolder
@@ -25,8 +26,9 @@ log = logging.getLogger(__name__)
 
 def _stored_differences(path: Path, record: dict[str, Any], spec: RunSpec) -> str:
     try:
-        stored = yaml.safe_load((path / CONFIG_FILE).read_bytes())
-    except (OSError, yaml.YAMLError):
+        check_yaml(content := (path / CONFIG_FILE).read_bytes(), CONFIG_FILE)
+        stored = yaml.safe_load(content)
+    except (OSError, ConfigError, yaml.YAMLError):
         return ""
     if not isinstance(stored, dict):
         return ""

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from expt._base.files import write_atomically
+from expt._base.yaml_limits import FAST_LOADER, check_yaml
 from expt.errors import ConfigError
 
 FORMAT = 1
@@ -48,7 +49,7 @@ def read_result(folder: Path) -> dict[str, Any] | None:
         return None
     try:
         result = json.loads(path.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         result = None
     if isinstance(result, dict) and "format" in result:
         check_format(result["format"], path, FORMAT)
@@ -75,7 +76,8 @@ def _plain(node: Any) -> Any:
 
 def read_config(folder: Path) -> Any:
     """Several times as fast as `safe_load`, because runs share nearly all their values."""
-    node = yaml.compose((folder / CONFIG_FILE).read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    check_yaml(content := (folder / CONFIG_FILE).read_bytes(), f"its {CONFIG_FILE}")
+    node = yaml.compose(content, FAST_LOADER)
     return node and _plain(node)
 
 
@@ -90,7 +92,7 @@ class MetricsFile:
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             try:
                 row = json.loads(line)
-            except ValueError:  # cut off by a kill
+            except (ValueError, RecursionError):  # cut off by a kill
                 continue
             if isinstance(row, dict) and isinstance(row.get("step"), int):
                 rows.append(row)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, PositiveFloat
+from expt._base.validation import Fraction, PositiveAmount
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, shaped_like, target_of
 from expt.tasks.metrics import Gathered, Mean, precise
@@ -88,7 +88,7 @@ class Binary:
         self,
         *,
         threshold: Fraction = 0.5,
-        pos_weight: PositiveFloat | Sequence[PositiveFloat] | None = None,
+        pos_weight: PositiveAmount | Sequence[PositiveAmount] | None = None,
         ranking: bool = True,
         extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:

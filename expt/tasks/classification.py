@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
+from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, target_of
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
@@ -34,8 +34,8 @@ class Classification:
         self,
         *,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeFloat] | None = None,
-        ignore_index: int = -100,
+        class_weights: Sequence[NonNegativeAmount] | None = None,
+        ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,

@@ -82,20 +82,45 @@ class ConfusionMatrix:
         return sums
 
 
+def confusion_cells(prediction: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """For each label that counts, its place in the flattened confusion matrix."""
+    labels = _labels(target).flatten()
+    return (labels * prediction.shape[1] + prediction.argmax(dim=1).flatten())[labels != ignore_index]
+
+
+def sparse_confusion(cells: Tensor, counts: Tensor, classes: int) -> Tensor:
+    """The counts of a cell that is named several times add up."""
+    places = torch.stack([cells // classes, cells % classes])
+    return torch.sparse_coo_tensor(places, counts.double(), (classes, classes), check_invariants=True).coalesce()
+
+
+def class_counts(confusion: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """How often each class was predicted rightly, was true, and was predicted. The matrix may be sparse."""
+    if not confusion.is_sparse:
+        return confusion.diagonal(), confusion.sum(dim=1), confusion.sum(dim=0)
+    confusion = confusion.coalesce()
+    (true, predicted), counts = confusion.indices(), confusion.values()
+    zeros = counts.new_zeros(len(confusion))
+    right = zeros.index_add(0, true, counts * (true == predicted))
+    return right, zeros.index_add(0, true, counts), zeros.index_add(0, predicted, counts)
+
+
 class MeanClassAccuracy(ConfusionMatrix):
     """The mean recall of the classes that have samples."""
 
     higher_is_better = True
 
     def score(self, sums: Tensor) -> Tensor:
-        return (sums.diagonal() / sums.sum(dim=1)).nanmean()
+        right, true, _ = class_counts(sums)
+        return (right / true).nanmean()
 
 
 class IoU(ConfusionMatrix):
     """Each class's intersection over union; NaN for a class that is ignored, or neither present nor predicted."""
 
     def score(self, sums: Tensor) -> Tensor:
-        ratios = sums.diagonal() / (sums.sum(dim=0) + sums.sum(dim=1) - sums.diagonal())
+        right, true, predicted = class_counts(sums)
+        ratios = right / (predicted + true - right)
         return ratios.masked_fill(torch.arange(len(ratios)) == self.ignore_index, torch.nan)
 
 

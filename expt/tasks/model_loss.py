@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import check_value
+from expt._base.validation import Label, check_value
 from expt.data.batches import is_graph, named_fields
 from expt.data.samples import target_name
 from expt.errors import ConfigError, DataError
@@ -69,7 +69,11 @@ class ModelLoss:
     default_monitor = "val/loss"
 
     def __init__(
-        self, *, mean_over: MeanOver = "auto", ignore_index: int = -100, extra_metrics: Mapping[str, Any] | None = None
+        self,
+        *,
+        mean_over: MeanOver = "auto",
+        ignore_index: Label = -100,
+        extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         check_value("mean_over", mean_over, MeanOver)
         self.mean_over, self.ignore_index, self.extra_metrics = mean_over, ignore_index, extra_metrics

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, NonNegativeFloat, PositiveInt
+from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt
 from expt.errors import ConfigError
 from expt.tasks.calling import ModelWrapper
 from expt.tasks.classification import Classification
@@ -36,10 +36,10 @@ class OrthogonalClassification(Classification):
     def __init__(
         self,
         *,
-        penalty: NonNegativeFloat = 0.016,
+        penalty: NonNegativeAmount = 0.016,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeFloat] | None = None,
-        ignore_index: int = -100,
+        class_weights: Sequence[NonNegativeAmount] | None = None,
+        ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
     ) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import PositiveFloat, check_value
+from expt._base.validation import PositiveAmount, check_value
 from expt.tasks.calling import call_model, one_tensor, shaped_like, target_of
 from expt.tasks.metrics import precise
 from expt.tasks.protocols import Output
@@ -68,7 +68,7 @@ class Regression:
     needs_fp32 = True  # bf16 has three digits, which is the precision of the answer here
 
     def __init__(
-        self, *, loss: Loss = "mse", huber_delta: PositiveFloat = 1.0, extra_metrics: Mapping[str, Any] | None = None
+        self, *, loss: Loss = "mse", huber_delta: PositiveAmount = 1.0, extra_metrics: Mapping[str, Any] | None = None
     ) -> None:
         check_value("loss", loss, Loss)
         self.loss, self.huber_delta, self.extra_metrics = loss, huber_delta, extra_metrics

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, NonNegativeFloat
+from expt._base.validation import Fraction, Label, NonNegativeAmount
 from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
 from expt.tasks.classification import Classification
@@ -22,9 +22,9 @@ class Segmentation(Classification):
         self,
         *,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeFloat] | None = None,
-        ignore_index: int = -1,
-        focal_gamma: NonNegativeFloat = 0.0,
+        class_weights: Sequence[NonNegativeAmount] | None = None,
+        ignore_index: Label = -1,
+        focal_gamma: NonNegativeAmount = 0.0,
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("miou", "iou", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:

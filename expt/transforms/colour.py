@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 import numpy as np
 
-from expt._base.validation import Fraction, NonNegativeFloat, PositiveFloat, Range
+from expt._base.validation import Amount, Fraction, NonNegativeAmount, PositiveAmount, Range
 from expt.errors import DataError
 from expt.transforms.points import Cloud, Points, PointTransform
 
@@ -31,7 +31,7 @@ class _ColourTransform(PointTransform):
 class JitterColour(_ColourTransform):
     """Add Gaussian noise to each point's colour."""
 
-    sigma: NonNegativeFloat = 0.02
+    sigma: NonNegativeAmount = 0.02
 
     def recolour(self, colour: Points) -> Points:
         return colour + np.random.normal(0, self.sigma, colour.shape)
@@ -79,8 +79,8 @@ class HueSaturation(_ColourTransform):
 
 @dataclass(frozen=True)
 class NormaliseColour(_ColourTransform):
-    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.25, 0.25, 0.25)
+    mean: tuple[Amount, Amount, Amount] = (0.5, 0.5, 0.5)
+    std: tuple[PositiveAmount, PositiveAmount, PositiveAmount] = (0.25, 0.25, 0.25)
     _clips: ClassVar[bool] = False
 
     def recolour(self, colour: Points) -> Points:

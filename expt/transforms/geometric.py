@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from expt._base.validation import Fraction, NonNegativeFloat, PositiveFloat
+from expt._base.validation import Fraction, NonNegativeAmount, PositiveAmount
 from expt.transforms.points import Axis, Cloud, Points, PointTransform, axis_numbers, check_order, moved
 
 
@@ -39,8 +39,8 @@ def _signs(axes: Sequence[Axis], p: float) -> Points:
 class Scale(PointTransform):
     """Scale by a uniform factor between `low` and `high`, and mirror each axis in `mirror` half of the time."""
 
-    low: PositiveFloat = 2 / 3
-    high: PositiveFloat = 3 / 2
+    low: PositiveAmount = 2 / 3
+    high: PositiveAmount = 3 / 2
     per_axis: bool = True
     mirror: Sequence[Axis] = ()
 
@@ -68,7 +68,7 @@ class Flip(PointTransform):
 class Translate(PointTransform):
     """Shift each axis by up to `distance`."""
 
-    distance: NonNegativeFloat = 0.2
+    distance: NonNegativeAmount = 0.2
 
     def change(self, cloud: Cloud) -> Cloud:
         return moved(cloud, cloud["pos"][:, :3] + np.random.uniform(-self.distance, self.distance, 3))
@@ -84,7 +84,7 @@ def _rotation(axis: Points, angle: float) -> Points:
 class Rotate(PointTransform):
     """Turn by up to `degrees` either way. For `axis="any"`, 180 degrees make all orientations equally likely."""
 
-    degrees: NonNegativeFloat = 180.0
+    degrees: NonNegativeAmount = 180.0
     axis: Literal["x", "y", "z", "any"] = "z"
 
     def _draw(self) -> Points:
@@ -103,8 +103,8 @@ class Rotate(PointTransform):
 class Jitter(PointTransform):
     """Add Gaussian noise, cut off at `clip`, to every coordinate."""
 
-    sigma: NonNegativeFloat = 0.01
-    clip: NonNegativeFloat = 0.05
+    sigma: NonNegativeAmount = 0.01
+    clip: NonNegativeAmount = 0.05
 
     def change(self, cloud: Cloud) -> Cloud:
         if not self.sigma:

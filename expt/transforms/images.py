@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from expt._base.validation import Checked, Fraction, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from expt._base.limits import MOST_MAGNITUDE, MOST_PIXELS_ACROSS
+from expt._base.validation import Amount, Checked, Fraction, PositiveAmount, Range
 from expt.errors import DataError
 from expt.transforms.points import check_order
 
 Pixels = NDArray[np.floating[Any]]
-Aspect = Annotated[float, Range(at_least=1)]
+Aspect = Annotated[float, Range(at_least=1, limit=MOST_MAGNITUDE)]
+Side = Annotated[int, Range(at_least=1, limit=MOST_PIXELS_ACROSS)]
 
 
 class _ImageTransform(Checked):
@@ -55,8 +57,8 @@ def _random_box(image: Pixels, low: float, high: float, aspect: float) -> tuple[
 class CropImage(_ImageTransform):
     """Pad with zeros, then cut out a square of `size` (None: the old size), at random or in the middle."""
 
-    size: PositiveInt | None = None
-    padding: NonNegativeInt = 0
+    size: Side | None = None
+    padding: Annotated[int, Range(at_least=0, limit=MOST_PIXELS_ACROSS)] = 0
     random: bool = True
 
     def change(self, image: Pixels) -> Pixels:
@@ -75,7 +77,7 @@ class CropImage(_ImageTransform):
 class ZoomImage(_ImageTransform):
     """Crop between `low` and `high` of the area, and resize that to a square of `size` (None: the old size)."""
 
-    size: PositiveInt | None = None
+    size: Side | None = None
     low: Fraction = 0.35
     high: Fraction = 1.0
     aspect: Aspect = 4 / 3
@@ -93,7 +95,7 @@ class ZoomImage(_ImageTransform):
 class ResizeImage(_ImageTransform):
     """Make the shorter side `size` pixels long."""
 
-    size: PositiveInt = 224
+    size: Side = 224
 
     def change(self, image: Pixels) -> Pixels:
         return _resized(image, *(round(side * self.size / min(image.shape[1:])) for side in image.shape[1:]))
@@ -115,8 +117,8 @@ class FlipImage(_ImageTransform):
 class NormaliseImage(_ImageTransform):
     """One `mean` and `std` serve every channel. Several turn a grey image into one of that many channels."""
 
-    mean: Sequence[float] = (0.5,)
-    std: Sequence[PositiveFloat] = (0.25,)
+    mean: Sequence[Amount] = (0.5,)
+    std: Sequence[PositiveAmount] = (0.25,)
 
     def change(self, image: Pixels) -> Pixels:
         if len({len(self.mean), len(self.std), len(image)} - {1}) > 1 or not (self.mean and self.std):
@@ -136,7 +138,7 @@ class EraseImage(_ImageTransform):
     low: Fraction = 0.02
     high: Fraction = 0.33
     aspect: Aspect = 3.0
-    value: float = 0.0
+    value: Amount = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expt._base.validation import Checked, PositiveFloat
+from expt._base.validation import Checked, PositiveAmount
 from expt.data.samples import FEATURES
 from expt.errors import ConfigError, DataError
 
@@ -33,7 +33,7 @@ def _partners(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Mixing(Checked):
-    alpha: PositiveFloat = 1.0
+    alpha: PositiveAmount = 1.0
 
     def mix(self, batch: Batch, share: float) -> tuple[Batch, float]:
         """The mixed fields, and the share of them that really comes from the partner."""
@@ -53,7 +53,7 @@ class _Mixing(Checked):
 class Mixup(_Mixing):
     """Blend the inputs, by a share drawn from Beta(alpha, alpha) (Zhang et al., ICLR 2018)."""
 
-    alpha: PositiveFloat = 0.2
+    alpha: PositiveAmount = 0.2
 
     def mix(self, batch: Batch, share: float) -> tuple[Batch, float]:
         if "pos" in batch or not batch["x"].is_floating_point():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt
+from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt, Size
 from expt.data.samples import point_fields
 from expt.errors import DataError
 from expt.ops import farthest_point_sample, knn
@@ -49,7 +49,7 @@ class Shuffle(PointTransform):
 class RandomSubsample(PointTransform):
     """Exactly `count` points. A smaller cloud is repeated."""
 
-    count: PositiveInt = 1024
+    count: Size = 1024
     random: bool = True
 
     def change(self, cloud: Cloud) -> Cloud:
@@ -60,7 +60,7 @@ class RandomSubsample(PointTransform):
 class FarthestSubsample(PointTransform):
     """Exactly `count` points, each the farthest from those before it. A smaller cloud is repeated."""
 
-    count: PositiveInt = 1024
+    count: Size = 1024
     random: bool = True
 
     def change(self, cloud: Cloud) -> Cloud:

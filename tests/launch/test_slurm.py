@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks.run_comparison import differences
 from expt.config.compose import minutes
+from expt.config.overrides import as_override
+from expt.dist import slurm
 from tests.dist.cluster import ask, queued
 from tests.dist.ranks import RUN, assert_one_run
 from tests.harness import result, wait_until
@@ -145,3 +147,15 @@ def test_submitit_local_saves_and_starts_again_at_its_time_limit(project):
 def test_times_are_read_as_sbatch_reads_them():
     times = {90: 90, "5:30": 6, "2:00:00": 120, "1-12": 2160, "1-0:30": 1470, "0-0:0:1": 1}
     assert {time: minutes(time) for time in times} == times
+
+
+def test_a_users_text_reaches_slurm_as_it_is(project, cluster):
+    text = """it's "ü" a\\b #c $(touch run) `touch run`; Requeue=0"""
+    keys = [as_override(f"hydra.launcher.{key}", text) for key in ("name", "comment")]
+    folder = as_override("hydra.sweep.dir", "it's $HOME #1; 5% ü")
+    out = project.run(*PRESET, *keys, folder, as_override("name", text)).out
+    job_id = re.search(r"as job (\d+)", out)[1]
+    assert ask("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%j|%k") == f"{text}|{text}"
+    assert slurm._fields("job", job_id)["Requeue"] == "1"
+    assert "1 run: 1 finished" in out
+    assert not (project.folder / "run").exists()

@@ -20,6 +20,7 @@ from expt.dist import slurm
 from expt.dist.signals import StopSignals
 from expt.errors import ConfigError, Failure
 from expt.launch.sweep.plan import Entry
+from expt.launch.sweep.script import escaped
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import Submission
 from expt.launch.sweep.submitted import run_submitted
@@ -48,6 +49,7 @@ def _executor(keys: dict[str, Any], cluster: str) -> Any:
     if given.get("signal_delay_s", 0) > (most := given["timeout_min"] * 60 // 4):
         given["signal_delay_s"] = most
         say(f"The time limit is short, so jobs are told to save {most} seconds before it.")
+    given = escaped(given) if cluster == "slurm" else given
     executor = submitit.AutoExecutor(keys["submitit_folder"], cluster=cluster)
     executor.update_parameters(**{k if k in _COMMON else f"{cluster}_{k}": value for k, value in given.items()})
     return executor

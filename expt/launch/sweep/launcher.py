@@ -6,23 +6,26 @@ Those run all jobs in one process, or compose a job's config again on the node. 
 import contextlib
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, env_override, setup_globals
 from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, RunMode, TaskFunction
-from omegaconf import DictConfig, OmegaConf, flag_override
+from omegaconf import DictConfig, flag_override
 
-from expt._base.compat import replace_hydra_launchers
+from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt.config.compose import resolve
 from expt.config.jobs import freeze
 from expt.errors import ConfigError, ExptError
+from expt.launch.sweep.grid import JobConfigs, refuse_too_many_jobs
 from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings
+from expt.launch.sweep.script import check_launcher_keys
 from expt.launch.sweep.sweep import Sweep, SweepStopped
 
 _STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."
@@ -57,23 +60,22 @@ class SweepLauncher(Launcher):
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._task, self._config = hydra_context, task_function, config
         self.sweep.status.settings = _settings(config)
+        self._searches = not config.hydra.sweeper._target_.endswith(".BasicSweeper")
+        refuse_too_many_jobs(hydra_context.config_loader, config, is_grid=not self._searches)
+        self._configs = JobConfigs(hydra_context.config_loader, config)
 
-    def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
-        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
-        with flag_override(config.hydra, ["struct", "readonly"], [False, False]):
-            config.hydra.job.id = config.hydra.job.num = number
-            with _as_current(config):
-                output = Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir))
-        with flag_override(config.hydra.runtime, ["struct", "readonly"], [False, False]):
-            config.hydra.runtime.output_dir = str(output.absolute())
-        return config
-
-    def _request(self, config: DictConfig, label: str) -> JobRequest:
-        with _as_current(config), env_override(dict(config.hydra.job.env_set)):
-            keys = resolve(config.hydra.launcher)
+    def _request(self, config: DictConfig, own: DictConfig, number: int, label: str) -> JobRequest:
+        """`own` is `config` without Hydra's keys."""
+        hydra = config.hydra
+        with _as_current(config), flag_override(hydra, ["struct", "readonly"], [False, False]):
+            hydra.job.id = hydra.job.num = number
+            hydra.runtime.output_dir = str(Path(str(hydra.sweep.dir), str(hydra.sweep.subdir)).absolute())
+        with _as_current(config), env_override(dict(hydra.job.env_set)):
+            keys = resolve(hydra.launcher)
             if (parallel := self.sweep.status.settings.parallel) > 1 and "array_parallelism" in keys:
                 keys["array_parallelism"] = parallel
-            own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+            if cluster := _cluster_of(keys["_target_"]):
+                check_launcher_keys(keys, cluster)
             return JobRequest(freeze(own), label, keys)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
@@ -81,11 +83,15 @@ class SweepLauncher(Launcher):
         hydra = self._config.hydra
         folder = Path(str(hydra.sweep.dir)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        configs = [self._compose(each, number) for number, each in enumerate(job_overrides, initial_job_idx)]
         typed = OverridesParser.create().parse_overrides(list(hydra.overrides.task))
         fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
         labels = [" ".join(o for o in each if o.partition("=")[0] not in fixed) for each in job_overrides]
-        requests = list(map(self._request, configs, labels))
+        requests, configs = [], []
+        for number, (overrides, label) in enumerate(zip(job_overrides, labels, strict=True), initial_job_idx):
+            config, own = self._configs.compose(overrides)
+            requests.append(self._request(config, own, number, label))
+            # A copy takes longer than all the rest, and only these look at it.
+            configs.append(copy.deepcopy(config) if hydra.callbacks or self._searches else config)
         for config in configs:
             self._context.callbacks.on_job_start(config=config, task_function=self._task)
         direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
@@ -94,7 +100,7 @@ class SweepLauncher(Launcher):
             _cluster_of(hydra.launcher._target_),
             folder,
             direction if isinstance(direction, str) else None,
-            searches=not hydra.sweeper._target_.endswith(".BasicSweeper"),
+            self._searches,
         )
         return list(map(self._job_return, configs, entries))
 
@@ -113,11 +119,17 @@ class SweepLauncher(Launcher):
 def _as_current(config: DictConfig) -> Iterator[None]:
     """So that `${hydra:...}` resolves to this job's values."""
     previous = HydraConfig.instance().cfg
-    HydraConfig.instance().set_config(config)
+    HydraConfig.instance().cfg = cast(Any, config)  # set_config would copy it
     try:
         yield
     finally:
         HydraConfig.instance().cfg = previous
+
+
+def _validate_batch(stock: Callable[..., None], sweeper: Sweeper, batch: Sequence[Sequence[str]]) -> None:
+    """Sweepers compose every job only to find errors early, which this launcher does anyway."""
+    if not isinstance(getattr(sweeper, "launcher", None), SweepLauncher):
+        stock(sweeper, batch)
 
 
 @contextlib.contextmanager
@@ -127,6 +139,7 @@ def sweeping() -> Iterator[None]:
     launchers = [each for each in Plugins.instance().discover(Launcher) if not issubclass(each, SweepLauncher)]
     stock = [each for each in launchers if each.__module__.startswith(_STOCK_PACKAGES) and each.__name__ in _CLUSTERS]
     replace_hydra_launchers(stock, SweepLauncher, Plugins.instance().register)
+    wrap_method(Sweeper, "validate_batch_is_legal", _validate_batch)
     try:
         yield
     except SweepStopped:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from expt._base.processes import init_worker_process, stop_signals_blocked
-from expt._base.validation import PositiveInt, check_keys, check_value
+from expt._base.validation import ProcessCount, check_keys, check_value
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class SweepSettings:
     """conf/expt_root.yaml says what each means."""
 
-    parallel: PositiveInt = 1
+    parallel: ProcessCount = 1
     stop_on_failure: bool = False
     dry_run: bool = False
     wait: bool = True

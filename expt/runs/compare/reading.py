@@ -88,6 +88,15 @@ def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[Stor
             runs.append(_read_run(folder))
         except ConfigError as error:
             warn(f"Warning: skipping {folder}: {str(error).partition('. ')[0]}.")
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError, yaml.YAMLError) as error:
+        except (
+            OSError,
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            yaml.YAMLError,
+        ) as error:
             warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
     return runs

@@ -1,0 +1,146 @@
+"""A label for each point, as a coloured PLY file and as text, under a name that no other input's labels have."""
+
+import colorsys
+import hashlib
+import itertools
+import logging
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt._base.files import atomic_writer, write_atomically
+from expt.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+MARK = ".labels"  # before the suffix, so that these files are not taken for inputs
+_VERTEX = [("x", "<f8"), ("y", "<f8"), ("z", "<f8"), ("red", "u1"), ("green", "u1"), ("blue", "u1"), ("label", "<i4")]
+_PLY_TYPES = {"<f8": "double", "u1": "uchar", "<i4": "int"}
+
+
+def palette(count: int) -> NDArray[np.uint8]:
+    """Hues a golden angle apart, in three shades, so that no two nearby classes look alike."""
+    shades = ((0.85, 0.95), (0.55, 1.0), (0.95, 0.65))
+    colours = [colorsys.hsv_to_rgb(number * 0.381966 % 1, *shades[number % 3]) for number in range(count)]
+    return np.asarray(np.round(255 * np.array(colours)), np.uint8)
+
+
+def _ply(points: NDArray[np.float64], labels: NDArray[np.int64], class_names: Sequence[str], digest: str) -> bytes:
+    vertices = np.empty(len(points), _VERTEX)
+    columns = (*points.T, *palette(int(labels.max()) + 1)[labels].T, labels)
+    for (name, _), column in zip(_VERTEX, columns, strict=True):
+        vertices[name] = column
+    header = [
+        "ply",
+        "format binary_little_endian 1.0",
+        f"comment input {digest}",
+        # Some readers end the header at its keyword wherever that stands.
+        *(
+            f"comment label {n}: {ascii(name)[1:-1].replace('end_header', 'end header')}"
+            for n, name in enumerate(class_names)
+        ),
+        f"element vertex {len(points)}",
+        *(f"property {_PLY_TYPES[kind]} {name}" for name, kind in _VERTEX),
+        "end_header\n",
+    ]
+    return "\n".join(header).encode() + vertices.tobytes()
+
+
+def _folded(name: str) -> str:
+    """As the file systems of macOS and Windows compare names, to which the folder may be copied."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _input_of(ply: Path) -> str | None:
+    """The digest of the path that it holds the labels of."""
+    if not ply.is_file():
+        return None
+    with ply.open("rb") as file:
+        found = re.search(rb"^comment input (\w+)$", file.read(128), re.MULTILINE)
+    return found[1].decode() if found else None
+
+
+def _labels_points(ply: Path, points: NDArray[np.float64]) -> bool:
+    """For a file of a release that did not name the input."""
+    header, _, body = ply.read_bytes().partition(b"end_header\n")
+    if b"property int label" not in header or len(body) != len(points) * np.dtype(_VERTEX).itemsize:
+        return False
+    vertices = np.frombuffer(body, _VERTEX)
+    return np.array_equal(np.stack([vertices[axis] for axis in "xyz"], axis=1), points)
+
+
+class LabelFiles:
+    """Writes into `folder`. It replaces only the earlier labels of the same input, and never one of the `inputs`."""
+
+    def __init__(self, folder: Path, inputs: Iterable[Path], class_names: Sequence[str]) -> None:
+        self._folder, self._class_names = folder.expanduser(), class_names
+        self._inputs = {_folded(os.path.realpath(path)) for path in inputs}
+        self._taken: set[str] | None = None  # names, before MARK
+        self._earlier: dict[str, str] = {}  # those that were there already, by their input's digest
+        self._unsigned: set[str] = set()
+        self._numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+    def _paths(self, name: str) -> list[Path]:
+        return [self._folder / f"{name}{MARK}{end}" for end in (".ply", ".txt")]
+
+    def _holds_input(self, name: str) -> bool:
+        return any(_folded(os.path.realpath(path)) in self._inputs for path in self._paths(name))
+
+    def _look(self) -> set[str]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        found = (re.fullmatch(rf"(?is)(.*){re.escape(MARK)}\.(ply|txt)", path.name) for path in self._folder.iterdir())
+        names = sorted({each[1] for each in found if each})
+        for name in (name for name in names if not self._holds_input(name)):
+            if digest := _input_of(ply := self._paths(name)[0]):
+                self._earlier.setdefault(digest, name)
+            elif ply.is_file():
+                self._unsigned.add(name)
+        return set(map(_folded, names))
+
+    def _name(self, source: Path, digest: str, points: NDArray[np.float64]) -> str:
+        if self._taken is None:
+            self._taken = self._look()
+        if digest in self._earlier:
+            return self._earlier.pop(digest)
+        stem = source.stem.encode(errors="replace")[:200].decode(errors="ignore")
+        names = (f"{stem}{f'-{number}' * (number > 1)}" for number in self._numbers[_folded(stem)])
+        name = next(name for name in names if self._claim(name, self._taken, points))
+        if name != stem:
+            log.warning("%s: the name %s is taken, so its labels are in %s.", source, stem, self._paths(name)[0])
+        return name
+
+    def _claim(self, name: str, taken: set[str], points: NDArray[np.float64]) -> bool:
+        ply = self._paths(name)[0]
+        if name in self._unsigned and _labels_points(ply, points):
+            self._unsigned.remove(name)
+            return True
+        if _folded(name) in taken or self._holds_input(name):
+            return False
+        taken.add(_folded(name))
+        try:
+            ply.touch(exist_ok=False)  # another command may be writing into the same folder
+        except FileExistsError:
+            return False
+        return True
+
+    def write(self, source: Path, points: NDArray[np.float64], labels: NDArray[np.int64]) -> dict[str, str]:
+        """Returns the paths of `ply` and `labels`."""
+        digest = hashlib.sha256(os.fsencode(source.parent.resolve() / source.name)).hexdigest()[:16]
+        try:
+            ply, text = self._paths(self._name(source, digest, points))
+            try:
+                with atomic_writer(ply) as file:
+                    file.write(_ply(points, labels, self._class_names, digest))
+            finally:
+                if not ply.stat().st_size:  # only claimed
+                    ply.unlink()
+            write_atomically(text, "".join(f"{label}\n" for label in labels.tolist()))
+        except OSError as error:
+            raise ConfigError(f"Cannot write into {self._folder}: {error.strerror}. Choose another --out.") from error
+        return {"ply": str(ply), "labels": str(text)}
