@@ -57,7 +57,8 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
 
 def disk_fault(error: OSError) -> ExptError:
     place = "a file" if error.filename is None else error.filename
-    return ExptError(f"Cannot use {place}: {error.strerror}. Mend that, or work in a folder that can be written.")
+    kind = ExptError if error.errno in (errno.ENOSPC, errno.EDQUOT) else ConfigError
+    return kind(f"Cannot use {place}: {error.strerror}. Mend that, or work in a folder that can be written.")
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -33,6 +34,7 @@ _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not 
 _BYTES = 2**26  # of each array
 _PROBES = 4  # held-out samples
 _TABLE_ROWS, _TABLE_CELLS, _TABLE_BYTES = 2**16, 2**18, 2**22  # of each table or list
+_FILE_BYTES = 2**20  # at the start of each file of a stream
 _MEMBERS = 256  # of a container in which tables are looked for
 _COMPARED_SAMPLES, _COMPARED_BYTES = 4096, 2**28  # of each split
 
@@ -95,12 +97,29 @@ def _without_folders(rows: Any) -> bytes:
     return re.sub(r"'[^']*/(?=[^'/]*\.\w{1,5}')", "'", ascii(rows)).encode()
 
 
+def _streamed(value: Any, seen: set[int]) -> Iterator[bytes]:
+    """The tables and local files behind one of Hugging Face's streams, which is a chain of wrappers around them."""
+    if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (it takes any text)
+        with Path(value).open("rb") as file:
+            yield b"%d %b" % (os.fstat(file.fileno()).st_size, file.read(_FILE_BYTES))
+    elif isinstance(value, Mapping | list | tuple):
+        for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MEMBERS):
+            yield from _streamed(item, seen)
+    elif type(value).__module__ == "datasets.iterable_dataset" and id(value) not in seen:
+        seen.add(id(value))
+        yield from _streamed(vars(value), seen)
+    elif hasattr(value, "num_rows"):
+        yield from _values(value, None)
+
+
 def _values(value: Any, length: int | None, depth: int = 0) -> Iterator[bytes]:
     """What `_content` passes over: tables, and lists with a member for each of a data set's `length` samples."""
     library = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     if "datasets" in library and hasattr(value, "num_rows") and not isinstance(value, Mapping):  # Hugging Face's
         rows = _spaced(range(len(value)), min(_TABLE_ROWS, _TABLE_BYTES * len(value.data) // max(1, value.data.nbytes)))
         yield _without_folders(value.with_format("arrow")[rows].to_pydict() if rows else {})
+    elif "datasets" in library and is_stream(value):
+        yield from _streamed(vars(value), set())
     elif "pandas" in library and hasattr(value, "iloc"):
         yield _without_folders(
             _plain(_spaced(value, _TABLE_CELLS * len(value) // max(1, value.size)).to_numpy().tolist())

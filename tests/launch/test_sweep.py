@@ -92,7 +92,7 @@ def test_a_failure_is_shown_and_recorded_and_the_others_go_on(project, fault, ca
     assert [cause in result(folder)["error"] for folder in project.runs() if result(folder)["error"]] == [True]
     assert job.err.index(cause) < job.err.index("#1 seed=1 has failed") < job.err.rindex(cause)
     assert "3 runs: 2 finished, 1 failed." in job.out
-    assert project.run(*SWEEP, "seed=0,1,2").out.count("Finished after") == 1
+    assert project.run(*SWEEP, "seed=0,1,2", ONLY_SEED_ONE).out.count("Finished after") == 1
 
 
 def test_stopping_at_the_first_failure(project):
@@ -102,9 +102,9 @@ def test_stopping_at_the_first_failure(project):
 
 
 def test_ctrl_c_saves_and_stops_and_the_same_command_ends_with_the_same_table(project):
-    sweep = *SWEEP, "optim.lr=0.01,0.02", "seed=0,1"
+    sweep = *SWEEP, "optim.lr=0.01,0.02", "seed=0,1", ONLY_SEED_ONE
     unbroken = project.run(*sweep, "hydra.sweep.dir=unbroken")
-    job = project.run(*sweep, ONLY_SEED_ONE, FAULT="train:9:SIGINT", expect=130)
+    job = project.run(*sweep, FAULT="train:9:SIGINT", expect=130)
     assert sorted(statuses(project).items()) == [(0, "finished"), (1, "interrupted")]
     assert "The sweep was interrupted by SIGINT" in job.err
     assert job.survivors() == []
@@ -196,7 +196,7 @@ def test_an_interrupted_search_goes_on_to_the_same_best(project):
     assert (len(scores), best("unbroken")["best_value"]) == (5, max(scores))
     third = "+hydra.job.env_set.FAULT_IF='${hydra:job.num}=2'"
     project.run(*search, "hydra.sweep.dir=broken", third, FAULT="train:3:SIGINT", expect=130)
-    assert project.run(*search, "hydra.sweep.dir=broken").out.count("Finished after") == 3
+    assert project.run(*search, "hydra.sweep.dir=broken", third).out.count("Finished after") == 3
     assert best("broken") == best("unbroken")
     assert "direction=minimize" in project.refuse(*search, "ckpt.monitor=val/loss")
     assert "5 failed" in project.run(*search, FAULT="train:1:raise", expect=1).out

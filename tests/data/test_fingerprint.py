@@ -1,0 +1,64 @@
+import datasets
+import pandas as pd
+import pytest
+import torch
+
+import expt
+from expt.data.fingerprint import data_changes, fingerprint
+
+
+class Table(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        raise AssertionError("no training sample is read")
+
+
+HOLDERS = {
+    "hugging face": datasets.Dataset.from_list,
+    "hugging face, for torch": lambda rows: datasets.Dataset.from_list(rows).with_format("torch"),
+    "hugging face, within a data set": lambda rows: Table(datasets.Dataset.from_list(rows)),
+    "hugging face, as a stream": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "pandas": lambda rows: Table(pd.DataFrame(rows)),
+    "list": Table,
+}
+
+
+def rows(folder="/here", **changed):
+    made = [{"file": f"{folder}/{number}.png", "text": f"word {number}", "label": number % 2} for number in range(300)]
+    made[123] |= changed
+    return made
+
+
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_one_changed_cell_shows_and_a_moved_folder_does_not(holder):
+    def changes(new):
+        return data_changes(*(fingerprint(expt.Splits(holder(each))) for each in (rows(), new)))
+
+    assert not changes(rows())
+    assert not changes(rows("/there"))
+    assert changes(rows(label=0))
+    assert changes(rows(text="other"))
+
+
+def test_another_order_or_selection_of_hugging_face_rows_shows():
+    whole = datasets.Dataset.from_list(rows())
+    views = whole.select(range(100)), whole.select(range(1, 101)), whole.shuffle(seed=0).select(range(100))
+    assert len({repr(fingerprint(expt.Splits(view))) for view in views}) == 3
+
+
+def test_a_changed_file_of_a_hugging_face_stream_shows_and_reading_it_does_not(tmp_path):
+    def stream(folder, **changed):
+        folder.mkdir(exist_ok=True)
+        pd.DataFrame(rows(**changed)).to_json(folder / "rows.jsonl", orient="records", lines=True)
+        files = {"data_files": str(folder / "rows.jsonl"), "cache_dir": str(tmp_path / "cache")}
+        return datasets.load_dataset("json", split="train", streaming=True, **files).shuffle(seed=0).map(dict)
+
+    first = fingerprint(expt.Splits(read := stream(tmp_path / "a")))
+    next(iter(read))
+    assert first == fingerprint(expt.Splits(read)) == fingerprint(expt.Splits(stream(tmp_path / "moved")))
+    assert first != fingerprint(expt.Splits(stream(tmp_path / "a", label=0)))

@@ -1,0 +1,2 @@
+_target_: tables.load
+root: a
