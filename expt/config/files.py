@@ -62,11 +62,7 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: Path) -> ConfigError:
 
 @functools.lru_cache(256)  # a command composes several times
 def _text_of(content: bytes, name: Path) -> str:
-    try:
-        text = content.decode("utf-8-sig") if b"\0" not in content else decode(content)
-    except UnicodeDecodeError:
-        text = decode(content)
-    text = io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+    text = io.StringIO(decode(content).removeprefix("\ufeff"), newline=None).read()
     if pasted := _PASTED_SPACE.search(text):  # YAML would take it for a letter of the key or of the value
         raise ConfigError(
             f"{name}, line {pasted.string.count(chr(10), 0, pasted.end()) + 1}: {pasted[0][-1]!a} only looks like a "
@@ -82,7 +78,7 @@ def _text_of(content: bytes, name: Path) -> str:
 def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
     """Hydra's own reads only UTF-8, and after a byte-order mark it overlooks the `# @package` line."""
     path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
-    if not path.is_file():
+    if source.provider == "main" or not path.is_file():  # the built-in files need no care
         return stock(source, config_path)
     name = short_path(path)
     try:

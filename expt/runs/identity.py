@@ -156,7 +156,6 @@ class RunSpec:
     sources: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)  # the option of each config group, which only labels the run
     constructors: dict[str, Any] = field(default_factory=dict)  # of a run made from Python: see `runs/describe.py`
-
     weights: dict[str, str] = field(default_factory=dict)  # the digests of the files that WEIGHTS_KEYS name
     environment: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the folder of the user's code. That of a run made from Python is not watched

@@ -51,7 +51,7 @@ def test_a_run_saved_on_two_ranks_sees_each_remaining_sample_once(project, ranks
     run = RUN, "task=noting", "engine.epochs=1", "engine.micro_batch=null"
     project.run(*run, "dist.nproc=2", FAULT="train:2:SIGTERM", FAULT_RANK="1", expect=143)
     assert result(project.latest)["step"] == 2
-    project.run(*run, f"dist.nproc={ranks}")
+    assert f"now it is {ranks}, so this resume is not bit-exact" in project.run(*run, f"dist.nproc={ranks}").err
     seen = [index for rank in range(max(ranks, 2)) for part in notes(project, "trained", rank) for index in part]
     assert sorted(seen) == list(range(43))
 

@@ -1,4 +1,4 @@
-"""Data that hangs. HANG_AT=size:count:rank names the split by its size, and counts one process's reads for the loader."""
+"""Data that hangs. HANG_AT=size:count:rank names a split by its size, and counts one process's reads of it."""
 
 import ctypes
 import os
