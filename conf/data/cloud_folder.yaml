@@ -7,7 +7,7 @@ data:
   _target_: expt.data.CloudFolder
   path: ???
   num_points: 1024  # null keeps them all
-  features: auto  # those of normal and colour that every file has; or a list of them
+  features: auto  # those of normal and colour that every file has; or a list of any fields
   normalise: sphere  # centre keeps the units
   up: z  # the axis that is turned to z
   columns: null  # of tables without a header, such as [x, y, z, r, g, b, _, label]
@@ -17,3 +17,4 @@ data:
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
   # +data.balanced=true draws training samples so that each class weighs the same
+  # +data.feature_scales=[[mean,deviation],...] replaces the statistics of the training split

@@ -15,3 +15,4 @@ data:
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
   # +data.balanced=true draws training samples so that each class weighs the same
+  # +data.pixel_range=[0,4095] says which values are black and white in images of more than 8 bits

@@ -24,6 +24,9 @@ _ENGINE_KEYS = (*_BATCH_KEYS, "precision", "compile", "deterministic", "keep_fre
 # How a file becomes a sample. The model was trained on these, so other data is read the same way.
 PREPROCESSING = ("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index")
 
+# The same, but in no YAML file. Each applies to the data sets that have the key beside it.
+_FITTED = {"feature_scales": "features", "pixel_range": "fit"}
+
 
 @dataclass(frozen=True)
 class Overrides:
@@ -82,6 +85,9 @@ class Overrides:
             config["data"] = composed["data"] | {
                 n: preprocessing[n] for n in kept if is_built_in and n in composed["data"]
             }
+            for name, beside in _FITTED.items():
+                if is_built_in and name in preprocessing and beside in composed["data"]:
+                    config["data"].setdefault(name, preprocessing[name])
         config["data"]["transforms"] = transforms
         if "task" in groups:
             config["task"] = composed["task"]

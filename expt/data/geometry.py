@@ -1,7 +1,7 @@
 """From meshes and raw clouds to clouds of a set size in the unit sphere."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,14 +19,20 @@ Indices = NDArray[np.int64]
 class Shape:
     """A file's geometry. Without `triangles` it is a cloud.
 
-    `fields` has a row for each vertex: `normal`, `colour` (0 to 1), `label`, and `unnamed` for further columns
-    that the file does not explain. One that is spoiled holds its error, which matters only if it is used.
+    `fields` has a row for each vertex: `normal`, `colour` (0 to 1), `label`, and any other that was asked for by name.
+    One that is spoiled or ambiguous holds its error, which matters only if it is used.
     """
 
     vertices: Coordinates
     triangles: Indices | None = None
     remark: str | None = None  # something odd about the file that its user should hear
     fields: Mapping[str, NDArray[Any] | DataError] = field(default_factory=dict)
+    gaps: Mapping[str, int] = field(default_factory=dict)  # for each field, how many points have no value
+    kept: NDArray[np.bool_] | None = None  # which of the file's points these are, if some had no position
+    columns: Sequence[str] = ()  # as data.columns would name them
+    unused: Sequence[str] = ()  # what the file has for each point beside `fields`
+    passed_over: Sequence[str] = ()  # what else it has, such as the colours of faces
+    label_name: str | None = None  # where `label` comes from
 
 
 def _near_one(points: Coordinates) -> Coordinates:

@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
 from expt._base.processes import init_worker_process, stop_signals_blocked, usable_cores
+from expt.data.limits import within_memory
 from expt.data.progress import progress
 from expt.data.tree import FileTree
 from expt.errors import DataError
@@ -28,7 +29,8 @@ def _become_reader(parent_pid: int) -> None:
 
 def _content_or_error(read: Callable[[FileTree, File], Content], tree: FileTree, file: File) -> Content | DataError:
     try:
-        return read(tree, file)
+        with within_memory():
+            return read(tree, file)
     except DataError as error:
         return error
 
@@ -64,6 +66,7 @@ def reading(
 
 def bad_files_error(tree: FileTree, causes: Sequence[str], alternative: str = "") -> DataError:
     listed = "".join(f"  {cause}\n" for cause in causes)
+    advice = "Do as their lines say, or else mend" if any("; " in cause for cause in causes) else "Mend"
     return DataError(
-        f"{len(causes)} file(s) in {tree.path} cannot be used:\n{listed}Mend, replace or remove them{alternative}."
+        f"{len(causes)} file(s) in {tree.path} cannot be used:\n{listed}{advice}, replace or remove them{alternative}."
     )

@@ -1,7 +1,8 @@
 """One file into one sample, before any transform. Data sets and prediction both go through here."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,17 +12,23 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from expt._base.validation import Checked, Range
-from expt.data import geometry
+from expt.data import features as point_features, geometry, pixels as depths
 from expt.data.arrays import PointCount, from_bytes
+from expt.data.features import USUAL, Features, Scales
 from expt.data.geometry import Coordinates, Shape
 from expt.data.io import READERS, read_shape
-from expt.data.io.columns import COLUMN_NAMES
-from expt.data.io.image import IMAGE_SUFFIXES, read_image
-from expt.data.tree import read_file
+from expt.data.io.array_folders import read_array_folder
+from expt.data.io.columns import Columns, check_columns, field_name
+from expt.data.io.fields import to_shape
+from expt.data.io.image import IMAGE_SUFFIXES, Picture, read_image
+from expt.data.limits import within_memory
+from expt.data.tree import FileTree, read_file
 from expt.errors import ConfigError, DataError
 
+log = logging.getLogger(__name__)
 ImageSize = Annotated[int, Range(at_least=1, at_most=8192)]
-Features = Literal["auto"] | Sequence[Literal["normal", "colour"]]
+# The values of a deep image that are black and white. None: 0, and 65,535 or for floats 1.
+PixelRange = Literal["auto"] | tuple[Annotated[float, Range()], Annotated[float, Range()]] | None
 Normalisation = Literal["sphere", "centre"]
 Axis = Literal["x", "y", "z"]
 Fit = Literal["crop", "pad", "stretch"]
@@ -47,44 +54,80 @@ class SampleReader(Checked):
         """`name` only tells the format."""
         raise NotImplementedError
 
+    def load(self, path: Path) -> Reading:
+        with within_memory():
+            return self.parse(path.name, read_file(path))
+
     def read(self, path: str | Path) -> Reading:
+        """Errors and warnings name the file."""
         try:
-            return self.parse(Path(path).name, read_file(Path(path)))
+            reading = self.load(Path(path))
         except DataError as error:
             raise DataError(f"{path}: {error}.") from error
+        if reading.remark:
+            log.warning("%s: %s", path, reading.remark)
+        return reading
 
 
 @dataclass(frozen=True)
 class CloudReader(SampleReader):
-    """`num_points=None` keeps every point, or every vertex. `features="auto"` takes those that the file stores."""
+    """`num_points=None` keeps every point, or every vertex. `features="auto"` takes the normals and colours stored.
+
+    Other features lie side by side in `x`. While `feature_scales` is `auto`, they keep the file's units.
+    """
 
     num_points: PointCount | None = 1024
     features: Features = ()
     normalise: Normalisation = "sphere"
     up: Axis = "z"
-    columns: Sequence[str] | None = None
+    columns: Columns | None = None
+    feature_scales: Scales = "auto"
     suffixes: ClassVar[tuple[str, ...]] = tuple(READERS)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.columns is not None:
-            named = [name for name in self.columns if name != "_"]
-            if not {"x", "y", "z"} <= set(named) <= set(COLUMN_NAMES) or len(set(named)) < len(named):
-                raise ConfigError(
-                    f"data.columns must name x, y and z, and each column once, but it is {list(self.columns)}. "
-                    f"Choose from {', '.join(COLUMN_NAMES)}, where _ skips a column."
-                )
+        point_features.check_features(self.features)
+        check_columns(self.columns)
+
+    @property
+    def named(self) -> list[str]:
+        return point_features.named(self.features)
+
+    def shape(self, tree: FileTree, name: str) -> Shape:
+        if (parsed := read_array_folder(tree, name)) is not None:
+            return to_shape(parsed, self.columns, self.named)
+        return read_shape(name, tree.read(name), self.columns, self.named)
 
     def parse(self, name: str, content: bytes) -> Reading:
-        shape = read_shape(name, content, self.columns)
-        return Reading(self.sample(shape), shape.vertices, shape.remark)
+        return self._reading(read_shape(name, content, self.columns, self.named))
+
+    def load(self, path: Path) -> Reading:
+        if not path.is_file():
+            return super().load(path)  # which says why
+        with within_memory():
+            return self._reading(self.shape(FileTree(path.parent), path.name))
+
+    def _reading(self, shape: Shape) -> Reading:
+        sample = self.sample(shape)
+        if "x" in sample:
+            scales = [(0.0, 1.0)] * sample["x"].shape[1] if self.feature_scales == "auto" else self.feature_scales
+            sample["x"] = point_features.standardised(sample["x"], scales)
+        return Reading(sample, shape.vertices, "; ".join(self.remarks(shape)) or None)
+
+    def remarks(self, shape: Shape) -> list[str]:
+        wanted = USUAL if self.features == "auto" else list(map(field_name, self.features))
+        spoiled = {str(field): None for name in wanted if isinstance(field := shape.fields.get(name), DataError)}
+        remarks = [f"some of its fields are not used: {cause}" for cause in spoiled]
+        return [*filter(None, [shape.remark]), *point_features.gap_remarks(shape, wanted), *remarks]
 
     def sample(self, shape: Shape) -> dict[str, Any]:
+        """Its `x` is as the file has it, in float64."""
         fields = {"pos": shape.vertices, **self._stored_features(shape)}
-        from_faces = "normal" not in fields and self.features != "auto" and "normal" in self.features
+        from_faces = "normal" not in fields and self.features != "auto" and "normal" in map(field_name, self.features)
         if shape.triangles is not None and self.num_points:
             places = geometry.spread_over_surface(shape.vertices, shape.triangles, self.num_points)
-            fields = {name: places.blend(values) for name, values in fields.items()}
+            with np.errstate(over="ignore", invalid="ignore"):  # a feature may be missing
+                fields = {name: places.blend(values) for name, values in fields.items()}
             if from_faces:
                 fields["normal"] = geometry.face_normals(shape.vertices, places.triangles)
         elif self.num_points:
@@ -96,19 +139,21 @@ class CloudReader(SampleReader):
         fields["pos"] = normalised(upright(fields["pos"])).astype(np.float64)
         if "normal" in fields:
             fields["normal"] = geometry.unit_vectors(upright(fields["normal"]))
-        return {name: np.ascontiguousarray(values, np.float32) for name, values in fields.items()}
+        return {
+            name: np.ascontiguousarray(values, np.float64 if name == "x" else np.float32)
+            for name, values in fields.items()
+        }
 
     def _stored_features(self, shape: Shape) -> dict[str, Coordinates]:
         found: dict[str, Coordinates] = {}
-        for name in ("normal", "colour") if self.features == "auto" else self.features:
+        for name in USUAL if self.features == "auto" else map(field_name, self.features):
             values = shape.fields.get(name)
             if isinstance(values, np.ndarray):
                 found[name] = values
             elif self.features != "auto" and not (name == "normal" and shape.triangles is not None):
-                raise values or DataError(
-                    f"it has no {name}s, which data.features asks for; if it has them in columns without a header, "
-                    "name those with data.columns"
-                )
+                raise values or point_features.missing_error(shape, name)
+        if self.named:
+            found["x"] = np.hstack([found.pop(name) for name in self.named])
         return found
 
 
@@ -118,25 +163,51 @@ class PartsReader(CloudReader):
 
     num_points: PointCount | None = None
 
-    def parse(self, name: str, content: bytes) -> Reading:
-        reading = super().parse(name, content)
+    def _reading(self, shape: Shape) -> Reading:
+        reading = super()._reading(shape)
         return dataclasses.replace(reading, sample=reading.sample | {"inverse": np.arange(len(reading.sample["pos"]))})
 
 
 @dataclass(frozen=True)
 class ImageReader(SampleReader):
-    """`x` is (channels, size, size), from 0 to 1."""
+    """`x` is (channels, size, size), from 0 to 1. While `pixel_range` is `auto`, a deep image has its type's own."""
 
     size: ImageSize = 224
     channels: Literal[1, 3] = 3
     fit: Fit = "crop"
+    pixel_range: PixelRange = "auto"
     suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.range and self.range[0] >= self.range[1]:
+            raise ConfigError(
+                f"data.pixel_range is {list(self.range)}. Give the value of black, then a higher for white."
+            )
+
+    @property
+    def range(self) -> tuple[float, float] | None:
+        return None if self.pixel_range == "auto" else self.pixel_range
+
     def parse(self, name: str, content: bytes) -> Reading:
-        return Reading({"x": from_bytes(self.pixels(content))})
+        picture = read_image(content)
+        x = from_bytes(self.pixels_of(picture))
+        if self.pixel_range == "auto" and picture.deep is not None and depths.is_flattened(picture, None):
+            # No data set has chosen a range, so at least nothing is rounded away.
+            planes = np.nan_to_num(picture.deep.astype(np.float32) / picture.white, posinf=0, neginf=0)
+            x = np.stack([self._square(Image.fromarray(plane)) for plane in planes.transpose(2, 0, 1)]).clip(0, 1)
+            x = x if len(x) == self.channels else x.mean(axis=0, keepdims=True).repeat(self.channels, axis=0)
+        return Reading({"x": x}, remark="; ".join(depths.remarks_on(picture, self.range)) or None)
 
     def pixels(self, content: bytes) -> NDArray[np.uint8]:
-        image, square = read_image(content, self.channels), (self.size, self.size)
+        return self.pixels_of(read_image(content))
+
+    def pixels_of(self, picture: Picture) -> NDArray[np.uint8]:
+        square = self._square(depths.eight_bit(picture, self.channels, self.range))
+        return np.ascontiguousarray(np.atleast_3d(square).transpose(2, 0, 1))
+
+    def _square(self, image: Image.Image) -> NDArray[Any]:
+        square = self.size, self.size
         if self.fit == "crop":
             image = ImageOps.fit(image, square, Image.Resampling.BICUBIC)
         elif self.fit == "stretch":
@@ -145,9 +216,10 @@ class ImageReader(SampleReader):
             width, height = (max(1, round(side * self.size / max(image.size))) for side in image.size)
             inner, image = image.resize((width, height), Image.Resampling.BICUBIC), Image.new(image.mode, square)
             image.paste(inner, ((self.size - width) // 2, (self.size - height) // 2))
-        return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+        return np.asarray(image)
 
 
+FITTED = ("feature_scales", "pixel_range")  # to the training split
 _READERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "expt.data.GeneratedShapes": (CloudReader, {}),
     "expt.data.ModelNet": (CloudReader, {}),
@@ -171,3 +243,22 @@ def sample_reader(data: Mapping[str, Any]) -> SampleReader:
     kind, fixed = _READERS[data["_target_"]]
     reader: SampleReader = kind(**fixed, **{f.name: data[f.name] for f in dataclasses.fields(kind) if f.name in data})
     return reader
+
+
+def settled(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the `auto` arguments of `data` turned out to be, from the `settings` that its Splits had.
+
+    They lie outside the config that was vetted, so they can only be words and numbers.
+    """
+    found: dict[str, Any] = {
+        name: list(map(str, words))
+        for name, words in settings.items()
+        if data.get(name) == "auto" and name not in FITTED
+    }
+    kind = _READERS.get(str(data.get("_target_")), (None,))[0]
+    for name in FITTED:
+        if hasattr(kind, name) and data.get(name, "auto") == "auto" and settings.get(name) is not None:
+            found[name] = np.array(settings[name], np.float64).tolist()
+    if data.get("_target_") == "expt.data.ImageFolder" and data.get("pixel_range", "auto") == "auto":
+        found.setdefault("pixel_range", None)  # the run took each type's own
+    return found

@@ -111,6 +111,10 @@ class Splits:
         """The keys of `datasets` that are `val`, or else `test`."""
         return [split for split in self.datasets if role_of(split) == role]
 
+    def misfits(self, model: Any, transforms: "Transforms") -> list[str]:
+        """Warnings of settings that do not suit this data, for the start of a run. A subclass may know some."""
+        return []
+
     def find_in_channels(self, transforms: "Transforms") -> int:
         """As declared, or from a sample: 3 + features for a cloud, the first axis of an image, else the last."""
         if self._in_channels is not None:

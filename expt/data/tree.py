@@ -1,19 +1,25 @@
 """The files of a folder or of a zip archive, behind one interface. Archives are never unpacked."""
 
+import bz2
 import contextlib
+import copy
 import functools
+import io
 import lzma
 import os
+import shutil
 import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from expt.data.limits import check_size
+from expt.data import limits
+from expt.data.limits import check_ratio, check_size
 from expt.errors import DataError
 
-_IS_UTF8 = 0x800
+_IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
+ZIP_ERRORS = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 def _is_litter(part: str) -> bool:
@@ -53,6 +59,29 @@ def _open_archive(path: Path, process: int, modified: int) -> tuple[zipfile.ZipF
     return archive, {name: member for name, member in members.items() if not name.endswith("/")}
 
 
+def unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the archive announces. zipfile holds to that within one read only for deflated files."""
+    check_size(member.file_size, "it unpacks to")
+    check_ratio(member.file_size, member.compress_size)
+    if member.flag_bits & _IS_ENCRYPTED:
+        raise DataError("it is protected by a password; unpack the archive, and name the folder")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        raise DataError("it is packed by a method that Python lacks, such as Deflate64; unpack the archive first")
+    if member.compress_type == zipfile.ZIP_BZIP2:  # of which a few bytes can hold gigabytes
+        packed = copy.copy(member)
+        packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
+        del packed.CRC  # that of the unpacked file
+        with archive.open(packed) as raw, bz2.open(raw) as trial:
+            trial.seek(member.file_size)
+            if trial.read(1):
+                raise zipfile.BadZipFile("it holds more than it announces")
+    with archive.open(member) as file:
+        if member.compress_type != zipfile.ZIP_LZMA:
+            return file.read(member.file_size + 1)
+        shutil.copyfileobj(file, content := io.BytesIO(), 4096)
+        return content.getvalue()
+
+
 def read_file(path: Path) -> bytes:
     try:
         status = path.stat()
@@ -80,11 +109,13 @@ class FileTree:
             _, members = self._archive()
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or self.path}: {error.strerror}.") from error
-        except zipfile.BadZipFile as error:
+        except ZIP_ERRORS as error:
             with self.path.open("rb") as file:
                 start = file.read(512)
             cause = "a web page, not a zip archive" if is_web_page(start) else "cut off, or not a zip archive"
-            raise DataError(f"{self.path} is {cause}.") from error
+            raise DataError(f"{self.path} is {cause}. Copy or download it again.") from error
+        sizes = (member.file_size for member in members.values())  # a file past the limit is refused on its own
+        check_ratio(sum(size for size in sizes if size <= limits.MOST_BYTES), self.path.stat().st_size, str(self.path))
         return {
             name: (member.file_size, member.CRC)
             for name, member in sorted(members.items())
@@ -94,16 +125,26 @@ class FileTree:
     def holds(self, name: str) -> bool:
         return name in self._archive()[1] if self.is_archive else (self.path / name).is_file()
 
+    def beside(self, name: str) -> list[str]:
+        """The names in the folder of the file `name`."""
+        folder = name[: name.rfind("/") + 1]
+        try:
+            if self.is_archive:
+                names = [each.removeprefix(folder) for each in self._archive()[1] if each.startswith(folder)]
+            else:
+                names = [path.name for path in (self.path / folder).iterdir()]
+        except OSError as error:
+            raise DataError(f"it cannot be read ({error.strerror})") from error
+        return sorted(folder + each for each in names if "/" not in each and not _is_litter(each))
+
     def read(self, name: str) -> bytes:
         if not self.is_archive:
             return read_file(self.path / name)
         try:
             archive, members = self._archive()
-            check_size(members[name].file_size, "it unpacks to")
-            with archive.open(members[name]) as file:
-                return file.read(members[name].file_size + 1)  # which unpacks no more than was announced
-        except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-            raise DataError(f"it cannot be read ({error})") from error
+            return unpack(archive, members[name])
+        except ZIP_ERRORS as error:
+            raise DataError(f"the archive is damaged there ({error})") from error
 
 
 def is_web_page(start: bytes) -> bool:

@@ -250,6 +250,8 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb)
     )
     show_summary(experiment, run, module, initial, resume, base)
+    for misfit in from_rank_zero(lambda: data.misfits(experiment.model, components.transforms)):
+        log.warning("%s", misfit)
     if inexact:
         log.warning("%s, so this resume is not exact.", inexact)
 

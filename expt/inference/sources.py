@@ -1,8 +1,6 @@
 """From what a user hands in, a file, an array or a dict, to a sample like those that the run was trained on."""
 
 import io
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from expt.data.batches import named_fields
-from expt.data.io.npy import read_array
+from expt.data.io.npy import array_of, open_npz
 from expt.data.sample_readers import ImageReader, Reading, sample_reader
 from expt.data.samples import describe_arguments, is_pair
 from expt.data.tree import read_file
@@ -55,7 +53,7 @@ class BuiltInSource:
         if isinstance(source, Mapping):
             return Reading(dict(source))
         if isinstance(source, str | Path):
-            return self._reader.parse(Path(source).name, read_file(Path(source)))
+            return self._reader.load(Path(source))
         array, content = _as_array(source), io.BytesIO()
         if not isinstance(self._reader, ImageReader):
             np.save(content, array)
@@ -74,15 +72,6 @@ def fields_taken(model: nn.Module, inputs: Mapping[str, Any], by_name: bool) -> 
     fields = dict(inputs.get("fields", {}))
     taken = {name: each for name, each in fields.items() if by_name or name in parameters_of(model)}
     return fields if not (taken or inputs["arguments"]) and len(fields) == 1 else taken
-
-
-def _read_archive(content: bytes) -> dict[str, NDArray[Any]]:
-    try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            return {name: read_array(archive.open(each), each.file_size).copy() for name, each in members.items()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise DataError(f"it is cut off, or not an NPZ file ({error})") from error
 
 
 class OwnSource:
@@ -106,10 +95,13 @@ class OwnSource:
                 )
             content = read_file(Path(source))
             if suffix == ".npz":
-                arrays, known = _read_archive(content), {**self._arguments, **self._further}
+                arrays, known = (
+                    {name: load() for name, load in open_npz(content).items()},
+                    {**self._arguments, **self._further},
+                )
                 floats = {name: each["dtype"] for name, each in known.items() if each["dtype"].startswith("float")}
                 return Reading({name: each.astype(floats.get(name, each.dtype)) for name, each in arrays.items()})
-            source = read_array(io.BytesIO(content), len(content))
+            source = array_of(content)
         if not (self._arguments or self._further):
             raise DataError(
                 "the run's samples came from a stream, or hold no array, so expt cannot make one; give a dict with the "

@@ -26,6 +26,7 @@ from expt.config.check import check_targets
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
+from expt.data.sample_readers import FITTED, settled
 from expt.data.splits import Splits, Transforms
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
@@ -86,7 +87,7 @@ class Given:
         nodes, data = with_public_targets(self.described()), config["data"]
         if self.data is not None:
             data = (constructor_of(self.data) or UNKNOWN_DATA) | {"transforms": data.get("transforms")}
-            data |= _settled(data, self.data.settings)
+            data |= settled(data, self.data.settings)
         return {**config, **nodes, "data": data | nodes.get("data", {})}
 
 
@@ -110,8 +111,11 @@ class StoredRun:
         self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
-        stored["data"] |= _settled(stored["data"], self.checkpoint.get("data_settings", {}))
+        stored["data"] |= settled(stored["data"], self.checkpoint.get("data_settings", {}))
         self.config = given.applied_to((overrides := overrides or Overrides()).applied_to(stored))
+        for name, scales in given.data.settings.items() if given.data else ():
+            if name in FITTED and scales != (trained := self.checkpoint.get("data_settings", {}).get(name)):
+                raise ConfigError(f"The data is not scaled as the run's was. Build it with {name}={trained}.")
         for name in given.objects():
             if overrides.sets("data.transforms" if name == "transforms" else name):
                 raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
@@ -198,11 +202,6 @@ class StoredRun:
         state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
         return model.eval()
-
-
-def _settled(data: dict[str, Any], settings: dict[str, Any]) -> dict[str, list[str]]:
-    """What the data's `auto` turned out to be. It lies outside the config that was vetted, so it can only be words."""
-    return {name: list(map(str, words)) for name, words in settings.items() if data.get(name) == "auto"}
 
 
 def _forget_other_machine(config: dict[str, Any]) -> None:

@@ -48,8 +48,11 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "optim.groups.backbones": [],
     "optim.groups.weight_decay_end": None,
     "expt.data.CloudFolder:balanced": False,
+    "expt.data.CloudFolder:feature_scales": "auto",
     "expt.data.ImageFolder:balanced": False,
+    "expt.data.ImageFolder:pixel_range": "auto",
     "expt.data.Parts:balanced": False,
+    "expt.data.Parts:feature_scales": "auto",
     "expt.tasks.classification.Classification:extra_metrics": None,
     "expt.tasks.segmentation.Segmentation:extra_metrics": None,
 }

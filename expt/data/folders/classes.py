@@ -21,18 +21,18 @@ class StoredSamples:
     """Some rows of a store. `labels` has one for each of the store's samples, unless their points have."""
 
     def __init__(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.int64] | None = None) -> None:
-        self._store, self._rows, self._labels = store, rows, labels
+        self._store, self.rows, self._labels = store, rows, labels
 
     @property
     def files(self) -> list[str]:
         """Where each sample comes from, within data.path."""
-        return [self._store.files[row] for row in self._rows]
+        return [self._store.files[row] for row in self.rows]
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = self._rows[index]
+        row = self.rows[index]
         sample = self._store[row]
         if "pixels" in sample:
             sample["x"] = from_bytes(sample.pop("pixels"))

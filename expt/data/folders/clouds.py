@@ -6,22 +6,27 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne
+from expt._base.validation import FractionBelowOne, check_value
 from expt.data.arrays import PointCount
+from expt.data.features import USUAL, Features, Scales, unused_remarks
 from expt.data.folders.classes import check_labels, classification_splits, folder_splits, numbered_classes
 from expt.data.folders.listing import SPLIT_NAMES, Listing, places_of, suffix_of
-from expt.data.folders.store import Contents, Store, stored
-from expt.data.io import columns as column_readers
+from expt.data.folders.store import Contents, Store, one_of_each_kind, stored
+from expt.data.io.columns import Columns
+from expt.data.io.fields import to_shape
 from expt.data.io.hdf5 import HDF5_SUFFIXES, read_hdf5
-from expt.data.io.npy import shape_from_array
-from expt.data.sample_readers import Axis, CloudReader, Features, Normalisation
+from expt.data.io.npy import from_array
+from expt.data.io.values import labels as as_labels
+from expt.data.limits import check_size
+from expt.data.sample_readers import Axis, CloudReader, Normalisation
 from expt.data.samples import pack_clouds
-from expt.data.splits import Splits
+from expt.data.scale import CloudSplits
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
@@ -29,24 +34,25 @@ log = logging.getLogger(__name__)
 
 
 def _read(reader: CloudReader, tree: FileTree, name: str) -> Contents:
-    reading = reader.parse(name, tree.read(name))
-    return Contents([reading.sample], remark=reading.remark)
+    shape = reader.shape(tree, name)
+    remarks = [*reader.remarks(shape), *unused_remarks(shape, reader.features, uses_label=False)]
+    return Contents([reader.sample(shape)], remarks=remarks)
 
 
 def _read_many(reader: CloudReader, names: Sequence[str] | None, tree: FileTree, name: str) -> Contents:
     data, values, normals = read_hdf5(tree.read(name))
-    check_labels(labels := column_readers.labels(values), names)
-    samples = []
+    check_labels(labels := as_labels(values), names)
+    check_size(12 * len(data) * (reader.num_points or data.shape[1]), f"its {len(data):,} clouds would take")
+    samples, remarks = [], list[str]()
     for number, cloud in enumerate(data):
         try:
-            shape = column_readers.explain_columns(shape_from_array(cloud), reader.columns)
-            if normals is not None:
-                normal = column_readers.field_or_error("normal", np.asarray, normals[number])
-                shape = dataclasses.replace(shape, fields={**shape.fields, "normal": normal})
+            arrays = {} if normals is None else {"normal": functools.partial(np.asarray, normals[number])}
+            shape = to_shape(dataclasses.replace(from_array(cloud), arrays=arrays), reader.columns, reader.named)
             samples.append(reader.sample(shape))
+            remarks += [*reader.remarks(shape), *unused_remarks(shape, reader.features, uses_label=False)]
         except DataError as error:
             raise DataError(f"cloud {number + 1}: {error}") from error
-    return Contents(samples, labels.tolist())
+    return Contents(samples, labels.tolist(), one_of_each_kind(remarks))
 
 
 def _hdf5_splits(listing: Listing, is_chosen: bool) -> dict[str, str | None]:
@@ -66,17 +72,18 @@ def _hdf5_splits(listing: Listing, is_chosen: bool) -> dict[str, str | None]:
     return splits
 
 
-def found_features(store: Store) -> list[str]:
-    return [name for name in ("normal", "colour") if name in store.fields]
+def settings_of(reader: CloudReader, store: Store) -> dict[str, Any]:
+    features: dict[str, Any] = {"features": [*(name for name in USUAL if name in store.fields), *reader.named]}
+    return features if store.scales is None else features | {"feature_scales": list(map(list, store.scales))}
 
 
-def describe(listing: Listing, store: Store) -> str:
-    features = " and ".join(f"{name}s" for name in found_features(store))
+def describe(listing: Listing, reader: CloudReader, store: Store) -> str:
+    features = " and ".join(f"{name}s" if name in USUAL else name for name in settings_of(reader, store)["features"])
     return f"clouds{f' with {features}' if features else ''} from {listing.tree.path}"
 
 
 @records_arguments
-class CloudFolder(Splits):
+class CloudFolder(CloudSplits):
     """Clouds of `num_points` points; for None, of all their points, in batches with `offsets`."""
 
     def __init__(
@@ -86,16 +93,19 @@ class CloudFolder(Splits):
         features: Features = "auto",
         normalise: Normalisation = "sphere",
         up: Axis = "z",
-        columns: Sequence[str] | None = None,
+        columns: Columns | None = None,
         val_fraction: FractionBelowOne = 0.1,
         test_fraction: FractionBelowOne = 0.1,
         class_names: Sequence[str] | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
         balanced: bool = False,
+        feature_scales: Scales = "auto",
     ) -> None:
         reader, fractions = CloudReader(num_points, features, normalise, up, columns), (val_fraction, test_fraction)
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
+        check_value("feature_scales", feature_scales, Scales)
+        listing.leave_out_exports()
         if many := [name for name in listing.files if suffix_of(name) in HDF5_SUFFIXES]:
             if others := sorted(set(listing.files) - set(many)):
                 log.warning("Left out %d file(s) beside the HDF5 files, such as %s", len(others), others[0])
@@ -108,9 +118,10 @@ class CloudFolder(Splits):
             places = listing.keep_files_in_classes()
             store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
             arguments = folder_splits(listing, store, places, class_names, fractions, balanced)
+        store.standardise(feature_scales, arguments["train"].rows)
         super().__init__(
             **arguments,
             collate=default_collate if num_points else pack_clouds,
-            description=describe(listing, store),
+            description=describe(listing, reader, store),
         )
-        self.settings = {"features": found_features(store)}
+        self.settings = settings_of(reader, store)

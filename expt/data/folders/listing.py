@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from expt._base.text import decode
 from expt.data.arrays import stratified_holdout
+from expt.data.io import EXPORT_SUFFIXES
+from expt.data.io.array_folders import field_files
 from expt.data.io.lists import read_names
 from expt.data.tree import FileTree
 from expt.errors import DataError
@@ -26,7 +28,9 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 _CLASS_LISTS = ("classes.txt", "shape_names.txt")
-_NOTES = re.compile(r"(readme|licen[cs]e|classes|shape_names|(train|val|test)_files)\.txt", re.IGNORECASE)
+_NOTES = re.compile(
+    r"(readme|licen[cs]e|classes|shape_names|synsetoffset2category|(train|val|test)_files)\.txt", re.IGNORECASE
+)
 
 
 def _composed(name: str) -> str:
@@ -63,7 +67,8 @@ class Listing:
         self.stamps = {
             name: stamp for name, stamp in self._stamps.items() if suffix_of(name) in (*suffixes, *companions)
         }
-        names = [name for name in self._stamps if not _NOTES.fullmatch(PurePosixPath(name).name)]
+        fields = set(field_files(self._stamps)) - {only}
+        names = [name for name in self._stamps if name not in fields and not _NOTES.fullmatch(PurePosixPath(name).name)]
         names = [name for name in names if name == only or (only is None and fnmatch.fnmatchcase(name, pattern))]
         self.files = sorted((name for name in names if suffix_of(name) in suffixes), key=_composed)
         if not self.files:
@@ -71,6 +76,17 @@ class Listing:
             raise DataError(f"{root} holds no file that ends in {', '.join(suffixes)}{matching}. Check data.path.")
         if others := [name for name in names if name not in self.stamps]:
             log.warning("Left out %d file(s) of other kinds, such as %s", len(others), _composed(others[0]))
+
+    def leave_out_exports(self) -> None:
+        """Beside clouds of the other formats, unless all files are asked for. A copy must not count twice."""
+        exports = [name for name in self.files if suffix_of(name) in EXPORT_SUFFIXES]
+        if 0 < len(exports) < len(self.files) and self.selection[1] != "*.*":
+            self.files = [name for name in self.files if suffix_of(name) not in EXPORT_SUFFIXES]
+            log.warning(
+                "Left out %d file(s) such as %s, which may be copies of the clouds in other formats. To use them too, "
+                "add 'data.pattern=\"*.*\"'",
+                *(len(exports), _composed(exports[0])),
+            )
 
     def listed_classes(self) -> list[str] | None:
         """The lines of classes.txt, if there is one."""

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
@@ -10,50 +11,94 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import FractionBelowOne
+from expt._base.validation import FractionBelowOne, check_value
+from expt.data.features import Features, Scales, gap_remarks, unused_remarks
 from expt.data.folders.classes import StoredSamples, balanced_sampler, check_labels, numbered_classes
-from expt.data.folders.clouds import describe, found_features
-from expt.data.folders.listing import Listing, check_splits, places_of, split_rows
+from expt.data.folders.clouds import describe, settings_of
+from expt.data.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows
 from expt.data.folders.store import Contents, stored
 from expt.data.geometry import Shape
-from expt.data.io import read_shape
+from expt.data.io.array_folders import POINTS_FILE
+from expt.data.io.columns import Columns, override
+from expt.data.io.fields import how_to_name
 from expt.data.io.lists import read_labels
-from expt.data.sample_readers import Axis, Features, Normalisation, PartsReader
+from expt.data.io.values import NO_LABEL
+from expt.data.sample_readers import Axis, Normalisation, PartsReader
 from expt.data.samples import pack_clouds
-from expt.data.splits import Splits
+from expt.data.scale import CloudSplits
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 _LABEL_SUFFIX = ".seg"
+_MOST_USUAL_CLASSES = 64  # in one cloud
 
 
-def _labels(shape: Shape, tree: FileTree, name: str) -> NDArray[np.int64]:
-    stems = str(PurePosixPath(name).with_suffix("")), name
-    beside = (stem + suffix for stem in stems for suffix in (_LABEL_SUFFIX, _LABEL_SUFFIX.upper()))
-    if (file := next(filter(tree.holds, beside), None)) is None:
-        labels = shape.fields.get("label")
-        if isinstance(labels, np.ndarray):
-            return labels
-        raise labels or DataError(
-            f"it has no labels: give it a column or an array called label, name its columns with data.columns, "
-            f"or put {PurePosixPath(stems[0]).name}{_LABEL_SUFFIX} beside it"
-        )
+def _label_file(tree: FileTree, name: str) -> str | None:
+    """Beside the cloud; or as in ShapeNet's parts, in points_label beside its folder, points."""
+    path = PurePosixPath(name)
+    stems = [str(path.with_suffix("")), name]
+    if path.parent.name == "points":
+        stems.append(str(path.parent.with_name("points_label") / path.stem))
+    return next(
+        filter(tree.holds, (stem + end for stem in stems for end in (_LABEL_SUFFIX, _LABEL_SUFFIX.upper()))), None
+    )
+
+
+def _labels_from(tree: FileTree, file: str, shape: Shape) -> NDArray[np.int64]:
     try:
         labels = read_labels(tree.read(file))
     except DataError as error:
         raise DataError(f"{PurePosixPath(file).name}: {error}") from error
+    if shape.kept is not None and len(labels) == len(shape.kept):
+        return labels[shape.kept]
     if len(labels) != len(shape.vertices):
         raise DataError(f"it has {len(shape.vertices)} points, but {PurePosixPath(file).name} has {len(labels)} labels")
     return labels
 
 
+def _if_no_label(shape: Shape, name: str) -> str:
+    """The remedy where only its place made a column the label."""
+    if not (shape.label_name or "").startswith("column "):
+        return ""
+    columns = override("columns", [*shape.columns[:-1], "intensity"])
+    file = PurePosixPath(name).stem + _LABEL_SUFFIX
+    return f"; if {shape.label_name} is no label, add {columns} and put {file} beside it"
+
+
+def _own_labels(shape: Shape, name: str, ignored: int) -> NDArray[np.int64]:
+    labels = shape.fields.get("label")
+    if labels is None:
+        path = PurePosixPath(name)
+        file = "segment.npy" if path.name == POINTS_FILE else path.stem + _LABEL_SUFFIX
+        raise DataError(f"it has no labels, and no {file} lies beside it: {how_to_name(shape, 'label')}")
+    if isinstance(labels, DataError):
+        raise DataError(f"{labels}{_if_no_label(shape, name)}")
+    return np.where(labels == NO_LABEL, ignored, labels)
+
+
 def _read(reader: PartsReader, names: Sequence[str] | None, ignored: int, tree: FileTree, name: str) -> Contents:
-    shape = read_shape(name, tree.read(name), reader.columns)
-    labels = _labels(shape, tree, name)
-    distinct = np.setdiff1d(labels, [ignored])
-    check_labels(distinct, names, "; if it marks points without a label, set task.ignore_index to it")
-    return Contents([reader.sample(shape) | {"y": labels}], distinct.tolist(), shape.remark)
+    shape, file = reader.shape(tree, name), _label_file(tree, name)
+    labels = _labels_from(tree, file, shape) if file else _own_labels(shape, name, ignored)
+    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else _if_no_label(shape, name)
+    check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
+    remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
+    if doubt and not names and len(distinct) > _MOST_USUAL_CLASSES:
+        remarks.append(f"its last column was taken for labels, though it has {len(distinct)} values{doubt}")
+    remarks += unused_remarks(shape, reader.features, uses_label=not file)
+    return Contents([reader.sample(shape) | {"y": labels}], distinct.tolist(), remarks)
+
+
+def _mention_categories(files: Sequence[str], tree: FileTree) -> None:
+    paths = (path for path in map(PurePosixPath, files) if path.parent.name == "points" and len(path.parts) > 2)
+    categories = {path.parts[-3]: path for path in paths if path.parts[-3].lower() not in SPLIT_NAMES}
+    if len(categories) > 1:
+        first = min(categories)
+        log.warning(
+            "%s has %d categories. ShapeNet numbers the parts of each from 1, but here one number is one class in all "
+            "of them. To train on one category, add %s",
+            *(tree.path, len(categories), shlex.quote(f'data.pattern="*{first}/points/*"')),
+        )
 
 
 class _ScoredOnEveryPoint(StoredSamples):
@@ -63,7 +108,7 @@ class _ScoredOnEveryPoint(StoredSamples):
 
 
 @records_arguments
-class Parts(Splits):
+class Parts(CloudSplits):
     """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class."""
 
     def __init__(
@@ -72,7 +117,7 @@ class Parts(Splits):
         features: Features = "auto",
         normalise: Normalisation = "sphere",
         up: Axis = "z",
-        columns: Sequence[str] | None = None,
+        columns: Columns | None = None,
         ignore_index: int = -1,
         val_fraction: FractionBelowOne = 0.1,
         test_fraction: FractionBelowOne = 0.1,
@@ -80,9 +125,12 @@ class Parts(Splits):
         pattern: str = "*",
         skip_bad_files: bool = False,
         balanced: bool = False,
+        feature_scales: Scales = "auto",
     ) -> None:
         reader = PartsReader(None, features, normalise, up, columns)
         listing = Listing(path, reader.suffixes, pattern, companions=[_LABEL_SUFFIX])
+        check_value("feature_scales", feature_scales, Scales)
+        listing.leave_out_exports()
         names, places = class_names or listing.listed_classes(), places_of(listing.files)
         settings = reader, names, ignore_index
         store = stored(listing, functools.partial(_read, *settings), settings, skip_bad_files)
@@ -97,6 +145,8 @@ class Parts(Splits):
         splits = {file: places[file].split for file in store.files}
         check_splits(listing.tree, splits)
         rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
+        store.standardise(feature_scales, rows["train"])
+        _mention_categories(store.files, listing.tree)
         labels = (store[row]["y"] for row in rows["train"])
         super().__init__(
             StoredSamples(store, rows["train"]),
@@ -104,7 +154,7 @@ class Parts(Splits):
             class_names=numbered_classes(store.labels, names),
             collate=pack_clouds,
             sampler=balanced_sampler(y[y != ignore_index] for y in labels) if balanced else None,
-            description=describe(listing, store),
+            description=describe(listing, reader, store),
             fingerprint=store.fingerprint(*rows.values()),
         )
-        self.settings = {"features": found_features(store)}
+        self.settings = settings_of(reader, store)

@@ -5,7 +5,8 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,14 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.data.cache import cached_folder
+from expt.data.features import Scales, fit_scales, standardised
 from expt.data.folders.listing import Listing
+from expt.data.pixels import Extent
 from expt.data.preparing import bad_files_error, reading
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
-_CACHE_VERSION = 2  # raise it whenever the same files would give other samples
+_CACHE_VERSION = 3  # raise it whenever the same files would give other samples
 _INDEX_FILE = "index.json"
+_PARTICULARS = re.compile(r"(?<![\w.])(?<!column )-?\d[\d.e+-]*|(?<=: )'.*?'")  # which do not make it another remark
+_MOST_REMARKS = 20
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,15 @@ class Contents:
 
     samples: list[dict[str, NDArray[Any]]]
     labels: Sequence[int] = ()  # of the samples, or the distinct ones of their points, if the file tells
-    remark: str | None = None
+    remarks: Sequence[str] = ()
+    extent: Extent | None = None  # of a deep image
 
 
 ReadContents = Callable[[FileTree, str], Contents]
+
+
+def one_of_each_kind(remarks: Iterable[str]) -> list[str]:
+    return list({_PARTICULARS.sub("", remark): remark for remark in remarks}.values())
 
 
 class _Field:
@@ -48,7 +58,8 @@ class _Field:
 
 
 def _write(listing: Listing, read: ReadContents, skip_bad_files: bool, folder: Path) -> None:
-    index: dict[str, Any] = {"files": [], "sizes": [], "labels": [], "skipped": []}
+    index: dict[str, Any] = {"files": [], "sizes": [], "labels": [], "skipped": [], "extents": {}}
+    remarks: dict[str, list[Any]] = {}  # of each kind: the first file, its remark, and how many files have it
     fields: dict[str, _Field] = {}
     kinds: dict[frozenset[str], str] = {}  # each set of fields that occurs, with a file that has it
     with reading(listing.tree, listing.files, read) as results, contextlib.ExitStack() as stack:
@@ -56,8 +67,10 @@ def _write(listing: Listing, read: ReadContents, skip_bad_files: bool, folder: P
             if isinstance(contents, DataError):
                 index["skipped"].append(f"{file}: {contents}")
                 continue
-            if contents.remark:
-                log.warning("%s: %s", file, contents.remark)
+            for remark in contents.remarks:
+                remarks.setdefault(_PARTICULARS.sub("", remark), [file, remark, 0])[2] += 1
+            if contents.extent:
+                index["extents"][file] = contents.extent
             index["labels"] += contents.labels
             for sample in contents.samples:
                 index["files"].append(file)
@@ -66,10 +79,16 @@ def _write(listing: Listing, read: ReadContents, skip_bad_files: bool, folder: P
                 for name, values in sample.items():
                     if name not in fields:
                         fields[name] = _Field(stack.enter_context((folder / name).open("wb")), values)
+                    if values.shape[1:] != fields[name].layout[1]:
+                        raise DataError(
+                            f"In {listing.tree.path}, data.features gives other numbers of values for a point in "
+                            f"{index['files'][0]} and in {file}. Save both with the same fields."
+                        )
                     fields[name].append(values)
     if index["skipped"] and not (skip_bad_files and index["files"]):
         alternative = ", or leave them out with data.skip_bad_files=true" if index["files"] else ""
         raise bad_files_error(listing.tree, index["skipped"], alternative)
+    index["remarks"] = list(remarks.values())
     index["partial"] = {name: file for kind, file in kinds.items() for name in fields.keys() - kind}
     for name in index["partial"]:
         (folder / name).unlink()
@@ -79,12 +98,14 @@ def _write(listing: Listing, read: ReadContents, skip_bad_files: bool, folder: P
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, scales: Sequence[Sequence[float]] | None = None) -> None:
+        self._folder, self.scales = folder, scales  # of the points' named features
         index = json.loads((folder / _INDEX_FILE).read_text())
         self.files: list[str] = index["files"]  # of each sample
         self.labels = np.array(index["labels"], np.int64)
         self.skipped: list[str] = index["skipped"]
+        self.remarks: list[tuple[str, str, int]] = index["remarks"]
+        self.extents = {file: Extent(*extent) for file, extent in index["extents"].items()}
         self.partial: dict[str, str] = index["partial"]  # fields that were dropped, each with a file that lacks it
         self.fields = {
             name: np.asarray(np.memmap(folder / name, dtype, "r")).reshape(-1, *shape)
@@ -95,10 +116,30 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned loader worker maps the files again, and does not copy them."""
-        return Store, (self._folder,)
+        return Store, (self._folder, self.scales)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        return {name: array[self._starts[row] : self._starts[row + 1]].copy() for name, array in self.fields.items()}
+        sample = {name: self._view(name, row).copy() for name in self.fields}
+        return sample if self.scales is None else sample | {"x": standardised(sample["x"], self.scales)}
+
+    def _view(self, name: str, row: int) -> NDArray[Any]:
+        return self.fields[name][self._starts[row] : self._starts[row + 1]]
+
+    def standardise(self, scales: Scales, training_rows: NDArray[np.intp]) -> None:
+        if "x" in self.fields:
+            self.scales = fit_scales([self._view("x", row) for row in training_rows]) if scales == "auto" else scales
+            standardised(self.fields["x"][:1], self.scales)  # so that a misfit is refused now
+
+    def report(self, tree: FileTree) -> None:
+        """At each start, as the files are not read again."""
+        if self.skipped:
+            log.warning("Skipped %d file(s) in %s:\n  %s", len(self.skipped), tree.path, "\n  ".join(self.skipped))
+        for file, remark, count in self.remarks[:_MOST_REMARKS]:
+            log.warning("%s%s: %s", file, f" (and {count - 1:,} more)" if count > 1 else "", remark)
+        if rest := self.remarks[_MOST_REMARKS:]:
+            log.warning("There are %d more kinds of remarks on files, such as on %s.", len(rest), rest[0][0])
+        for name, file in sorted(self.partial.items()):
+            log.warning("Only some files have usable %ss (%s has not), so none are used.", name, file)
 
     def fingerprint(self, *arrays: NDArray[Any]) -> str:
         digest = hashlib.sha256(json.dumps([self._digests, list(map(len, arrays))]).encode())
@@ -107,14 +148,15 @@ class Store:
         return digest.hexdigest()
 
 
-def stored(listing: Listing, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
+def prepared(listing: Listing, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
     """`settings` is all that `read` depends on."""
-    tree = listing.tree
-    recipe = [_CACHE_VERSION, str(tree.path.resolve()), listing.selection, repr(settings), skip_bad_files]
+    recipe = [_CACHE_VERSION, str(listing.tree.path.resolve()), listing.selection, repr(settings), skip_bad_files]
     build = functools.partial(_write, listing, read, skip_bad_files)
-    store = Store(cached_folder("folder", recipe, [listing.stamps, listing.files], build))
-    if store.skipped:
-        log.warning("Skipped %d file(s) in %s:\n  %s", len(store.skipped), tree.path, "\n  ".join(store.skipped))
-    for name, file in sorted(store.partial.items()):
-        log.warning("Only some files have usable %ss (%s has not), so none are used.", name, file)
+    return Store(cached_folder("folder", recipe, [listing.stamps, listing.files], build))
+
+
+def stored(listing: Listing, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
+    """The same, after saying what is odd about the files."""
+    store = prepared(listing, read, settings, skip_bad_files)
+    store.report(listing.tree)
     return store

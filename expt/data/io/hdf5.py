@@ -1,12 +1,13 @@
 """HDF5 files of many labelled clouds: `data` (clouds, points, 3 or more), `label`, and perhaps `normal`."""
 
 import io
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.limits import check_size
+from expt.data.limits import check_count, check_ratio, check_size
 from expt.errors import DataError
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -24,6 +25,9 @@ def _array(file: Any, name: str) -> NDArray[Any]:
     if stored.nbytes > stored.id.get_storage_size() * (_BEST_RATIO if stored.compression else 1):
         raise DataError(f"it is cut off: it does not hold the {name!r} of shape {stored.shape} that it promises")
     check_size(stored.nbytes, f"its {name!r} has")
+    check_size(math.prod(stored.chunks or ()) * stored.dtype.itemsize, f"a chunk of its {name!r} has")
+    check_ratio(stored.nbytes, stored.id.get_storage_size(), f"its {name!r}")
+    check_count(math.prod(stored.shape[:2]))
     return np.asarray(stored[()])
 
 

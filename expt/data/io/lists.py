@@ -5,8 +5,8 @@ import unicodedata
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.io.columns import labels
 from expt.data.io.text import Lines, read_text
+from expt.data.io.values import labels
 from expt.errors import DataError
 
 

@@ -1,12 +1,13 @@
 """Wavefront OBJ: vertices, with colours if they follow, normals and faces. All else is passed over."""
 
+import functools
 import re
 
 import numpy as np
 
-from expt.data.geometry import Shape
-from expt.data.io.columns import Fields, field_or_error, text_columns
+from expt.data.io.columns import AXES
 from expt.data.io.faces import grouped_by_size, triangles_of
+from expt.data.io.fields import Load, Parsed
 from expt.data.io.text import Lines
 from expt.errors import DataError
 
@@ -19,7 +20,7 @@ def _join_continued(texts: list[str]) -> None:
             texts[index], texts[index + 1] = f"{texts[index][:-1]} {texts[index + 1]}", "continued"
 
 
-def read_obj(content: bytes) -> Shape:
+def read_obj(content: bytes) -> Parsed:
     lines = Lines(content)
     _join_continued(lines.texts)
     rows: dict[str, list[int]] = {"v": [], "vn": [], "f": []}
@@ -40,9 +41,11 @@ def read_obj(content: bytes) -> Shape:
     if not rows["v"]:
         raise DataError("it has no vertices: no line starts with v")
     vertices = lines.numbers(rows["v"], [1, 2, 3], np.float64, "a vertex: v x y z")
-    fields: Fields = {}
+    arrays: dict[str, Load] = {}
     if len(lines.texts[rows["v"][0]].split()) >= 7:
-        fields["colour"] = field_or_error("colour", text_columns(lines, rows["v"]), [4, 5, 6])
+        arrays["colour"] = functools.partial(lines.columns(rows["v"]), [4, 5, 6])
     if normals_pair_up and len(rows["vn"]) == len(vertices):
-        fields["normal"] = field_or_error("normal", text_columns(lines, rows["vn"]), [1, 2, 3])
-    return Shape(vertices, triangles_of(grouped_by_size(rows["f"], polygons), vertices, lines.error, 1), fields=fields)
+        arrays["normal"] = functools.partial(lines.columns(rows["vn"]), [1, 2, 3])
+    triangles = triangles_of(grouped_by_size(rows["f"], polygons), vertices, lines.error, 1)
+    passed_over = ["normals that do not pair up with the vertices"] * bool(rows["vn"] and "normal" not in arrays)
+    return Parsed(lambda which: vertices[:, which], 3, AXES, vertices, triangles, arrays, passed_over=passed_over)

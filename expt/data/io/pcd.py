@@ -1,5 +1,6 @@
 """The Point Cloud Library's PCD format: ascii, binary and binary_compressed."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
@@ -10,15 +11,17 @@ import lzf
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.geometry import Shape
-from expt.data.io.columns import ReadColumns, field_or_error, finite, named_fields
+from expt.data.io.columns import AXES, ReadColumns
+from expt.data.io.fields import Load, Parsed
 from expt.data.io.text import Lines, count, split_binary
-from expt.data.limits import check_size
+from expt.data.io.values import as_declared, floats
+from expt.data.limits import check_count, check_size
 from expt.errors import DataError
 
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f4", "f8"}
 _KEYS = ("version", "fields", "columns", "size", "type", "count", "width", "height", "viewpoint", "points", "data")
 _LZF_BEST_RATIO = 88  # three bytes repeat at most 264
+_ALPHA_OF_PCLS_SAMPLES = 0x4A  # as in 4.2108e+06, which some programs save again as 4210800
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,6 @@ class _Header:
     types: list[np.dtype[Any]]
     counts: list[int]
     points: int
-    is_organised: bool
     form: str
     end: int  # the index of the line after it
 
@@ -36,30 +38,33 @@ def _header(lines: Lines) -> _Header:
     entries: dict[str, tuple[int, list[str]]] = {}
     for index, text in enumerate(lines.texts):
         key, *words = text.lower().split()
-        if key not in _KEYS or not words:
+        if key not in _KEYS or not (words or key == "version"):
             raise lines.error(index, f"expected a line of a PCD header, found {text[:60]!r}")
         entries["fields" if key == "columns" else key] = index, words
         if key == "data":
             break
-    if missing := [key.upper() for key in ("fields", "size", "type", "data") if key not in entries]:
+    is_text = "data" in entries and entries["data"][1][0] == "ascii"  # whose early versions name no types
+    needed = ("fields", "data") if is_text else ("fields", "size", "type", "data")
+    if missing := [key.upper() for key in needed if key not in entries]:
         raise DataError(f"it is cut off, or not PCD: the header has no {missing[0]}")
 
     def numbers(key: str, default: list[int]) -> list[int]:
         return [count(lines, entries[key][0], word) for word in entries[key][1]] if key in entries else default
 
-    (at, names), kinds = entries["fields"], entries["type"][1]
-    sizes, counts = numbers("size", []), numbers("count", [1] * len(names))
+    at, names = entries["fields"]
+    kinds = entries["type"][1] if "type" in entries else ["f"] * len(names)
+    sizes, counts = numbers("size", [4] * len(names)), numbers("count", [1] * len(names))
     types = [f"{kind}{size}" for kind, size in zip(kinds, sizes, strict=False)]
     if not (len(names) == len(kinds) == len(sizes) == len(counts) and set(types) <= _TYPES and all(counts)):
         raise lines.error(at, "FIELDS, SIZE, TYPE and COUNT do not describe the same, known fields")
-    if not {"x", "y", "z"} <= set(names):
+    if not set(AXES) <= {name for name, number in zip(names, counts, strict=True) if number == 1}:
         raise lines.error(at, f"expected the fields x, y and z, found {' '.join(names)[:60]}")
     height = numbers("height", [1])[0]
     points = numbers("points", [numbers("width", [0])[0] * height])[0]
     if not points:
         raise DataError("it has no points")
     dtypes = [np.dtype(f"<{each}") for each in types]
-    return _Header(names, dtypes, counts, points, height > 1, entries["data"][1][0], entries["data"][0] + 1)
+    return _Header(names, dtypes, counts, points, entries["data"][1][0], entries["data"][0] + 1)
 
 
 def _text_reader(lines: Lines, header: _Header) -> ReadColumns:
@@ -68,12 +73,14 @@ def _text_reader(lines: Lines, header: _Header) -> ReadColumns:
         cause = "it is cut off: " if len(rows) < header.points else ""
         raise DataError(f"{cause}the header promises {header.points} points, but {len(rows)} lines follow")
     starts = [0, *itertools.accumulate(header.counts)]
-    if len(lines.texts[-1].split()) < starts[-1]:
-        raise lines.error(rows[-1], f"it is cut off: a point has {starts[-1]} values")
+    table = lines.table(rows, starts[-1])
+    if table is None and (is_short := lines.widths(rows) < starts[-1]).any():
+        row = rows[int(is_short.argmax())]
+        raise lines.error(row, f"{'it is cut off: ' * (row == rows[-1])}a point has {starts[-1]} values")
 
     def read(which: Sequence[int]) -> NDArray[Any]:
-        value = "a coordinate" if header.names[which[0]] == "x" and not header.is_organised else None
-        return lines.numbers(rows, [starts[each] for each in which], np.float64, "a point", value=value)
+        columns = [column for each in which for column in range(starts[each], starts[each + 1])]
+        return as_declared(lines.columns(rows, table=table)(columns), [header.types[each] for each in which])
 
     return read
 
@@ -102,41 +109,69 @@ def _binary_reader(data: memoryview, header: _Header) -> ReadColumns:
         raise DataError(f"it is cut off: the header promises {points} points, but it holds {len(data) // starts[-1]}")
     else:
         strides = [starts[-1]] * len(widths)
-    return lambda which: np.column_stack(
-        [np.ndarray(points, header.types[each], data, starts[each], (strides[each],)) for each in which]
-    )
+    check_count(points)
+
+    def field(at: int) -> NDArray[Any]:
+        kind = header.types[at]
+        return np.ndarray((points, header.counts[at]), kind, data, starts[at], (strides[at], kind.itemsize))
+
+    return lambda which: np.hstack(list(map(field, which)))
 
 
-def _unpacked_colours(read: ReadColumns, column: int) -> NDArray[np.uint8]:
+def _channels(packed: NDArray[Any]) -> NDArray[np.uint8]:
     """Blue, green and red are the low bytes of one number, which is often stored as a float."""
-    packed = read([column])[:, 0]
-    if packed.dtype == np.float64:  # from text, where it is written either way
-        is_whole = ((packed == packed.round()) & (packed >= 0) & (packed < 2**32)).all()
-        with np.errstate(over="ignore"):
-            packed = packed.astype(np.uint32) if is_whole else finite(packed, "a colour").astype(np.float32)
     if packed.itemsize != 4:
         raise DataError("its colours are not packed into four bytes")
     return np.ascontiguousarray(packed).view(np.uint8).reshape(-1, 4)[:, 2::-1]
 
 
-def read_pcd(content: bytes) -> Shape:
-    parts = split_binary(content, rb"DATA[ \t]+binary(?:_compressed)?")
+def _text_colours(lines: Lines, header: _Header, read: ReadColumns, at: int, remarks: list[str]) -> NDArray[Any]:
+    """A float stands for its bits. But under TYPE F too, many programs write those bits as a whole number."""
+    column, rows = sum(header.counts[:at]), range(header.end, len(lines.texts))
+    values = floats(read([at]))[:, 0]
+    is_lost = ~np.isfinite(values)  # opaque colours with much red are NaNs, which text does not tell apart
+    numbers = np.where(is_lost, 0, values)
+    with np.errstate(over="ignore"):
+        as_floats = numbers.astype(np.float32)
+    words = (lines.texts[row].split()[column] for row in itertools.compress(rows, ~is_lost))
+    are_whole = header.types[at].kind != "f" or all(word.lstrip("-").isdigit() for word in words)
+    are_whole = are_whole and ((numbers == numbers.round()) & (numbers >= -(2**31)) & (numbers < 2**32)).all()
+    channels = _channels(as_floats)
+    if are_whole:
+        by_bits, channels = channels, _channels(numbers.astype(np.int64).astype(np.uint32))
+        alphas = as_floats.view(np.uint32) >> 24  # which a file of floats has all alike
+        if header.types[at].kind == "f" and 0 < numbers.min() <= numbers.max() < 2**24 and not np.ptp(alphas):
+            readings = f"{by_bits[0].tolist()} as a float, and {channels[0].tolist()} as a whole number"
+            is_float = alphas[0] == _ALPHA_OF_PCLS_SAMPLES and len(np.unique(numbers)) <= 8  # more would show decimals
+            channels = by_bits if is_float else channels
+            remarks.append(
+                f"its rgb has TYPE F but no decimals: {numbers[0]:.0f} is {readings}, and the "
+                f"{'first' if is_float else 'second'} was taken; write a decimal point for the first, or TYPE U"
+            )
+    elif not numbers.any():
+        remarks.append(
+            "its rgb is 0 everywhere, as when a packed float is written with few decimals; save it as binary"
+        )
+    return np.where(is_lost[:, None], np.nan, channels / 255) if is_lost.any() else channels
+
+
+def read_pcd(content: bytes) -> Parsed:
+    parts = split_binary(content, rb"DATA[ \t]+binary\w*")
     lines = parts[0] if parts else Lines(content)
     header = _header(lines)
-    if not (header.form.startswith("binary") if parts else header.form == "ascii"):
+    if not (header.form in ("binary", "binary_compressed") if parts else header.form == "ascii"):
         raise lines.error(header.end - 1, "expected DATA ascii, binary or binary_compressed, and then the points")
-    read_all = _binary_reader(parts[1], header) if parts else _text_reader(lines, header)
-    vertices = read_all([header.names.index(axis) for axis in "xyz"])
-    # A depth camera's grid marks the pixels that saw nothing with NaN.
-    seen = ~np.isnan(vertices).all(axis=1) if header.is_organised else np.ones(len(vertices), bool)
-    if not seen.any():
-        raise DataError("all its points are NaN")
-
-    def read(which: Sequence[int]) -> NDArray[Any]:
-        return np.asarray(read_all(which)[seen])
-
-    fields = named_fields(header.names, read)
-    if name := next((name for name in ("rgb", "rgba") if name in header.names), None):
-        fields["colour"] = field_or_error("colour", _unpacked_colours, read, header.names.index(name))
-    remark = None if seen.all() else f"{(~seen).sum()} empty pixel(s) of its grid were left out"
-    return Shape(finite(vertices[seen]), remark=remark, fields=fields)
+    read = _binary_reader(parts[1], header) if parts else _text_reader(lines, header)
+    names, remarks = list(header.names), list[str]()
+    arrays: dict[str, Load] = {}
+    if name := next((name for name in ("rgb", "rgba") if name in names), None):
+        at = names.index(name)
+        names[at] = "_"
+        if header.counts[at] > 1:
+            arrays["colour"] = functools.partial(read, [at])
+        elif parts:
+            arrays["colour"] = lambda: _channels(read([at]))
+        else:
+            arrays["colour"] = functools.partial(_text_colours, lines, header, read, at, remarks)
+    vertices = floats(read([names.index(axis) for axis in AXES]))
+    return Parsed(read, len(names), names, vertices, arrays=arrays, remarks=remarks, is_scan=True)

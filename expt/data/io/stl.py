@@ -4,9 +4,11 @@ import codecs
 
 import numpy as np
 
-from expt.data.geometry import Coordinates, Shape
-from expt.data.io.columns import finite
+from expt.data.geometry import Coordinates
+from expt.data.io.columns import AXES
+from expt.data.io.fields import Parsed
 from expt.data.io.text import Lines
+from expt.data.io.values import finite
 from expt.errors import DataError
 
 _HEADER, _FACET = 84, 50
@@ -17,6 +19,8 @@ def _binary(content: bytes) -> Coordinates:
         raise DataError("it is cut off within its header")
     room = (len(content) - _HEADER) // _FACET
     counts = {order: int(np.frombuffer(content, f"{order}u4", 1, 80)[0]) for order in "<>"}
+    if 0 < counts["<"] < room and not content[_HEADER + counts["<"] * _FACET :].strip(b"\0 "):
+        room = counts["<"]  # some writers fill up their last block
     order = next((order for order, count in counts.items() if count == room), None)
     if order is None:
         cause = "it is cut off: " if counts["<"] > room else ""
@@ -44,8 +48,8 @@ def _text(content: bytes) -> Coordinates:
     return lines.numbers(rows, [1, 2, 3], np.float64, "a vertex: vertex x y z")
 
 
-def read_stl(content: bytes) -> Shape:
+def read_stl(content: bytes) -> Parsed:
     # Binary files may start with "solid" too. Their count of triangles holds a zero byte, which text does not.
     is_text = b"\0" not in content[: _HEADER + _FACET] or content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     vertices = _text(content) if is_text else _binary(content)
-    return Shape(vertices, np.arange(len(vertices)).reshape(-1, 3))
+    return Parsed(lambda which: vertices[:, which], 3, AXES, vertices, np.arange(len(vertices)).reshape(-1, 3))

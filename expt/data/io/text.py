@@ -1,5 +1,6 @@
 """What all text formats share: line ends, comments, numbers, and a text header before binary data."""
 
+import copy
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -9,19 +10,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.text import decode
+from expt.data.limits import MOST_POINTS, check_count
 from expt.errors import DataError
 
 # A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
 _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?:INF|IND|[QS]NAN))[^\n]*")
+# What spreadsheets, R, pandas and Windows' C library write for a value that is missing.
+_MISSING = re.compile(r"|-|#?n/?a|null|none|[-+]?(?:nan\(\w*\)|1\.#(?:ind|[qs]nan)0*)", re.IGNORECASE)
 _FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
 _START, _LONGEST_HEADER = 2**16, 2**20
+_WIDEST_AT_ONCE = 16  # of a wider table, most columns are never needed
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
 
 
 def read_text(content: bytes) -> str:
+    if len(content) > MOST_POINTS:
+        check_count(max(content.count(b"\n"), content.count(b"\r")), "lines")
     if "\0" in (text := decode(content)):
-        raise DataError("it holds binary data where text was expected")
+        raise DataError("it holds binary data where text was expected; if it is text, save it as UTF-8")
     return text if text.isascii() and "\x1a" not in text else text.translate(_ODD_SPACES)
+
+
+def _number_or_gap(cell: str) -> float:
+    return np.nan if _MISSING.fullmatch(cell.strip()) else float(cell)
 
 
 def _first_refused(parse: Callable[[Sequence[int]], object], indices: Sequence[int]) -> int:
@@ -67,10 +78,27 @@ class Lines:
         self._start = text[:_START]
         if "#" in text:
             text = _COMMENT.sub("", text)
-        self._stripped = list(map(str.strip, (text.replace(",", ".") if spaced else text).split("\n")))
+        lines = (text.replace(",", ".") if spaced else text).split("\n")
+        self._stripped = list(map(str.strip, lines))
+        self._tabbed = lines if not spaced and "\t" in text else []
         self.texts = list(filter(None, self._stripped))
+        self._origins: Sequence[int] = range(len(self.texts))
+
+    def regrouped(self, texts: list[str], origins: Sequence[int]) -> "Lines":
+        """Other texts, each of which stands in the file where the line of that index does."""
+        lines = copy.copy(self)
+        lines.texts, lines._origins = texts, origins
+        return lines
+
+    def with_outer_tabs(self) -> list[str]:
+        """`texts`, for a table in which a tab at a line's start or end stands beside an empty cell."""
+        return [line.strip(" ") for line in itertools.compress(self._tabbed, self._stripped)]
+
+    def _texts(self, rows: Sequence[int]) -> list[str]:
+        return self.texts[rows.start : rows.stop] if isinstance(rows, range) else [self.texts[i] for i in rows]
 
     def _number(self, index: int) -> int:
+        index = self._origins[index]
         return next(itertools.islice((number for number, text in enumerate(self._stripped, 1) if text), index, None))
 
     def above(self, index: int) -> str:
@@ -89,18 +117,26 @@ class Lines:
         what: str,
         delimiter: str | None = None,
         value: str | None = "a coordinate",
+        gaps: bool = False,
     ) -> NDArray[Any]:
         """The numbers in some columns of some lines. `what` describes such a line, for the error.
 
         `value` describes one number, for the error that it is not finite. None lets such numbers through.
+        With `gaps`, a value that is missing is NaN.
         """
 
         def parse(part: Sequence[int]) -> NDArray[Any]:
-            texts = self.texts[part.start : part.stop] if isinstance(part, range) else [self.texts[i] for i in part]
+            texts = self._texts(part)
             table = _fixed_point(texts, delimiter) if dtype is np.float64 else None
             if table is not None and max(columns) < table.shape[1]:
                 return table.take(columns, axis=1)
-            return np.loadtxt(texts, dtype, delimiter=delimiter, usecols=columns, ndmin=2, comments=None, quotechar='"')
+            layout: Any = {"delimiter": delimiter, "usecols": columns, "ndmin": 2, "comments": None, "quotechar": '"'}
+            try:
+                return np.loadtxt(texts, dtype, **layout)
+            except ValueError:
+                if not gaps:
+                    raise
+            return np.loadtxt(texts, dtype, converters=_number_or_gap, **layout)  # which is several times slower
 
         try:
             table = parse(indices)
@@ -112,6 +148,34 @@ class Lines:
         if value and not (is_finite := np.isfinite(table)).all():
             raise self.error(indices[int(is_finite.all(axis=1).argmin())], f"{value} is not a finite number")
         return table
+
+    def table(self, rows: Sequence[int], width: int, delimiter: str | None = None) -> NDArray[np.float64] | None:
+        """All columns in one pass, if each of these lines holds `width` plain numbers."""
+        if width > _WIDEST_AT_ONCE:
+            return None
+        if (table := _fixed_point(texts := self._texts(rows), delimiter)) is None:
+            try:
+                table = np.loadtxt(texts, np.float64, delimiter=delimiter, ndmin=2, comments=None)
+            except ValueError:
+                return None
+        return table if table.shape == (len(rows), width) else None
+
+    def columns(
+        self, rows: Sequence[int], delimiter: str | None = None, table: NDArray[np.float64] | None = None
+    ) -> Callable[[Sequence[int]], NDArray[np.float64]]:
+        """Reads the columns that it is asked for, from these rows' `table` if there is one. A missing value is NaN."""
+
+        def read(which: Sequence[int]) -> NDArray[np.float64]:
+            if table is not None:
+                return table.take(which, axis=1)
+            what = f"numbers in column(s) {', '.join(str(each + 1) for each in which[:10])}"
+            return self.numbers(rows, which, np.float64, what, delimiter, None, gaps=True)
+
+        return read
+
+    def widths(self, rows: range) -> NDArray[np.int64]:
+        """The number of words in each line."""
+        return np.fromiter(map(len, map(str.split, self.texts[rows.start : rows.stop])), np.int64, len(rows))
 
 
 def split_binary(content: bytes, last_line: bytes) -> tuple[Lines, memoryview] | None:

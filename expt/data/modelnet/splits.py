@@ -20,7 +20,7 @@ from expt.data.tree import FileTree
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
-_CACHE_VERSION = 1  # raise it whenever the same files would give other points
+_CACHE_VERSION = 2  # raise it whenever the same files would give other points
 
 
 def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: int) -> Path:

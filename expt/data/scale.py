@@ -1,0 +1,81 @@
+"""Whether the lengths in a config, which are for metres or for the unit sphere, suit the clouds."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from expt._base.seeding import own_random_state, seed_globals
+from expt.data.splits import Splits, Transforms
+
+_CLOUDS, _PROBES, _DENSE = 3, 64, 1000
+
+
+def _spacing(pos: NDArray[Any]) -> float:
+    """The usual distance from a point to the nearest other one."""
+    distances = []
+    for probe in pos[:: max(1, len(pos) // _PROBES)][: max(3, 10**7 // len(pos))]:
+        squares = np.square(pos - probe).sum(axis=1, dtype=np.float64)
+        distances.append(np.sqrt(squares.min(where=squares > 0, initial=np.inf)))
+    return float(np.median(distances))
+
+
+def _measure(samples: Sequence[Any]) -> tuple[float, float, float]:
+    """Their usual spacing, width and number of points."""
+    clouds = [np.asarray(sample["pos"])[:, :3] for sample in samples]
+    spacing, width, count = np.median([(_spacing(pos), np.ptp(pos, axis=0).max(), len(pos)) for pos in clouds], axis=0)
+    return float(spacing), float(width), float(count)
+
+
+def _rounded(length: float) -> str:
+    return np.format_float_positional(length, 2, fractional=False, trim="-")
+
+
+def _radius_override(model: nn.Module, radii: Sequence[float], radius: float) -> str:
+    arguments = inspect.signature(type(model).__init__).parameters
+    if "radii" in arguments:
+        return f"'model.radii=[{','.join(_rounded(radius * each / radii[0]) for each in radii)}]'"
+    return f"model.radius={_rounded(radius)}" if "radius" in arguments else f"a first radius of {_rounded(radius)}"
+
+
+class CloudSplits(Splits):
+    """Splits whose samples are clouds in arrays, and may be read at any time."""
+
+    def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
+        found = (getattr(module, "radius", None) for module in model.modules())
+        radii = sorted({radius for radius in found if isinstance(radius, int | float) and radius > 0})
+        steps: Any = transforms.pipelines["train"].items()
+        voxels = {name: step.size for name, step in steps if type(step).__name__ == "VoxelSubsample"}
+        if not (radii or voxels):
+            return []
+        train = self.datasets["train"]
+        rows = range(len(train))[:: -(-len(train) // _CLOUDS)]
+        spacing, width, count = _measure([train[row] for row in rows])
+        with own_random_state():
+            seed_globals(0)
+            seen_spacing, seen_width, seen_count = _measure([transforms.apply("train", train[row]) for row in rows])
+        if not np.isfinite(spacing):
+            return []
+        is_coarse = any(size > width / 4 for size in voxels.values()) and seen_count < min(count / 4, 125)
+        # A few points far apart still meet in the later stages, but a dense cloud needs the first.
+        is_short = bool(radii) and radii[0 if count >= _DENSE else -1] < seen_spacing * (1 if count >= _DENSE else 0.5)
+        is_long = bool(radii) and radii[0] > seen_width
+        if not (is_coarse or is_short or is_long):
+            return []
+        if not voxels:
+            spacing, width = seen_spacing, seen_width
+        if is_coarse:
+            fault = f"voxels of {max(voxels.values()):g} leave about {seen_count:.0f} point(s)"
+        else:
+            fault = f"a radius of {radii[0]:g} holds {'no neighbour' if is_short else 'the whole cloud'}"
+        size = spacing if is_coarse or is_long else max([spacing, *voxels.values()])
+        remedies = [_radius_override(model, radii, 2.5 * size)] if radii else []
+        remedies += [f"data.transforms.train.{name}.size={_rounded(size)}" for name in voxels]
+        return [
+            f"The clouds are about {_rounded(width)} units wide, with points {_rounded(spacing)} apart, so "
+            f"{fault}. The built-in sizes are for metres or the unit sphere. For these units, try "
+            f"{' '.join(remedies)}"
+        ]
