@@ -28,11 +28,21 @@ class Resume:
     notice: str
 
 
-def stored_fingerprint(folder: Path) -> dict[str, Any] | None:
-    """Of the data that the run in `folder` has trained on."""
-    with contextlib.suppress(DataError, ConfigError):  # it has no whole checkpoint to tell that
-        return dict(read_checkpoint(folder / "checkpoints" / LAST)["data"])
+def last_checkpoint(folder: Path) -> Path:
+    return folder / "checkpoints" / LAST
+
+
+def notes_on_data(path: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The fingerprint and the settings of the data that the checkpoint was trained on."""
+    with contextlib.suppress(DataError, ConfigError):  # there is no whole checkpoint to tell that
+        checkpoint = read_checkpoint(path)
+        return dict(checkpoint["data"]), dict(checkpoint.get("data_settings", {}))
     return None
+
+
+def stored_fingerprint(folder: Path) -> dict[str, Any] | None:
+    notes = notes_on_data(last_checkpoint(folder))
+    return None if notes is None else notes[0]
 
 
 def _find_best(run: RunFolder, path: Path, checkpoint: dict[str, Any]) -> None:

@@ -6,15 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from expt.ckpt.resume import stored_fingerprint
+from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build_data
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
+from expt.data.sample_readers import settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
+from expt.errors import DataError
 from expt.runs.finding import Found, Neighbours, Stored, find_run, movable_key
 from expt.runs.identity import RunSpec, environment_in_id
 from expt.runs.sources import source_hashes
@@ -62,7 +64,9 @@ class Locator:
                 continue
             if (question := repr([config["data"], stored.config["data"], then])) not in self._verdicts:
                 with no_timeout():
-                    self._verdicts[question] = _is_same_data(build(stored.record["seed"]), config, stored, then)
+                    seed = stored.record["seed"]
+                    data = as_begun(build(seed), config, seed, last_checkpoint(stored.folder))
+                    self._verdicts[question] = _is_same_data(data, config, stored, then)
             if self._verdicts[question]:
                 notice = (
                     f"The data in {config['data'][name]} has the fingerprint of that in {stored.config['data'][name]}, "
@@ -70,6 +74,27 @@ class Locator:
                 )
                 return replace(found.adopt(stored), warnings=[notice])
         return found
+
+
+def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) -> Splits:
+    """`data`; or the same files with each `auto` as it turned out for `checkpoint`, if that gives its data."""
+    if not data.settings or (notes := from_rank_zero(lambda: notes_on_data(checkpoint))) is None:
+        return data
+    summary, stored = notes
+    then, now = (settled(config["data"], settings) for settings in (stored, data.settings))
+    if not (changed := {name: value for name, value in then.items() if value != now.get(name, value)}):
+        return data
+    try:
+        old = build_data(config | {"data": config["data"] | changed}, seed)
+    except DataError:  # the files no longer allow it, and their fingerprint will say that they have changed
+        return data
+    if from_rank_zero(lambda: data_changes(summary, fingerprint(old))):
+        return data
+    log.warning(
+        "The run keeps %s, as it began. One that starts afresh (ckpt.resume=never) would have %s.",
+        *(" and ".join(f"data.{name}={each[name]}" for name in changed) for each in (then, now)),
+    )
+    return old
 
 
 def _is_same_data(data: Splits, config: dict[str, Any], stored: Stored, then: dict[str, Any]) -> bool:

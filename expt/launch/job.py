@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from expt._base.files import short_path
 from expt._base.seeding import Draw, derive_seed, has_drawn_since
 from expt._base.terminal import print_line
+from expt.ckpt.resume import last_checkpoint
 from expt.config.build import build, build_components, build_data, build_model
 from expt.config.check import checked, checked_dist
 from expt.config.jobs import Job
-from expt.config.locating import Locator
+from expt.config.locating import Locator, as_begun
 from expt.config.overrides import as_override
 from expt.data.splits import Splits
 from expt.dist import slurm
@@ -71,11 +72,16 @@ def _plan(job: Job) -> RunPlan:
                 job.report.note(folder=str(run.path), failure=None)
             yield run
 
+    def data_of(run: RunFolder) -> Splits:
+        data = build_data(config, run.seed)
+        start = last_checkpoint(run.path) if from_rank_zero(lambda: run.has_checkpoints) else components.ckpt.continues
+        return data if start is None else as_begun(data, config, run.seed, start)
+
     def data_if_touched(run: RunFolder) -> Splits | None:
         if not from_rank_zero(lambda: touched_data(config, run.record, run.path)):
             return None
         with no_timeout():
-            return build_data(config, run.seed)
+            return data_of(run)
 
     def build_experiment(run: RunFolder) -> Experiment:
         if job.sources is not None and (edited := changed_sources(job.sources, found.spec.sources)):
@@ -84,7 +90,7 @@ def _plan(job: Job) -> RunPlan:
             components.ckpt.check_files()
         with no_timeout():
             seeded = components if config["seed"] is not None else build_components(config, run.seed)  # drawn since
-            data = build_data(config, run.seed)
+            data = data_of(run)
             is_drawn = has_drawn_since(derive_seed(run.seed, Draw.DATA))
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
