@@ -40,7 +40,7 @@ def test_a_part_imports_only_from_lower_layers():
 
 def test_the_engine_knows_no_data_set_or_model():
     used = {name for part, name in imports() if part == "engine" and name.startswith(("expt.data", "expt.models"))}
-    general = {"splits", "fingerprint", "generators", "loader", "order", "batches"}
+    general = {"splits", "fingerprint", "generators", "loader", "order", "batches", "hangs"}
     assert {name.split(".")[2] for name in used} == general
 
 

@@ -56,7 +56,7 @@ def test_a_field_reaches_the_model_in_training_prediction_and_evaluation(project
     is_bright = rows[:, 4] == 1  # which would be centred if the statistics were the new data's
     lines = np.array(content.splitlines()[1:])[is_bright]
     path = put(project.folder, "new/bright.csv", b"\n".join([content.splitlines()[0], *lines]))
-    assert expt.load(project.latest).predict(path).labels.mean() > 0.95
+    assert expt.Predictor(project.latest)(path).labels.mean() > 0.95
     assert expt.evaluate(project.latest, f"data.path={path.parent}").metrics["all/acc"] > 0.95
 
 
@@ -77,9 +77,9 @@ def test_a_run_keeps_the_features_that_it_began_with(project):
     project.run(*run, "engine.epochs=1")
     first = project.latest
     path.write_bytes(writers.written("a.csv", cloud(1, 0)))
-    assert "keeps data.features=['colour']" in project.run(*run, "engine.epochs=2", f"ckpt.resume={first}").output
+    assert "keeps data.features=['colour']" in project.run(*run, "engine.epochs=2", f"ckpt.resume={first}").err
     assert checkpoint(project.latest)["data_settings"] == {"features": ["colour"]}
-    assert "has changed" not in project.run(*run, "engine.epochs=1").output
+    assert "has changed" not in project.run(*run, "engine.epochs=1").err
     project.run(*run, "engine.epochs=1", "ckpt.resume=never")
     assert checkpoint(project.latest)["data_settings"] == {"features": ["normal", "colour"]}
 
@@ -109,9 +109,9 @@ def test_exports_beside_other_files_are_not_counted_twice(tmp_path, caplog):
 def test_sizes_that_do_not_suit_the_clouds_units_are_mentioned_with_ones_that_do(project, scale, fault):
     rooms(project.folder / "rooms", scale)
     run = "data=scenes", "data.path=rooms", *SMALL, "engine.max_steps=1"
-    output = " ".join(project.run(*run).output.split())
+    output = " ".join(project.run(*run).err.split())
     assert ("units wide" in output) == bool(fault)
     if fault:
         assert fault in output
         remedy = output.partition("For these units, try ")[2].split()[:2]
-        assert "units wide" not in project.run(*run, *remedy).output
+        assert "units wide" not in project.run(*run, *remedy).err

@@ -311,12 +311,12 @@ def test_bad_images_are_listed(tmp_path):
     bad = {"a.jpg": photo[:-200], "b.png": b"", "c.jpg": b"<html>", "d.png": claiming_png(11_000)}
     for name, content in (bad | {"e.png": claiming_png(10**6), "fine.JPEG": photo}).items():
         put(tmp_path, f"pôle/{name}", content)
-    with pytest.raises(expt.DataError, match=r"(?s)5 file.*cut off.*empty.*not an image.*limit.*limit"):
+    with pytest.raises(expt.DataError, match=r"(?s)5 file.*cut off.*empty.*a web page.*limit.*limit"):
         ImageFolder(str(tmp_path), 16)
 
 
 def test_a_reading_process_that_is_killed_gets_a_message(tmp_path, monkeypatch):
-    monkeypatch.setattr(CloudReader, "parse", lambda *_: os._exit(1))
+    monkeypatch.setattr(CloudReader, "shape", lambda *_: os._exit(1))
     with pytest.raises(expt.DataError, match="died, perhaps for lack of memory"):
         CloudFolder(filled(tmp_path, "{name}/{split}/{number}"), 32)
 

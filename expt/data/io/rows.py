@@ -8,6 +8,7 @@ from expt.data.io.text import Lines
 from expt.errors import DataError
 
 _NUMBER = re.compile(r"""["']?[-+]?(?:[.,]?\d|nan\b|inf(?:inity)?\b)""", re.IGNORECASE)
+_WHOLE_CELL = re.compile(r'[ "]*[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?[ "]*')
 _THREE_CELLS = re.compile(r"(?:[,;\t] *[-+]?[0-9.]+){3}")  # of a point between its name and a long description
 _ONLY_DELIMITERS = re.compile(r"""[\s,;"|`]*""")
 _COUNT = re.compile(r"[0-9]{1,18}")
@@ -35,14 +36,21 @@ def _is_data(line: str) -> bool:
     return numeric[0] or (is_mostly_numbers and not _names_the_axes(line))
 
 
+def _count_numbers(cells: list[str]) -> int:
+    return sum(bool(_WHOLE_CELL.fullmatch(cell)) for cell in cells)
+
+
 def delimiter_of(line: str) -> str | None:
     if line.count(";") >= min(2, line.count(",") + 1):
         return ";"
     if line.count("|") >= 2:
         return "|"
+    if "," not in line:
+        return None
     words = line.split()
     spaced = len(words) >= 3 and not any(word[0] == "," or word[-1] == "," or word.count(",") > 1 for word in words[:2])
-    return None if spaced or "," not in line else ","
+    has_long_name = _count_numbers(words) < 3 <= _count_numbers(line.split(","))  # Old oak tree,1,2,3
+    return None if spaced and not has_long_name else ","
 
 
 def cells_of(line: str, delimiter: str | None) -> list[str]:

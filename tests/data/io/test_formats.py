@@ -1,7 +1,9 @@
 """Every format of clouds and meshes."""
 
 import contextlib
+import gzip
 import io
+import pickle
 import re
 import struct
 import tracemalloc
@@ -114,15 +116,82 @@ def test_obj_counts_back_continues_lines_and_passes_over_the_rest():
     assert not shape.fields
 
 
+@pytest.mark.parametrize("height", [1, 3])
 @pytest.mark.parametrize("form", ["ascii", "binary", "binary_compressed"])
-def test_only_a_cameras_grid_may_have_empty_points(form):
+def test_a_scans_empty_points_are_left_out(form, height):
     s = scan()
     s.points[4] = s.normals[4] = np.nan
-    shape = read_shape("a.pcd", writers.pcd(s, form, height=3))
+    shape = read_shape("a.pcd", writers.pcd(s, form, height=height))
     np.testing.assert_array_equal(shape.fields["normal"], np.delete(s.normals, 4, axis=0))
     assert "1 empty pixel" in shape.remark
-    with pytest.raises(expt.DataError, match="line 15: a coord" if form == "ascii" else "point 5: a coord"):
-        read_shape("a.pcd", writers.pcd(s, form))
+
+
+def packed_colours(*words, kind="F"):
+    header = "FIELDS x y z rgb", "SIZE 4 4 4 4", f"TYPE F F F {kind}", f"POINTS {len(words)}", "DATA ascii"
+    shape = read_shape("a.pcd", text(*header, *(f"{at} 0 0 {word}" for at, word in enumerate(words))))
+    return (shape.fields["colour"] * 255).round().tolist(), shape.remark
+
+
+def test_a_packed_colour_in_text_is_a_floats_bits_unless_it_is_written_as_a_whole_number():
+    assert packed_colours("4194304.0") == ([[128, 0, 0]], None)  # 0x4A800000
+    assert packed_colours("4194304", kind="U") == ([[64, 0, 0]], None)
+    assert packed_colours(0xFF102030, 0xFF405060) == ([[16, 32, 48], [64, 80, 96]], None)
+    colours, remark = packed_colours("4194304")
+    assert colours == [[128, 0, 0]]
+    assert "[128, 0, 0] as a float, and [64, 0, 0] as a whole number, and the first was taken" in remark
+
+
+def test_a_pixel_without_depth_is_empty_but_a_tables_missing_height_is_a_mistake():
+    rows = "0 0 nan", "1 0 1", "0 1 1"
+    assert len(read_shape("a.pcd", text("FIELDS x y z", "POINTS 3", "DATA ascii", *rows)).vertices) == 2
+    assert len(read_shape("a.xyz", text("nan nan nan", *rows[1:])).vertices) == 2
+    with pytest.raises(expt.DataError, match="line 1: a coordinate is not a finite"):
+        read_shape("a.xyz", text(*rows))
+
+
+@pytest.mark.parametrize("name", ["text.ply", "little.ply"])
+def test_a_ply_header_may_hold_prose_but_no_mistyped_line(name):
+    clean = written(name, MESH)
+    found = read_shape(name, clean.replace(b"comment made", b"Created by a scanner,"))
+    np.testing.assert_equal(vars(found), vars(read_shape(name, clean)))
+    with pytest.raises(expt.DataError, match="line 5: expected a line of a PLY header"):
+        read_shape(name, clean.replace(b"property float x", b"proprety float x"))
+
+
+@pytest.mark.parametrize("name", ["a.off", "text.ply"])
+@SEEDED
+@given(SEEDS, st.lists(st.integers(3, 6), min_size=1, max_size=9), st.integers(1, 12))
+def test_faces_may_be_wrapped_anywhere(name, seed, corners, width):
+    s = scan(seed, corners=corners)
+    clean, words = written(name, s), " ".join(s.face_rows()).split()
+    lines = (" ".join(words[at : at + width]) for at in range(0, len(words), width))
+    wrapped = clean.removesuffix(text(*s.face_rows())) + text(*lines)
+    np.testing.assert_array_equal(read_shape(name, wrapped).triangles, read_shape(name, clean).triangles)
+
+
+@pytest.mark.parametrize("form", ["ascii", "binary_little_endian"])
+def test_a_list_on_each_vertex_shifts_no_column(form):
+    properties = "float x", "list uchar int seen_from", "float y", "float z"
+    header = text("ply", f"format {form} 1.0", "element vertex 2", *(f"property {p}" for p in properties), "end_header")
+    binary = struct.pack("<fB2i2ffB2f", 1, 2, 8, 9, 2, 3, 4, 0, 5, 6)
+    shape = read_shape("a.ply", header + (text("1 2 8 9 2 3", "4 0 5 6") if form == "ascii" else binary))
+    assert shape.vertices.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("name", ["a.off", "a.obj", "a.ply", "a.stl", "a.pcd", "a.csv", "a.npy", "a.npz"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (text("version https://git-lfs.example/spec/v1", "oid sha256:4d7a", "size 12345"), "git lfs pull"),
+        (b"<!DOCTYPE html>\n<html>Sign in</html>", "a web page"),
+        (gzip.compress(written("a.xyz", scan()), mtime=0), "packed by gzip"),
+        (pickle.dumps(MESH.points), "a pickle"),
+    ],
+    ids=["lfs", "html", "gzip", "pickle"],
+)
+def test_a_file_that_is_something_else_is_called_that(name, content, cause):
+    with pytest.raises(expt.DataError, match=cause):
+        read_shape(name, content)
 
 
 @pytest.mark.parametrize("name", sorted({*CLOUDS, *MESHES} - {"text.pcd", "binary.pcd", "compressed.pcd"}))
@@ -201,6 +270,13 @@ def test_input_past_the_limit_takes_no_memory(monkeypatch, tmp_path):
         read_shape("a.npz", content)
 
 
+def test_an_archive_that_unpacks_to_far_more_than_it_holds_takes_no_memory(monkeypatch):
+    content = writers.npz(points=np.zeros((10**6, 3)))
+    monkeypatch.setattr(limits, "ANY_RATIO_BYTES", 10**6)
+    with refused_in_little_memory("200 times as many; if that is real data, store it uncompressed"):
+        read_shape("a.npz", content)
+
+
 def hdf5(fill):
     with h5py.File(file := io.BytesIO(), "w") as content:
         content["label"] = np.zeros(2, int)
@@ -246,7 +322,7 @@ def test_nothing_is_unpickled():
     [
         ("a.obj", b"v 0 0 0\nv 1 0 0\nv 0 1 0\n\nf 1 2 4", "line 5: a face names a vertex outside 1 to 3"),
         ("a.obj", b"v 0 0 0\nv 1 0 0\nf 1 2", "line 3: expected a face"),
-        ("a.obj", b"<html>", "no vertices"),
+        ("a.obj", b"o nothing", "no vertices"),
         ("a.ply", writers.ply(MESH).replace(b"float x", b"real x"), "line 5: expected a line of a PLY header"),
         ("a.ply", writers.ply(MESH).replace(b"face 3", b"face 2"), "line 26: there are more lines"),
         ("a.ply", written("big.ply", MESH).replace(b"face 3", b"face 2"), "13 bytes more"),
@@ -282,6 +358,15 @@ def test_a_mangled_file_gives_a_sound_sample_or_a_message(name, edits):
     with contextlib.suppress(expt.DataError):
         sample = CloudReader(8, "auto").parse(name, mangled(written(name, MESH), edits)).sample
         assert all(values.shape == (8, 3) and np.isfinite(values).all() for values in sample.values())
+
+
+@settings(SEEDED, max_examples=120)
+@given(st.lists(st.tuples(st.integers(0, 2500), st.binary(min_size=1, max_size=4)), min_size=1, max_size=3))
+def test_mangled_hdf5_gives_arrays_or_a_message(edits):
+    content = hdf5(lambda file: file.__setitem__("data", np.ones((2, 4, 3))))
+    with contextlib.suppress(expt.DataError):
+        data, labels, _ = read_hdf5(mangled(content, [(place, len(junk), junk) for place, junk in edits]))
+        assert len(data) == len(labels)
 
 
 @SEEDED
@@ -329,9 +414,9 @@ def test_a_meshs_normals_come_from_its_faces_and_turn_with_it(up, count):
 
 def test_a_spoiled_or_missing_feature_matters_only_when_it_is_asked_for():
     s = scan()
-    s.normals[3] = np.nan
+    s.normals[:] = np.nan
     assert CloudReader(4, "auto").parse("a.ply", writers.ply(s)).sample.keys() == {"pos", "colour"}
-    with pytest.raises(expt.DataError, match="line 21: a value is not a finite"):
+    with pytest.raises(expt.DataError, match="no point's normal is a finite"):
         CloudReader(4, ["normal"]).parse("a.ply", writers.ply(s))
     with pytest.raises(expt.DataError, match="no colours"):
         CloudReader(4, ["colour"]).parse("a.xyz", text(*s.rows("points")))

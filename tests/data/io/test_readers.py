@@ -36,7 +36,7 @@ def test_off_as_people_save_it(content):
     [
         (" \n", "empty"),
         ("# nothing", "nothing but comments"),
-        ("<html>", "line 1: expected OFF"),
+        ("solid", "line 1: expected OFF"),
         ("OFF BINARY\n", "binary OFF"),
         ("4" + SQUARE, "4-D"),
         ("n" + SQUARE, "n-dimensional"),
@@ -124,7 +124,7 @@ def test_numbers_with_equally_many_decimals_are_read_exactly(values, places, dat
 
 
 def test_a_header_that_names_no_axis_is_mentioned():
-    content = b"id,a,b,c\n1,2,3,4"
+    content = b"k,a,b,c\n1,2,3,4"
     assert "first three columns" in read_shape("a.csv", content).remark
     named = read_shape("a.csv", content, ["_", "x", "y", "z"])
     assert (named.vertices.tolist(), named.remark) == ([[2, 3, 4]], None)
