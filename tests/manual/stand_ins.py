@@ -18,6 +18,14 @@ def _labelled(path):
     return path
 
 
+def _surveys(path):
+    for number in range(12):
+        scan = writers.scan(number, size=300)
+        scan.points /= abs(scan.points).max()
+        rows = zip(scan.rows("points"), scan.rows("colours", "labels"), strict=True)
+        put(path, f"{number}.txt", writers.text(*(f"P{at} {xyz} {at} {rest}" for at, (xyz, rest) in enumerate(rows))))
+
+
 def _scans(path, count):
     for label, name in enumerate(CLASSES):
         for number in range(count):
@@ -60,6 +68,7 @@ _MAKERS = {
     "photos": lambda path: filled(path, kind="a.png"),
     "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
     "scans": lambda path: _scans(path, 10),
+    "surveys": _surveys,
 }
 
 
