@@ -74,6 +74,11 @@ class CloudSplits(Splits):
         size = spacing if is_coarse or is_long else max([spacing, *voxels.values()])
         remedies = [_radius_override(model, radii, 2.5 * size)] if radii else []
         remedies += [f"data.transforms.train.{name}.size={_rounded(size)}" for name in voxels]
+        remedies += [
+            f"data.transforms.train.{name}.sigma={_rounded(size / 8)}"  # as in the built-in pipelines
+            for name, step in steps
+            if type(step).__name__ == "Jitter" and step.sigma > size
+        ]
         return [
             f"The clouds are about {_rounded(width)} units wide, with points {_rounded(spacing)} apart, so "
             f"{fault}. The built-in sizes are for metres or the unit sphere. For these units, try "

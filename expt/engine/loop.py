@@ -81,8 +81,7 @@ class Loop:
             self.saver.wait()  # before workers are forked
         while not self._is_last_step():
             if signal := self._signal_to_any_rank():
-                if not self.run.replaces:
-                    self._save()
+                self._save()
                 raise StopRequested(signal)
             self.step(batches)
             self._evaluate_log_and_save()
@@ -257,6 +256,8 @@ class Loop:
         return values | self.progress.take_logged()
 
     def _save(self) -> None:
+        if self.run.replaces:  # no step has been taken, so the folder is still the earlier attempt's
+            return
         progress = self.progress
         self.saver.wait()  # or flushing the small file below would wait for the large one
         self.run.raise_if_lost()

@@ -109,9 +109,9 @@ def test_exports_beside_other_files_are_not_counted_twice(tmp_path, caplog):
 def test_sizes_that_do_not_suit_the_clouds_units_are_mentioned_with_ones_that_do(project, scale, fault):
     rooms(project.folder / "rooms", scale)
     run = "data=scenes", "data.path=rooms", *SMALL, "engine.max_steps=1"
-    output = " ".join(project.run(*run).err.split())
+    output = project.run(*run).err
     assert ("units wide" in output) == bool(fault)
     if fault:
         assert fault in output
-        remedy = output.partition("For these units, try ")[2].split()[:2]
+        remedy = output.partition("For these units, try ")[2].splitlines()[0].split()
         assert "units wide" not in project.run(*run, *remedy).err

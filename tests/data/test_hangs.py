@@ -65,7 +65,7 @@ def test_sigterm_stops_a_run_whose_data_hangs_and_it_resumes_exactly(project, ki
     assert "Traceback" not in job.err
     assert "Interrupted by SIGTERM" in job.err
     assert result(project.latest)["status"] == "interrupted"
-    assert saved in (None, checkpoint(project.latest)["step"])
+    assert saved in (None, (checkpoint if saved else result)(project.latest)["step"])
     wait_until(lambda: not job.survivors())
     project.run(*run)
     project.run(*run, "hydra.run.dir=unbroken")

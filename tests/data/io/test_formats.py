@@ -39,7 +39,7 @@ def assert_holds(shape, s, fields):
 
 @pytest.mark.parametrize("name", CLOUDS)
 @SEEDED
-@given(SEEDS, st.integers(1, 40))
+@given(SEEDS, st.integers(2, 40))  # one point does not show what its columns are
 def test_any_cloud_comes_back_with_its_fields(name, seed, size):
     s, (write, fields) = scan(seed, size), CLOUDS[name]
     shape = read_shape(name.upper(), write(s))
