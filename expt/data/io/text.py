@@ -82,12 +82,12 @@ class Lines:
         self._stripped = list(map(str.strip, lines))
         self._tabbed = lines if not spaced and "\t" in text else []
         self.texts = list(filter(None, self._stripped))
-        self._origins: Sequence[int] = range(len(self.texts))
+        self.origins: Sequence[int] = range(len(self.texts))
 
     def regrouped(self, texts: list[str], origins: Sequence[int]) -> "Lines":
         """Other texts, each of which stands in the file where the line of that index does."""
         lines = copy.copy(self)
-        lines.texts, lines._origins = texts, origins
+        lines.texts, lines.origins = texts, origins
         return lines
 
     def with_outer_tabs(self) -> list[str]:
@@ -98,7 +98,7 @@ class Lines:
         return self.texts[rows.start : rows.stop] if isinstance(rows, range) else [self.texts[i] for i in rows]
 
     def _number(self, index: int) -> int:
-        index = self._origins[index]
+        index = self.origins[index]
         return next(itertools.islice((number for number, text in enumerate(self._stripped, 1) if text), index, None))
 
     def above(self, index: int) -> str:
