@@ -1,5 +1,6 @@
 """Batches from steps. A sample's draws come from the seed, the epoch and its index, wherever it is read."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from expt.data.streams import Stream, unpacked
 from expt.data.workers import Workers
 from expt.dist.collectives import broadcast
 from expt.dist.environment import rank, world_size
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 
 
 @dataclass
@@ -63,14 +64,26 @@ class Fetcher:
         """The data of this rank's micro-batches."""
         source, draws = self.dataset if share.samples is None else unpacked(share.samples), share.draws or share.groups
         with one_thread():
-            return [self._fetch(source, share.epoch, share.groups[number], draws[number]) for number in share.own]
+            return [self._fetch(source, share, number, draws[number]) for number in share.own]
 
-    def _fetch(self, source: Any, epoch: int, indices: Sequence[Any], draws: Sequence[int]) -> Any:
+    def _partner(self, source: Any, share: Share, number: int, place: int) -> Any:
+        """The next sample of the global batch, whichever rank or micro-batch has it."""
+        index = share.indices[(sum(map(len, share.groups[:number])) + place + 1) % len(share.indices)]
+        with naming_sample(self.split, index):
+            return source[index]
+
+    def _fetch(self, source: Any, share: Share, number: int, draws: Sequence[int]) -> Any:
         samples, kind = [], Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
-        for index, draw in zip(indices, draws, strict=True):
-            seed_globals(derive_seed(self.seed, kind, epoch, draw))
+        indices = share.groups[number]
+        mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
+        for place, (index, draw) in enumerate(zip(indices, draws, strict=True)):
+            seed_globals(derive_seed(self.seed, kind, share.epoch, draw))
             try:
-                samples.append(self.transforms.apply(self.pipeline, source[index]))
+                if mixes:
+                    partner = functools.partial(self._partner, source, share, number, place)
+                    samples.append(self.transforms.apply_with_partner(source[index], partner))
+                else:
+                    samples.append(self.transforms.apply(self.pipeline, source[index]))
             except Exception:
                 with naming_sample(self.split, index):  # only now, as a `with` for each sample shows in a short step
                     raise
@@ -101,6 +114,13 @@ class Loader:
         device: torch.device,
         timeout: float,
     ) -> None:
+        if key := transforms.mixing_step:
+            if is_stream(data.datasets["train"]):
+                raise ConfigError(f"{key} reads a second sample by its index, which a stream lacks. Remove the step.")
+            if batching.batch_size == 1 and data.batch_sampler is None:
+                raise ConfigError(
+                    f"{key} mixes the samples of a batch. Raise engine.batch_size; engine.micro_batch may be 1."
+                )
         self._data, self._batching, self._watch = data, batching, HangWatch()
         # Every run is scored on the same draws, whatever its seed.
         seeds = dict.fromkeys(data.datasets, 0) | {"train": seed}

@@ -1,5 +1,6 @@
 """What the engine trains on: data sets by split, and what is known about them."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -168,6 +169,23 @@ def _check_dataset(split: str, dataset: Any) -> None:
         raise DataError(f"The {split} split has no samples. Check the data's path and settings.")
 
 
+def _takes_partner(step: Any) -> bool:
+    return getattr(step, "takes_partner", False) is True
+
+
+def _applied(steps: Sequence[Any], sample: Any, partner: Callable[[], Any] | None = None) -> Any:
+    for place, step in enumerate(steps):
+        if _takes_partner(step):
+            if partner is not None:
+                sample = step(sample, functools.partial(lambda earlier: _applied(earlier, partner()), steps[:place]))
+        elif not isinstance(sample, tuple | list):
+            sample = step(sample)
+        else:
+            parts = step(sample[0]), *sample[1:]
+            sample = type(sample)(*parts) if hasattr(sample, "_fields") else parts
+    return sample
+
+
 class Transforms:
     """Named steps for each split, applied in order. `test` defaults to the steps of `val`.
 
@@ -175,6 +193,8 @@ class Transforms:
     The steps of `vote` follow those of `test`, once for each vote. Those of `batch` are called on each training
     micro-batch, as `step(batch, num_classes)`.
     """
+
+    mixing_step: str | None = None  # the key of the step that joins two samples, such as Mix3D
 
     def __init__(
         self,
@@ -197,17 +217,21 @@ class Transforms:
                     f"{key} is not a transform. Give it a _target_, or remove it with ~{key}. "
                     + (suggest(name, others, f"data.transforms.{split}.") if others else "")
                 )
+            for key in (f"data.transforms.{split}.{name}" for name, step in steps.items() if _takes_partner(step)):
+                if split != "train":
+                    raise ConfigError(f"{key} mixes two training samples. Move it to data.transforms.train.")
+                if self.mixing_step:
+                    raise ConfigError(f"{self.mixing_step} mixes two samples already. Remove {key}.")
+                self.mixing_step = key
 
     def apply(self, split: str, sample: Any) -> Any:
         if split == "vote":
             sample = self.apply("test", sample)
-        for step in self.pipelines[split].values():
-            if not isinstance(sample, tuple | list):
-                sample = step(sample)
-            else:
-                parts = step(sample[0]), *sample[1:]
-                sample = type(sample)(*parts) if hasattr(sample, "_fields") else parts
-        return sample
+        return _applied(list(self.pipelines[split].values()), sample)
+
+    def apply_with_partner(self, sample: Any, partner: Callable[[], Any]) -> Any:
+        """The steps of `train` with the mixing step, which `apply` leaves out. `partner` reads its second sample."""
+        return _applied(list(self.pipelines["train"].values()), sample, partner)
 
     def apply_to_batch(self, batch: Any, num_classes: int | None) -> Any:
         for step in self.pipelines["batch"].values():

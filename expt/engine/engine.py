@@ -218,6 +218,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
     resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
     initial, base = _load_base(experiment, resume)
+    class_counts = experiment.weigh_classes(resume.checkpoint.get("class_counts") if resume and resume.is_own else None)
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
     inputs = resume.checkpoint.get("inputs") if resume and resume.is_own else None
     inputs = inputs or from_rank_zero(lambda: describe_inputs(data, components.transforms))
@@ -263,6 +264,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         "seed": run.seed,
         "precision": module.precision.name,
         "class_names": data.class_names,
+        **({"class_counts": class_counts} if class_counts else {}),
         "data": data_summary,
         **({"order": experiment.order.digest} if experiment.order and experiment.order.digest else {}),
         "data_settings": data.settings,

@@ -19,7 +19,7 @@ from expt.ckpt.settings import USUAL_MONITOR, Checkpoints
 from expt.data.loader import Batch, Loader
 from expt.data.order import order_of
 from expt.data.splits import Splits, Transforms, is_stream, length_of
-from expt.dist.collectives import all_gather_objects
+from expt.dist.collectives import all_gather_objects, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
@@ -32,7 +32,8 @@ from expt.errors import ConfigError, DataError, suggest
 from expt.log.settings import Log
 from expt.runs.describe import describe
 from expt.sched import Cosine, Schedule, follows_monitor
-from expt.tasks.classification import Classification
+from expt.tasks.class_weights import count_classes
+from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.monitor import Monitor
 from expt.tasks.protocols import Task, phases_of, wants_whole_batch
 
@@ -224,6 +225,14 @@ class Experiment:
                 "The task's loss compares the samples of a whole batch, so it cannot be added up from micro-batches. "
                 "Set engine.micro_batch=null; if memory is short, use more ranks or a lower engine.batch_size."
             )
+
+    def weigh_classes(self, stored: list[int] | None = None) -> list[int] | None:
+        """Give the task the counts of the training labels, if its weights follow from them, and return those."""
+        if not needs_class_counts(task := self.components.task):
+            return None
+        counts = stored or from_rank_zero(lambda: count_classes(self.data, task.ignore_index))
+        task.set_class_counts(counts)
+        return counts
 
     def freeze(self) -> None:
         freeze(self.model, as_list(self.components.ckpt.init.freeze))

@@ -63,6 +63,7 @@ def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
     device, wanted = components.device, components.log.profile_steps or 0
     steps = min(experiment.timeline.total_steps, WARM_UP_STEPS + wanted)
     experiment.freeze()
+    experiment.weigh_classes()
     with (
         backend_settings(device, settings),
         explaining_faults(run, settings),

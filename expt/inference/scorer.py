@@ -41,7 +41,7 @@ from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
 from expt.runs.identity import is_location, settings_in_id
-from expt.tasks.classification import Classification
+from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
 
@@ -121,6 +121,8 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
     for key, owner in {"task": task, "task.parameters": trained_part(task)}.items():
         if isinstance(owner, Stateful) and key in stored.checkpoint and not overrides.sets("task._target_"):
             owner.load_state_dict(stored.checkpoint[key])
+    if needs_class_counts(task) and "class_counts" in stored.checkpoint:
+        task.set_class_counts(stored.checkpoint["class_counts"])
     return task
 
 

@@ -53,6 +53,7 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "expt.data.ImageFolder:pixel_range": "auto",
     "expt.data.Parts:balanced": False,
     "expt.data.Parts:feature_scales": "auto",
+    "expt.tasks.Segmentation:lovasz_weight": 0,
     "expt.tasks.classification.Classification:extra_metrics": None,
     "expt.tasks.segmentation.Segmentation:extra_metrics": None,
 }

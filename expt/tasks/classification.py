@@ -1,14 +1,15 @@
 """The default task."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt
+from expt._base.validation import Fraction, Label, PositiveInt, check_value
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, target_of
+from expt.tasks.class_weights import GIVE_NUMBERS, ClassWeights, weights_from_counts
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
@@ -26,15 +27,21 @@ def _are_few(labels: Tensor) -> bool:
 
 
 class Classification:
-    """Cross-entropy. `extra_metrics` are further ones by name, expt's or torchmetrics'."""
+    """Cross-entropy.
 
+    Args:
+        class_weights: One for each class, or how they follow from the classes' frequencies in the train split.
+        extra_metrics: Further ones by name, expt's or torchmetrics'.
+    """
+
+    _counted_weights: Tensor | None = None  # apart from `class_weights`, which goes into the id of a run from Python
     _has_seen_soft_labels = False
 
     def __init__(
         self,
         *,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeAmount] | None = None,
+        class_weights: ClassWeights = None,
         ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
@@ -42,13 +49,44 @@ class Classification:
     ) -> None:
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
         self.topk, self.report, self.extra_metrics = topk, report, extra_metrics
-        self.class_weights = None if class_weights is None else torch.as_tensor(class_weights, dtype=torch.float32)
+        self.class_weights: Tensor | str | None
+        if class_weights is None or isinstance(class_weights, str):
+            check_value("class_weights", class_weights, ClassWeights)
+            self.class_weights = class_weights
+        else:
+            self.class_weights = torch.as_tensor(class_weights, dtype=torch.float32)
         self.metrics: dict[str, Metric] = {
             "acc": Accuracy(1, ignore_index),
             **{f"top{k}": Accuracy(k, ignore_index) for k in topk},
             **{name: _REPORTS[name](ignore_index) for name in report},
             **(extra_metrics or {}),
         }
+
+    def set_class_counts(self, counts: Sequence[int]) -> None:
+        """Where `class_weights` is a name, the engine calls this with the train split's number of labels by class."""
+        if isinstance(self.class_weights, str):
+            self._counted_weights = weights_from_counts(self.class_weights, counts)
+
+    @property
+    def _weights_in_use(self) -> Tensor | None:
+        return self._counted_weights if isinstance(self.class_weights, str) else self.class_weights
+
+    def _fit_weights_to(self, logits: Tensor) -> None:
+        if isinstance(self.class_weights, Tensor):
+            self.class_weights = self.class_weights.to(logits)
+        elif self.class_weights is not None:
+            if (weights := self._counted_weights) is None:
+                raise ConfigError(
+                    f"class_weights={self.class_weights} needs the counts of the training labels, which only the task "
+                    f"of a run that trains with such weights is given. {GIVE_NUMBERS}"
+                )
+            if (unseen := logits.shape[1] - len(weights)) < 0:
+                raise DataError(
+                    f"The model scores classes 0 to {logits.shape[1] - 1}, but the train split has the label "
+                    f"{len(weights) - 1}. Check data.num_classes, or set task.ignore_index to a label that is not to "
+                    "count."
+                )
+            self._counted_weights = nn.functional.pad(weights.to(logits), (0, unseen), value=1.0)
 
     def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         target = target_of(batch)
@@ -59,8 +97,7 @@ class Classification:
         if target.ndim == logits.ndim > 1 and target.shape[1] == 1 and not target.is_floating_point():
             target = target[:, 0]
         self._check_shapes(logits, target)
-        if self.class_weights is not None:
-            self.class_weights = self.class_weights.to(logits)
+        self._fit_weights_to(logits)
         loss, weight = (
             self._soft_loss(logits, target) if target.is_floating_point() else self._loss(logits, target.long())
         )
@@ -78,7 +115,7 @@ class Classification:
         return nn.functional.cross_entropy(
             logits,
             labels,
-            self.class_weights,
+            self._weights_in_use,
             ignore_index=self.ignore_index,
             reduction=reduction,
             label_smoothing=self.label_smoothing,
@@ -98,9 +135,11 @@ class Classification:
             ) from error
         if self.class_weights is None and _are_few(labels):
             return loss, labels.numel() - labels.tolist().count(self.ignore_index)
+        return loss, self._summed_weight_of(labels)
+
+    def _summed_weight_of(self, labels: Tensor) -> Tensor:
         counted = labels != self.ignore_index
-        weights = counted if self.class_weights is None else self.class_weights[labels * counted] * counted
-        return loss, weights.sum()
+        return (counted if self._weights_in_use is None else self._weights_in_use[labels * counted] * counted).sum()
 
     def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, float]:
         if not self._has_seen_soft_labels:  # only the first batch, since looking waits for the device
@@ -116,7 +155,7 @@ class Classification:
                 )
             self._has_seen_soft_labels = True
         loss = nn.functional.cross_entropy(
-            logits, target.to(logits), self.class_weights, reduction="sum", label_smoothing=self.label_smoothing
+            logits, target.to(logits), self._weights_in_use, reduction="sum", label_smoothing=self.label_smoothing
         )
         return loss, logits.numel() // logits.shape[1]
 
@@ -133,8 +172,12 @@ class Classification:
                 f"shape {tuple(target.shape)}. A label is one integer, or a probability for each class. "
                 "For several labels at once use task=multilabel, and to predict numbers task=regression."
             )
-        if self.class_weights is not None and len(self.class_weights) != logits.shape[1]:
+        if isinstance(self.class_weights, Tensor) and len(self.class_weights) != logits.shape[1]:
             raise ConfigError(
                 f"task.class_weights has {len(self.class_weights)} entries. "
                 f"Give one for each of the {logits.shape[1]} classes."
             )
+
+
+def needs_class_counts(task: Any) -> TypeGuard[Classification]:
+    return isinstance(task, Classification) and isinstance(getattr(task, "class_weights", None), str)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt
 from expt.errors import ConfigError
 from expt.tasks.calling import ModelWrapper
+from expt.tasks.class_weights import ClassWeights
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output
 
@@ -38,7 +39,7 @@ class OrthogonalClassification(Classification):
         *,
         penalty: NonNegativeAmount = 0.016,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeAmount] | None = None,
+        class_weights: ClassWeights = None,
         ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),

@@ -1,14 +1,34 @@
 """A label for each point, or for each pixel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from expt._base.validation import Fraction, Label, NonNegativeAmount
+from expt._base.validation import Fraction, Label, NonNegativeAmount, check_value
 from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
+from expt.tasks.class_weights import ClassWeights
 from expt.tasks.classification import Classification
+from expt.tasks.lovasz import lovasz_softmax
+from expt.tasks.protocols import Output
+
+
+def _each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """The scores (points, classes) and the labels of each cloud or image."""
+    if logits.ndim > 2:
+        return zip(logits.flatten(2).mT, labels.flatten(1), strict=True)
+    fields = fields_of(batch)
+    if "pos" in fields and fields["pos"].ndim > 2:
+        return zip(logits.chunk(len(fields["pos"])), labels.chunk(len(fields["pos"])), strict=True)
+    name = "original_offsets" if "original_y" in fields else "offsets"
+    if (ends := fields.get(name, fields["ptr"][1:] if "ptr" in fields else None)) is None:
+        raise DataError(
+            f"The Lovász loss is taken over each cloud, but the batch has no {name!r} to say where each ends. "
+            "Give expt.Splits collate=expt.data.pack_clouds."
+        )
+    cuts = ends[:-1].tolist()
+    return zip(logits.tensor_split(cuts), labels.tensor_split(cuts), strict=True)
 
 
 class Segmentation(Classification):
@@ -16,17 +36,24 @@ class Segmentation(Classification):
 
     For clouds the classes are the model's last axis, and for images its second. Where a batch has `inverse`, the
     scores are carried to the original points, and those are what counts.
+
+    Args:
+        lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs
+            as much as in the cross-entropy, so it does not depend on how a batch is split.
     """
+
+    _adds_lovasz = False  # a subclass may have a `lovasz_weight` for a loss of its own
 
     def __init__(
         self,
         *,
         label_smoothing: Fraction = 0.0,
-        class_weights: Sequence[NonNegativeAmount] | None = None,
+        class_weights: ClassWeights = None,
         ignore_index: Label = -1,
         focal_gamma: NonNegativeAmount = 0.0,
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("miou", "iou", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,
+        lovasz_weight: NonNegativeAmount = 0.0,
     ) -> None:
         super().__init__(
             label_smoothing=label_smoothing,
@@ -36,6 +63,18 @@ class Segmentation(Classification):
             extra_metrics=extra_metrics,
         )
         self.focal_gamma = focal_gamma
+        check_value("lovasz_weight", lovasz_weight, NonNegativeAmount)
+        if lovasz_weight:  # an attribute would enter the id of a subclass's run from Python
+            self.lovasz_weight, self._adds_lovasz = lovasz_weight, True
+
+    def __call__(self, model: nn.Module, batch: Any) -> Output:
+        output = super().__call__(model, batch)
+        if self._adds_lovasz:
+            for logits, labels in _each_sample(batch, output.prediction, output.target.long()):
+                counted = labels != self.ignore_index
+                loss = lovasz_softmax(logits[counted], labels[counted])
+                output.loss = output.loss + self.lovasz_weight * loss * self._summed_weight_of(labels)
+        return output
 
     def _scores_and_target(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         logits, labels = super()._scores_and_target(model, batch)

@@ -4,11 +4,15 @@ None changes its input. They draw from NumPy's global generator, which the engin
 """
 
 from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
+from expt.transforms.elastic import ElasticDistortion
 from expt.transforms.features import AddHeight, DropFeatures
 from expt.transforms.geometric import AlignAxes, AlignFloor, Centre, Flip, Jitter, Rotate, Scale, Translate, UnitSphere
 from expt.transforms.images import CropImage, EraseImage, FlipImage, NormaliseImage, ResizeImage, ZoomImage
+from expt.transforms.mix3d import Mix3D
 from expt.transforms.mixing import CutMix, Mixup
 from expt.transforms.selection import (
+    CropBox,
+    CropCylinder,
     CropPoints,
     DropPoints,
     FarthestSubsample,
@@ -25,11 +29,14 @@ __all__ = [
     "AutoContrast",
     "Centre",
     "CoordFeatLabel",
+    "CropBox",
+    "CropCylinder",
     "CropImage",
     "CropPoints",
     "CutMix",
     "DropFeatures",
     "DropPoints",
+    "ElasticDistortion",
     "EraseImage",
     "FarthestSubsample",
     "Flip",
@@ -37,6 +44,7 @@ __all__ = [
     "HueSaturation",
     "Jitter",
     "JitterColour",
+    "Mix3D",
     "Mixup",
     "NormaliseColour",
     "NormaliseImage",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from expt._base.validation import FractionBelowOne, PositiveFloat, PositiveInt, Size
+from expt._base.validation import FractionBelowOne, PositiveAmount, PositiveFloat, PositiveInt, Size
 from expt.data.samples import point_fields
 from expt.errors import DataError
 from expt.ops import farthest_point_sample, knn
@@ -104,6 +104,44 @@ class CropPoints(PointTransform):
             return {}
         distances = np.square(pos - pos[np.random.randint(len(pos))]).sum(axis=1)
         return taken(cloud, np.sort(np.argsort(distances, kind="stable")[: self.count]))
+
+
+def _from_random_point(cloud: Cloud) -> Points:
+    """Where each point lies from it. A crop around a point is never empty."""
+    pos: Points = cloud["pos"][:, :3].astype(np.float64)
+    if not np.isfinite(pos).all():
+        raise DataError("A cloud with a coordinate that is not finite cannot be cropped. Remove such points.")
+    return np.asarray(pos - pos[np.random.randint(len(pos))])
+
+
+@dataclass(frozen=True)
+class CropCylinder(PointTransform):
+    """The points in an upright cylinder around a random one, at any height and in their old order.
+
+    Args:
+        radius: In the cloud's units.
+    """
+
+    radius: PositiveAmount = 2.0
+
+    def change(self, cloud: Cloud) -> Cloud:
+        x, y, _ = _from_random_point(cloud).T
+        return taken(cloud, np.flatnonzero(np.hypot(x, y) <= self.radius))
+
+
+@dataclass(frozen=True)
+class CropBox(PointTransform):
+    """The points in a box whose middle is a random one, in their old order.
+
+    Args:
+        size: Its edges along x, y and z, in the cloud's units. None leaves that axis whole.
+    """
+
+    size: tuple[PositiveAmount | None, PositiveAmount | None, PositiveAmount | None] = (4.0, 4.0, None)
+
+    def change(self, cloud: Cloud) -> Cloud:
+        reach = [np.inf if edge is None else edge / 2 for edge in self.size]
+        return taken(cloud, np.flatnonzero((np.abs(_from_random_point(cloud)) <= reach).all(axis=1)))
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,13 @@ import copy
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 
 import expt
 from expt import transforms as t
+from expt.data.geometry import to_unit_sphere
 from expt.transforms.points import PointTransform
 
 STEPS = {
@@ -16,10 +18,12 @@ STEPS = {
     for name in t.__all__
     if issubclass(kind := getattr(t, name), PointTransform) and kind is not t.CoordFeatLabel
 } | {"Flip": t.Flip(p=1), "DropFeatures": t.DropFeatures(1), "CropPoints": t.CropPoints(99)}
+STEPS |= {"CropCylinder": t.CropCylinder(0.3), "CropBox": t.CropBox((0.5, 0.5, None))}
 SELECTIONS = [
     *(kind(60, random) for kind in (t.RandomSubsample, t.FarthestSubsample) for random in (True, False)),
     *(t.RandomSubsample(700), t.FarthestSubsample(700), t.VoxelSubsample(0.3), t.VoxelSubsample(0.3, random=False)),
     *(t.Shuffle(), t.CropPoints(60), t.DropPoints(), t.DropPoints(keep_size=False)),
+    *(t.CropCylinder(0.3), t.CropBox((0.5, None, 0.4))),
 ]
 
 
@@ -72,7 +76,7 @@ def test_each_move_does_what_it_says(pos):
         assert np.allclose(turned @ turned.T, pos @ pos.T)
     assert np.abs(t.Jitter(sigma=1, clip=0.05)(pos) - pos).max() == pytest.approx(0.05, abs=1e-6)
     assert np.allclose(t.Centre(["x", "y"])(pos), pos - pos.mean(axis=0) * [1, 1, 0], atol=1e-5)
-    assert np.allclose(t.UnitSphere()(pos), expt.data.geometry.to_unit_sphere(pos.astype(float)))
+    assert np.allclose(t.UnitSphere()(pos), to_unit_sphere(pos.astype(float)))
     assert np.allclose(t.AlignFloor()(pos), pos - [0, 0, pos[:, 2].min()])
     assert np.array_equal(t.AddHeight()({"pos": pos, "x": pos})["x"], np.c_[pos, pos[:, 2] - pos[:, 2].min()])
 
@@ -129,6 +133,74 @@ def test_each_selection_keeps_what_it_says(cloud, pos):
     assert 250 <= min(sizes) < 280 < 470 < max(sizes) <= 500
     with pytest.raises(expt.DataError, match="too small"):
         t.VoxelSubsample(1e-9)(pos)
+
+
+@pytest.mark.parametrize(
+    ("step", "scales", "norm"),
+    [
+        (t.CropCylinder(0.25), [4, 4, 0], 2),
+        (t.CropBox([0.5, 0.25, 1]), [4, 8, 2], np.inf),
+        (t.CropBox([None, 0.5, None]), [0, 4, 0], np.inf),
+    ],
+    ids=repr,
+)
+def test_a_crop_keeps_all_within_its_shape_around_one_point(step, scales, norm, cloud):
+    scaled = cloud["pos"].astype(float) * scales
+    possible = cKDTree(scaled).query_ball_point(scaled, 1, norm, return_sorted=True).tolist()
+    for _ in range(10):
+        assert step(cloud)["y"].tolist() in possible
+    assert len(step(np.eye(3) * [1e7, 1e7, 0] + [[0], [0], [9]])) == 1
+    with pytest.raises(expt.DataError, match="not finite"):
+        step(np.full((4, 3), np.nan))
+
+
+def test_elastic_distortion_is_blurred_noise_interpolated(pos):
+    pos = pos.astype(float) * [1, 2, 0.5] + 5e6
+    np.random.seed(3)
+    out = t.ElasticDistortion([0.3, 0.7], [0.4, 1.5])(pos)
+    np.random.seed(3)
+    for granularity, magnitude in (0.3, 0.4), (0.7, 1.5):
+        places = (pos - pos.min(axis=0)) / granularity + 2
+        noise = np.random.standard_normal((3, *(places.max(axis=0).astype(int) + 4)))
+        noise = ndimage.uniform_filter(ndimage.uniform_filter(noise, (1, 3, 3, 3)), (1, 3, 3, 3))
+        pos = pos + magnitude * np.transpose([ndimage.map_coordinates(each, places.T, order=1) for each in noise])
+    np.testing.assert_allclose(out, pos, rtol=0, atol=1e-6)
+
+
+def test_elastic_distortion_moves_points_by_a_tenth_of_its_magnitude_and_takes_flat_clouds(pos):
+    wide = pos * [30, 30, 0]
+    assert (t.ElasticDistortion([0.2], [2])(wide) - wide).std() == pytest.approx(0.2, rel=0.15)
+    assert np.isfinite(t.ElasticDistortion()(pos[:1])).all()
+    with pytest.raises(expt.DataError, match="Raise the granularity"):
+        t.ElasticDistortion()(pos * 1000)
+
+
+def test_normals_follow_an_elastic_distortion(cloud):
+    pos, normal = cloud["pos"].astype(float), cloud["normal"].astype(float)
+    along = np.cross(normal, np.random.normal(size=(500, 3)))
+    out = t.ElasticDistortion()({"pos": np.r_[pos, pos + 1e-7 * along], "normal": np.r_[normal, normal]})
+    along, tilted = (out["pos"][500:] - out["pos"][:500]) / 1e-7, out["normal"][:500]
+    assert np.quantile(np.abs((along * tilted).sum(axis=1)), 0.98) < 1e-4 < np.abs((along * normal).sum(axis=1)).mean()
+    assert ((tilted * normal).sum(axis=1) > 0).all()
+    assert np.allclose(np.linalg.norm(tilted, axis=1), 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: t.CropCylinder(0), "radius must be a number > 0"),
+        (lambda: t.CropBox(4), "size must be a list of 3"),
+        (lambda: t.CropBox([4, 4]), "size must be a list of 3"),
+        (lambda: t.CropBox([4, -4, None]), "size must be a list of 3"),
+        (lambda: t.ElasticDistortion([0.2]), "one of each"),
+        (lambda: t.ElasticDistortion([], []), "at least one"),
+        (lambda: t.ElasticDistortion([[0.2, 0.4], [0.8, 1.6]]), "granularity must be a list"),
+        (lambda: t.Mix3D(2), "p must be"),
+    ],
+)
+def test_bad_arguments_are_refused(make, cause):
+    with pytest.raises(expt.ConfigError, match=cause):
+        make()
 
 
 def test_each_colour_step_does_what_it_says(cloud):

@@ -1,0 +1,112 @@
+import itertools
+
+import pytest
+import torch
+from sklearn.metrics import jaccard_score
+from torch import nn
+
+import expt
+from expt.data import pack_clouds
+from expt.runs.describe import describe
+from expt.runs.identity import RunSpec
+from expt.tasks import Segmentation
+from expt.tasks.lovasz import lovasz_softmax
+from tests.configs import config_of
+
+
+class FeaturesAsScores(nn.Module):
+    def forward(self, pos, x, offsets=None):
+        return x
+
+
+def jaccard_loss(members, wrong):
+    return len(wrong) / len(members | wrong)
+
+
+def by_definition(logits, labels):
+    """The Lovász extension of a submodular function is the largest, over all orders, of its gains times the errors."""
+    losses, points = [], [point for point, label in enumerate(labels.tolist()) if label != -1]
+    for label in set(labels.tolist()) - {-1}:
+        members = {point for point in points if labels[point] == label}
+        errors = ((labels == label).double() - logits.softmax(dim=1)[:, label]).abs()
+        gains = [[0.0] * len(labels) for _ in itertools.permutations(points)]
+        for row, order in zip(gains, itertools.permutations(points), strict=True):
+            for count, point in enumerate(order):
+                row[point] = jaccard_loss(members, {*order[: count + 1]}) - jaccard_loss(members, {*order[:count]})
+        losses.append((torch.tensor(gains, dtype=torch.float64) @ errors).max())
+    return sum(losses) / max(1, len(losses))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_loss_and_its_gradient_are_those_of_the_lovasz_extension(seed):
+    torch.manual_seed(seed)
+    logits = torch.randn(1 + seed % 6, 4, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(3, (len(logits),))
+    ours, expected = lovasz_softmax(logits, labels), by_definition(logits, labels)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(torch.autograd.grad(ours, logits), torch.autograd.grad(expected, logits))
+
+
+def test_sure_answers_give_one_minus_the_mean_iou_and_a_large_cloud_keeps_its_gradient():
+    torch.manual_seed(0)
+    labels, answers = torch.randint(3, (50_000,)), torch.randint(4, (50_000,))
+    loss = lovasz_softmax(100.0 * nn.functional.one_hot(answers), labels)
+    assert loss.item() == pytest.approx(1 - jaccard_score(labels, answers, labels=range(3), average="macro"))
+    logits = torch.randn(50_000, 4, requires_grad=True)
+    single, double = (
+        torch.autograd.grad(lovasz_softmax(each, labels), logits)[0] for each in (logits, logits.double())
+    )
+    assert (single - double).norm() < 1e-4 * double.norm()
+
+
+@pytest.mark.parametrize("weights", [None, [0.5, 2.0, 1.0, 3.0]])
+@pytest.mark.parametrize("layout", ["packed", "stacked", "images", "original points", "stacked original points", "pyg"])
+def test_each_cloud_has_its_own_loss_and_weighs_as_in_the_cross_entropy(layout, weights):
+    torch.manual_seed(0)
+    logits = torch.randn(3, 4, 4, dtype=torch.float64, requires_grad=True)
+    labels = torch.tensor([[0, 1, -1, 1], [-1, -1, -1, -1], [2, 2, 0, 1]])
+    model, samples = FeaturesAsScores(), [{"pos": x, "x": x, "y": y} for x, y in zip(logits, labels, strict=True)]
+    clouds = list(zip(logits, labels, strict=True))
+    if "original" in layout:
+        inverse = torch.tensor([3, 0, 0, 1, 2])
+        samples = [each | {"inverse": inverse, "original_y": each["y"][inverse].roll(1)} for each in samples]
+        clouds = [(each["x"][inverse], each["original_y"]) for each in samples]
+    batch = torch.utils.data.default_collate(samples) if "stacked" in layout else pack_clouds(samples)
+    if layout == "images":
+        model, batch = nn.Identity(), (logits.mT.reshape(3, 4, 2, 2), labels.view(3, 2, 2))
+    if layout == "pyg":
+        batch["ptr"] = nn.functional.pad(batch.pop("offsets"), (1, 0))
+    plain, output = (Segmentation(class_weights=weights, lovasz_weight=w)(model, batch) for w in (0, 0.7))
+    of_class = torch.tensor(weights or [1.0] * 4)
+    expected = plain.loss + 0.7 * sum(by_definition(x, y) * of_class[y[y >= 0]].sum() for x, y in clouds)
+    torch.testing.assert_close(output.loss, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, logits, retain_graph=True) for each in (output.loss, expected))
+    )
+    assert output.weight == plain.weight
+
+
+def test_misfits_are_explained():
+    with pytest.raises(expt.ConfigError, match="lovasz_weight must be a number >= 0"):
+        Segmentation(lovasz_weight=-1)
+    batch = {"pos": torch.rand(4, 3), "x": torch.rand(4, 2), "y": torch.tensor([0, 1, 1, 0])}
+    with pytest.raises(expt.DataError, match="pack_clouds"):
+        Segmentation(lovasz_weight=1)(FeaturesAsScores(), batch)
+
+
+def test_runs_without_it_keep_their_ids_and_a_subclass_its_own_weight():
+    ids = [
+        RunSpec(config_of("task=segmentation", *more)).id
+        for more in ([], ["+task.lovasz_weight=0"], ["+task.lovasz_weight=1"])
+    ]
+    assert ids[0] == ids[1] != ids[2]
+
+    class Own(Segmentation):
+        pass
+
+    task = Own()
+    assert "lovasz_weight" not in describe(task)
+    assert describe(Segmentation(lovasz_weight=2))["lovasz_weight"] == 2
+    task.lovasz_weight = 1.0
+    batch = torch.rand(2, 3, 4), torch.ones(2, 4, dtype=torch.long)
+    assert task(nn.Identity(), batch).loss == Segmentation()(nn.Identity(), batch).loss
