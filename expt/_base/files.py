@@ -62,6 +62,20 @@ def link_atomically(source: Path, path: Path) -> None:
             shutil.copyfile(source, partial)
 
 
+def expanded(path: str | Path) -> Path:
+    """As in a shell, a ~name that is no user's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def last_relink(path: Path, depth: int = 8) -> float:
+    """When a symbolic link on the way to `path` was last made, which may have changed where it leads."""
+    latest = 0.0
+    for each in (path, *path.parents) if depth else ():
+        with contextlib.suppress(OSError):  # it is no link
+            latest = max(latest, last_relink(each.parent / each.readlink(), depth - 1), each.lstat().st_ctime)
+    return latest
+
+
 def last_change(path: Path, leaving_out: Path | None = None) -> float:
     """When a file, or anything in a folder, was last written, added or removed. Only the nearest entries count."""
     waiting, seen, latest = deque([path]), 1, 0.0

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expt._base.files import PARTIAL_SUFFIX, atomic_writer, link_atomically
+from expt._base.files import PARTIAL_SUFFIX, atomic_writer, expanded, link_atomically
 from expt.ckpt.frozen import LEFT_OUT
 from expt.errors import ConfigError, DataError
 from expt.runs.records import check_format
@@ -234,7 +234,7 @@ MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_mod
 
 def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
     """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
-    path = Path(run_or_file).expanduser()
+    path = expanded(run_or_file)
     # In the hub's cache an index is a link, and its shards lie beside the link.
     path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
     if not path.is_dir():

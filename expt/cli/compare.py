@@ -60,6 +60,11 @@ def main() -> None:
                 f"Warning: the runs averaged with {row.runs[0].folder.name} saw different data, unless their script "
                 "draws it from the seed. --each shows them apart."
             )
+        for row in (row for row in comparison.rows if row.had_data_rewritten):
+            _warn(
+                f"Warning: the data's files were written between the runs averaged with {row.runs[0].folder.name}, "
+                "so they may have seen different data. --each shows them apart."
+            )
         if options.plot:
             from expt.runs.compare.plot import MOST_CURVES, plot
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from expt._base.files import expanded
 from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build_data
@@ -56,7 +57,7 @@ class Locator:
     def _follow_data(self, found: Found) -> Found:
         config = found.spec.config
         name = movable_key(config).removeprefix("data.")
-        if not (self._has_data or Path(str(config["data"][name])).expanduser().exists()):
+        if not (self._has_data or expanded(str(config["data"][name])).exists()):
             return found
         build = functools.lru_cache(1)(functools.partial(build_data, config))
         for stored in found.elsewhere:
@@ -106,7 +107,7 @@ def _is_same_data(data: Splits, config: dict[str, Any], stored: Stored, then: di
     if not matches(data, config):
         return False
     roots = [str(each["data"].get("root")) for each in (config, stored.config)]
-    is_there = [Path(root).expanduser().exists() for root in roots]
+    is_there = [expanded(root).exists() for root in roots]
     if movable_key(config) != "data.root" or from_rank_zero(lambda: is_there == [True, False]):
         return True
     old_config = config | {"data": config["data"] | {"root": stored.config["data"]["root"]}}

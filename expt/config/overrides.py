@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator, Sequence
 
 import hydra
@@ -42,6 +43,16 @@ def refusing_endless_configs() -> Iterator[None]:
             "The config has no end: the `defaults` of a file lead back to that file, or mappings or interpolations are "
             f"nested beyond the limit of {MOST_DEPTH} levels. Break the circle, or flatten them."
         ) from None
+
+
+@contextlib.contextmanager
+def refusing_unset_variables() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        if not any("env_set" in (frame.line or "") for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise ConfigError(f"hydra.job.env_copy names {error}, which is not set. Export it, or leave it out.") from None
 
 
 def _one_value(override: Override) -> str:

@@ -13,18 +13,18 @@ from typing import Any
 import filelock
 import platformdirs
 
-from expt._base.files import flush_to_disk
+from expt._base.files import expanded, flush_to_disk
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).expanduser().absolute()
+    return expanded(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).absolute()
 
 
 def data_root(root: str | Path | None) -> Path:
-    return Path(root or os.environ.get("EXPT_DATA") or cache_root() / "data").expanduser().absolute()
+    return expanded(root or os.environ.get("EXPT_DATA") or cache_root() / "data").absolute()
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """Finds random generators of a data set's or a transform's own, which the loader's seeding does not reach."""
 
+import contextlib
+import functools
 import itertools
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,16 @@ _MOST_MEMBERS = 64  # that are looked at in a container, which may hold the whol
 _SAMPLES = 4
 
 
+def _attributes(value: Any) -> dict[str, Any]:
+    """With the generators of its classes and, of a function, the variables that it has closed over."""
+    found = {k: v for kind in type(value).__mro__[::-1] for k, v in vars(kind).items() if issubclass(type(v), _KINDS)}
+    if isinstance(value, FunctionType):
+        for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it has no value yet
+                found[key] = cell.cell_contents
+    return found | vars(value)
+
+
 def _search(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if id(value) in seen or isinstance(value, type | ModuleType | torch.Tensor | random.SystemRandom):
         return
@@ -31,8 +43,13 @@ def _search(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple
         )
         for key, member in itertools.islice(members, _MOST_MEMBERS):
             yield from _search(member, f"{name}[{key!r}]", depth - 1, seen)
+    elif depth and isinstance(value, functools.partial):
+        for member in (value.func, *value.args, *value.keywords.values()):
+            yield from _search(member, name, depth - 1, seen)
+    elif depth and isinstance(value, MethodType | BuiltinMethodType):
+        yield from _search(value.__self__, name, depth - 1, seen)
     elif depth and hasattr(value, "__dict__"):
-        for key, member in vars(value).items():
+        for key, member in _attributes(value).items():
             yield from _search(member, f"{name}.{key}", depth - 1, seen)
         module = str(getattr(value, "__module__", None))
         for key, member in getattr(sys.modules.get(module), "__dict__", {}).items():

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from expt._base.processes import STOP_SIGNALS
@@ -14,6 +14,7 @@ from expt.errors import Interrupted
 
 # Wrappers such as `timeout` signal both the process and its group, which is one request, not two.
 _ECHO_SECONDS = 0.02
+_UNWIND_SECONDS = 15  # within the 30 that SLURM leaves a job by default
 
 
 class StopSignals:
@@ -64,9 +65,14 @@ def asks_for_stop(number: int) -> bool:
     return number in STOP_SIGNALS and getattr(signal.getsignal(number), "__module__", None) == __name__
 
 
-def stop_at_once_outside_training() -> None:
-    """There is nothing to save, so the first signal raises Interrupted. It also lets in those that were held back."""
+@contextlib.contextmanager
+def stopping_outside_training(force: Callable[[Interrupted], None]) -> Iterator[None]:
+    """There is nothing to save, so the first signal raises Interrupted. It also lets in those that were held back.
+
+    If the block goes on all the same, as a loop that catches every exception does, another thread calls `force`.
+    """
     owner, StopSignals.is_stopping, StopSignals.requested = os.getpid(), False, 0
+    timers: list[threading.Timer] = []
 
     def handle(number: int, frame: object) -> None:
         if os.getpid() != owner:  # a process that the user's code has forked
@@ -75,9 +81,18 @@ def stop_at_once_outside_training() -> None:
         elif not StopSignals.is_stopping:
             StopSignals.is_stopping = True
             name = signal.Signals(number).name
-            raise Interrupted(f"Interrupted by {name} outside training. To go on, run the same command again.", number)
+            stop = Interrupted(f"Interrupted by {name} outside training. To go on, run the same command again.", number)
+            timers.append(threading.Timer(_UNWIND_SECONDS, force, [stop]))
+            timers[0].daemon = True
+            timers[0].start()
+            raise stop
 
     for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
         if number != signal.SIGINT or not StopSignals.counts_interrupts:
             signal.signal(number, handle)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        yield
+    finally:
+        for timer in timers:
+            timer.cancel()

@@ -52,7 +52,7 @@ from expt.log.reporter import Reporter
 from expt.log.settings import Log
 from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
-from expt.runs.finding import find_run
+from expt.runs.finding import data_writes, find_run
 from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run, record_death
@@ -244,6 +244,8 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
 
     signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(experiment.monitor)
     of_data = comparable(data_summary, experiment.data_is_drawn)
+    if experiment.data_is_drawn and rank() == 0:  # each seed has its own fingerprint, so only this can show a change
+        of_data["written"] = max((time for _, time in data_writes(run.spec.config, run.path)), default=0)
     run.begin_attempt(
         describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor, data=of_data
     )

@@ -22,7 +22,7 @@ from expt.engine.averages import Averages
 from expt.engine.callbacks import Run, scores_of
 from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment
-from expt.engine.modules import unchanged_buffers
+from expt.engine.modules import is_frozen, mention_woken, unchanged_buffers
 from expt.engine.nonfinite import count_skipped_step
 from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError
@@ -228,10 +228,14 @@ class Loop:
         """A callback that unfreezes a part may put it in training mode too, and only then does that last."""
         if callbacks:
             with self.module.evaluating():
+                resting = self.module.freezing.resting_norms()
                 has_unfrozen = self._call_back(hook, dict(metrics), callbacks=callbacks)
+                frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
                 training = [part for part in self.module.model.modules() if part.training] if has_unfrozen else []
             for part in training:
                 part.training = True
+            if hook != "on_end":
+                mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])
@@ -272,6 +276,11 @@ class Loop:
         if not (methods := [getattr(callback, hook) for callback in everyone if hasattr(callback, hook)]):
             return False
         flags = self.module.freezing.flags()
+        resting = self.module.freezing.resting_norms() if hook in ("on_start", "on_step") else {}
         for method in methods:
             method(self._view, *arguments)
+        mention_woken(
+            {name: norm for name, norm in resting.items() if norm.training and is_frozen(norm)},
+            "A callback has called train(), which reaches frozen parts too. To probe the model, use run.collect.",
+        )
         return hook != "on_end" and self.module.follow_callbacks(flags, self.progress.step)

@@ -104,15 +104,37 @@ def _frozen_in_eval(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
+def _norms(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
+    return {name: module for name, module in modules if getattr(module, "track_running_stats", False) is True}
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return not _is_trainable(module) and next(module.parameters(), None) is not None
+
+
+def mention_woken(norms: Mapping[str, nn.Module], remedy: str) -> None:
+    """`norms` were in evaluation mode, and the user may have meant them to stay so."""
+    if woken := [name for name, norm in norms.items() if norm.training]:
+        others = f" and {len(woken) - 1} more norm(s)" if woken[1:] else ""
+        log.warning("The statistics of %s%s will move, as it is in training mode again. %s", woken[0], others, remedy)
+
+
 def start_training(module: nn.Module) -> None:
     """A frozen part that the user has put in evaluation mode stays so.
 
     A network that is in that mode and has something to train has merely arrived so, as from `from_pretrained`.
     """
     kept = list(_frozen_in_eval(module)) if module.training else [] if _is_trainable(module) else [module]
+    norms = _norms(module.named_modules())
+    resting = {name: each for name, each in norms.items() if not each.training and (module.training or is_frozen(each))}
     module.train()
     for part in kept:
         part.eval()
+    mention_woken(
+        resting,
+        "To keep them, call train() on the whole model, and then requires_grad_(False).eval() on that part. "
+        "If they are to move, call train() on it.",
+    )
 
 
 class Freezing:
@@ -123,7 +145,12 @@ class Freezing:
         self.parameters = named_parameters(model, of_task)
         self._modules = dict(itertools.chain(model.named_modules(prefix="model"), _modules_of_task(of_task)))
         self._first_modes = {name: module.training for name, module in self._modules.items()}
+        self._norms = _norms(self._modules.items())
         self.changes: dict[str, bool] = {}  # what callbacks have set `requires_grad` to
+
+    def resting_norms(self) -> dict[str, nn.Module]:
+        """Those that are frozen and in evaluation mode."""
+        return {name: norm for name, norm in self._norms.items() if not norm.training and is_frozen(norm)}
 
     def flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.parameters.values()]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
+from expt._base.files import expanded
 from expt._base.seeding import own_random_state
 from expt.config.build import build
 from expt.config.check import check_targets
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 def _folder(stored: StoredRun, options: EvaluationOptions) -> Path:
     """Named by what is scored, so that no evaluation replaces another."""
     if options.out is not None:
-        return Path(options.out).expanduser().absolute()
+        return expanded(options.out).absolute()
     run = stored.path.parent.parent
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
     overrides = Overrides.parse(options.overrides).parsed

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from expt._base.files import atomic_writer
+from expt._base.files import atomic_writer, expanded
 from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
@@ -100,7 +100,7 @@ def export(
     `huggingface` writes the folder `out` with the model's `save_pretrained`.
     `model` receives the run's weights, in place of a model built from its config.
     """
-    out = Path(out).expanduser()
+    out = expanded(out)
     chosen = format or out.suffix.lower().removeprefix(".")
     if format is None and chosen not in ("safetensors", "onnx"):
         raise ConfigError(

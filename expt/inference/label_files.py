@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.files import atomic_writer, write_atomically
+from expt._base.files import atomic_writer, expanded, write_atomically
 from expt.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class LabelFiles:
     """Writes into `folder`. It replaces only the earlier labels of the same input, and never one of the `inputs`."""
 
     def __init__(self, folder: Path, inputs: Iterable[Path], class_names: Sequence[str]) -> None:
-        self._folder, self._class_names = folder.expanduser(), class_names
+        self._folder, self._class_names = expanded(folder), class_names
         self._inputs = {_folded(os.path.realpath(path)) for path in inputs}
         self._taken: set[str] | None = None  # names, before MARK
         self._earlier: dict[str, str] = {}  # those that were there already, by their input's digest

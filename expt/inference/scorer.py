@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from expt._base.files import expanded
 from expt._base.limits import MOST_VOTES
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
@@ -36,7 +37,7 @@ from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
-from expt.inference.held_out import mention_training_files, own_data_as_trained, stored_splits
+from expt.inference.held_out import draws_training_files, mention_training_files, own_data_as_trained, stored_splits
 from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
@@ -129,7 +130,7 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
 def _source_of(data: dict[str, Any]) -> dict[str, Any]:
     """Which samples the config names, however it then splits and reads them."""
     settings = settings_in_id({"data": data | {"transforms": None}})
-    paths = {key: Path(str(value)).expanduser().resolve() for key, value in settings.items() if is_location(key)}
+    paths = {key: expanded(str(value)).resolve() for key, value in settings.items() if is_location(key)}
     is_folder = str(data["_target_"]).startswith("expt.data.") and "data.path" in paths
     return paths | {name: data.get(name) for name in ("_target_", "pattern")} if is_folder else settings | paths
 
@@ -168,11 +169,14 @@ class Scorer:
             return data, choose_splits(data, self._options.split, False)
         trained, then = self.stored.trained_config["data"], stored_splits(self.stored.path)
         is_own = _source_of(config["data"]) == _source_of(trained)
-        if is_own and self._options.split != "all":
-            data = own_data_as_trained(data, changes, then)
-        chosen = choose_splits(data, self._options.split, self._overrides.sets("data.path") and not is_own)
         if not is_own:
-            mention_training_files(chosen, then)
+            chosen = choose_splits(data, self._options.split, self._overrides.sets("data.path"))
+            if not draws_training_files(data, chosen, then):
+                mention_training_files(chosen, then)
+                return data, chosen
+        if self._options.split != "all":
+            data = own_data_as_trained(data, changes, then)
+        chosen = choose_splits(data, self._options.split, False)
         return data, chosen
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from torch import nn
 
 from expt._base.constructors import constructor_of
-from expt._base.files import short_path
+from expt._base.files import expanded, short_path
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.ckpt.frozen import LEFT_OUT
@@ -43,7 +43,7 @@ _KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inpu
 def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
     path = checkpoint_path(run, (BEST, LAST))
     if not path.is_file():
-        cause = "holds no checkpoint" if Path(run).expanduser().is_dir() else "does not exist"
+        cause = "holds no checkpoint" if expanded(run).is_dir() else "does not exist"
         raise ConfigError(f"{run} {cause}. Give a run folder, such as outputs/latest, or a checkpoint file.")
     content = read_file(path)
     checkpoint = content if isinstance(content, dict) else {}

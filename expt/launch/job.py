@@ -20,8 +20,8 @@ from expt.data.splits import Splits
 from expt.dist import slurm
 from expt.dist.collectives import broadcast, from_rank_zero
 from expt.dist.environment import rank
-from expt.dist.group import AlreadyReported, destroy_group, init_group, no_timeout, on_failure
-from expt.dist.signals import stop_at_once_outside_training
+from expt.dist.group import AlreadyReported, destroy_group, exit_now, init_group, no_timeout, on_failure
+from expt.dist.signals import stopping_outside_training
 from expt.engine.engine import Engine, RunPlan
 from expt.engine.experiment import Experiment
 from expt.errors import Failure
@@ -39,8 +39,11 @@ def run_job(job: Job) -> float | None:
     """Returns the best value of `ckpt.monitor`. Any failure is shown, and becomes a SystemExit."""
     job.enter()
     try:
-        with on_failure(lambda failure: _report_failure(job, failure)), rank_zero_console():
-            stop_at_once_outside_training()
+        with (
+            on_failure(lambda failure: _report_failure(job, failure)),
+            rank_zero_console(),
+            stopping_outside_training(lambda stop: exit_now(Failure.of(stop))),
+        ):
             if job.work is not None:
                 job.work()
                 return None

@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from expt._base.files import last_change
+from expt._base.files import expanded, last_change, last_relink
 from expt.errors import ConfigError
 from expt.runs.attempt import was_requeued
 from expt.runs.identity import WEIGHTS_KEYS, RunSpec, environment_in_id, is_location, settings_in_id
@@ -89,14 +89,20 @@ def _changed_weights(stored: Stored, spec: RunSpec) -> list[str]:
 
 
 def _place(text: str) -> Path:
-    """Unlike `Path.expanduser` and `resolve`, this takes any text."""
-    return Path(os.path.realpath(os.path.expanduser(text)))  # noqa: PTH111
+    """Unlike `Path.resolve`, this takes any text."""
+    return Path(os.path.realpath(expanded(text)))
 
 
-def _is_same_place(first: Any, second: Any) -> bool:
+def _last_start(record: dict[str, Any]) -> float:
+    return float(record["attempts"][-1].get("started", 0)) if record["attempts"] else 0
+
+
+def _is_same_place(first: Any, second: Any, since: float | None = None) -> bool:
+    """`first` may have led elsewhere at the time `since`, if that is given."""
     if not (isinstance(first, str) and isinstance(second, str)) or "\0" in first + second:
         return bool(first == second)
-    return _place(first) == _place(second)
+    is_relinked = since and first != second and last_relink(expanded(first)) > since
+    return not is_relinked and _place(first) == _place(second)
 
 
 def _other_places(stored: Stored, spec: RunSpec, settings: dict[str, Any]) -> Iterator[str]:
@@ -106,7 +112,7 @@ def _other_places(stored: Stored, spec: RunSpec, settings: dict[str, Any]) -> It
         if (
             (is_location(key) or key in WEIGHTS_KEYS)
             and not is_known
-            and not _is_same_place(stored.settings[key], value)
+            and not _is_same_place(stored.settings[key], value, _last_start(stored.record))
         ):
             yield key
 
@@ -167,13 +173,19 @@ def _texts(value: Any) -> Iterator[str]:
             yield from () if name in ("_target_", "transforms") else _texts(member)
 
 
+def data_writes(
+    config: dict[str, Any], folder: Path, changed_at: Callable[..., float] = last_change
+) -> Iterator[tuple[str, float]]:
+    """Each text in the data's config, with when something was last written at that path; 0 if it is none."""
+    data = {
+        name: value for name, value in config["data"].items() if name != "root" or movable_key(config) == "data.root"
+    }
+    for path in (text for text in _texts(data) if text and "\0" not in text):
+        yield path, max(changed_at(_place(path), folder.parent), last_relink(expanded(path)))
+
+
 def touched_data(
     config: dict[str, Any], record: dict[str, Any], folder: Path, changed_at: Callable[..., float] = last_change
 ) -> str | None:
     """A path in the data's config under which something was written since the run in `folder` was last started."""
-    data = {
-        name: value for name, value in config["data"].items() if name != "root" or movable_key(config) == "data.root"
-    }
-    since = record["attempts"][-1].get("started", 0) if record["attempts"] else 0
-    paths = (text for text in _texts(data) if text and "\0" not in text)
-    return next((path for path in paths if changed_at(_place(path), folder.parent) > since), None)
+    return next((path for path, time in data_writes(config, folder, changed_at) if time > _last_start(record)), None)

@@ -34,6 +34,7 @@ OUTSIDE_ID_VARIABLES = (
     *("NCCL_*", "GLOO_*", "MASTER_*", "WANDB_*"),
     *("*_TOKEN", "*_API_KEY", "*_ACCESS_KEY*", "*SECRET*", "*PASSWORD*", "*_PROXY"),
 )
+_SPECIAL_TOKENS = tuple(f"{name}_TOKEN" for name in ("BOS", "EOS", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP"))
 
 # A key added after a release is entered here with the value that keeps the old behaviour. It is left
 # out of the hash at that value, so that stored runs keep their ids. An argument of a target is entered
@@ -88,8 +89,10 @@ def is_location(key: str) -> bool:
 
 
 def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
-    counts = (name for name in variables if not any(fnmatchcase(name.upper(), p) for p in OUTSIDE_ID_VARIABLES))
-    return {name: variables[name] for name in sorted(counts)}
+    def counts(name: str) -> bool:
+        return name in _SPECIAL_TOKENS or not any(fnmatchcase(name, each) for each in OUTSIDE_ID_VARIABLES)
+
+    return {name: variables[name] for name in sorted(variables) if counts(name.upper())}
 
 
 def environment_settings(variables: Mapping[str, str]) -> dict[str, str]:

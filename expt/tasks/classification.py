@@ -35,7 +35,6 @@ class Classification:
     """
 
     _counted_weights: Tensor | None = None  # apart from `class_weights`, which goes into the id of a run from Python
-    _has_seen_soft_labels = False
 
     def __init__(
         self,
@@ -142,18 +141,14 @@ class Classification:
         return (counted if self._weights_in_use is None else self._weights_in_use[labels * counted] * counted).sum()
 
     def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, float]:
-        if not self._has_seen_soft_labels:  # only the first batch, since looking waits for the device
-            if ((target < 0) | (target > 1.001)).any():
-                raise DataError(
-                    "Classification reads floating-point labels as probabilities, but these are not all from 0 to 1. "
-                    "To predict numbers, use task=regression."
-                )
-            if (target.sum(dim=1) > 1.01).any():
-                raise DataError(
-                    "Classification reads floating-point labels as probabilities, but a sample's add up to more than "
-                    "1. For several labels at once, use task=multilabel."
-                )
-            self._has_seen_soft_labels = True
+        is_outside = ((target < 0) | (target > 1.001)).any()
+        if is_outside | (target.sum(dim=1) > 1.01).any():  # one look, since each waits for the device
+            cause = (
+                "these are not all from 0 to 1. To predict numbers, use task=regression."
+                if is_outside
+                else "a sample's add up to more than 1. For several labels at once, use task=multilabel."
+            )
+            raise DataError(f"Classification reads floating-point labels as probabilities, but {cause}")
         loss = nn.functional.cross_entropy(
             logits, target.to(logits), self._weights_in_use, reduction="sum", label_smoothing=self.label_smoothing
         )

@@ -8,11 +8,12 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.files import expanded
 from expt._base.text import decode
 from expt.data.arrays import stratified_holdout
 from expt.data.io import EXPORT_SUFFIXES
@@ -54,7 +55,7 @@ class Listing:
     """The files of a folder or a zip archive that end in one of `suffixes` and match `pattern`, in order of name."""
 
     def __init__(self, path: str, suffixes: Collection[str], pattern: str, companions: Collection[str] = ()) -> None:
-        root, only = Path(path).expanduser().absolute(), None
+        root, only = expanded(path).absolute(), None
         if not root.exists():
             raise DataError(f"data.path is {root}, which does not exist. Name the folder that holds the data.")
         if root.is_file() and root.suffix.lower() in suffixes:

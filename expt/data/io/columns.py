@@ -61,6 +61,11 @@ def check_columns(columns: Columns | None) -> None:
             )
 
 
+def check_not_transposed(shape: tuple[int, ...]) -> None:
+    if shape[1] > 16 and shape[0] in (3, 4, 6, 7, 9, 10):
+        raise DataError(f"its shape {shape} has a column for each point; save it transposed")
+
+
 def fitting_names(columns: Sequence[str], least: int, most: int) -> list[str] | None:
     """`columns`, if they suit a file with `least` to `most` of them. Its label may be missing."""
     choices = list(map(field_name, columns)), [name for name in map(field_name, columns) if name != "label"]
@@ -115,9 +120,9 @@ def _is_lopsided(triple: Coordinates) -> bool:
     """A colour's channels have one depth, unlike an intensity beside a return's number and a class."""
     tops = triple.max(axis=0)
     least = tops[tops > 0].min(initial=np.inf)
-    return bool(
-        least <= 255 < tops.max() or (least < 16 and tops.max() > 63 and _levels(triple[:, tops.argmax()]) > 16)
-    )
+    is_faint = least < 16 or 0 < 6 * np.median(tops) < tops.max()
+    is_varied = tops.max() > 63 and _levels(triple[:, tops.argmax()]) > 16
+    return bool(least <= 255 < tops.max() or (is_faint and is_varied))
 
 
 def _may_end_in_blue(four: Coordinates) -> bool:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.io.columns import AXES
+from expt.data.io.columns import AXES, check_not_transposed
 from expt.data.io.faces import numbered_face_error, triangles_of
 from expt.data.io.fields import Load, Parsed
 from expt.data.io.values import finite
@@ -54,8 +54,7 @@ def from_array(array: NDArray[Any]) -> Parsed:
         raise DataError(
             f"expected numbers of shape (points, 3 or more), found {array.dtype} of shape {array.shape}{remedy}"
         )
-    if table.shape[1] > 16 and table.shape[0] in (3, 4, 6, 7, 9, 10):
-        raise DataError(f"its shape {array.shape} has a column for each point; save it transposed")
+    check_not_transposed(table.shape)
     check_count(len(table))
     if table.shape[1] > MOST_COLUMNS:
         raise DataError(f"it has {table.shape[1]:,} columns, more than the limit of {MOST_COLUMNS:,}; save fewer")

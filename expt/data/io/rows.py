@@ -13,12 +13,14 @@ _THREE_CELLS = re.compile(r"(?:[,;\t] *[-+]?[0-9.]+){3}")  # of a point between 
 _ONLY_DELIMITERS = re.compile(r"""[\s,;"|`]*""")
 _COUNT = re.compile(r"[0-9]{1,18}")
 _SUMS = r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|somme|suma|gesamt(?:ergebnis|summe)?|итого|合计|合計)"
+_STATISTICS = (
+    r"(?:average|avg|mean|median|count|(?:min|max)(?:imum)?|sd|stdev|std\.?(?: ?dev)?|standard deviation|variance"
+    r"|(?:sum|total) of [a-z ]{1,30})"
+)
 _ENDS_CELL = r"""(?:\ \(.*?\))?["':\ ]*(?:[,;\t|]|(?<=\ )[-+.\d]|$)"""
 _TOTAL = re.compile(rf"""[\s,;"'|]*{_SUMS}{_ENDS_CELL}""", re.IGNORECASE)
 # Only below the last point, as a point may have such a name.
-_LAST_TOTAL = re.compile(
-    rf"""(?:^[\s,;"'|]*(?:average|mean|median|count|min|max)|(?<![^\s,;"'|]){_SUMS}){_ENDS_CELL}""", re.IGNORECASE
-)
+_LAST_TOTAL = re.compile(rf"""(?:^[\s,;"'|]*{_STATISTICS}|(?<![^\s,;"'|]){_SUMS}){_ENDS_CELL}""", re.IGNORECASE)
 
 
 def _words(line: str) -> list[str]:
@@ -70,7 +72,7 @@ def _is_spoiled_point(line: str, point: str) -> bool:
 def _numbers_the_columns(line: str, point: str) -> bool:
     """The header that pandas gives an array: 0,1,2."""
     cells = line.removeprefix(",").split(",")
-    return len(cells) >= 3 and cells == list(map(str, range(len(cells)))) and point.count(".") >= 3
+    return len(cells) >= 3 and cells == list(map(str, range(len(cells)))) and (line[0] == "," or point.count(".") >= 3)
 
 
 def _is_footer(line: str, point: str) -> bool:

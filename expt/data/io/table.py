@@ -6,7 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from expt.data.geometry import Coordinates
-from expt.data.io.columns import AXES, COLOUR, NORMAL, Columns, fitting_names, misfit_error, override
+from expt.data.io.columns import (
+    AXES,
+    COLOUR,
+    NORMAL,
+    Columns,
+    check_not_transposed,
+    fitting_names,
+    misfit_error,
+    override,
+)
 from expt.data.io.fields import Parsed
 from expt.data.io.rows import Rows, cells_of, delimiter_of, find_rows
 from expt.data.io.text import Lines
@@ -51,6 +60,9 @@ def _column_names(header: str, delimiter: str | None) -> list[str]:
         return names
     names = [_SURVEYORS_NAMES.get(name, name) for name in names]
     places = [[at for at, name in enumerate(names) if axis.fullmatch(name)] for axis in _LIKE_AXES]
+    if not all(places):  # centroid_x, X mm; but not behind three columns that may be the position
+        places = [[at for at, name in enumerate(names) if axis in re.split(r"[\W_]", name)][:1] for axis in AXES]
+        places = places if min(places) < [3] and len({*map(tuple, places)}) == 3 else [[]]
     if all(len(each) == 1 for each in places) and sorted(places) != [[0], [1], [2]]:
         for axis, (at,) in zip(AXES, places, strict=True):
             names[at] = axis
@@ -173,8 +185,11 @@ def read_table(content: bytes, columns: Columns | None = None, suffix: str = "")
     titles = titles if len(titles) == width > 3 else []
     first = cells_of(lines.texts[points[0]], delimiter)[0].strip("\"' ")
     is_named = re.fullmatch(r"[^\W\d]+[-_ ]?\d+", first) or (titles and _LIKE_A_NAME.fullmatch(titles[0]))
-    if is_named and not names and width > 3:
+    has_index = others and lines.texts[others[0]].startswith(",0,1,2")  # as pandas writes a frame without names
+    if (is_named or has_index) and not names and width > 3:
         raise _numbering_error(width)
+    if not names:
+        check_not_transposed((len(points), width))
 
     axes = [names.index(axis) for axis in AXES] if names else [0, 1, 2]
     if (table := lines.table(points, max(width, 3), delimiter)) is not None:
@@ -186,6 +201,8 @@ def read_table(content: bytes, columns: Columns | None = None, suffix: str = "")
         vertices, points, others = vertices[:-1], points[:-1], [points[-1], *others]
         table = None if table is None else table[:-1]
     remarks = [f"{len(others)} row(s) of totals or notes were left out: {lines.texts[i][:40]!r}" for i in others[:1]]
+    if not (names or rows.titles) and lines.texts[points[0]] == ",".join(map(str, range(width))):
+        remarks.append("its first line was taken for a point; if pandas wrote it, save it with header=False")
     if titles and not all(axis.fullmatch(title) for axis, title in zip(_LIKE_AXES, titles, strict=False)):
         remarks.append("its header row names no x, y and z, so the first three columns were taken")
     parsed = Parsed(

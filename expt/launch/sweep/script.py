@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from expt._base.files import expanded
 from expt._base.limits import MOST_RANKS
 from expt._base.validation import ProcessCount, check_value
 from expt.errors import ConfigError
@@ -26,7 +27,7 @@ def _texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
 def _check_folder(folder: str) -> None:
     """SLURM fills in the patterns of an output's path, such as %u, and a backslash turns them all off."""
     own = re.sub(r"%[jtA]", "", folder)  # submitit's
-    around = "" if Path(folder).expanduser().is_absolute() else str(Path.cwd())
+    around = "" if expanded(folder).is_absolute() else str(Path.cwd())
     if found := re.search(r"%\w|%%|\\", f"{around}/{own}") or _CONTROL.search(f"{around}/{own}"):
         raise ConfigError(
             f"SLURM cannot write a job's output to {str(Path(around, folder))!r}, because of the {found[0]!r} in it. "

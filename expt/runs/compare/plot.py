@@ -115,4 +115,4 @@ def plot(comparison: Comparison, patterns: Sequence[str], path: Path) -> None:
         try:
             figure.savefig(path, dpi=200, bbox_inches="tight")
         except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error.strerror}. Name a file in a folder that exists.") from error
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Name a file in a writable folder.") from error

@@ -89,6 +89,11 @@ class Row:
         """A script's data may differ because it has changed, or because the seed draws it."""
         return len({run.data.get("whole") for run in self.runs if run.data and not run.data.get("is_drawn")}) > 1
 
+    @property
+    def had_data_rewritten(self) -> bool:
+        """Between runs whose data the seed draws or splits."""
+        return len({run.data["written"] for run in self.runs if "written" in run.data}) > 1
+
     def setting(self, key: str) -> Any:
         return setting_of(self.runs[0], key)
 
