@@ -11,7 +11,13 @@ from expt.cli.exits import exit_on_error
 from expt.config.arguments import mend_arguments
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, search_user_configs
 from expt.config.jobs import freeze
-from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes, refusing_endless_configs
+from expt.config.overrides import (
+    COMPOSITION_ERRORS,
+    explain,
+    refuse_dots_for_slashes,
+    refusing_endless_configs,
+    refusing_unset_variables,
+)
 from expt.config.targets import import_from
 from expt.dist.environment import rank
 from expt.launch.supervisor import execute
@@ -32,7 +38,7 @@ def main() -> None:
     register_resolvers()
     with exit_on_error():
         speaks = rank() == 0
-    with exit_on_error(speaks), sweeping(), refusing_endless_configs():
+    with exit_on_error(speaks), sweeping(), refusing_endless_configs(), refusing_unset_variables():
         sys.argv[1:] = mend_arguments(sys.argv[1:])
         refuse_dots_for_slashes(sys.argv[1:])
         try:

@@ -73,6 +73,15 @@ def test_sigterm_stops_a_run_whose_data_hangs_and_it_resumes_exactly(project, ki
 
 
 @pytest.mark.slow
+def test_sigterm_ends_a_read_before_training_that_catches_every_exception(project):
+    job = project.start(*command(), HANG_AT="any read")
+    wait_until((project.folder / "hanging").exists)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait(60).status == 143
+    assert "Interrupted by SIGTERM" in job.err
+
+
+@pytest.mark.slow
 def test_a_signal_to_one_rank_ends_another_whose_data_hangs(project):
     job = project.start(*command(ranks=2), HANG_AT=f"{TRAIN}:35:1")
     wait_until((project.folder / "hanging").exists)

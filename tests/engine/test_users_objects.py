@@ -94,6 +94,41 @@ def test_a_part_that_is_unfrozen_after_an_evaluation_keeps_the_mode_that_it_is_g
     assert checkpoint(tmp_path / "resumed")["model"]["1.num_batches_tracked"] == 5
 
 
+class FreezesInEvaluation:
+    def on_evaluation(self, run, metrics):
+        run.model[1].requires_grad_(False).eval()
+
+
+class Probes:
+    def on_step(self, run):
+        run.model.eval().train()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "callback", "remedy"),
+    [
+        (lambda model: model[1].eval(), None, "requires_grad_(False).eval()"),
+        (lambda model: model.eval()[1].requires_grad_(False), None, "train() on the whole model"),
+        (lambda model: model, FreezesInEvaluation(), "call it in on_step"),
+        (lambda model: model[1].requires_grad_(False).eval(), Probes(), "use run.collect"),
+        (lambda model: model.eval(), Probes(), None),
+        (lambda model: model[1].requires_grad_(False).eval(), FreezesInEvaluation(), None),
+    ],
+)
+def test_statistics_that_move_against_an_eval_call_are_named_once(tmp_path, caplog, prepare, callback, remedy):
+    prepare(model := mlp(True))
+    fit(tmp_path, model, callbacks={"a": callback} if callback else {})
+    assert caplog.text.count("will move") == bool(remedy)
+    assert (remedy or "") in caplog.text
+
+
+def test_several_labels_at_once_are_refused_in_whichever_batch():
+    task = expt.tasks.Classification()
+    task(nn.Identity(), (torch.zeros(2, 2), torch.eye(2)))
+    with pytest.raises(expt.DataError, match="task=multilabel"):
+        task(nn.Identity(), (torch.zeros(2, 2), torch.ones(2, 2)))
+
+
 def test_parameters_that_a_task_unfreezes_are_named(tmp_path, caplog):
     class Thaws(expt.tasks.Classification):
         def __call__(self, model, batch):
@@ -197,6 +232,10 @@ class Noisy(torch.utils.data.Dataset):
         return x + float(self.draw(self.helpers["noise"])), y
 
 
+def closed_over(rng):
+    return lambda: 2 * rng.random()
+
+
 @pytest.mark.parametrize(
     ("generator", "draw", "name"),
     [
@@ -205,6 +244,9 @@ class Noisy(torch.utils.data.Dataset):
         (random.Random(0), lambda own: own.random(), "Noisy.helpers['noise']"),
         (torch.Generator(), lambda own: torch.rand((), generator=own), "Noisy.helpers['noise']"),
         (None, lambda _: MODULE_WIDE.random(), "test_users_objects.MODULE_WIDE"),
+        (functools.partial(np.random.default_rng(0).normal, 0), lambda own: own(), "Noisy.helpers['noise']"),
+        (closed_over(random.Random(0)), lambda own: own(), "Noisy.helpers['noise'].rng"),
+        (type("Own", (), {"rng": random.Random(0)})(), lambda own: own.rng.random(), "Noisy.helpers['noise'].rng"),
         (np.random.default_rng(0), lambda _: random.random(), None),
         (random.Random(0), lambda own: own.seed(random.random()) or own.random(), None),
     ],

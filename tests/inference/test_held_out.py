@@ -49,6 +49,12 @@ def test_training_files_in_another_folder_are_pointed_out(project, grown):
     assert "the names of the run's training files" in project.run("evaluate", "outputs/latest", "data.path=moved").err
 
 
+def test_a_split_of_the_moved_or_filtered_folder_is_not_drawn_anew(project, grown):
+    assert scored_files(project, 'data.pattern="*.*"')[0] == grown
+    shutil.move(project.folder / "k", project.folder / "moved")
+    assert scored_files(project, "data.path=moved", "--split", "test")[0] == grown
+
+
 def test_new_files_in_a_test_folder_count(project):
     filled(project.folder / "k", "{split}/{name}/{number}")
     project.run(*RUN, "data.path=k")

@@ -33,7 +33,7 @@ class Blobs(mine.Blobs):
     def __getitem__(self, index):
         self.reads += any(Path(frame.filename).name == "workers.py" for frame in traceback.extract_stack())
         place = ":".join(map(str, (self.size, self.reads, expt.dist.rank())))
-        if place == os.environ.get("HANG_AT"):
+        if os.environ.get("HANG_AT") in (place, "any read"):
             _hang(os.environ.get("HOW"))
         return super().__getitem__(index)
 

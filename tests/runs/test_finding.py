@@ -70,6 +70,25 @@ def test_every_spelling_of_a_path_is_one_run(project, key):
     assert len(project.runs()) == 1
 
 
+def test_a_link_that_now_leads_to_other_data_does_not_pass_for_the_old(project):
+    write(project.folder / "b", shift=5)
+    (link := project.folder / "current").symlink_to("a")
+    project.run(RUN, "data.root=current")
+    link.unlink()
+    link.symlink_to("b")
+    assert "This result is for the old data" in project.run(RUN, "data.root=current").err
+    assert not is_found(project, "data.root=b")
+
+
+@pytest.mark.parametrize("mistake", [["data=cloud_folder", "data.path=~nobody9/x"], ["ckpt.init.path=~nobody9/x.pt"]])
+def test_a_home_folder_of_nobody_is_a_missing_path(project, mistake):
+    assert "~nobody9" in project.refuse(*mistake)
+
+
+def test_a_variable_to_copy_must_be_set(project):
+    assert "'NOT_SET', which is not set" in project.refuse(RUN, "hydra.job.env_copy=[NOT_SET]")
+
+
 def test_a_built_in_folder_keeps_its_run_under_any_name(project):
     filled(project.folder / "k", count=6)
     run = "data=cloud_folder", "model=pointnet_small", "data.num_points=16", "engine.epochs=1", "log.tensorboard=false"
@@ -106,6 +125,7 @@ def test_variables_that_hydra_sets_count_unless_they_only_place_the_run(project)
     assert len({result(run)["metrics"]["val/loss"] for run in project.runs()}) == 2
     assert result(project.latest)["environment"] == {"GAIN": "9"}
     assert "hydra.job.env_set.GAIN" in project.run("compare").out
+    assert not is_found(project, "+hydra.job.env_set.GAIN=9", "+hydra.job.env_set.EOS_TOKEN=end")
 
 
 def test_a_finished_run_says_that_its_data_has_changed(project):
@@ -129,3 +149,18 @@ def test_compare_still_averages_data_that_the_seed_draws(project):
         project.run("experiment=mine", "engine.epochs=1", f"seed={seed}")
     job = project.run("compare", "--format", "json")
     assert (len(json.loads(job.out)), job.err) == (1, "")
+
+
+def test_compare_says_when_the_files_of_drawn_data_were_rewritten(project):
+    (project.folder / "drawn.py").write_text(
+        "import expt, tables, torch\n"
+        "def load(root):\n"
+        "    parts = torch.utils.data.random_split(tables.load(root).datasets['train'], [6, 2])\n"
+        "    return expt.Splits(*parts, num_classes=2)\n"
+    )
+    for seed in range(3):
+        if seed == 2:
+            assert project.run("compare").err == ""
+            write(project.folder / "a", shift=5)
+        project.run(RUN, "data._target_=drawn.load", f"seed={seed}")
+    assert "may have seen different data" in project.run("compare").err

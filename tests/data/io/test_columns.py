@@ -132,6 +132,39 @@ def test_a_total_is_not_a_point(header, last):
     assert "1 row(s) of totals" in shape.remark
 
 
+@pytest.mark.parametrize("names", [["Mean", "Std"], ["Average", "Std dev", "Maximum"], ["Avg"], ["Sum of all"]])
+def test_statistics_below_the_points_are_no_points(names):
+    content = text("name,x,y,z", "A,1,2,3", "B,4,5,6", *(f"{name},7,8,9" for name in names))
+    assert read_shape("a.csv", content).vertices[:, 0].tolist() == [1, 4]
+
+
+def test_the_index_of_a_filtered_frame_is_no_coordinate():
+    content = text(",0,1,2", "3,1,2,3", "17,4,5,6")
+    with pytest.raises(expt.DataError, match="seems to number the points") as error:
+        read_shape("a.csv", content)
+    assert read_shape("a.csv", content, remedies(str(error.value))[0]).vertices.tolist() == [[1, 2, 3], [4, 5, 6]]
+    assert "header=False" in read_shape("a.csv", text("0,1,2", "4,5,6")).remark
+
+
+@pytest.mark.parametrize(
+    ("header", "first"),
+    [("k,centroid_x,centroid_y,centroid_z,a,b", 1), ("Cell,X mm,Y mm,Z mm,a,b", 1), ("a,b,c,dir_x,dir_y,dir_z", 0)],
+)
+def test_a_title_may_have_its_axis_as_a_word(header, first):
+    assert read_shape("a.csv", text(header, "5,6,7,8,9,10")).vertices.tolist() == [[5 + first, 6 + first, 7 + first]]
+
+
+def test_a_table_with_a_column_for_each_point_is_refused():
+    with pytest.raises(expt.DataError, match="save it transposed"):
+        read_shape("a.txt", text(*(" ".join(map(str, axis)) for axis in survey().points.T)))
+
+
+def test_intensity_instance_and_class_are_no_colour():
+    s = survey()
+    s.more = np.random.RandomState(0).randint(0, [256, 30, 20], (len(s.points), 3))
+    assert "more than one way" in str(read_shape("a.txt", text(*s.rows("points", "more"))).fields["colour"])
+
+
 def test_a_point_that_is_called_like_a_total_stays():
     shape = read_shape("a.csv", b"name,x,y,z\nTotal station 1,1,2,3\nMax,4,5,6\nB,7,8,9\n")
     assert shape.vertices[:, 0].tolist() == [1, 4, 7]
