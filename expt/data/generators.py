@@ -28,7 +28,7 @@ def _attributes(value: Any) -> dict[str, Any]:
         for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has no value yet
                 found[key] = cell.cell_contents
-    return found | vars(value)
+    return {**found, **vars(value)}
 
 
 def _search(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:

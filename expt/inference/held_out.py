@@ -86,11 +86,11 @@ def own_data_as_trained(data: Splits, changes: dict[str, str], then: dict[str, s
     return data
 
 
-def draws_training_files(data: Splits, chosen: Iterable[str], then: dict[str, str] | None) -> bool:
-    """Whether a split that is drawn from other data holds files with the names of the run's training files."""
+def draws_from_known_files(data: Splits, chosen: Iterable[str], then: dict[str, str] | None) -> bool:
+    """Whether a split that is drawn from other data holds files with names that the run's own data had."""
     held_out = {split: data.datasets[split] for split in chosen if split in data.datasets and split != "train"}
     drawn = (dataset for split, dataset in held_out.items() if _is_drawn(split, dataset, data))
-    return any((then or {}).get(file) == "train" for dataset in drawn for file in files_of(dataset) or ())
+    return any(file in (then or {}) for dataset in drawn for file in files_of(dataset) or ())
 
 
 def mention_training_files(chosen: dict[str, Any], then: dict[str, str] | None) -> None:

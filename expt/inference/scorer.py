@@ -37,7 +37,7 @@ from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
-from expt.inference.held_out import draws_training_files, mention_training_files, own_data_as_trained, stored_splits
+from expt.inference.held_out import draws_from_known_files, mention_training_files, own_data_as_trained, stored_splits
 from expt.inference.score_files import Row, SplitScores, sample_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
@@ -171,7 +171,7 @@ class Scorer:
         is_own = _source_of(config["data"]) == _source_of(trained)
         if not is_own:
             chosen = choose_splits(data, self._options.split, self._overrides.sets("data.path"))
-            if not draws_training_files(data, chosen, then):
+            if not draws_from_known_files(data, chosen, then):
                 mention_training_files(chosen, then)
                 return data, chosen
         if self._options.split != "all":

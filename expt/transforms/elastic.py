@@ -18,7 +18,7 @@ _NUDGE = 1e-6  # of a cell, to find the warp's slope
 
 def _smooth_noise(nodes: Sequence[int]) -> Tensor:
     """(3, x, y, z). It is drawn with a margin, so that it is as strong at the edge as within."""
-    noise = np.random.standard_normal((3, *(count + 2 * _BLURS for count in nodes))).astype(np.float32)
+    noise: Points = np.random.standard_normal((3, *(count + 2 * _BLURS for count in nodes))).astype(np.float32)
     for _ in range(3 * _BLURS):  # along the last axis, which then makes way for the next
         noise = np.moveaxis((noise[..., :-2] + noise[..., 1:-1] + noise[..., 2:]) / 3, 3, 1)
     return torch.from_numpy(noise).double()

@@ -231,4 +231,4 @@ def test_a_read_only_disk_shows_a_finished_run_and_refuses_a_new_one(project):
     for more in (["run", *QUICK, "seed=1"], ["run", "-m", *QUICK, "seed=1,2"], ["evaluate", "outputs/latest"]):
         done = on_read_only_disk(sys.executable, "-m", "expt", *more)
         assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
-        assert "Read-only file system" in done.stderr
+        assert ("may write to" if more[0] == "evaluate" else "Read-only file system") in done.stderr

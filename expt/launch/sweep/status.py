@@ -94,7 +94,7 @@ class SweepStatus:
         last_change = functools.cache(files.last_change)
         for entry in (entry for entry in entries if entry.state == "finished" and entry.record):
             if edited := edited_code(record := entry.record, entry.spec):
-                warning = f"Warning: {entry.name} ran other code than there is now: {edited}."
+                warning = f"Warning: {entry.name} ran other code than there was at this launch: {edited}."
                 say(printable(f"{warning} Keeping its result."), is_problem=True)
             if path := touched_data(entry.spec.config, record, entry.folder, last_change):
                 touched.setdefault(path, []).append(entry.name)
