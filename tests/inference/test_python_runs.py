@@ -149,12 +149,11 @@ def test_neither_a_subclass_nor_other_splits_are_taken_for_what_was_made():
 
 
 def test_tasks_and_transforms_are_built_again_from_their_descriptions():
-    """They must keep every argument under its own name."""
+    """They must keep every argument under its own name. `lovasz_weight` is left out at 0, so that older ids stay."""
+    given = {"Sometimes": {"step": expt.transforms.Shuffle()}, "Segmentation": {"lovasz_weight": 1}}
     for package in (expt.tasks, expt.transforms):
         for name in set(package.__all__) - {"Mean", "Gathered", "CoordFeatLabel"}:  # these hold the user's functions
             kind = getattr(package, name)
-            node = with_public_targets(
-                describe(made := kind(expt.transforms.Shuffle()) if name == "Sometimes" else kind())
-            )
+            node = with_public_targets(describe(made := kind(**given.get(name, {}))))
             assert node.keys() - {"_target_"} == set(expt.config.targets.parameters_of(kind))
             assert describe(build(node, "key")) == describe(made)
