@@ -218,10 +218,10 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
     resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
     initial, base = _load_base(experiment, resume)
-    class_counts = experiment.weigh_classes(resume.checkpoint.get("class_counts") if resume and resume.is_own else None)
+    stored = resume.checkpoint if resume and resume.is_own else {}
+    class_counts = experiment.weigh_classes(stored.get("class_counts"))
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
-    inputs = resume.checkpoint.get("inputs") if resume and resume.is_own else None
-    inputs = inputs or from_rank_zero(lambda: describe_inputs(data, components.transforms))
+    inputs = stored.get("inputs") or from_rank_zero(lambda: describe_inputs(data, components.transforms))
 
     module, loader = TrainModule(experiment, resume), stack.enter_context(closing(experiment.loader()))
     state = TrainState(module.stateful() | experiment.stateful(loader) | {"progress": progress, "averages": averages})

@@ -229,13 +229,13 @@ class Loop:
         if callbacks:
             with self.module.evaluating():
                 resting = self.module.freezing.resting_norms()
-                has_unfrozen = self._call_back(hook, dict(metrics), callbacks=callbacks)
+                if not self._call_back(hook, dict(metrics), callbacks=callbacks):
+                    return
                 frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
-                training = [part for part in self.module.model.modules() if part.training] if has_unfrozen else []
+                training = [part for part in self.module.model.modules() if part.training]
             for part in training:
                 part.training = True
-            if hook != "on_end":
-                mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
+            mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])

@@ -176,8 +176,7 @@ class Scorer:
                 return data, chosen
         if self._options.split != "all":
             data = own_data_as_trained(data, changes, then)
-        chosen = choose_splits(data, self._options.split, False)
-        return data, chosen
+        return data, choose_splits(data, self._options.split, False)
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
