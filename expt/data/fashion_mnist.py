@@ -4,7 +4,9 @@ import functools
 import gzip
 import hashlib
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.arrays import LabelledImages, stratified_holdout
 from expt.data.cache import cached_folder, data_root
 from expt.data.download import Archive, download
+from expt.data.sample_readers import ImageReader, ImageSize
 from expt.data.splits import Splits
 from expt.errors import DataError
 
@@ -59,12 +62,20 @@ def _unpack(paths: dict[str, Path], folder: Path) -> None:
             out.write(content[header:])
 
 
+@dataclass(frozen=True)
+class _Reader(ImageReader):
+    size: ImageSize = 28
+    channels: Literal[1, 3] = 1
+
+
 @records_arguments
 class FashionMNIST(Splits):
     """Grey images of 28 x 28 pixels. `train_size` keeps that many training images, the same number of each class.
 
     `url` names a mirror of the folder that holds the four files.
     """
+
+    file_reader = _Reader
 
     def __init__(
         self,

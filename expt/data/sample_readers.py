@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+import expt.data
 from expt._base.validation import Checked, Range
 from expt.data import features as point_features, geometry, pixels as depths
 from expt.data.arrays import PointCount, from_bytes
@@ -220,14 +221,13 @@ class ImageReader(SampleReader):
 
 
 FITTED = ("feature_scales", "pixel_range")  # to the training split
-_READERS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "expt.data.GeneratedShapes": (CloudReader, {}),
-    "expt.data.ModelNet": (CloudReader, {}),
-    "expt.data.CloudFolder": (CloudReader, {}),
-    "expt.data.Parts": (PartsReader, {}),
-    "expt.data.ImageFolder": (ImageReader, {}),
-    "expt.data.FashionMNIST": (ImageReader, {"size": 28, "channels": 1}),
-}
+
+
+def _reader_class(data: Mapping[str, Any]) -> Any:
+    """Each built-in data set names its own, as `file_reader`. None for any other target, which is not imported."""
+    package, _, name = str(data.get("_target_")).rpartition(".")
+    is_built_in = package == "expt.data" and name in dir(expt.data)
+    return getattr(getattr(expt.data, name), "file_reader", None) if is_built_in else None
 
 
 def sample_reader(data: Mapping[str, Any]) -> SampleReader:
@@ -235,13 +235,12 @@ def sample_reader(data: Mapping[str, Any]) -> SampleReader:
 
     For a trained model, pass `config["data"] | checkpoint["data_settings"]`, in which `auto` has been settled.
     """
-    if data.get("_target_") not in _READERS:
+    if (kind := _reader_class(data)) is None:
         raise ConfigError(
             f"expt does not know how {data.get('_target_')} turns a file into a sample. "
-            f"It knows that only of {', '.join(_READERS)}."
+            "It knows that only of the data sets in expt.data that read files."
         )
-    kind, fixed = _READERS[data["_target_"]]
-    reader: SampleReader = kind(**fixed, **{f.name: data[f.name] for f in dataclasses.fields(kind) if f.name in data})
+    reader: SampleReader = kind(**{f.name: data[f.name] for f in dataclasses.fields(kind) if f.name in data})
     return reader
 
 
@@ -255,7 +254,7 @@ def settled(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
         for name, words in settings.items()
         if data.get(name) == "auto" and name not in FITTED
     }
-    kind = _READERS.get(str(data.get("_target_")), (None,))[0]
+    kind = _reader_class(data)
     for name in FITTED:
         if hasattr(kind, name) and data.get(name, "auto") == "auto" and settings.get(name) is not None:
             found[name] = np.array(settings[name], np.float64).tolist()

@@ -8,6 +8,7 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import Size
 from expt.data.arrays import LabelledClouds, PointCount
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
+from expt.data.sample_readers import CloudReader
 from expt.data.splits import Splits
 
 Mesh = tuple[Coordinates, Indices]
@@ -58,6 +59,8 @@ def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int
 @records_arguments
 class GeneratedShapes(Splits):
     """Eight solids, each stretched, turned and made noisy. The run's seed does not change them."""
+
+    file_reader = CloudReader
 
     def __init__(
         self,

@@ -116,6 +116,10 @@ class Splits:
         """Warnings of settings that do not suit this data, for the start of a run. A subclass may know some."""
         return []
 
+    def as_scored(self) -> "Splits":
+        """For `expt evaluate`, which may score training samples too. A subclass may give those in another form."""
+        return self
+
     def find_in_channels(self, transforms: "Transforms") -> int:
         """As declared, or from a sample: 3 + features for a cloud, the first axis of an image, else the last."""
         if self._in_channels is not None:

@@ -165,6 +165,7 @@ class Scorer:
         changes = from_rank_zero(
             lambda: data_changes(checkpoint["data"], fingerprint(data, config["data"].get("path")))
         )
+        data = data.as_scored()
         if not changes:  # the run's own data in another place is not new either: most of it was trained on
             return data, choose_splits(data, self._options.split, False)
         trained, then = self.stored.trained_config["data"], stored_splits(self.stored.path)
@@ -187,8 +188,7 @@ class Scorer:
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
         options, settings = self._options, self._settings
-        every_point = self.stored.config["data"]["_target_"] == "expt.data.Parts"
-        relabel = Relabel(class_numbers(data.class_names, self.stored.class_names), every_point)
+        relabel = Relabel(class_numbers(data.class_names, self.stored.class_names))
         viewed = copy.copy(data)
         viewed.datasets, viewed.collate = {split: dataset}, CollateViews(data.collate)
         views = Views(self._transforms, relabel, options.votes, options.seed)

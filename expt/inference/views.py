@@ -46,10 +46,9 @@ def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | N
 
 @dataclass(frozen=True)
 class Relabel:
-    """Gives a sample the model's class numbers. With `every_point`, it is scored on all its original points."""
+    """Gives a sample the model's class numbers."""
 
     numbers: list[int] | None
-    every_point: bool
 
     def _renumbered(self, label: Any) -> Any:
         labels, numbers = np.asarray(label), np.array(self.numbers)
@@ -60,8 +59,6 @@ class Relabel:
         return torch.from_numpy(renumbered) if isinstance(label, torch.Tensor) else renumbered[()]
 
     def __call__(self, sample: Any) -> Any:
-        if self.every_point and "inverse" not in sample:
-            sample = sample | {"inverse": np.arange(len(sample["y"])), "original_y": sample["y"].copy()}
         if self.numbers is None:
             return sample
         if isinstance(sample, Mapping):

@@ -86,6 +86,8 @@ def describe(listing: Listing, reader: CloudReader, store: Store) -> str:
 class CloudFolder(CloudSplits):
     """Clouds of `num_points` points; for None, of all their points, in batches with `offsets`."""
 
+    file_reader = CloudReader
+
     def __init__(
         self,
         path: str,

@@ -38,6 +38,8 @@ class ImageFolder(Splits):
     65,535 or for floats 1. `auto` takes the training images' lowest and highest where that would clip or flatten them.
     """
 
+    file_reader = ImageReader
+
     def __init__(
         self,
         path: str,

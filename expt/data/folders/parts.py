@@ -1,5 +1,6 @@
 """A folder of clouds with a label for each point."""
 
+import copy
 import functools
 import logging
 import shlex
@@ -26,6 +27,7 @@ from expt.data.io.values import NO_LABEL
 from expt.data.sample_readers import Axis, Normalisation, PartsReader
 from expt.data.samples import pack_clouds
 from expt.data.scale import CloudSplits
+from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
@@ -111,6 +113,8 @@ class _ScoredOnEveryPoint(StoredSamples):
 class Parts(CloudSplits):
     """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class."""
 
+    file_reader = PartsReader
+
     def __init__(
         self,
         path: str,
@@ -158,3 +162,9 @@ class Parts(CloudSplits):
             fingerprint=store.fingerprint(*rows.values()),
         )
         self.settings = settings_of(reader, store)
+        self._scored_train = _ScoredOnEveryPoint(store, rows["train"])
+
+    def as_scored(self) -> Splits:
+        scored = copy.copy(self)
+        scored.datasets = self.datasets | {"train": self._scored_train}
+        return scored

@@ -15,6 +15,7 @@ from expt.data.arrays import LabelledClouds, PointCount, stratified_holdout
 from expt.data.cache import cached_folder, data_root
 from expt.data.modelnet.editions import EDITIONS, TEN_CLASSES, find_or_download
 from expt.data.modelnet.packagings import INDEX_FILE, POINTS_FILE, list_files, prepare
+from expt.data.sample_readers import CloudReader
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
 from expt.errors import DataError
@@ -52,6 +53,8 @@ class ModelNet(Splits):
     With `select_on_test`, as in most papers, none is, and the test set picks the epoch, which flatters its score.
     `url` and `sha256` name a mirror of the archive that would be downloaded.
     """
+
+    file_reader = CloudReader
 
     def __init__(
         self,
