@@ -14,6 +14,7 @@ from .ckpt.pretrained.report import WeightsReport as WeightsReport
 from .ckpt.settings import Checkpoints as Checkpoints
 from .ckpt.state import Stateful as Stateful
 from .data.splits import Splits as Splits, Transforms as Transforms
+from .data.surveys.own import WindowedSplits as WindowedSplits
 from .dist.settings import Dist as Dist, Slurm as Slurm
 from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
 from .engine.engine import Engine as Engine

@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import stat
+import tempfile
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,6 +47,19 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` when the block ends without an error."""
     with _staged(path) as partial, partial.open("wb") as file:
         yield file
+
+
+@contextlib.contextmanager
+def unnamed_writer(path: Path) -> Iterator[BinaryIO]:
+    """The same for a large file in a user's folder: it has no name until it is whole, so a kill leaves nothing.
+
+    It can be read too.
+    """
+    with tempfile.TemporaryFile(dir=path.parent) as draft:
+        yield draft
+        draft.seek(0)
+        with atomic_writer(path) as file:
+            shutil.copyfileobj(draft, file)
 
 
 def write_atomically(path: Path, text: str) -> None:

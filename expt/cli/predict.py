@@ -8,9 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from expt.cli.exits import exit_on_error
-from expt.cli.stored_runs import parser_for
+from expt.cli.stored_runs import READING_OPTIONS, add_reading_options, parser_for
 from expt.config.targets import import_from, locate
 from expt.errors import DataError
+
+
+def _codes(text: str) -> dict[str, int]:
+    pairs = [pair.rpartition("=") for pair in text.split(",")]
+    if not all(name and code.strip().isdecimal() for name, _, code in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list like wire=14,pole=15")
+    return {name.strip(): int(code) for name, _, code in pairs}
 
 
 def _parse() -> argparse.Namespace:
@@ -21,10 +28,10 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--out", type=Path, default=Path("predictions"), metavar="DIR", help="for the labels of a segmentation"
     )
-    parser.add_argument("--up", choices=["x", "y", "z"], help="the files' vertical axis, if it is not the data's")
-    parser.add_argument("--columns", type=lambda text: text.split(","), help="of tables without a header: x,y,z,r,g,b")
+    parser.add_argument("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
+    parser.add_argument("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")
     parser.add_argument("--reader", metavar="MODULE.NAME", help="your function from a file's path to a sample")
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
+    add_reading_options(parser)
     arguments = parser.parse_intermixed_args()
     if arguments.top < 1:
         parser.error("--top must be 1 or more")
@@ -48,9 +55,11 @@ def main() -> None:
 
         # Standard output is for the result alone, whatever the user's model prints.
         with contextlib.redirect_stdout(sys.stderr), messages_to_console("warning"):
-            options = {name: getattr(arguments, name) for name in ("weights", "device", "up", "columns", "trust")}
+            options = {name: getattr(arguments, name) for name in READING_OPTIONS}
             predictor = Predictor(arguments.run, reader=_reader(arguments.reader), **options)
-            rows = list(predict_files(predictor, arguments.files, arguments.top, arguments.out))
+            with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
+                output = arguments.top, arguments.out, arguments.confidence, arguments.codes
+                rows = list(predict_files(predictor, arguments.files, *output))
         bad = sum("error" in row for row in rows)
         if bad < len(rows) or arguments.format != "table":
             print_line(as_text(rows, arguments.format))

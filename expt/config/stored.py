@@ -22,7 +22,10 @@ _SECTIONS = ("data", "model", "task", "engine", "dist")
 _BATCH_KEYS = ("batch_size", "micro_batch", "eval_batches", "workers")
 _ENGINE_KEYS = (*_BATCH_KEYS, "precision", "compile", "deterministic", "keep_freed_memory")
 # How a file becomes a sample. The model was trained on these, so other data is read the same way.
-PREPROCESSING = ("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index")
+PREPROCESSING = (
+    *("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index"),
+    *("label_map", "window", "margin", "window_points"),
+)
 
 # The same, but in no YAML file. Each applies to the data sets that have the key beside it.
 _FITTED = {"feature_scales": "features", "pixel_range": "fit"}
@@ -86,8 +89,9 @@ class Overrides:
                 n: preprocessing[n] for n in kept if is_built_in and n in composed["data"]
             }
             for name, beside in _FITTED.items():
-                if is_built_in and name in preprocessing and beside in composed["data"]:
-                    config["data"].setdefault(name, preprocessing[name])
+                is_open = beside in composed["data"] and composed["data"].get(name, "auto") == "auto"
+                if is_built_in and is_open and name in preprocessing:
+                    config["data"][name] = preprocessing[name]
         config["data"]["transforms"] = transforms
         if "task" in groups:
             config["task"] = composed["task"]

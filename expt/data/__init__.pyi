@@ -6,3 +6,4 @@ from .modelnet.splits import ModelNet as ModelNet
 from .sample_readers import sample_reader as sample_reader
 from .samples import pack_clouds as pack_clouds
 from .shapes import GeneratedShapes as GeneratedShapes
+from .surveys.folder import Survey as Survey

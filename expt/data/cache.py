@@ -60,10 +60,21 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
+def _place(label: str, recipe: Any, sources: Any) -> Path:
+    return cache_root() / "prepared" / f"{label}-{_digest(recipe)}" / _digest(sources)
+
+
+def is_cached(label: str, recipe: Any, sources: Any) -> bool:
+    return _is_whole(_place(label, recipe, sources))
+
+
+class CacheError(DataError):
+    """No fault of the file that was being prepared."""
+
+
 def cached_folder(label: str, recipe: Any, sources: Any, build: Callable[[Path], None]) -> Path:
     """A folder filled by `build`. Each `recipe` has one, which is rebuilt when `sources` change."""
-    home = cache_root() / "prepared" / f"{label}-{_digest(recipe)}"
-    folder = home / _digest(sources)
+    home = (folder := _place(label, recipe, sources)).parent
     if _is_whole(folder):
         return folder
     try:
@@ -71,7 +82,7 @@ def cached_folder(label: str, recipe: Any, sources: Any, build: Callable[[Path],
             if not _is_whole(folder):
                 _rebuild(folder, build)
     except OSError as error:
-        raise DataError(
+        raise CacheError(
             f"Cannot write the prepared data in {home}: {error.strerror or error}. "
             "Free some space, or set EXPT_CACHE to another folder."
         ) from error

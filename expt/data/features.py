@@ -40,6 +40,10 @@ def check_features(features: Features) -> None:
             raise ConfigError(f"data.features names {name}, {role}. Leave it out.")
 
 
+def may_be_named(name: str) -> bool:
+    return name not in (*_MEANT, *AXES, *LABEL_NAMES) and not name.startswith("column ")
+
+
 def named(features: Features) -> list[str]:
     """Those that lie side by side in a sample's `x`."""
     return [
@@ -72,25 +76,32 @@ def unused_remarks(shape: Shape, features: Features, uses_label: bool) -> list[s
             f"field_{at + 1}" if f"column {at + 1}" in unused else name for at, name in enumerate(shape.columns[:40])
         ]
         remark += f"; data.features can take a column that has a name, as from {override('columns', names)}"
-    elif usable := [name for name in shape.unused if name not in (*_MEANT, *AXES, *LABEL_NAMES)]:
+    elif usable := list(filter(may_be_named, shape.unused)):
         found = [name for name in USUAL if isinstance(shape.fields.get(name), np.ndarray)]
         now = found if features == "auto" else map(field_name, features)
         remark += f"; to give the model such a field, add {override('features', [*now, usable[0]])}"
     return [remark]
 
 
-def fit_scales(clouds: Sequence[NDArray[np.float64]]) -> list[list[float]]:
-    """Over all points of `clouds`, one cloud at a time. What never varies is only centred."""
-    counts, sums, squares = (np.zeros(clouds[0].shape[1]) for _ in range(3))
+def moments_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each column: how many values are known, their mean, and the sum of their squared distances from it."""
+    is_known = np.isfinite(values)
     with np.errstate(over="ignore", invalid="ignore"):
-        for values in clouds:
-            is_known = np.isfinite(values)
-            counts += is_known.sum(axis=0)
-            sums += values.sum(axis=0, where=is_known)
-        means = sums / np.maximum(counts, 1)
-        for values in clouds:
-            squares += np.square(values - means).sum(axis=0, where=np.isfinite(values))
-    deviations = np.sqrt(squares / np.maximum(counts, 1))
+        means = values.sum(axis=0, where=is_known) / np.maximum(counts := is_known.sum(axis=0), 1)
+        return np.stack([counts, means, np.square(values - means).sum(axis=0, where=is_known)])
+
+
+def fit_scales(clouds: Iterable[NDArray[np.float64]]) -> list[list[float]]:
+    return scales_from(list(map(moments_of, clouds)))
+
+
+def scales_from(moments: Sequence[NDArray[np.float64]]) -> list[list[float]]:
+    """Over all the points that the `moments` are of. What never varies is only centred."""
+    counts, own_means, squares = np.stack(moments, axis=1)
+    total = np.maximum(counts.sum(axis=0), 1)
+    with np.errstate(over="ignore", invalid="ignore"):
+        means = (counts * own_means).sum(axis=0) / total
+        deviations = np.sqrt((squares + counts * np.square(own_means - means)).sum(axis=0) / total)
     if not np.isfinite(deviations).all():
         raise DataError("A field of data.features has values too large to be scaled. Save it in larger units.")
     is_constant = deviations <= 1e-14 * np.abs(means)  # all that is left is the mean's rounding

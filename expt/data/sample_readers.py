@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -99,16 +99,20 @@ class CloudReader(SampleReader):
             return to_shape(parsed, self.columns, self.named)
         return read_shape(name, tree.read(name), self.columns, self.named)
 
+    def shapes(self, tree: FileTree, name: str) -> Iterator[Shape]:
+        """The file's points in its own order. A subclass may give them in several chunks."""
+        yield self.shape(tree, name)
+
     def parse(self, name: str, content: bytes) -> Reading:
-        return self._reading(read_shape(name, content, self.columns, self.named))
+        return self.reading(read_shape(name, content, self.columns, self.named))
 
     def load(self, path: Path) -> Reading:
         if not path.is_file():
             return super().load(path)  # which says why
         with within_memory():
-            return self._reading(self.shape(FileTree(path.parent), path.name))
+            return self.reading(self.shape(FileTree(path.parent), path.name))
 
-    def _reading(self, shape: Shape) -> Reading:
+    def reading(self, shape: Shape) -> Reading:
         sample = self.sample(shape)
         if "x" in sample:
             scales = [(0.0, 1.0)] * sample["x"].shape[1] if self.feature_scales == "auto" else self.feature_scales
@@ -135,15 +139,20 @@ class CloudReader(SampleReader):
             fields = {name: geometry.resize(values, self.num_points) for name, values in fields.items()}
         elif from_faces and shape.triangles is not None:
             fields["normal"] = geometry.vertex_normals(shape.vertices, shape.triangles)
-        upright = _TURN_UPRIGHT[self.up]
-        normalised = geometry.to_unit_sphere if self.normalise == "sphere" else geometry.to_centre
-        fields["pos"] = normalised(upright(fields["pos"])).astype(np.float64)
+        pos = self._placed(self.upright(fields.pop("pos")))
         if "normal" in fields:
-            fields["normal"] = geometry.unit_vectors(upright(fields["normal"]))
-        return {
+            fields["normal"] = geometry.unit_vectors(self.upright(fields["normal"]))
+        return {"pos": pos} | {
             name: np.ascontiguousarray(values, np.float64 if name == "x" else np.float32)
             for name, values in fields.items()
         }
+
+    def upright(self, vectors: Coordinates) -> Coordinates:
+        return _TURN_UPRIGHT[self.up](vectors)
+
+    def _placed(self, upright: Coordinates) -> NDArray[Any]:
+        normalised = geometry.to_unit_sphere if self.normalise == "sphere" else geometry.to_centre
+        return np.ascontiguousarray(normalised(upright), np.float32)
 
     def _stored_features(self, shape: Shape) -> dict[str, Coordinates]:
         found: dict[str, Coordinates] = {}
@@ -164,8 +173,8 @@ class PartsReader(CloudReader):
 
     num_points: PointCount | None = None
 
-    def _reading(self, shape: Shape) -> Reading:
-        reading = super()._reading(shape)
+    def reading(self, shape: Shape) -> Reading:
+        reading = super().reading(shape)
         return dataclasses.replace(reading, sample=reading.sample | {"inverse": np.arange(len(reading.sample["pos"]))})
 
 
@@ -254,6 +263,8 @@ def settled(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
         for name, words in settings.items()
         if data.get(name) == "auto" and name not in FITTED
     }
+    if "label_map" in found and isinstance(codes := settings["label_map"], Mapping):
+        found["label_map"] = {str(name): list(map(int, each)) for name, each in codes.items()}
     kind = _reader_class(data)
     for name in FITTED:
         if hasattr(kind, name) and data.get(name, "auto") == "auto" and settings.get(name) is not None:

@@ -12,6 +12,7 @@ from expt._base.seeding import own_random_state, seed_globals
 from expt.data.splits import Splits, Transforms
 
 _CLOUDS, _PROBES, _DENSE = 3, 64, 1000
+_MOST_CLASSES = 30  # in the summary
 
 
 def _spacing(pos: NDArray[Any]) -> float:
@@ -30,15 +31,20 @@ def _measure(samples: Sequence[Any]) -> tuple[float, float, float]:
     return float(spacing), float(width), float(count)
 
 
-def _rounded(length: float) -> str:
+def rounded(length: float) -> str:
     return np.format_float_positional(length, 2, fractional=False, trim="-")
 
 
 def _radius_override(model: nn.Module, radii: Sequence[float], radius: float) -> str:
     arguments = inspect.signature(type(model).__init__).parameters
     if "radii" in arguments:
-        return f"'model.radii=[{','.join(_rounded(radius * each / radii[0]) for each in radii)}]'"
-    return f"model.radius={_rounded(radius)}" if "radius" in arguments else f"a first radius of {_rounded(radius)}"
+        return f"'model.radii=[{','.join(rounded(radius * each / radii[0]) for each in radii)}]'"
+    return f"model.radius={rounded(radius)}" if "radius" in arguments else f"a first radius of {rounded(radius)}"
+
+
+def points_by_class(names: Sequence[str], counts: Sequence[int], ignored: int) -> str:
+    shown = [f"{name} {count:,}" for name, count in zip(names[:_MOST_CLASSES], counts, strict=False)]
+    return ", ".join([*shown, *["..."] * (len(names) > _MOST_CLASSES), *[f"ignored {ignored:,}"] * bool(ignored)])
 
 
 class CloudSplits(Splits):
@@ -53,9 +59,9 @@ class CloudSplits(Splits):
             return []
         train = self.datasets["train"]
         rows = range(len(train))[:: -(-len(train) // _CLOUDS)]
-        spacing, width, count = _measure([train[row] for row in rows])
         with own_random_state():
             seed_globals(0)
+            spacing, width, count = _measure([train[row] for row in rows])
             seen_spacing, seen_width, seen_count = _measure([transforms.apply("train", train[row]) for row in rows])
         if not np.isfinite(spacing):
             return []
@@ -73,14 +79,14 @@ class CloudSplits(Splits):
             fault = f"a radius of {radii[0]:g} holds {'no neighbour' if is_short else 'the whole cloud'}"
         size = spacing if is_coarse or is_long else max([spacing, *voxels.values()])
         remedies = [_radius_override(model, radii, 2.5 * size)] if radii else []
-        remedies += [f"data.transforms.train.{name}.size={_rounded(size)}" for name in voxels]
+        remedies += [f"data.transforms.train.{name}.size={rounded(size)}" for name in voxels]
         remedies += [
-            f"data.transforms.train.{name}.sigma={_rounded(size / 8)}"  # as in the built-in pipelines
+            f"data.transforms.train.{name}.sigma={rounded(size / 8)}"  # as in the built-in pipelines
             for name, step in steps
             if type(step).__name__ == "Jitter" and step.sigma > size
         ]
         return [
-            f"The clouds are about {_rounded(width)} units wide, with points {_rounded(spacing)} apart, so "
+            f"The clouds are about {rounded(width)} units wide, with points {rounded(spacing)} apart, so "
             f"{fault}. The built-in sizes are for metres or the unit sphere. For these units, try "
             f"{' '.join(remedies)}"
         ]

@@ -73,6 +73,8 @@ class Splits:
 
     sampler: Any = None
     batch_sampler: Any = None
+    class_counts: list[int] | None = None  # of the training labels, if they are known without reading the samples
+    joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 
     def __init__(
         self,
@@ -111,6 +113,10 @@ class Splits:
     def named(self, role: str) -> list[str]:
         """The keys of `datasets` that are `val`, or else `test`."""
         return [split for split in self.datasets if role_of(split) == role]
+
+    def summary_lines(self) -> dict[str, str]:
+        """Further lines of the run's summary, by their titles. A subclass may have some."""
+        return {}
 
     def misfits(self, model: Any, transforms: "Transforms") -> list[str]:
         """Warnings of settings that do not suit this data, for the start of a run. A subclass may know some."""

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from expt.data import limits
 from expt.data.limits import check_ratio, check_size
@@ -82,13 +83,20 @@ def unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return content.getvalue()
 
 
+def open_file(path: Path) -> BinaryIO:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise DataError("it is not a regular file")
+        return path.open("rb")
+    except OSError as error:
+        raise DataError(f"it cannot be read ({error.strerror})") from error
+
+
 def read_file(path: Path) -> bytes:
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise DataError("it is not a regular file")
-        check_size(status.st_size)
-        return path.read_bytes()
+        with open_file(path) as file:
+            check_size(os.fstat(file.fileno()).st_size)
+            return file.read()
     except OSError as error:
         raise DataError(f"it cannot be read ({error.strerror})") from error
 
@@ -136,6 +144,12 @@ class FileTree:
         except OSError as error:
             raise DataError(f"it cannot be read ({error.strerror})") from error
         return sorted(folder + each for each in names if "/" not in each and not _is_litter(each))
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """For a file of any size, unless it lies in an archive."""
+        with io.BytesIO(self.read(name)) if self.is_archive else open_file(self.path / name) as file:
+            yield file
 
     def read(self, name: str) -> bytes:
         if not self.is_archive:

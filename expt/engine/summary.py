@@ -41,6 +41,7 @@ def show_summary(
     facts = {
         "run folder": short_path(run.path),
         "data": ", ".join(filter(None, [data.description, classes, *sizes])),
+        **data.summary_lines(),
         "model": type(experiment.model).__name__,
         "parameters": f"{trainable:,} trainable, {sum(parameter.numel() for parameter in parameters):,} in all",
         "device": f"{hardware['device']} ({hardware['name']}, {hardware['threads']} threads)",

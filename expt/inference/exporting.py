@@ -16,6 +16,7 @@ from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.config.stored import PREPROCESSING
+from expt.data.sample_readers import FITTED
 from expt.errors import ConfigError, ExptError, require
 from expt.inference.model_folder import write_model_folder
 from expt.inference.stored_run import Given, StoredRun, Weights
@@ -25,18 +26,26 @@ from expt.runs.records import to_json
 log = logging.getLogger(__name__)
 Format = Literal["safetensors", "onnx", "huggingface"]
 _NOTES_FORMAT = 1
+_LAYOUT, _OF_TASK = ("up", "columns", "units"), ("_target_", "threshold")
 
 
 def _notes(stored: StoredRun) -> dict[str, str]:
     """What a user of the file needs beside the weights, each as JSON. It holds no path of this machine."""
-    data = stored.config["data"]
+    data, settings = stored.config["data"], stored.checkpoint.get("data_settings", {})
     notes = {
         "expt_format": _NOTES_FORMAT,  # safetensors' readers have taken the name `format`
         "class_names": stored.class_names,
         "model": stored.config["model"],
         "inputs": stored.checkpoint["inputs"]["arguments"],
         "transforms": stored.pipelines("test").get("test") or stored.pipelines("test").get("val", {}),
-        "data": {name: data[name] for name in ("_target_", *PREPROCESSING, "up") if name in data},
+        "data": {name: data[name] for name in ("_target_", *PREPROCESSING, *FITTED, *_LAYOUT) if name in data},
+        "task": {name: value for name, value in stored.config["task"].items() if name in _OF_TASK},
+        "prediction": {  # what else `expt predict` needs to use the file
+            "inputs": stored.checkpoint["inputs"],
+            "vote": stored.pipelines("vote").get("vote"),
+            "data": {name: True for name in stored.checkpoint["data"] if name == "content"},
+            "data_settings": {name: value for name, value in settings.items() if name == "windows"},
+        },
         "epoch": stored.checkpoint.get("epoch"),
         "metrics": stored.checkpoint.get("metrics"),
         "weights": stored.weights,

@@ -52,7 +52,7 @@ def _ply(points: NDArray[np.float64], labels: NDArray[np.int64], class_names: Se
     return "\n".join(header).encode() + vertices.tobytes()
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """As the file systems of macOS and Windows compare names, to which the folder may be copied."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -80,7 +80,7 @@ class LabelFiles:
 
     def __init__(self, folder: Path, inputs: Iterable[Path], class_names: Sequence[str]) -> None:
         self._folder, self._class_names = expanded(folder), class_names
-        self._inputs = {_folded(os.path.realpath(path)) for path in inputs}
+        self._inputs = {folded(os.path.realpath(path)) for path in inputs}
         self._taken: set[str] | None = None  # names, before MARK
         self._earlier: dict[str, str] = {}  # those that were there already, by their input's digest
         self._unsigned: set[str] = set()
@@ -90,7 +90,7 @@ class LabelFiles:
         return [self._folder / f"{name}{MARK}{end}" for end in (".ply", ".txt")]
 
     def _holds_input(self, name: str) -> bool:
-        return any(_folded(os.path.realpath(path)) in self._inputs for path in self._paths(name))
+        return any(folded(os.path.realpath(path)) in self._inputs for path in self._paths(name))
 
     def _look(self) -> set[str]:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ class LabelFiles:
                 self._earlier.setdefault(digest, name)
             elif ply.is_file():
                 self._unsigned.add(name)
-        return set(map(_folded, names))
+        return set(map(folded, names))
 
     def _name(self, source: Path, digest: str, points: NDArray[np.float64]) -> str:
         if self._taken is None:
@@ -109,7 +109,7 @@ class LabelFiles:
         if digest in self._earlier:
             return self._earlier.pop(digest)
         stem = source.stem.encode(errors="replace")[:200].decode(errors="ignore")
-        names = (f"{stem}{f'-{number}' * (number > 1)}" for number in self._numbers[_folded(stem)])
+        names = (f"{stem}{f'-{number}' * (number > 1)}" for number in self._numbers[folded(stem)])
         name = next(name for name in names if self._claim(name, self._taken, points))
         if name != stem:
             log.warning("%s: the name %s is taken, so its labels are in %s.", source, stem, self._paths(name)[0])
@@ -120,9 +120,9 @@ class LabelFiles:
         if name in self._unsigned and _labels_points(ply, points):
             self._unsigned.remove(name)
             return True
-        if _folded(name) in taken or self._holds_input(name):
+        if folded(name) in taken or self._holds_input(name):
             return False
-        taken.add(_folded(name))
+        taken.add(folded(name))
         try:
             ply.touch(exist_ok=False)  # another command may be writing into the same folder
         except FileExistsError:

@@ -1,22 +1,29 @@
 """Predictions on many files, as rows."""
 
+import contextlib
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from expt._base.files import expanded
 from expt._base.tables import aligned, printable, write_csv
 from expt._base.terminal import print_problem
 from expt.data.folders.listing import Listing
+from expt.data.io import LAS_SUFFIXES
 from expt.data.progress import progress
 from expt.data.tree import FileTree
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 from expt.inference.label_files import MARK, LabelFiles
 from expt.inference.predictor import Prediction, Predictor
 from expt.inference.score_files import Row, as_cell
+from expt.inference.sources import naming_input
 from expt.runs.records import to_json
 
 
@@ -28,20 +35,28 @@ def _files_in(folder: str, suffixes: Sequence[str] | None) -> list[str]:
     raise DataError(f"{folder} holds no file.")
 
 
-def _files(names: Sequence[str], suffixes: Sequence[str] | None) -> Iterator[tuple[str, DataError | None]]:
-    """A folder stands for its files in order of name, or for an error."""
+def input_files(
+    names: Sequence[str], suffixes: Sequence[str] | None, out: Path | None = None
+) -> Iterator[tuple[str, DataError | None]]:
+    """A folder stands for its files in order of name, or for an error. What lies in `out` within it is left out."""
     for name in names:
         if not Path(name).is_dir():
             yield name, None
             continue
         try:
-            found = [file for file in _files_in(name, suffixes) if Path(Path(file).stem).suffix != MARK]
+            found = [Path(name, file) for file in _files_in(name, suffixes) if Path(Path(file).stem).suffix != MARK]
         except DataError as error:
             yield name, DataError(str(error).removesuffix(" Check data.path."))
             continue
-        yield from ((str(Path(name, file)), None) for file in found)
+        if out is not None and Path(name).resolve() in (written := expanded(out).resolve()).parents:
+            found = [file for file in found if not (_is_las(file) and written in file.resolve().parents)]
+        yield from ((str(file), None) for file in found)
         if not found:
             yield name, DataError(f"{name} holds only the labels of earlier predictions. Name the input files.")
+
+
+def _is_las(file: str | Path) -> bool:
+    return Path(file).suffix.lower() in LAS_SUFFIXES
 
 
 def _row(file: str, prediction: Prediction, top: int) -> Row:
@@ -54,25 +69,67 @@ def _row(file: str, prediction: Prediction, top: int) -> Row:
     return row | {"top": [{"class": name, "score": score} for name, score in ranked]}
 
 
-def predict_files(predictor: Predictor, names: Sequence[str], top: int, out: Path) -> Iterator[Row]:
+class _Outputs:
+    """Makes each file's row, and writes the labels of its points."""
+
+    def __init__(
+        self, predictor: Predictor, files: Sequence[Path], top: int, out: Path, las: Mapping[str, Any]
+    ) -> None:
+        self._predictor, self._top = predictor, top
+        self._label_files, self._las_files = LabelFiles(out, files, predictor.class_names), None
+        if predictor.segments and predictor.suffixes and any(map(_is_las, files)):
+            from expt.inference.las_files import LasFiles
+
+            self._las_files = LasFiles(predictor, out, files, **las)
+        elif any(las.values()):
+            raise ConfigError("--confidence and --codes are for a segmentation of LAS or LAZ files. Drop them.")
+
+    def row(self, file: str, name: str) -> Row:
+        """`name` is that of a LAS file's copy."""
+        started = time.perf_counter()
+        if self._las_files and _is_las(file):
+            with naming_input(file):
+                path, counts = self._las_files.write(Path(file), name)
+            names, order = self._predictor.class_names, np.argsort(-counts, kind="stable")
+            shares = {names[number]: float(counts[number] / counts.sum()) for number in order if counts[number]}
+            prediction = Prediction(output=np.empty(0, np.float32), scores=shares)
+            row: Row = _row(file, prediction, self._top) | {"points": int(counts.sum()), "las": str(path)}
+        else:
+            row = _row(file, prediction := self._predictor(file), self._top)
+            if prediction.labels is not None and prediction.points is not None:
+                row["points"] = len(prediction.labels)
+                row |= self._label_files.write(Path(file), prediction.points, prediction.labels)
+        if "las" in row or (self._predictor.windows and "points" in row):
+            row["points_per_second"] = round(row["points"] / (time.perf_counter() - started))
+        return row
+
+
+def predict_files(
+    predictor: Predictor,
+    names: Sequence[str],
+    top: int,
+    out: Path,
+    confidence: bool = False,
+    codes: Mapping[str, int] | None = None,
+) -> Iterator[Row]:
     """A bad file is named on standard error, and gets a row with its `error`. Labels of points go into `out`."""
-    files = list(_files(names, predictor.suffixes))
-    label_files = LabelFiles(out, (Path(file) for file, _ in files), predictor.class_names)
-    with progress(f"Predicting on {len(files):,} file(s)", len(files)) as advance:
-        for file, problem in files:
+    files = [
+        (file, os.path.relpath(file, name) if file != name else Path(file).name, problem)
+        for name in names
+        for file, problem in input_files([name], predictor.suffixes, out)
+    ]
+    las = {"confidence": confidence, "codes": codes or {}}
+    outputs = _Outputs(predictor, [Path(file) for file, _, _ in files], top, out, las)
+    bar = progress(f"Predicting on {len(files):,} file(s)", len(files))
+    with contextlib.nullcontext(lambda _: None) if predictor.windows else bar as advance:  # each file then has a bar
+        for file, name, problem in files:
             try:
                 if problem is not None:
                     raise problem
-                prediction = predictor(file)
+                yield outputs.row(file, name)
             except DataError as error:
                 print_problem(f"Error: {printable(str(error))}")
                 yield {"file": file, "class": None, "score": None, "error": str(error).removeprefix(f"{file}: ")}
-            else:
-                row = _row(file, prediction, top)
-                if prediction.labels is not None and prediction.points is not None:
-                    row["points"] = len(prediction.labels)
-                    row |= label_files.write(Path(file), prediction.points, prediction.labels)
-                yield row
             advance(1)
 
 
@@ -92,7 +149,7 @@ def as_text(rows: list[Row], form: str) -> str:
     if form == "json":
         return json.dumps(rows, indent=2)
     flat = [_flattened(row) for row in rows]
-    last = ("points", "ply", "labels", "error")
+    last = ("points", "points_per_second", "las", "ply", "labels", "error")
     header = sorted(dict.fromkeys(name for row in flat for name in row), key=last.__contains__)
     if form == "csv":
         write_csv(header, ([row.get(name) for name in header] for row in flat), text := io.StringIO())

@@ -1,8 +1,10 @@
 """Predictions for single files."""
 
+import contextlib
+import copy
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,16 +14,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from expt._base.files import expanded
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
+from expt._base.validation import Votes, check_value
 from expt.config.trust import foreign_targets
 from expt.data.batches import is_graph, named_fields, stack_samples, to_device
-from expt.data.sample_readers import Axis, Reading
+from expt.data.label_map import Classes
+from expt.data.sample_readers import Axis, CloudReader, PartsReader, Reading
 from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
 from expt.data.splits import Splits, Transforms
+from expt.data.surveys.own import split_fields
+from expt.data.surveys.reader import Units
+from expt.data.surveys.windows import Windows
 from expt.dist.settings import Dist
 from expt.errors import ConfigError, DataError
-from expt.inference.sources import BuiltInSource, OwnSource, Source, fields_taken, read_with
+from expt.inference.exported_run import ExportedRun
+from expt.inference.sources import (
+    BuiltInSource,
+    OwnSource,
+    Source,
+    fields_of_points,
+    fields_taken,
+    naming_input,
+    read_with,
+)
 from expt.inference.stored_run import Given, StoredRun, Weights
+from expt.inference.windowed import PointClasses, Rows, gathered, scores_by_windows
 from expt.log.reporter import class_labels
 from expt.runs.describe import UNKNOWN_DATA
 from expt.tasks.binary import Binary, Multilabel
@@ -53,6 +71,17 @@ class Prediction:
         return next(iter(self.scores.values()), None)
 
 
+@dataclass(frozen=True)
+class PredictedPoints:
+    """Some points of a file, in its order. A class is its place in `Predictor.class_names`."""
+
+    pos: NDArray[np.float64]  # z up; of LAS, in metres
+    fields: dict[str, NDArray[Any]]  # a number for each point; `colour` has three, from 0 to 1
+    labels: NDArray[np.int64] | None  # the file's own classes; -1 for a point that has none of the run's
+    predicted: NDArray[np.int64] | None  # None unless the run segments
+    confidence: NDArray[np.float32] | None  # the probability of the predicted class
+
+
 class Predictor:
     """A trained model with the preprocessing of its run. Call it with a file's path, or with an array.
 
@@ -61,6 +90,8 @@ class Predictor:
     files in expt's place: given a path, it returns an array, or a sample as the data set would give it.
     `model`, `data`, `task` and `transforms` take the place of the run's own.
     The model receives the run's weights, so give each Predictor one of its own.
+    `votes` averages that many passes through `data.transforms.vote`. `units` are those of a survey that states none.
+    `run` may also be an ONNX file of `expt export`.
     """
 
     def __init__(
@@ -77,12 +108,18 @@ class Predictor:
         data: Splits | None = None,
         task: Task | None = None,
         transforms: Transforms | None = None,
+        votes: int | None = None,
+        units: Units | None = None,
     ) -> None:
-        stored = StoredRun(run, trust, weights, Given(model, data, task, transforms))
-        stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines("test")})
+        check_value("votes", votes, Votes | None)
+        opened = ExportedRun if Path(run).suffix.lower() == ".onnx" and expanded(run).is_file() else StoredRun
+        self.stored = stored = opened(run, trust, weights, Given(model, data, task, transforms))
+        splits = "test", *(["vote"] if votes else [])
+        stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines(*splits)})
+        own_windows = stored.checkpoint.get("data_settings", {}).get("windows")
         kind, node = stored.task_class(), stored.config["data"]
         # expt's data sets, which all declare a fingerprint, turn a file into another sample than its bare array.
-        may_be_built_in = "content" in stored.checkpoint["data"] and type(data) is not Splits
+        may_be_built_in = "content" in stored.checkpoint["data"] and type(data) is not Splits and not own_windows
         if node["_target_"] == UNKNOWN_DATA["_target_"] and may_be_built_in and reader is None:
             raise ConfigError(
                 f"{stored.path} does not tell how its data set read a file. From Python, pass data=..., made with the "
@@ -95,34 +132,107 @@ class Predictor:
         is_tracked = not list(foreign_targets(stored.pipelines("test")))
         self._labels_points = is_tracked and isinstance(kind, type) and issubclass(kind, Segmentation)
         self._device, self._inputs = Dist(device=device).pick_device(), stored.checkpoint["inputs"]
-        layout = {name: value for name, value in {"up": up, "columns": columns}.items() if value is not None}
+        layout = {"up": up, "columns": columns, "units": units}
+        layout = {name: each for name, each in layout.items() if each is not None}
         is_built_in = str(node["_target_"]).startswith("expt.data.")
         self.model, self.class_names = stored.model().to(self._device), stored.class_names
         further = fields_taken(self.model, self._inputs, self._by_name)
-        self._source = BuiltInSource(node | layout) if is_built_in else OwnSource(self._inputs, further)
+        self._source = (
+            BuiltInSource(node | layout) if is_built_in else OwnSource(self._inputs, further, bool(own_windows))
+        )
+        self.windows = Windows(**own_windows) if own_windows else getattr(self._source.reader, "windows", None)
+        self.segments = self._has_classes and (bool(self.windows) or isinstance(self._source.reader, PartsReader))
+        self.segments |= self._labels_points and "pos" in self._inputs["arguments"]
+        self._label_map = Classes(node["label_map"]) if is_built_in and node.get("label_map") else None
+        if units and not hasattr(self._source.reader, "units"):
+            raise ConfigError("units: only for runs on data=lidar. Drop it.")
         self._further = {*further} if self._inputs["arguments"] or further else None  # None: not known, so all
         if layout and ".pcd" not in self._source.suffixes:
             raise ConfigError(f"{' and '.join(layout)}: only for runs on a built-in data set of point clouds. Drop it.")
-        self._transforms = stored.transforms("test")
+        self._transforms, self._votes = stored.transforms(*splits), votes
         self._reader = reader
         self.suffixes = None if reader else self._source.suffixes  # of the files that it reads; None for any
 
+    @property
+    def codes(self) -> list[int]:
+        """The code that stands for each class in a LAS file."""
+        return self._label_map.first_codes if self._label_map else list(range(len(self.class_names)))
+
     def __call__(self, source: Source) -> Prediction:
         """An array is a cloud's points, or an image's pixels. A dict, a dataclass or a graph is a whole sample."""
-        name = str(source) if isinstance(source, str | Path) else "The input"
-        try:
-            with own_random_state(self._device), torch.no_grad():
-                seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
-                if self._reader and isinstance(source, str | Path):
-                    source = read_with(self._reader, Path(source))
-                if not isinstance(source, Mapping) and named_fields(source) is not None:
-                    return self._predict(source)
-                reading = self._source.read(source)
-                if reading.remark:
-                    log.warning("%s: %s", name, reading.remark)
-                return self._predict_reading(reading)
-        except DataError as error:
-            raise DataError(f"{name}: {str(error).rstrip('.')}.") from error
+        with self._predicting(source) as name:
+            source = self._read_by_user(source)
+            if self.windows:
+                return self._predict_by_windows(list(self._chunks(source, name)), name)
+            if not isinstance(source, Mapping) and named_fields(source) is not None:
+                return self._predict(source)
+            return self._predict_reading(next(self._chunks(source, name)))
+
+    @contextlib.contextmanager
+    def point_classes(self, path: Path) -> Iterator[PointClasses]:
+        """Of a run that `segments`. If it has windows, one of them is all that is held in memory."""
+        with contextlib.ExitStack() as stack:
+            if self.windows:
+                with self._predicting(path) as name:
+                    samples = (chunk.sample for chunk in self._chunks(self._read_by_user(path), name))
+                    classes = stack.enter_context(gathered(self._by_windows(samples, name)))
+            else:
+                logits = torch.from_numpy(self(path).output)
+                classes = stack.enter_context(gathered([(np.arange(len(logits), dtype=np.uint32), logits)]))
+            yield classes
+
+    def points(self, path: str | Path) -> Iterator[PredictedPoints]:
+        """A cloud's points with their fields and predictions, in chunks, so that a survey need not fit in memory."""
+        path, reader = Path(path), self._source.reader
+        with contextlib.ExitStack() as stack:
+            classes = stack.enter_context(self.point_classes(path)) if self.segments else None
+            stack.enter_context(naming_input(path))
+            if isinstance(reader, CloudReader) and self._reader is None:
+                chunks: Iterable[tuple[Any, dict[str, Any], Any]] = fields_of_points(reader, path)
+            else:
+                fields, _ = split_fields(self._source.read(self._read_by_user(path)).sample)
+                pos, labels = fields.pop("pos")[:, :3], fields.pop("y", None)
+                chunks = [(pos, {n: each for n, each in fields.items() if each.ndim == 1 or n == "colour"}, labels)]
+            for pos, fields, labels in chunks:
+                own = None if labels is None or classes is None else self._class_numbers(labels)
+                yield PredictedPoints(pos, fields, own, *((None, None) if classes is None else classes.take(len(pos))))
+
+    def _class_numbers(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+        numbers = self._label_map.numbers(labels) if self._label_map else labels
+        is_class = (numbers >= 0) & (numbers < len(self.class_names))
+        return np.where(is_class & (numbers != self.stored.config["task"].get("ignore_index")), numbers, -1)
+
+    @contextlib.contextmanager
+    def _predicting(self, source: Source) -> Iterator[str]:
+        with naming_input(source) as name, own_random_state(self._device), torch.no_grad():
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+            yield name
+
+    def _read_by_user(self, source: Source) -> Source:
+        return read_with(self._reader, Path(source)) if self._reader and isinstance(source, str | Path) else source
+
+    def _chunks(self, source: Source, name: str) -> Iterator[Reading]:
+        said = set[str | None]([None])
+        for reading in self._source.chunks(source):
+            if reading.remark not in said:
+                log.warning("%s: %s", name, reading.remark)
+                said.add(reading.remark)
+            yield reading
+
+    def _by_windows(self, samples: Iterable[dict[str, Any]], name: str) -> Iterator[tuple[Rows, Tensor]]:
+        def score(window: dict[str, Any]) -> Tensor:
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+            return self._output(window)[0]
+
+        assert self.windows
+        unlabelled = ({field: each for field, each in sample.items() if field != "y"} for sample in samples)
+        return scores_by_windows(unlabelled, self.windows, score, name)
+
+    def _predict_by_windows(self, chunks: list[Reading], name: str) -> Prediction:
+        rows, scores = zip(*self._by_windows((chunk.sample for chunk in chunks), name), strict=True)
+        points = [np.asarray(each.sample["pos"])[:, :3] if each.points is None else each.points for each in chunks]
+        prediction = self._segmented(torch.cat(scores)[np.argsort(np.concatenate(rows))])
+        return dataclasses.replace(prediction, points=np.concatenate(points, dtype=np.float64))
 
     def _predict_reading(self, reading: Reading) -> Prediction:
         if self._labels_points and "pos" in reading.sample and "inverse" not in reading.sample:
@@ -151,8 +261,29 @@ class Predictor:
         return (pack_clouds([fields]) if self._inputs["packed"] else stack_samples([fields])) | texts
 
     def _predict(self, sample: Any) -> Prediction:
+        output, is_of_points = self._output(sample)
+        if is_of_points:
+            return self._segmented(output)
+        return Prediction(
+            output=output.numpy(), **(self._classes(output.double()) if output.ndim < 2 else {"scores": {}})
+        )
+
+    def _output(self, sample: Any) -> tuple[Tensor, bool]:
+        """The model's, or the mean of the votes'; and whether it has a row for each original point."""
+        if not self._votes:
+            return self._pass(sample, "test")
+        total = torch.zeros(())
+        for vote in range(self._votes):
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, vote + 1))
+            output, is_of_points = self._pass(copy.deepcopy(sample), "vote")
+            if output.ndim > 1 and not is_of_points:
+                raise ConfigError("The model's output has a value for each place, which the votes move. Drop --votes.")
+            total = total + (output.double().softmax(-1) if self._has_classes else output.double()) / self._votes
+        return (total.log() if self._has_classes else total).float(), is_of_points
+
+    def _pass(self, sample: Any, pipeline: str) -> tuple[Tensor, bool]:
         with one_thread():
-            fields = as_tensors(sample := self._transforms.apply("test", sample))
+            fields = as_tensors(sample := self._transforms.apply(pipeline, sample))
         self._source.check(fields)
         batch = to_device(self._batch_of(sample, fields), self._device)
         seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self._device)
@@ -164,11 +295,7 @@ class Predictor:
         output, has_rows = torch.atleast_1d(output.float().cpu()), self._inputs["packed"] or is_graph(sample)
         if not (has_rows and (len(output) > 1 or "inverse" in fields)):  # else a row for each point
             output = output[0]
-        if "inverse" in fields:
-            return self._segmented(output[fields["inverse"]])
-        return Prediction(
-            output=output.numpy(), **(self._classes(output.double()) if output.ndim < 2 else {"scores": {}})
-        )
+        return (output[fields["inverse"]], True) if "inverse" in fields else (output, False)
 
     def _classes(self, logits: Tensor) -> dict[str, Any]:
         if issubclass(self._task, Multilabel):

@@ -1,12 +1,15 @@
 """An evaluation's rows for each sample and class, and its tables, pictures and files."""
 
 import io
+import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,11 +21,14 @@ from expt.log.pictures import confusion_picture
 from expt.log.reporter import class_labels
 from expt.runs.records import is_summary, to_json
 from expt.tasks.classification import Classification
-from expt.tasks.metrics import MeanIoU, class_counts, confusion_cells, sparse_confusion
+from expt.tasks.metrics import class_counts, confusion_cells, sparse_confusion
 from expt.tasks.protocols import Output, Task
+from expt.tasks.segmentation import Segmentation
 
 Row = dict[str, Any]
-_MOST_NUMBERS = 64  # of a prediction that is no class
+_MOST_NUMBERS = 64  # in a row: of a prediction that is no class, or the IoUs of classes
+_MOST_FILES_SHOWN = 20
+_COUNTS = "right, true and predicted points by class"
 
 
 def _classified(scores: Tensor, target: Tensor, class_names: Sequence[str], ignored: int) -> list[Row]:
@@ -42,12 +48,41 @@ def _classified(scores: Tensor, target: Tensor, class_names: Sequence[str], igno
 
 
 def _segmented(scores: Tensor, target: Tensor, ignored: int) -> Row:
-    if not len(cells := confusion_cells(scores, target, ignored)):
+    """Counts, which add up over the windows of a file. `scored_rows` makes scores of them."""
+    distinct, times = confusion_cells(scores, target, ignored).unique(return_counts=True)
+    counts = torch.stack(class_counts(sparse_confusion(distinct, times, scores.shape[1])))
+    return {_COUNTS: {int(number): counts[:, number].tolist() for number in counts.any(dim=0).nonzero()[:, 0]}}
+
+
+def _as_one(rows: Sequence[Row], class_names: Sequence[str]) -> Row:
+    """Of the pieces of one file."""
+    if _COUNTS not in rows[0]:
+        return rows[0]
+    totals: defaultdict[int, Any] = defaultdict(lambda: np.zeros(3))
+    for label, counts in (item for row in rows for item in row[_COUNTS].items()):
+        totals[label] += counts
+    if not totals:
         return {"points": 0, "acc": None, "miou": None}
-    distinct, times = cells.unique(return_counts=True)
-    counts = sparse_confusion(distinct, times, scores.shape[1])
-    right = float(class_counts(counts)[0].sum())
-    return {"points": len(cells), "acc": right / len(cells), "miou": float(MeanIoU().score(counts))}
+    ious = {number: float(right / (true + predicted - right)) for number, (right, true, predicted) in totals.items()}
+    right, points, _ = np.sum(list(totals.values()), axis=0)
+    row = {"points": int(points), "acc": float(right / points), "miou": math.fsum(ious.values()) / len(ious)}
+    names = class_labels(class_names, len(class_names)) if len(class_names) <= _MOST_NUMBERS else []
+    return row | {f"iou/{name}": ious.get(number) for number, name in enumerate(names)}
+
+
+def scored_rows(
+    rows: Mapping[int, Row], files: Sequence[str] | None, joins_samples: bool, class_names: Sequence[str]
+) -> list[Row]:
+    """From the `sample_rows` by their numbers. With `joins_samples`, the segmented samples of a file make one row."""
+    groups: defaultdict[Any, list[int]] = defaultdict(list)
+    for index in sorted(rows):
+        groups[files[index] if files and joins_samples and _COUNTS in rows[index] else index].append(index)
+    return [
+        {"sample": place if joins_samples else numbers[0]}
+        | ({"file": files[numbers[0]]} if files else {})
+        | _as_one([rows[number] for number in numbers], class_names)
+        for place, numbers in enumerate(groups.values())
+    ]
 
 
 def _numbers(name: str, values: Any, count: int) -> list[Row]:
@@ -65,7 +100,7 @@ def sample_rows(task: Task, batch: Any, output: Output, count: int, class_names:
         sides = _numbers("target", output.target, count), _numbers("prediction", output.prediction, count)
         return [target | prediction for target, prediction in zip(*sides, strict=True)]
     scores, target = output.prediction.cpu(), output.target.cpu()
-    if scores.ndim == 2 and len(scores) == count:
+    if scores.ndim == 2 and len(scores) == count and not isinstance(task, Segmentation):
         return _classified(scores, target, class_names, task.ignore_index)
     ends = batch.get("original_offsets", batch.get("offsets")) if isinstance(batch, Mapping) else None
     cuts = count if ends is None else ends[:-1].tolist()
@@ -120,6 +155,9 @@ class Evaluation:
             if rows := [row for row in split.classes if row["iou"] is not None]:
                 header = [f"{name}: class", *list(rows[0])[1:]]
                 parts.append(aligned(header, ([as_cell(value) for value in row.values()] for row in rows)))
+            if 1 < len(rows := split.samples) <= _MOST_FILES_SHOWN and {"file", "miou"} <= rows[0].keys():
+                cells = ([as_cell(row[key]) for key in ("file", "points", "acc", "miou")] for row in rows)
+                parts.append(aligned([f"{name}: file", "points", "acc", "miou"], cells))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
         metrics = self.metrics
         scores = [f"  {name} {number(value)}" for name, value in metrics.items() if is_summary(name, metrics)]

@@ -8,17 +8,16 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.utils.data import Subset
 
 from expt._base.files import expanded
-from expt._base.limits import MOST_VOTES
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.validation import Checked, Range, Seed, check_value
+from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.ckpt.state import Stateful
 from expt.config.build import build_data
 from expt.config.stored import Overrides
@@ -38,7 +37,7 @@ from expt.engine.settings import Settings
 from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
 from expt.inference.held_out import draws_from_known_files, mention_training_files, own_data_as_trained, stored_splits
-from expt.inference.score_files import Row, SplitScores, sample_rows
+from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
 from expt.runs.identity import is_location, settings_in_id
@@ -55,7 +54,7 @@ class EvaluationOptions(Checked):
     overrides: Sequence[str] = ()
     split: str | None = None
     weights: Weights = "auto"
-    votes: Annotated[int, Range(at_least=1, limit=MOST_VOTES)] | None = None
+    votes: Votes | None = None
     seed: Seed = 0
     out: str | Path | None = None
     trust: bool = False
@@ -145,11 +144,6 @@ class Scorer:
         stored.vet({"data": data, "data.transforms": stored.pipelines(*splits), **others})
         self._settings, self._limit = _settings(stored, self._overrides)
         self._transforms, self._task = stored.transforms(*splits), _task(stored, self._overrides)
-        if options.votes and not self._transforms.pipelines["vote"]:
-            raise ConfigError(
-                "The run has no data.transforms.vote, so all votes would be alike. Add a step, such as "
-                "'+data.transforms.vote.scale={_target_:expt.transforms.Scale,low:0.9,high:1.1}'."
-            )
         self._device = device = dist.pick_device()
         if self._settings.compile:
             check_can_compile(device)
@@ -215,7 +209,7 @@ class Scorer:
         prefix = ema_prefix(split) if self.stored.weights == "ema" else split
         return SplitScores(
             metrics={prefix + name.removeprefix(split): value for name, value in scores.values.items()},
-            samples=[{"sample": n} | ({"file": files[n]} if files else {}) | rows[n] for n in sorted(rows)],
+            samples=scored_rows(rows, files, data.joins_samples, names),
             confusion=scores.matrices.get(f"{split}/confusion"),
             class_names=names,
         )

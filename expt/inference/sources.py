@@ -1,7 +1,9 @@
 """From what a user hands in, a file, an array or a dict, to a sample like those that the run was trained on."""
 
+import contextlib
+import dataclasses
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,28 @@ from PIL import Image
 from torch import nn
 
 from expt.data.batches import named_fields
+from expt.data.features import may_be_named
+from expt.data.folders.point_labels import label_file, point_labels
+from expt.data.geometry import Coordinates, Shape
 from expt.data.io.npy import array_of, open_npz
-from expt.data.sample_readers import ImageReader, Reading, sample_reader
+from expt.data.limits import within_memory
+from expt.data.sample_readers import CloudReader, ImageReader, Reading, sample_reader
 from expt.data.samples import describe_arguments, is_pair
-from expt.data.tree import read_file
+from expt.data.tree import FileTree, open_file, read_file
 from expt.errors import DataError
 from expt.tasks.calling import parameters_of
 
 Source = str | Path | NDArray[Any] | torch.Tensor | Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def naming_input(source: Source) -> Iterator[str]:
+    """Makes a sentence of what a reader finds wrong."""
+    name = str(source) if isinstance(source, str | Path) else "The input"
+    try:
+        yield name
+    except DataError as error:
+        raise DataError(f"{name}: {str(error).removeprefix(f'{name}: ').rstrip('.')}.") from error
 
 
 def _as_array(source: Any) -> NDArray[Any]:
@@ -42,26 +58,51 @@ def read_with(reader: Callable[[Path], Any], path: Path) -> Source:
     return read if isinstance(read, np.ndarray | torch.Tensor) or named_fields(read) is not None else {"x": read}
 
 
+def shapes_of(reader: CloudReader, path: Path) -> Generator[Shape, None, None]:
+    open_file(path).close()  # which says why it cannot be read
+    with within_memory():
+        yield from reader.shapes(FileTree(path.parent), path.name)
+
+
+def fields_of_points(reader: CloudReader, path: Path) -> Iterator[tuple[Coordinates, dict[str, Any], Any]]:
+    """Chunks of a file's upright points, with every field that has one number for each, and with their labels."""
+    with contextlib.closing(shapes_of(reader, path)) as shapes:
+        names = [*reader.named, *filter(may_be_named, next(shapes).unused)]
+    tree = FileTree(path.parent)
+    for shape in shapes_of(dataclasses.replace(reader, features=["colour", *names]), path):
+        found = {name: values for name, values in shape.fields.items() if isinstance(values, np.ndarray)}
+        fields = {name: found[name][:, 0] for name in names if name in found and found[name].shape[1] == 1}
+        has_labels = "label" in found or label_file(tree, path.name)
+        labels = point_labels(tree, path.name, shape) if has_labels else None
+        yield reader.upright(shape.vertices), fields | {n: found[n] for n in ["colour"] if n in found}, labels
+
+
 class BuiltInSource:
     """Reads as the built-in data set of the config `data` does. An array is treated as the file of it would be."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self._reader = sample_reader(data)
-        self.suffixes = self._reader.suffixes
+        self.reader = sample_reader(data)
+        self.suffixes = self.reader.suffixes
+
+    def chunks(self, source: Source) -> Iterator[Reading]:
+        """One after another, they are the whole of a cloud."""
+        if not (isinstance(source, str | Path) and isinstance(self.reader, CloudReader)):
+            return iter([self.read(source)])
+        return map(self.reader.reading, shapes_of(self.reader, Path(source)))
 
     def read(self, source: Source) -> Reading:
         if isinstance(source, Mapping):
             return Reading(dict(source))
         if isinstance(source, str | Path):
-            return self._reader.load(Path(source))
+            return self.reader.load(Path(source))
         array, content = _as_array(source), io.BytesIO()
-        if not isinstance(self._reader, ImageReader):
+        if not isinstance(self.reader, ImageReader):
             np.save(content, array)
-            return self._reader.parse("points.npy", content.getvalue())
+            return self.reader.parse("points.npy", content.getvalue())
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
             raise DataError(f"expected uint8 pixels (height, width[, 3]), found {array.dtype} of shape {array.shape}")
         Image.fromarray(array).save(content, "PNG", compress_level=0)
-        return self._reader.parse("pixels.png", content.getvalue())
+        return self.reader.parse("pixels.png", content.getvalue())
 
     def check(self, fields: Mapping[str, torch.Tensor]) -> None:
         """The built-in models check their own inputs."""
@@ -77,12 +118,19 @@ def fields_taken(model: nn.Module, inputs: Mapping[str, Any], by_name: bool) -> 
 class OwnSource:
     """For a data set of the user's, whose files expt does not know: an array is a sample's input as that gave it.
 
-    `further` are the other fields that the model takes, which a dict or an .npz file can give.
+    `further` are the other fields that the model takes, which a dict or an .npz file can give. With `by_windows`,
+    coordinates keep their precision until a window makes them local.
     """
 
-    def __init__(self, inputs: Mapping[str, Any], further: Mapping[str, Any]) -> None:
+    reader = None
+
+    def __init__(self, inputs: Mapping[str, Any], further: Mapping[str, Any], by_windows: bool) -> None:
         self._inputs, self._arguments, self._further = inputs, inputs["arguments"], further
-        self.suffixes = (".npy", ".npz") if further else (".npy",)
+        self._precise = {"pos": "float64"} if by_windows else {}
+        self.suffixes = (".npy", ".npz") if further or by_windows else (".npy",)
+
+    def chunks(self, source: Source) -> Iterator[Reading]:
+        return iter([self.read(source)])
 
     def read(self, source: Source) -> Reading:
         if isinstance(source, Mapping):
@@ -100,6 +148,7 @@ class OwnSource:
                     {**self._arguments, **self._further},
                 )
                 floats = {name: each["dtype"] for name, each in known.items() if each["dtype"].startswith("float")}
+                floats |= self._precise
                 return Reading({name: each.astype(floats.get(name, each.dtype)) for name, each in arrays.items()})
             source = array_of(content)
         if not (self._arguments or self._further):
@@ -113,8 +162,8 @@ class OwnSource:
             raise DataError("it holds a value that is not a finite number")
         if name == "pos" and (array.ndim != 2 or array.shape[1] < 3):
             raise DataError(f"expected numbers of shape (points, 3 or more), found {array.shape}")
-        is_float = first["dtype"] in ("float16", "float32", "float64")
-        array = array.astype(first["dtype"] if is_float and array.dtype != np.uint8 else array.dtype.newbyteorder("="))
+        is_float = (dtype := self._precise.get(name, first["dtype"])) in ("float16", "float32", "float64")
+        array = array.astype(dtype if is_float and array.dtype != np.uint8 else array.dtype.newbyteorder("="))
         return Reading({name: torch.from_numpy(array) if self._inputs["tensors"] else array})
 
     def check(self, fields: Mapping[str, torch.Tensor]) -> None:

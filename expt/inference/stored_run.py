@@ -98,7 +98,7 @@ class StoredRun:
         self, run: str | Path, trust: bool, weights: Weights, given: Given, overrides: Overrides | None = None
     ) -> None:
         check_value("weights", weights, Weights)
-        self.path, self.checkpoint = _read(run)
+        self.path, self.checkpoint = self._read(run)
         self.class_names = [str(name) for name in self.checkpoint["class_names"]]
         self.weights = ("ema" if monitors_ema(self.checkpoint) else "raw") if weights == "auto" else weights
         if self.weights == "ema" and "ema" not in self.checkpoint:
@@ -128,6 +128,9 @@ class StoredRun:
         if self._is_from_python and (nodes := given.described()):
             for key, change in differences({name: self.checkpoint["config"][name] for name in nodes}, nodes).items():
                 log.warning("What was passed is not what the run was trained with. %s: %s", key, change)
+
+    def _read(self, run: str | Path) -> tuple[Path, dict[str, Any]]:
+        return _read(run)
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"
@@ -171,7 +174,13 @@ class StoredRun:
         return {split: steps for split, steps in stored.items() if split in wanted}
 
     def transforms(self, *splits: str) -> Transforms:
-        return self.given.transforms or Transforms(**self.build("data.transforms", self.pipelines(*splits)))
+        built = self.given.transforms or Transforms(**self.build("data.transforms", self.pipelines(*splits)))
+        if "vote" in splits and not built.pipelines["vote"]:
+            raise ConfigError(
+                "The run has no data.transforms.vote, so all votes would be alike. Drop --votes; or, for evaluate, "
+                "add a step, such as '+data.transforms.vote.scale={_target_:expt.transforms.Scale,low:0.9,high:1.1}'."
+            )
+        return built
 
     def _built_model(self) -> nn.Module:
         self.vet({"model": (node := self.config["model"])})

@@ -128,7 +128,8 @@ def settings_in_id(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any
             settings[key] = _normalised(value)
             continue
         settings |= settings_in_id(value, f"{key}.")
-        if len(value) > 1 and _order_matters(key, value):
+        numbers_classes = key == "data.label_map" and str(target).startswith("expt.data.")
+        if len(value) > 1 and (numbers_classes or _order_matters(key, value)):
             settings[f"{key} (order)"] = list(map(str, value))
     return settings
 

@@ -1,5 +1,6 @@
 """Readers turn a file's bytes into a Shape. They raise DataError with the cause; callers add the name."""
 
+import io
 from collections.abc import Callable, Collection
 from pathlib import PurePath
 
@@ -17,8 +18,18 @@ from expt.data.io.table import read_table
 from expt.data.limits import within_memory
 from expt.errors import DataError
 
+LAS_SUFFIXES = (".las", ".laz")
+_MORE_TABLES = (".xyzn", ".xyzrgb", ".xyzi", ".asc", ".tsv")
+
+
+def _read_las(content: bytes) -> Parsed:
+    from expt.data.io.las.reading import LasFile  # its libraries take a while to load
+
+    return LasFile(io.BytesIO(content)).whole()
+
+
 # Beside files of other formats, these are mostly copies of them.
-EXPORT_SUFFIXES = (".xyzn", ".xyzrgb", ".xyzi", ".asc", ".tsv")
+EXPORT_SUFFIXES = (*_MORE_TABLES, *LAS_SUFFIXES)
 # In order of preference, where ModelNet has one shape in several formats.
 READERS: dict[str, Callable[[bytes], Parsed]] = {
     ".off": read_off,
@@ -29,7 +40,8 @@ READERS: dict[str, Callable[[bytes], Parsed]] = {
     ".stl": read_stl,
     ".pcd": read_pcd,
     ".npz": read_npz,
-    **dict.fromkeys(EXPORT_SUFFIXES, read_table),
+    **dict.fromkeys(_MORE_TABLES, read_table),
+    **dict.fromkeys(LAS_SUFFIXES, _read_las),
 }
 
 

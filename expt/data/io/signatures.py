@@ -11,11 +11,12 @@ _IMPOSTORS = {
     rb"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     rb"(?s)PK\x03\x04.{26}(\[Content_Types\]|_rels/|xl/|docProps/|mimetype)": "a workbook; save the sheet as CSV",
     rb"PK\x03\x04": "a zip archive; unpack it or, if numpy.savez wrote it, end its name in .npz",
+    rb"LASF": "a LAS or LAZ file; end its name in .las or .laz",
     rb"\x93NUMPY": "a single NumPy array; end its name in .npy",
     rb"\x80[\x02-\x05]": "a pickle, which is never loaded; save its arrays with numpy.savez",
     rb"(?s).{4}ftyp(hei|mif1|avi[fs])": "an HEIF or AVIF image; convert it to JPEG or PNG",
 }
-_OWN_STARTS = {".npz": b"PK", ".npy": b"\x93NUMPY"}
+_OWN_STARTS = {".npz": b"PK", ".npy": b"\x93NUMPY", ".las": b"LASF", ".laz": b"LASF"}
 
 
 def truer_cause(error: DataError, suffix: str, content: bytes) -> DataError:

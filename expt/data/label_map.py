@@ -1,0 +1,67 @@
+"""Classes made from the codes that files have."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt._base.validation import Label
+from expt.data.io.values import NO_LABEL
+from expt.errors import ConfigError
+
+# For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
+LabelMap = Literal["land_cover"] | Mapping[Any, Label | Sequence[Label]]
+_NAMED = {"land_cover": {"ground": [2], "low_vegetation": [3, 4], "high_vegetation": [5], "building": [6]}}
+_ASPRS = {
+    **dict(enumerate(["unclassified", "ground", "low_vegetation", "medium_vegetation", "high_vegetation"], 1)),
+    6: "building",
+    9: "water",
+    10: "rail",
+    11: "road_surface",
+    13: "wire_guard",
+    14: "wire_conductor",
+    15: "transmission_tower",
+    16: "wire_connector",
+    17: "bridge_deck",
+    19: "overhead_structure",
+    20: "ignored_ground",
+    21: "snow",
+    22: "temporal_exclusion",
+}
+_NO_CLASSES = (0, 7, 12, 18)  # never classified, low noise, overlap, high noise
+
+
+def asprs_classes(codes: Iterable[int]) -> dict[str, list[int]]:
+    return {_ASPRS.get(code, f"class_{code}"): [code] for code in sorted(codes) if code not in _NO_CLASSES}
+
+
+class Classes:
+    """Numbered in the order of the map. `codes` has those of each, by its name."""
+
+    def __init__(self, label_map: LabelMap) -> None:
+        given = _NAMED[label_map] if isinstance(label_map, str) else label_map
+        self.codes = {str(name): np.ravel(codes).astype(np.int64).tolist() for name, codes in given.items()}
+        example = "Write it like 'data.label_map={ground:[2],vegetation:[3,4,5]}'."
+        if len(self.codes) < 2 or not all(self.codes.values()):
+            raise ConfigError(f"data.label_map needs two classes or more, each with a code. {example}")
+        owners: dict[int, int] = {}
+        for number, (name, codes) in enumerate(self.codes.items()):
+            for code in (code for code in codes if owners.setdefault(code, number) != number):
+                raise ConfigError(
+                    f"data.label_map gives the code {code} to {self.names[owners[code]]} and to {name}. Keep one."
+                )
+        self._known, self._numbers = np.array(sorted(owners.items())).T
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.codes)
+
+    @property
+    def first_codes(self) -> list[int]:
+        """As which predictions are written."""
+        return [codes[0] for codes in self.codes.values()]
+
+    def numbers(self, codes: NDArray[np.int64], otherwise: int = NO_LABEL) -> NDArray[np.int64]:
+        at = np.searchsorted(self._known, codes).clip(max=len(self._known) - 1)
+        return np.where(self._known[at] == codes, self._numbers[at], otherwise)

@@ -1,0 +1,192 @@
+"""A folder of surveys or scenes with a label for each point."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
+from expt.data.cache import CacheError
+from expt.data.features import Scales, gap_remarks, scales_from, standardised
+from expt.data.folders.classes import check_labels, numbered_classes
+from expt.data.folders.listing import Listing, check_splits, places_of, split_rows, suffix_of
+from expt.data.folders.point_labels import LABEL_SUFFIX, point_labels
+from expt.data.io import LAS_SUFFIXES
+from expt.data.io.columns import Columns
+from expt.data.io.values import NO_LABEL
+from expt.data.label_map import Classes, LabelMap, asprs_classes
+from expt.data.preparing import bad_files_error, reading
+from expt.data.sample_readers import Axis
+from expt.data.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
+from expt.data.surveys.reader import SurveyReader, Units
+from expt.data.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
+from expt.data.surveys.windows import Windows
+from expt.data.tree import FileTree
+from expt.errors import ConfigError, DataError
+
+log = logging.getLogger(__name__)
+File = tuple[str, Any]  # its name, and what changes when it does
+
+
+def _chunks(reader: SurveyReader, tree: FileTree, name: str) -> Iterator[Chunk]:
+    for shape in reader.shapes(tree, name):
+        fields = reader.sample(shape) | {"y": point_labels(tree, name, shape)}
+        yield Chunk(
+            fields, [*reader.remarks(shape), *gap_remarks(shape, ["label"])], [*shape.unused, *shape.passed_over]
+        )
+
+
+def _entry(reader: SurveyReader, tree: FileTree, file: File) -> tuple[Any, Any, Windows]:
+    return [str(tree.path.resolve()), file[0], repr(reader)], file[1], reader.windows
+
+
+def _prepared(reader: SurveyReader, tree: FileTree, file: File) -> PreparedCloud:
+    return prepared(*_entry(reader, tree, file), functools.partial(_chunks, reader, tree, file[0]))
+
+
+def _choose_files(listing: Listing) -> None:
+    """Beside LAS files, others are notes or exports; and a tile may be there as LAS, as LAZ and as COPC."""
+    tiles = [name for name in listing.files if suffix_of(name) in LAS_SUFFIXES]
+    if not tiles or listing.selection[1] == "*.*":
+        return listing.leave_out_exports()
+    chosen = set({re.sub(r"(?i)(\.copc)?\.la[sz]$", "", name): name for name in tiles}.values())
+    if others := [name for name in listing.files if name not in chosen]:
+        log.warning(
+            "Left out %d file(s) such as %s, which may be copies of the tiles in other formats. To use them too, add "
+            "'data.pattern=\"*.*\"'",
+            *(len(others), others[0]),
+        )
+    listing.files = [name for name in listing.files if name in chosen]
+    return None
+
+
+def _stamps_by_file(listing: Listing) -> list[File]:
+    """A LAS file is prepared again only when it changes itself. Another may have its labels in a further file."""
+    others = [each for each in listing.stamps.items() if suffix_of(each[0]) not in LAS_SUFFIXES]
+    shared = hashlib.sha256(ascii(others).encode()).hexdigest()
+    return [(name, listing.stamps[name] if suffix_of(name) in LAS_SUFFIXES else shared) for name in listing.files]
+
+
+def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dict[str, PreparedCloud]:
+    files, found = _stamps_by_file(listing), dict[str, PreparedCloud | DataError]()
+    if new := [file for file in files if not is_prepared(*_entry(reader, listing.tree, file))]:
+        with reading(listing.tree, new, functools.partial(_prepared, reader)) as results:
+            for (name, _), result in results:
+                if isinstance(result, CacheError):
+                    raise result
+                found[name] = result
+    found = {file[0]: found.get(file[0]) or _prepared(reader, listing.tree, file) for file in files}
+    clouds = {name: result for name, result in found.items() if isinstance(result, PreparedCloud)}
+    if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
+        if not (skip_bad_files and clouds):
+            raise bad_files_error(listing.tree, bad, ", or leave them out with data.skip_bad_files=true" * bool(clouds))
+        log.warning("Skipped %d file(s) in %s:\n  %s", len(bad), listing.tree.path, "\n  ".join(bad))
+    remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
+    first_files = dict(reversed(remarks))
+    for remark, count in Counter(remark for remark, _ in remarks).most_common(20):
+        log.warning("%s%s: %s", first_files[remark], f" (and {count - 1:,} more)" * (count > 1), remark)
+    if len(kinds := {cloud.index.no_points.dtype: name for name, cloud in clouds.items()}) > 1:
+        raise DataError(
+            f"In {listing.tree.path}, data.features gives other numbers of values for a point in "
+            f"{' and in '.join(list(kinds.values())[:2])}. Save both with the same fields."
+        )
+    return clouds
+
+
+def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int) -> dict[str, list[int]]:
+    """The codes of LAS files have the standard's meanings. In other formats a label is its class's number."""
+    codes = np.setdiff1d(np.concatenate([each.cloud.codes for each in train]), [ignored, NO_LABEL])
+    names = listing.listed_classes()
+    if names is None and all(suffix_of(each.name) in LAS_SUFFIXES for each in train) and len(codes) <= 256:
+        classes = asprs_classes(codes.tolist())
+    else:
+        try:
+            check_labels(codes, names, "; if it marks points without a label, set task.ignore_index to it")
+        except DataError as error:
+            raise DataError(f"The training data in {listing.tree.path} cannot be used: {error}.") from None
+        classes = {name: [n] for n, name in enumerate(numbered_classes(codes, names) if len(codes) else [])}
+        if names and len(classes) < len(names):
+            raise DataError(f"The class list in {listing.tree.path} has a name twice. Rename one.")
+    if len(classes) < 2:
+        raise DataError(
+            f"The training files in {listing.tree.path} have fewer than two classes: their codes are "
+            f"{codes.tolist()}. Train on classified files. If another field holds the classes, name it, as in "
+            "'data.columns={label:user_data}'."
+        )
+    return classes
+
+
+@records_arguments
+class Survey(SplitsOfWindows):
+    """Clouds of any size in metres, by windows. Every point of val and test is scored once.
+
+    Args:
+        path: A folder of LAS or LAZ tiles, or of clouds in another format; with or without train, val and test folders.
+        label_map: For each class's name, its codes. Other codes are ignored. `auto` makes a class of each code that
+            the training files have, but for LAS's codes of noise and overlap.
+        features: The fields that the model gets beside the coordinates.
+        window: The edge of the square that the model sees at once, in metres.
+        margin: The rim of a window that only gives context when points are scored or predicted.
+        window_points: A denser window is dealt at random into parts of about this many points at most.
+        units: Of files that do not state theirs. None takes metres, and warns of a LAS file that states none.
+    """
+
+    file_reader = SurveyReader
+
+    def __init__(
+        self,
+        path: str,
+        label_map: Literal["auto"] | LabelMap = "auto",
+        features: Sequence[str] = (),
+        window: PositiveAmount = 64.0,
+        margin: NonNegativeAmount = 16.0,
+        window_points: Size = 200_000,
+        units: Units | None = None,
+        up: Axis = "z",
+        columns: Columns | None = None,
+        ignore_index: int = -1,
+        val_fraction: FractionBelowOne = 0.1,
+        test_fraction: FractionBelowOne = 0.1,
+        pattern: str = "*",
+        skip_bad_files: bool = False,
+        feature_scales: Scales = "auto",
+    ) -> None:
+        check_value("features", features, Sequence[str])
+        check_value("feature_scales", feature_scales, Scales)
+        check_value("label_map", label_map, Literal["auto"] | LabelMap)
+        reader = SurveyReader(features=list(features), up=up, columns=columns, units=units)
+        reader = dataclasses.replace(reader, window=window, margin=margin, window_points=window_points)
+        windows, classes = reader.windows, None if label_map == "auto" else Classes(label_map)
+        listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
+        _choose_files(listing)
+        places = places_of(listing.files)
+        check_splits(listing.tree, {name: place.split for name, place in places.items()})
+        found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
+        splits = [places[each.name].split for each in found]
+        rows = split_rows(splits, np.zeros(len(found), np.int64), val_fraction, test_fraction)
+        clouds = {split: [found[row] for row in members] for split, members in rows.items()}
+        if not clouds["train"]:
+            raise DataError(f"No training file in {listing.tree.path} can be read. Mend or replace them.")
+        classes = classes or Classes(_found_classes(listing, clouds["train"], ignore_index))
+        if 0 <= ignore_index < len(classes.names) and label_map != "auto":
+            raise ConfigError(
+                f"task.ignore_index={ignore_index} is the number of the class {classes.names[ignore_index]}. Remove "
+                "it: codes that data.label_map leaves out are ignored anyway."
+            )
+        scales = None
+        if reader.named:
+            moments = [chunk for each in clouds["train"] for chunk in each.cloud.moments]
+            scales = scales_from(moments) if feature_scales == "auto" else list(map(list, feature_scales))
+            standardised(moments[0], scales)  # so that a misfit is refused now
+        description = f"windows of {window:g} m from {len(found):,} file(s) in {listing.tree.path}"
+        super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
+        self.settings = {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
+        unused = [name for name in found[0].cloud.unused if all(name in each.cloud.unused for each in found)]
+        self._summary |= {"features": ", ".join(features) or "none", "not used": ", ".join(unused)[:400] or "none"}

@@ -1,0 +1,154 @@
+"""Splits whose samples are the windows of prepared clouds."""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from expt.data.features import standardised
+from expt.data.samples import pack_clouds
+from expt.data.scale import CloudSplits, points_by_class, rounded
+from expt.data.splits import Splits, Transforms
+from expt.data.surveys.cells import Numbers
+from expt.data.surveys.prepared import PreparedCloud
+from expt.data.surveys.windows import Sample, Windows
+from expt.errors import DataError
+
+log = logging.getLogger(__name__)
+_FEW_POINTS, _GOOD_POINTS = 200, 20_000  # in a window
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """From the labels that are stored to class numbers. None leaves them as they are."""
+
+    ignore_index: int
+    numbers: Callable[[Numbers, int], Numbers] | None = None
+
+    def __call__(self, codes: Numbers) -> Numbers:
+        return codes if self.numbers is None else self.numbers(codes, self.ignore_index)
+
+    def counts(self, codes: Numbers) -> Any:
+        return self(codes) != self.ignore_index
+
+
+@dataclass(frozen=True)
+class NamedCloud:
+    name: str
+    cloud: PreparedCloud
+    shared: Mapping[str, Any] = field(default_factory=dict)  # fields that are not of its points, for every window
+
+
+class WindowSamples:
+    """One for each core. With `are_drawn`, each is a window around a random labelled point of its core."""
+
+    def __init__(
+        self, clouds: Sequence[NamedCloud], windows: Windows, labelling: Labelling, scales: Any, are_drawn: bool
+    ) -> None:
+        self._clouds, self._windows, self._labelling, self._scales = clouds, windows, labelling, scales
+        self._are_drawn, plans = are_drawn, []
+        for cloud in (each.cloud for each in clouds):
+            labelled = cloud.cores[labelling.counts(cloud.codes)]
+            plans.append(cloud.plan[np.isin(cloud.plan[:, 0], labelled)] if are_drawn else cloud.plan)
+        self._plan, self._owners = np.concatenate(plans), np.repeat(np.arange(len(plans)), list(map(len, plans)))
+
+    @property
+    def files(self) -> list[str]:
+        return [self._clouds[owner].name for owner in self._owners.tolist()]
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, index: int) -> Sample:
+        source, planned = self._clouds[self._owners[index]], self._plan[index]
+        try:
+            with source.cloud.points.open("rb", buffering=0) as file:
+                sample = self._read(source.cloud, file, planned)
+        except FileNotFoundError:
+            raise DataError(
+                f"The prepared points of {source.name} are gone: the cache was deleted, or the file has changed. "
+                "Start the run again."
+            ) from None
+        sample["y"] = self._labelling(sample["y"])
+        if "inverse" in sample:
+            sample["original_y"] = sample["y"][sample["inverse"]]
+        return {**source.shared, **sample} | ({"x": standardised(sample["x"], self._scales)} if self._scales else {})
+
+    def _read(self, cloud: PreparedCloud, file: Any, planned: Numbers) -> Sample:
+        if self._are_drawn:
+            return self._windows.drawn(cloud.index, file, planned, lambda points: self._labelling.counts(points["y"]))
+        return self._windows.scored(cloud.index, file, planned)[0]
+
+
+class SplitsOfWindows(CloudSplits):
+    joins_samples = True
+
+    def __init__(
+        self,
+        clouds: Mapping[str, Sequence[NamedCloud]],
+        windows: Windows,
+        labelling: Labelling,
+        class_names: Sequence[str],
+        description: str,
+        scales: Sequence[Sequence[float]] | None = None,
+    ) -> None:
+        train = [each.cloud for each in clouds["train"]]
+        labels, counts = (np.concatenate([getattr(each, name) for each in train]) for name in ("codes", "counts"))
+        is_counted = labelling.counts(labels)
+        if not is_counted.any():
+            raise DataError(
+                f"No training point has a class: their labels are {', '.join(map(str, np.unique(labels)[:20]))}. "
+                "Train on classified files, and check data.label_map and task.ignore_index."
+            )
+        by_class = np.bincount(labelling(labels)[is_counted], counts[is_counted], len(class_names)).astype(np.int64)
+        self.class_counts, self._windows = by_class.tolist(), windows
+        if absent := [name for name, count in zip(class_names, by_class, strict=True) if not count]:
+            log.warning("No training point is of these classes, so they cannot be learned: %s", ", ".join(absent[:20]))
+        self._scored = {split: WindowSamples(each, windows, labelling, scales, False) for split, each in clouds.items()}
+        content = {split: [each.cloud.digest for each in members] for split, members in clouds.items()}
+        numbering = np.unique(np.concatenate([each.cloud.codes for members in clouds.values() for each in members]))
+        super().__init__(
+            WindowSamples(clouds["train"], windows, labelling, scales, True),
+            self._scored.get("val"),
+            self._scored.get("test"),
+            class_names=class_names,
+            collate=pack_clouds,
+            description=description,
+            fingerprint=hashlib.sha256(ascii([content, labelling(numbering).tolist()]).encode()).hexdigest(),
+        )
+        self.settings = {"windows": asdict(windows)}
+        densities = [each.counts.sum() / each.area for each in train]
+        self._density = float(counts.sum() / sum(each.area for each in train))
+        self._summary = {
+            "train points": points_by_class(class_names, self.class_counts, int(counts[~is_counted].sum())),
+            "density": " to ".join(dict.fromkeys(map(rounded, (min(densities), max(densities)))))
+            + " points a square metre",
+        }
+        known = {each.cloud.digest: each.name for each in clouds["train"]}
+        for each in (*clouds.get("val", ()), *clouds.get("test", ())):
+            if original := known.get(each.cloud.digest):
+                log.warning("%s is a copy of the training cloud %s, so its scores are too high.", each.name, original)
+
+    def summary_lines(self) -> dict[str, str]:
+        return self._summary
+
+    def as_scored(self) -> Splits:
+        scored = copy.copy(self)
+        scored.datasets = dict(self._scored)
+        return scored
+
+    def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
+        window, held = self._windows.window, self._density * self._windows.window**2
+        if _FEW_POINTS <= held <= _GOOD_POINTS * 10_000:
+            return super().misfits(model, transforms)
+        better = float(rounded(np.sqrt(_GOOD_POINTS / self._density)))
+        return [
+            f"A window of {window:g} holds about {held:,.0f} points. If the files are not in metres, set data.units. "
+            f"Otherwise try data.window={better:g} data.margin={better / 4:g}, and scale the model's sizes alike.",
+            *super().misfits(model, transforms),
+        ]
