@@ -16,6 +16,7 @@ from expt.data.surveys.cells import CellIndex, CellWriter, Numbers, cells_of, ke
 from expt.data.surveys.windows import Windows
 
 _CACHE_VERSION = 1  # raise it whenever the same file would give other points
+_POINTS_IN_A_PATCH = 3
 _POINTS, _INDEX, _NOTES = "points", "index.npz", "notes.json"
 
 
@@ -37,6 +38,7 @@ def _label_counts(cores: Numbers, labels: Numbers) -> Numbers:
 
 def _write(chunks: Iterable[Chunk], windows: Windows, folder: Path) -> None:
     labels, moments, remarks, unused, patches = [], [], dict[str, None](), [], np.empty(0, np.int64)
+    corners: list[NDArray[np.float64]] = []
     patch = windows.cell / 4  # small enough to follow the outline of a tile
     with (folder / _POINTS).open("w+b") as file:
         writer = CellWriter(file, windows.cell)
@@ -45,6 +47,7 @@ def _write(chunks: Iterable[Chunk], windows: Windows, folder: Path) -> None:
             labels.append(_label_counts(windows.cores_of(fields["pos"][:, :2]), fields["y"]))
             moments += [moments_of(fields["x"].reshape(len(fields["x"]), -1))] if "x" in fields else []
             patches = np.union1d(patches, keys_of(cells_of(fields["pos"][:, :2], patch)))
+            corners += [fields["pos"][:, :2].min(axis=0), fields["pos"][:, :2].max(axis=0)]
             remarks, unused = remarks | dict.fromkeys(chunk.remarks), chunk.unused
         index = writer.index()
         file.seek(0)
@@ -55,7 +58,15 @@ def _write(chunks: Iterable[Chunk], windows: Windows, folder: Path) -> None:
         "moments": np.array(moments),
     }
     np.savez(folder / _INDEX, **vars(index), **arrays)
-    notes = {"digest": digest, "remarks": list(remarks), "unused": unused, "area": len(patches) * patch**2}
+    # Where points are sparse, most patches of the ground that they cover are empty.
+    is_dense = index.counts.sum() >= _POINTS_IN_A_PATCH * len(patches)
+    area = len(patches) * patch**2 if is_dense else len(np.unique(arrays["plan"][:, 0])) * windows.core**2
+    notes = {
+        "digest": digest,
+        "remarks": list(remarks),
+        "unused": unused,
+        "area": min(area, float(np.ptp(corners, axis=0).prod()) or area),
+    }
     (folder / _NOTES).write_text(json.dumps(notes))
 
 

@@ -330,7 +330,7 @@ def test_nothing_is_unpickled():
         ("a.npz", writers.npz(a=MESH.points, b=MESH.points), "not clear which array"),
         ("a.csv", b"x,y,z\n1,5,2,5,3,5", "line 2: its 6 column.s. do not fit the header"),
         ("a.csv", b"x,y,z,x\n1,2,3,4", "line 2: .* do not fit the header"),
-        ("a.las", b"LASF", "does not end in one of"),
+        ("a.e57", b"ASTM", "does not end in one of"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

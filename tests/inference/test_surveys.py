@@ -1,0 +1,176 @@
+"""From a folder of tiles to a trained run, its scores and a classified tile."""
+
+import contextlib
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import expt
+from expt.data import limits
+from tests.data.tiles import loaded, saved, survey, tile
+from tests.harness import checkpoint, result, wait_until
+from tests.inference.conftest import trained
+from tests.project.surveys import cloud
+
+QUICK = "model=each_point", "data/transforms=none", "optim.lr=0.05", "engine.batch_size=4", "engine.max_steps=80"
+SURVEY = (
+    *("data=lidar", "data.features=[intensity]", "data.window=30", "data.margin=5", *QUICK),
+    "data.label_map={ground:[2],plants:[4,3],roof:[6]}",
+    "+data.transforms.vote.turn={_target_:expt.transforms.Rotate}",
+)
+
+
+@pytest.fixture(scope="module")
+def run(home):
+    return trained(home, f"data.path={survey(home.folder / 'tiles')}", *SURVEY)
+
+
+@pytest.fixture(autouse=True)
+def _at_home(home, monkeypatch):
+    monkeypatch.chdir(home.folder)
+
+
+def predicted(home, run, *arguments):
+    return json.loads(home.run("predict", run, *arguments, "--format", "json").out)
+
+
+def assert_right(source, output):
+    old, new = np.array(loaded(source).classification), np.array(loaded(output).classification)
+    assert np.array_equal(new[old != 1], np.where(old == 3, 4, old)[old != 1])  # a class is written as its first code
+
+
+def test_each_point_gets_its_own_class_back_across_chunks_and_windows(home, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CHUNK_POINTS", 700)
+    source = saved(tile(5000, 120.0, seed=9), tmp_path / "in" / "tile.laz")
+    before = source.read_bytes()
+    [row] = predicted(home, run, source, "--out", tmp_path / "out", "--confidence", "--votes", 2)
+    assert (row["las"], row["points"]) == (str(tmp_path / "out" / "tile.laz"), 5000)
+    assert row["points_per_second"] > 0
+    assert os.listdir(tmp_path / "out") == ["tile.laz"]  # noqa: PTH208
+    assert source.read_bytes() == before
+    assert_right(source, row["las"])
+    predictor = expt.Predictor(run, votes=2)
+    whole, chunks = predictor(source), list(predictor.points(source))
+    assert np.array_equal(np.array([2, 4, 6])[whole.labels], loaded(row["las"]).classification)
+    assert np.allclose(torch.tensor(whole.output).softmax(1).amax(1), loaded(row["las"]).confidence)
+    assert np.array_equal(whole.points, loaded(source).xyz)
+    assert len(chunks) == 8
+    assert np.array_equal(np.concatenate([chunk.predicted for chunk in chunks]), whole.labels)
+    assert all(np.array_equal(each.labels[each.labels >= 0], each.predicted[each.labels >= 0]) for each in chunks)
+    assert np.array_equal(chunks[0].fields["user_data"], loaded(source).user_data[:700])
+
+
+def test_the_old_classes_are_no_input(run, tmp_path):
+    las = tile(seed=9)
+    first = expt.Predictor(run)(saved(las, tmp_path / "a.laz")).output
+    las.classification[:] = 7
+    assert np.array_equal(expt.Predictor(run)(saved(las, tmp_path / "a.laz")).output, first)
+
+
+def test_evaluate_scores_each_file_on_all_its_points_as_predict_labels_them(home, run, tmp_path):
+    assert expt.evaluate(run).metrics["val/miou"] == result(run)["metrics"]["val/miou"] == 1
+    for seed in (7, 8):
+        las = tile(seed=seed)
+        las.classification[: 100 * seed] = 6
+        saved(las, tmp_path / "new" / f"{seed}.laz")
+    for overrides in ([], ["data=lidar"]):
+        rows = expt.evaluate(run, *overrides, f"data.path={tmp_path / 'new'}").splits["all"].samples
+        assert sorted(row["file"] for row in rows) == ["7.laz", "8.laz"]
+        for row in rows:
+            truth = np.array([-1, -1, 0, 1, 1, -1, 2])[loaded(tmp_path / "new" / row["file"]).classification]
+            labels, truth = expt.Predictor(run)(tmp_path / "new" / row["file"]).labels[truth >= 0], truth[truth >= 0]
+            assert (row["points"], row["acc"]) == (len(truth), (labels == truth).mean())
+            assert row["iou/roof"] == ((labels == 2) & (truth == 2)).sum() / ((labels == 2) | (truth == 2)).sum()
+    train = expt.evaluate(run, split="train").splits["train"].samples
+    counts = [(loaded(home.folder / "tiles" / row["file"]).classification != 1).sum() for row in train]
+    assert [row["points"] for row in train] == counts
+
+
+def test_no_input_and_no_training_file_is_ever_replaced(home, run, tmp_path):
+    source = saved(tile(), tmp_path / "in" / "a.laz")
+    (tmp_path / "link").symlink_to(source.parent)
+    (tmp_path / "hard").mkdir()
+    (tmp_path / "hard" / "a.laz").hardlink_to(source)
+    trained_on = home.folder / "tiles" / "train"
+    before = source.read_bytes(), (trained_on / "a.laz").read_bytes()
+    for out in (source.parent, tmp_path / "link", tmp_path / "hard", trained_on):
+        assert "would replace" in home.refuse("predict", run, source, "--out", out)
+    assert (source.read_bytes(), (trained_on / "a.laz").read_bytes()) == before
+
+
+def test_a_folder_keeps_its_layout_and_a_second_command_passes_over_the_first_ones_output(home, run, tmp_path):
+    sources = [saved(tile(300, seed=seed), tmp_path / name) for seed, name in enumerate(["x/a.laz", "y/a.laz"])]
+    for _ in range(2):
+        rows = predicted(home, run, tmp_path, "--out", tmp_path / "out")
+        assert [row["las"] for row in rows] == [str(tmp_path / "out" / name) for name in ("x/a.laz", "y/a.laz")]
+    assert "name the folder that holds both" in home.refuse("predict", run, *sources, "--out", tmp_path / "flat")
+    assert_right(sources[0], tmp_path / "flat" / "a.laz")
+
+
+def test_a_code_that_the_file_cannot_hold_is_refused_and_another_can_be_chosen(home, run, tmp_path):
+    source, out = saved(tile(point_format=1), tmp_path / "old.las"), tmp_path / "out"
+    assert "0 to 31" in home.refuse("predict", run, source, "--out", out, "--codes", "roof=64")
+    assert "Did you mean roof" in home.refuse("predict", run, source, "--out", out, "--codes", "rooff=9")
+    assert not out.exists()
+    predicted(home, run, source, "--out", out, "--codes", "roof=31")
+    assert set(loaded(out / "old.las").classification) == {2, 4, 31}
+
+
+def test_units_are_those_of_the_file_or_else_as_given(run, tmp_path, caplog):
+    bare, in_metres = saved(tile(crs=None), tmp_path / "bare.las"), saved(tile(), tmp_path / "metres.las")
+    assert np.allclose(expt.Predictor(run, units="ft")(bare).points, loaded(bare).xyz * 0.3048)
+    assert np.array_equal(expt.Predictor(run, units="ft")(in_metres).points, loaded(bare).xyz)
+    assert not caplog.text
+    expt.Predictor(run)(bare)
+    assert "states no units" in caplog.text
+
+
+def test_an_exported_segmenter_works_on_the_same_windows(home, run, elsewhere):
+    with contextlib.chdir(home.folder):
+        exported = expt.export(run, elsewhere.folder / "model.onnx", trust=True)
+        expected = expt.Predictor(run, trust=True)(source := saved(tile(seed=9), elsewhere.folder / "tile.laz"))
+    assert np.allclose(expt.Predictor(exported)(source).output, expected.output, atol=1e-5)
+    [row] = predicted(elsewhere, exported, source)
+    assert_right(source, elsewhere.folder / row["las"])
+
+
+def test_a_stopped_run_resumes_to_the_same_bits_with_workers(project, home, run):
+    command = f"data.path={home.folder / 'tiles'}", *SURVEY, "log.tensorboard=false", "ckpt.every_steps=3"
+    job = project.start(*command, "engine.workers=2")
+    wait_until(lambda: list(project.folder.glob("outputs/*/checkpoints/last.pt")))
+    job.kill()
+    job.wait()
+    assert checkpoint(project.latest)["step"] < 80
+    project.run(*command)
+    torch.testing.assert_close(checkpoint(project.latest)["model"], checkpoint(run)["model"], rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_kill_while_the_tile_is_written_leaves_nothing(home, run, tmp_path):
+    source, out = saved(tile(1_500_000, 300.0), tmp_path / "big.laz"), tmp_path / "out"
+    job = home.start("predict", run, source, "--out", out)
+    wait_until(out.exists)  # it is made when the writing begins
+    job.kill()
+    job.wait()
+    assert not list(out.iterdir())
+
+
+def test_a_users_own_clouds_get_windows_too(home, tmp_path):
+    run = trained(home, "data=plots", *QUICK)
+    rows = expt.evaluate(run).splits["val"].samples
+    assert [(row["file"], row["points"], row["acc"]) for row in rows] == [("val 0", 1500, 1), ("val 1", 1500, 1)]
+    new = cloud(9)
+    np.savez(tmp_path / "plot.npz", pos=new["pos"], x=new["x"])
+    for source in (new, tmp_path / "plot.npz"):
+        prediction = expt.Predictor(run)(source)
+        assert np.array_equal(prediction.labels, new["y"])
+        assert np.array_equal(prediction.points, new["pos"])
+
+
+def test_a_run_on_whole_scenes_writes_las_too(parts_run, home, tmp_path):
+    [row] = predicted(home, parts_run, source := saved(tile(), tmp_path / "a.las"), "--out", tmp_path / "out")
+    assert np.array_equal(loaded(row["las"]).classification, expt.Predictor(parts_run)(source).labels)
+    assert "data=lidar" in home.refuse("predict", parts_run, source, "--units", "ft")
