@@ -1,5 +1,7 @@
 """Skips for what a machine may lack."""
 
+import shutil
+
 import huggingface_hub
 import pytest
 
@@ -13,6 +15,11 @@ def on_hub(name):
         except Exception as error:  # noqa: BLE001 (the client's transport errors have no common base)
             pytest.skip(f"needs {name} from the Hugging Face Hub, which is out of reach: {type(error).__name__}")
     return f"hf://{name}"
+
+
+def chromium():
+    names = "chromium", "chromium-browser", "google-chrome"
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip("needs chromium on the PATH")
 
 
 def need_fashion_mnist():

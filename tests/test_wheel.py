@@ -112,6 +112,8 @@ def test_what_is_shipped(built, user):
     assert (user.expt.metadata["License-Expression"], user.expt.metadata["License-File"]) == ("MIT", "LICENSE")
     configs = ROOT / "conf", user.packages / "expt" / "conf"
     assert len({frozenset(path.relative_to(folder) for path in folder.rglob("*.yaml")) for folder in configs}) == 1
+    static = [folder / "expt" / "inference" / "viewer" / "static" for folder in (ROOT, user.packages)]
+    assert sorted(os.listdir(static[0])) == sorted(os.listdir(static[1]))  # noqa: PTH208
     user.pip("check")
 
 
