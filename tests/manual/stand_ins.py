@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from tests.data import copies, writers
+from tests.data import copies, tiles, writers
 from tests.data.folders import CLASSES, cloud, filled, put
 from tests.manual.pages import File, shown
 
@@ -69,6 +69,8 @@ _MAKERS = {
     "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
     "scans": lambda path: _scans(path, 10),
     "surveys": _surveys,
+    "tile.laz": lambda path: tiles.saved(tiles.tile(seed=9), path),
+    "tiles": tiles.survey,
 }
 
 
