@@ -5,6 +5,7 @@ from expt.models.pointnet import PointNet
 from expt.models.pointnet2 import PointNet2
 from expt.models.pointnext import PointNeXt, PointNeXtSegmenter
 from expt.models.resnet import ResNet
+from expt.models.terrainnet import TerrainNet
 from expt.models.vit import ViT
 
-__all__ = ["DGCNN", "PointNeXt", "PointNeXtSegmenter", "PointNet", "PointNet2", "ResNet", "ViT"]
+__all__ = ["DGCNN", "PointNeXt", "PointNeXtSegmenter", "PointNet", "PointNet2", "ResNet", "TerrainNet", "ViT"]

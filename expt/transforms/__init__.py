@@ -3,6 +3,8 @@
 None changes its input. They draw from NumPy's global generator, which the engine seeds for each sample.
 """
 
+from expt.transforms.airborne import AddStrays, BlankFeatures, CropWindow, StretchPlan, ThinToDensity, WarpTerrain
+from expt.transforms.buildings import AddBuildings
 from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
 from expt.transforms.elastic import ElasticDistortion
 from expt.transforms.features import AddHeight, DropFeatures
@@ -23,16 +25,20 @@ from expt.transforms.selection import (
 from expt.transforms.wrappers import CoordFeatLabel, Sometimes
 
 __all__ = [
+    "AddBuildings",
     "AddHeight",
+    "AddStrays",
     "AlignAxes",
     "AlignFloor",
     "AutoContrast",
+    "BlankFeatures",
     "Centre",
     "CoordFeatLabel",
     "CropBox",
     "CropCylinder",
     "CropImage",
     "CropPoints",
+    "CropWindow",
     "CutMix",
     "DropFeatures",
     "DropPoints",
@@ -55,8 +61,11 @@ __all__ = [
     "ShiftColour",
     "Shuffle",
     "Sometimes",
+    "StretchPlan",
+    "ThinToDensity",
     "Translate",
     "UnitSphere",
     "VoxelSubsample",
+    "WarpTerrain",
     "ZoomImage",
 ]

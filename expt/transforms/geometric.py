@@ -10,7 +10,7 @@ from expt._base.validation import Fraction, NonNegativeAmount, PositiveAmount
 from expt.transforms.points import Axis, Cloud, Points, PointTransform, axis_numbers, check_order, moved
 
 
-def _stretched(cloud: Cloud, factors: Points) -> Cloud:
+def stretched(cloud: Cloud, factors: Points) -> Cloud:
     changes = moved(cloud, cloud["pos"][:, :3] * factors)
     if "normal" in cloud:
         normals = np.asarray(cloud["normal"])
@@ -50,7 +50,7 @@ class Scale(PointTransform):
 
     def change(self, cloud: Cloud) -> Cloud:
         factors = np.random.uniform(self.low, self.high, 3 if self.per_axis else 1)
-        return _stretched(cloud, factors * _signs(self.mirror, 0.5))
+        return stretched(cloud, factors * _signs(self.mirror, 0.5))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Flip(PointTransform):
     p: Fraction = 0.5
 
     def change(self, cloud: Cloud) -> Cloud:
-        return _stretched(cloud, _signs(self.axes, self.p))
+        return stretched(cloud, _signs(self.axes, self.p))
 
 
 @dataclass(frozen=True)

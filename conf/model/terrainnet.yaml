@@ -1,0 +1,5 @@
+_target_: expt.models.TerrainNet
+window: ${oc.select:data.window,64.0}  # metres
+cell: 0.5  # metres
+width: 32
+widths: [24, 32, 48, 64]  # of the U-Net's levels

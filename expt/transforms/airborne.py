@@ -1,0 +1,166 @@
+"""Transforms that make a window of airborne LiDAR, in metres, look like one from another place or sensor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveAmount, Size
+from expt.data.samples import point_fields
+from expt.transforms.geometric import stretched
+from expt.transforms.points import Cloud, PointTransform, check_order, moved
+from expt.transforms.selection import taken
+
+_PATCH = 4.0  # metres; the area that a cloud covers is counted in squares of this edge
+
+
+def log_uniform(low: float, high: float) -> float:
+    return float(np.exp(np.random.uniform(np.log(low), np.log(high))))
+
+
+@dataclass(frozen=True)
+class ThinToDensity(PointTransform):
+    """Drop points at random, down to a density drawn log-uniformly. A sparser cloud stays as it is.
+
+    Args:
+        low: The lowest density, in points a square metre of the area that the cloud covers.
+        high: The highest.
+    """
+
+    low: PositiveAmount = 0.5
+    high: PositiveAmount = 100.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(self.low, self.high)
+
+    def change(self, cloud: Cloud) -> Cloud:
+        pos = cloud["pos"]
+        patches = np.floor(pos[:, 0] / _PATCH).astype(np.int64) * 2**31 + np.floor(pos[:, 1] / _PATCH).astype(np.int64)
+        share = log_uniform(self.low, self.high) * len(np.unique(patches)) * _PATCH**2 / len(pos)
+        if share >= 1:
+            return {}
+        draws = np.random.random(len(pos))
+        return taken(cloud, np.flatnonzero(draws <= max(share, draws.min())))
+
+
+@dataclass(frozen=True)
+class StretchPlan(PointTransform):
+    """Scale x and y, each by a factor drawn log-uniformly, and mirror half of the time. Heights define classes, and stay.
+
+    Args:
+        low: The lowest factor.
+        high: The highest.
+    """
+
+    low: PositiveAmount = 0.75
+    high: PositiveAmount = 1.35
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(self.low, self.high)
+
+    def change(self, cloud: Cloud) -> Cloud:
+        along, across = log_uniform(self.low, self.high), log_uniform(self.low, self.high)
+        return stretched(cloud, np.array([along * np.random.choice([-1, 1]), across, 1.0]))
+
+
+@dataclass(frozen=True)
+class CropWindow(PointTransform):
+    """The points in a square around x = y = 0, in their old order. If it holds none, the nearest is moved to its middle.
+
+    Args:
+        size: The square's edge.
+        count: The square shrinks until it holds about this many points at most, which keeps their density.
+    """
+
+    size: PositiveAmount = 64.0
+    count: Size | None = None
+
+    def change(self, cloud: Cloud) -> Cloud:
+        pos = cloud["pos"]
+        distances, reach = np.maximum(np.abs(pos[:, 0]), np.abs(pos[:, 1])), self.size / 2
+        if distances.min() > reach:
+            nearest = taken(cloud, distances.argmin(keepdims=True))
+            return nearest | moved(nearest, nearest["pos"][:, :3] * [0, 0, 1])
+        if self.count is not None and len(pos) > self.count:
+            reach = min(reach, np.partition(distances, self.count - 1)[self.count - 1])
+        return taken(cloud, np.flatnonzero(distances <= reach))
+
+
+@dataclass(frozen=True)
+class WarpTerrain(PointTransform):
+    """Add a slope and rolling hills to z. All that stands on the ground keeps its height above it.
+
+    Args:
+        slope: The typical rise for each metre in the steepest windows. Most windows get much less.
+        wavelengths: The shortest and the longest distance from one hill to the next.
+    """
+
+    slope: NonNegativeAmount = 0.5
+    wavelengths: tuple[PositiveAmount, PositiveAmount] = (12.0, 120.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(*self.wavelengths)
+
+    def change(self, cloud: Cloud) -> Cloud:
+        pos, slope = cloud["pos"].copy(), self.slope * np.random.random() ** 3
+        x, y = np.ascontiguousarray(pos[:, :2].T)
+        rise = slope * (np.random.normal(0, 0.7) * x + np.random.normal(0, 0.7) * y)
+        for _ in range(4):
+            length, (angle, phase) = log_uniform(*self.wavelengths) / (2 * np.pi), np.random.uniform(0, 2 * np.pi, 2)
+            along = x * float(np.cos(angle) / length) + y * float(np.sin(angle) / length)
+            rise += np.random.normal(0, 0.4) * slope * length * np.sin(along + float(phase))
+        pos[:, 2] += rise
+        return {"pos": pos}
+
+
+@dataclass(frozen=True)
+class AddStrays(PointTransform):
+    """Add noise points 3 to 300 m above or below points of the cloud, alone or in clusters.
+
+    Args:
+        p: The share of clouds that get any.
+        most: The most that one gets.
+        ignore_index: Their label.
+    """
+
+    p: Fraction = 0.2
+    most: Size = 300
+    ignore_index: Label = -1
+
+    def change(self, cloud: Cloud) -> Cloud:
+        if np.random.random() >= self.p:
+            return {}
+        size, count = len(cloud["pos"]), round(log_uniform(1, self.most))
+        clusters = count if np.random.random() < 0.5 else 1 + count // 20
+        cluster = np.random.randint(clusters, size=count)
+        rows = np.concatenate([np.arange(size), np.random.randint(size, size=clusters)[cluster]])
+        changes = {name: cloud[name][rows] for name in point_fields(cloud)}
+        away = np.random.choice([-3, -3, 3], clusters) * 100 ** np.random.random(clusters) ** 2
+        changes["pos"][size:, 2] += away[cluster] + np.random.normal(0, 0.5, count)
+        spread = changes["pos"][size:, :2] + np.random.normal(0, 0.7, (count, 2))
+        changes["pos"][size:, :2] = spread.clip(*([f(cloud["pos"][:, a]) for a in (0, 1)] for f in (np.min, np.max)))
+        if "y" in changes:
+            changes["y"][size:] = self.ignore_index
+        return changes
+
+
+@dataclass(frozen=True)
+class BlankFeatures(PointTransform):
+    """Give all points the same `x`, as in a file whose sensor did not record it. A cloud without `x` stays as it is.
+
+    The value is each feature's lowest, such as return 1 of 1, or up to two deviations less, such as return 0 of 0.
+
+    Args:
+        p: The share of clouds that this happens to.
+    """
+
+    p: Fraction = 0.25
+
+    def change(self, cloud: Cloud) -> Cloud:
+        if "x" not in cloud or np.random.random() >= self.p:
+            return {}
+        x = np.asarray(cloud["x"])
+        below = np.random.uniform(0, 2, x.shape[1:]) * (np.random.random() < 0.4)
+        return {"x": np.full_like(x, x.min(axis=0) - below)}
