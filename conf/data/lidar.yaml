@@ -1,9 +1,9 @@
 # @package _global_
 # LAS and LAZ surveys of any size, by windows.
 defaults:
-  - override /model: pointnext_seg_s
+  - override /model: terrainnet
   - override /task: segmentation
-  - override /data/transforms: scenes
+  - override /data/transforms: lidar
 
 data:
   _target_: expt.data.Survey
@@ -26,5 +26,11 @@ data:
 ckpt:
   monitor: val/miou
 
+optim:
+  lr: 0.005
+  weight_decay: 0.02
+
 engine:
-  batch_size: 4
+  batch_size: 2
+  clip_norm: 1.0
+  precision: fp32

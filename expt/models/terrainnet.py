@@ -169,7 +169,7 @@ class TerrainNet(nn.Module):
         features = self.stem(torch.cat([_squashed(heights), _squashed(_heights(raster, z, [*low, middle])), shapes, x]))
         features = self.mix(torch.cat([features, self.context(raster, features[: self.pooled], counted)]))
 
-        # As in robust interpolation (Kraus and Pfeifer, 1998), but the weights are learned, from the labels' loss alone.
+        # As in robust interpolation (Kraus and Pfeifer, 1998), but the weights are learned, from the final loss alone.
         weight = (2 * self.terrain_weight(features)[0] - 0.5 * off_ground).clamp(min=-15)
         terrain = fit_planes(raster, pos, counted / (1 + (-weight).exp()), (6, 2.2, 0.9))
         heights = _heights(raster, z, terrain)

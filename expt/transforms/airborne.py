@@ -11,6 +11,7 @@ from expt.transforms.points import Cloud, PointTransform, check_order, moved
 from expt.transforms.selection import taken
 
 _PATCH = 4.0  # metres; the area that a cloud covers is counted in squares of this edge
+_ENOUGH = 8000  # points, to find those squares
 
 
 def log_uniform(low: float, high: float) -> float:
@@ -35,8 +36,8 @@ class ThinToDensity(PointTransform):
 
     def change(self, cloud: Cloud) -> Cloud:
         pos = cloud["pos"]
-        patches = np.floor(pos[:, 0] / _PATCH).astype(np.int64) * 2**31 + np.floor(pos[:, 1] / _PATCH).astype(np.int64)
-        share = log_uniform(self.low, self.high) * len(np.unique(patches)) * _PATCH**2 / len(pos)
+        x, y = np.floor(pos[:: 1 + len(pos) // _ENOUGH, :2].T / _PATCH).astype(np.int64)
+        share = log_uniform(self.low, self.high) * len(np.unique(x * 2**31 + y)) * _PATCH**2 / len(pos)
         if share >= 1:
             return {}
         draws = np.random.random(len(pos))
@@ -45,7 +46,7 @@ class ThinToDensity(PointTransform):
 
 @dataclass(frozen=True)
 class StretchPlan(PointTransform):
-    """Scale x and y, each by a factor drawn log-uniformly, and mirror half of the time. Heights define classes, and stay.
+    """Scale x and y, each by a factor drawn log-uniformly, and mirror half of the time. z stays: it defines classes.
 
     Args:
         low: The lowest factor.
@@ -66,7 +67,7 @@ class StretchPlan(PointTransform):
 
 @dataclass(frozen=True)
 class CropWindow(PointTransform):
-    """The points in a square around x = y = 0, in their old order. If it holds none, the nearest is moved to its middle.
+    """The points in a square around x = y = 0, in their old order. If it holds none, the nearest moves to its middle.
 
     Args:
         size: The square's edge.

@@ -1,0 +1,16 @@
+# For windows of airborne LiDAR, in metres.
+train:
+  thin: {_target_: expt.transforms.ThinToDensity, low: 0.5, high: 100.0}
+  rotate: {_target_: expt.transforms.Rotate, degrees: 180, axis: z}
+  stretch: {_target_: expt.transforms.StretchPlan, low: 0.75, high: 1.35}
+  crop: {_target_: expt.transforms.CropWindow, size: "${oc.select:data.window,64.0}", count: 24000}
+  warp: {_target_: expt.transforms.WarpTerrain, slope: 0.5}
+  buildings: {_target_: expt.transforms.AddBuildings, label_map: "${oc.select:data.label_map,null}", p: 0.5}
+  strays: {_target_: expt.transforms.AddStrays, p: 0.2, ignore_index: "${oc.select:task.ignore_index,-1}"}
+  blank: {_target_: expt.transforms.BlankFeatures, p: 0.25}
+val: {}
+test: null  # as val
+vote:
+  flip: {_target_: expt.transforms.Flip, axes: [x, y]}
+  shift: {_target_: expt.transforms.Translate, distance: 0.25}
+batch: {}
