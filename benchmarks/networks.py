@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.plain_networks import PlainPointNet, PlainPointNet2, PlainPointNeXt
 from benchmarks.side_by_side import Row, take_turns
-from expt import transforms
+from expt import nn, transforms
 from expt.data import ModelNet
 from expt.engine.backend import keep_freed_memory
 from expt.models import PointNet, PointNet2, PointNeXt
@@ -68,12 +68,36 @@ def _compare(title, work, ours, plain, batches, floors):
     return found
 
 
+class OwnPointNeXt(torch.nn.Module):
+    """PointNeXt-S as a user would write it, on the public layers alone."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.stem = torch.nn.Linear(3, 32)
+        sizes = [(32 * 2**stage, 0.15 * 1.5**stage) for stage in range(4)]
+        stages = (nn.SetAbstraction([c, c, 2 * c], radius, stride=2, residual=True) for c, radius in sizes)
+        self.encoder = torch.nn.Sequential(*stages, nn.GlobalPooling([512, 512, 512], with_pos=True))
+        self.head = nn.dense_head([512, 512, 256], num_classes, dropout=0.5)
+
+    def forward(self, pos, x=None, offsets=None):
+        points = nn.Points.of(pos, x, offsets)
+        return self.head(self.encoder(points.with_features(self.stem(points.features))))
+
+
+def own_network(batches):
+    contenders = {"own": OwnPointNeXt, "built-in": functools.partial(PointNeXt, initial_values="torch")}
+    found = take_turns({n: functools.partial(training, each, True, batches) for n, each in contenders.items()}, ROUNDS)
+    title = "The same step of a user's network on `expt.nn`"
+    return Row(title, "the built-in PointNeXt-S", found["own"].seconds, found["built-in"].seconds, at_most=1.2)
+
+
 def rows():
     batches = list(real_batches(ROUNDS + 1))
     title = "PointNeXt-S training step"
     found = yield from _compare(title, training, PointNeXt, PlainPointNeXt, batches, {PLAIN: 7, KEEPING: 3})
     peaks = [[found[name].peak_bytes / 1e9] for name in ("expt", PLAIN)]
     yield Row(f"{title}, peak memory", PLAIN, *peaks, at_most=0.5, unit="GB")
+    yield own_network(batches)
     yield from _compare("PointNeXt-S inference", inference, PointNeXt, PlainPointNeXt, batches, {PLAIN: 10})
     yield from _compare("PointNet++ training step", training, PointNet2, PlainPointNet2, batches, {PLAIN: 5})
     yield from _compare("PointNet training step", training, PointNet, PlainPointNet, batches, {PLAIN: 2})

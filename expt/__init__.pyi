@@ -2,6 +2,7 @@ from . import (
     data as data,
     dist as dist,
     models as models,
+    nn as nn,
     ops as ops,
     sched as sched,
     tasks as tasks,

@@ -9,7 +9,7 @@ PACKAGE = Path(expt.__file__).parent
 LAYERS = [
     {"_base"},  # with errors.py
     {"ops", "dist", "runs"},
-    {"data"},
+    {"data", "nn"},
     {"tasks", "transforms", "models"},
     {"sched", "log"},
     {"ckpt"},

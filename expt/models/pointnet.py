@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, Size
 from expt.errors import ConfigError
-from expt.models.inputs import each_cloud, point_inputs
-from expt.models.layers import SharedMLP, dense_head
+from expt.models.inputs import point_inputs
+from expt.nn import GlobalPooling, Points, SharedMLP, dense_head
+from expt.nn.points import each_cloud
 
 
 class _TNet(nn.Module):
@@ -17,14 +18,14 @@ class _TNet(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.pool = SharedMLP([channels, 64, 128, 1024])
+        self.pool = GlobalPooling([channels, 64, 128, 1024])
         self.head = dense_head([1024, 512, 256], channels * channels, dropout=0.0)
         for parameter in self.head[-1].parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
         """The new channels, and each cloud's matrix."""
-        change: Tensor = self.head(self.pool.max_over_clouds(x, offsets).relu()).view(-1, x.shape[2], x.shape[2])
+        change: Tensor = self.head(self.pool(Points(x[..., :3], x, offsets))).view(-1, x.shape[2], x.shape[2])
         if offsets is None:
             moved = x @ change
         else:
@@ -52,7 +53,7 @@ class PointNet(nn.Module):
         self.input_transform = _TNet(3) if input_transform else None
         self.local = SharedMLP([in_channels, *local_widths])
         self.feature_transform = _TNet(local_widths[-1]) if feature_transform else None
-        self.pool = SharedMLP([local_widths[-1], *global_widths])
+        self.pool = GlobalPooling([local_widths[-1], *global_widths])
         self.head = dense_head([global_widths[-1], *head_widths], num_classes, dropout)
 
     def forward(
@@ -65,5 +66,5 @@ class PointNet(nn.Module):
         features, matrices = self.local(inputs).relu(), None
         if self.feature_transform is not None:
             features, matrices = self.feature_transform(features, offsets)
-        logits: Tensor = self.head(self.pool.max_over_clouds(features, offsets).relu())
+        logits: Tensor = self.head(self.pool(Points(inputs[..., :3], features, offsets)))
         return (logits, matrices) if with_matrices else logits

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,57 +11,24 @@ from expt._base.constructors import records_arguments
 from expt._base.limits import MOST_FACTOR, MOST_LAYERS, MOST_STAGES
 from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, PositiveAmount, Range, Size
 from expt.errors import ConfigError
-from expt.models.inputs import carry_over, for_each_point, max_of_each, point_inputs, sample_centres
-from expt.models.layers import SharedMLP, dense_head
-from expt.ops import gather_points
+from expt.models.inputs import point_inputs
+from expt.nn import FeaturePropagation, GlobalPooling, InvertedResidual, Points, SetAbstraction, SharedMLP, dense_head
+from expt.nn.points import max_of_each
 
 
-class _Level(NamedTuple):
-    pos: Tensor
-    features: Tensor
-    offsets: Tensor | None
-
-
-class _InvertedResidual(nn.Module):
-    """Pools each point's neighbours, then widens fourfold and narrows again."""
-
-    def __init__(self, width: int, radius: float, neighbours: int) -> None:
-        super().__init__()
-        self.radius, self.neighbours = radius, neighbours
-        self.pool = SharedMLP([3 + width, width])
-        self.mlp = SharedMLP([width, 4 * width, width])
-
-    def forward(self, level: _Level) -> _Level:
-        pos, features, offsets = level
-        pooled = self.pool.max_over_balls(
-            pos, features, pos, self.radius, self.neighbours, self.radius, offsets, offsets, relu=True
-        )
-        return _Level(pos, torch.relu(features + self.mlp(pooled)), offsets)
-
-
-class _Block(nn.Module):
+class _Stage(SetAbstraction):
     """Thins the points by `stride` and doubles the width. Residual blocks, if there are any, follow."""
 
     def __init__(self, width: int, stride: int, radii: Sequence[float], neighbours: int, is_deep: bool) -> None:
-        super().__init__()
-        self.stride, self.radius, self.neighbours = stride, radii[0], neighbours
-        self.mlp = SharedMLP([3 + width, 2 * width] if is_deep else [3 + width, width, 2 * width])
-        self.skip = None if is_deep else nn.Linear(width, 2 * width)
-        self.residuals = nn.ModuleList(_InvertedResidual(2 * width, radius, neighbours) for radius in radii[1:])
+        widths = [width, 2 * width] if is_deep else [width, width, 2 * width]
+        super().__init__(widths, radii[0], neighbours, stride=stride, residual=not is_deep)
+        self.residuals = nn.ModuleList(InvertedResidual(2 * width, radius, neighbours) for radius in radii[1:])
 
-    def forward(self, level: _Level) -> _Level:
-        pos, features, offsets = level
-        chosen, ends = sample_centres(pos, offsets, stride=self.stride)
-        centres = gather_points(pos, chosen)
-        pooled = self.mlp.max_over_balls(
-            pos, features, centres, self.radius, self.neighbours, self.radius, offsets, ends, relu=self.skip is None
-        )
-        if self.skip is not None:
-            pooled = torch.relu(pooled + self.skip(gather_points(features, chosen)))
-        level = _Level(centres, pooled, ends)
+    def forward(self, points: Points) -> Points:
+        points = super().forward(points)
         for residual in self.residuals:
-            level = residual(level)
-        return level
+            points = residual(points)
+        return points
 
 
 def _encoder(
@@ -72,7 +39,7 @@ def _encoder(
     blocks = nn.ModuleList()
     for stage, depth in enumerate(depths or [0] * stages):
         radii = [radius * growth**stage] + [radius * growth ** (stage + 1)] * depth
-        blocks.append(_Block(width * 2**stage, stride, radii, neighbours, is_deep=depths is not None))
+        blocks.append(_Stage(width * 2**stage, stride, radii, neighbours, is_deep=depths is not None))
     return blocks
 
 
@@ -102,7 +69,7 @@ class PointNeXt(nn.Module):
         self.stem = nn.Linear(in_channels, width)
         self.blocks = _encoder(width, stages, depths, stride, radius, radius_growth, neighbours)
         width *= 2**stages
-        self.pool = SharedMLP([3 + width, width, width])
+        self.pool = GlobalPooling([width, width, width], with_pos=True)
         self.head = dense_head([width, 512, 256], num_classes, dropout)
         if depths is None and initial_values == "geometric":
             self._start_from_geometry()
@@ -123,11 +90,10 @@ class PointNeXt(nn.Module):
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
         inputs = point_inputs(pos, x, self.in_channels, offsets)
-        level = _Level(inputs[..., :3], self.stem(inputs), offsets)
+        level = Points(inputs[..., :3], self.stem(inputs), offsets)
         for block in self.blocks:
             level = block(level)
-        pooled = self.pool.max_over_clouds(torch.cat([level.pos, level.features], dim=2), level.offsets)
-        logits: Tensor = self.head(pooled.relu())
+        logits: Tensor = self.head(self.pool(level))
         return logits
 
 
@@ -160,21 +126,19 @@ class PointNeXtSegmenter(nn.Module):
         for stage in reversed(range(stages)):
             own = width * 2**stage
             coarser = 4 * own if global_context and stage == stages - 1 else 2 * own
-            self.decoder.append(SharedMLP([own + coarser, own, own]))
+            self.decoder.append(FeaturePropagation([own + coarser, own, own]))
         self.head = dense_head([width, width], num_classes, dropout)
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
         inputs = point_inputs(pos, x, self.in_channels, offsets)
-        levels = [_Level(inputs[..., :3], self.stem(inputs), offsets)]
+        levels = [Points(inputs[..., :3], self.stem(inputs), offsets)]
         for block in self.blocks:
             levels.append(block(levels[-1]))
         coarse = levels.pop()
-        features = coarse.features
         if self.global_context:
-            context = for_each_point(max_of_each(features, coarse.offsets), features.shape[1], coarse.offsets)
-            features = torch.cat([features, context], dim=2)
-        for mlp, fine in zip(self.decoder, reversed(levels), strict=True):
-            carried = carry_over(features, coarse.pos, coarse.offsets, fine.pos, fine.offsets)
-            features, coarse = mlp(torch.cat([fine.features, carried], dim=2)).relu(), fine
-        logits: Tensor = self.head(features.flatten(0, 1))
+            context = coarse.for_each_point(max_of_each(coarse.features, coarse.offsets))
+            coarse = coarse.with_features(torch.cat([coarse.features, context], dim=2))
+        for propagation, fine in zip(self.decoder, reversed(levels), strict=True):
+            coarse = propagation(coarse, fine)
+        logits: Tensor = self.head(coarse.features.flatten(0, 1))
         return logits.view(*pos.shape[:-1], -1)

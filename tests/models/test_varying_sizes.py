@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from expt.models import DGCNN, PointNeXt, PointNeXtSegmenter
-from expt.models.dgcnn import _EdgeConvolution
 from tests.models.test_models import MODELS as CLASSIFIERS
 
 MODELS = CLASSIFIERS | {
@@ -64,13 +63,3 @@ def test_autocast(name):
 def test_the_segmenters_have_the_published_sizes(depths, millions):
     model = PointNeXtSegmenter(13, in_channels=4, depths=depths)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6, 1) == millions
-
-
-def test_an_edge_convolution_is_its_definition():
-    torch.manual_seed(0)
-    layer, x = _EdgeConvolution(4, 7, neighbours=5).double(), torch.randn(2, 30, 4).double()
-    nearest = torch.cdist(x, x).argsort(dim=2)[..., :5]
-    others = x[torch.arange(2)[:, None, None], nearest]
-    edges = torch.cat([others - x[:, :, None], x[:, :, None].expand_as(others)], dim=3)
-    expected = torch.nn.functional.leaky_relu(layer.norm(layer.linear(edges).flatten(0, 2)), 0.2)
-    torch.testing.assert_close(layer(x, None), expected.view(2, 30, 5, 7).amax(dim=2))

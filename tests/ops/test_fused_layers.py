@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from expt.models.layers import SharedMLP
+from expt.nn import SharedMLP
 from expt.ops.cpu import threads as team
 
 

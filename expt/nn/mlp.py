@@ -1,4 +1,4 @@
-"""Building blocks of the point networks. Channels come last throughout."""
+"""Layers that are applied to each point, and the maxima over them that the CPU kernels fuse."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -7,17 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.compat import may_have_hooks
-from expt.models.inputs import for_each_point, max_of_each
+from expt.errors import ConfigError
+from expt.nn.points import for_each_point, max_of_each
 from expt.ops import ball_query, gather_points, packed
 from expt.ops.dispatch import use_cpu_kernels
 from expt.ops.offsets import sizes_of
 
 
 class SharedMLP(nn.Module):
-    """Linear, BatchNorm and ReLU layers applied to every point. The last has no ReLU."""
+    """Linear, BatchNorm and ReLU layers applied to every point of (..., channels). The last has no ReLU.
+
+    Args:
+        widths: The channels of the input, and then those of each layer.
+    """
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
+        if len(widths) < 2 or min(widths) < 1:
+            raise ConfigError(f"An MLP's widths are its input's and one or more layers', but they are {list(widths)}.")
         self.linears = nn.ModuleList(nn.Linear(a, b, bias=False) for a, b in pairwise(widths))
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths[1:])
 
@@ -34,7 +41,7 @@ class SharedMLP(nn.Module):
 
             sizes = [x.shape[1]] * len(x) if offsets is None else sizes_of(offsets, x.shape[1])
             return over_clouds(x.flatten(0, 1), sizes, layers)
-        return max_of_each(self(x), offsets)
+        return max_of_each(SharedMLP.forward(self, x), offsets)
 
     def max_over_balls(
         self,
@@ -97,6 +104,7 @@ def _is_ordinary(linear: nn.Linear, norm: nn.BatchNorm1d) -> bool:
 def dense_head(
     widths: Sequence[int], outputs: int, dropout: float, activation: Callable[[], nn.Module] = nn.ReLU
 ) -> nn.Sequential:
+    """For rows (samples, widths[0]): Linear, BatchNorm, `activation` and dropout to each further width, then Linear."""
     layers: list[nn.Module] = []
     for a, b in pairwise(widths):
         layers += [nn.Linear(a, b, bias=False), nn.BatchNorm1d(b), activation(), nn.Dropout(dropout)]

@@ -1,0 +1,116 @@
+"""The layers of PointNet++ (Qi et al., 2017) and PointNeXt (Qian et al., 2022): down, across, up, and to one row."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from expt._base.validation import PositiveAmount, Size, check_value
+from expt.errors import DataError
+from expt.nn.mlp import SharedMLP
+from expt.nn.points import Points, carry_over, sample_centres
+from expt.ops import gather_points
+
+
+def _check_channels(layer: nn.Module, points: Points, expected: int) -> None:
+    if points.features.shape[-1] != expected:
+        raise DataError(
+            f"This {type(layer).__name__} takes {expected} channels, but its points have {points.features.shape[-1]}."
+        )
+
+
+class SetAbstraction(nn.Module):
+    """Picks the farthest points as centres, and pools each one's neighbours. It maps `Points` to fewer `Points`.
+
+    Args:
+        widths: The channels of the points' features, which may be 0, and then those of each layer of the MLP. The MLP
+            also gets each neighbour's offset from its centre.
+        radius: Of the ball in which the first `neighbours` points are taken.
+        stride: One point in so many becomes a centre.
+        centres: The most centres that a cloud gets.
+        residual: Adds a linear map of the centre's own features before the last ReLU.
+        scale_offsets: Measures the offsets in radii, and not in the clouds' units.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        radius: float,
+        neighbours: int = 32,
+        *,
+        stride: int = 1,
+        centres: int | None = None,
+        residual: bool = False,
+        scale_offsets: bool = True,
+    ) -> None:
+        super().__init__()
+        check_value("radius", radius, PositiveAmount)
+        for name, count in {"neighbours": neighbours, "stride": stride, "centres": centres}.items():
+            check_value(name, count, Size | None)
+        self.radius, self.neighbours, self.stride, self.centres = radius, neighbours, stride, centres
+        self.scale_offsets, self._channels = scale_offsets, widths[0]
+        self.mlp = SharedMLP([3 + widths[0], *widths[1:]])
+        self.skip = nn.Linear(widths[0], widths[-1]) if residual else None
+
+    def forward(self, points: Points) -> Points:
+        _check_channels(self, points, self._channels)
+        pos, features, offsets = points
+        chosen, ends = sample_centres(pos, offsets, self.stride, self.centres)
+        centres, unit = gather_points(pos, chosen), self.radius if self.scale_offsets else 1.0
+        given = features if self._channels else None
+        pooled = self.mlp.max_over_balls(
+            pos, given, centres, self.radius, self.neighbours, unit, offsets, ends, relu=self.skip is None
+        )
+        if self.skip is not None:
+            pooled = torch.relu(pooled + self.skip(gather_points(features, chosen)))
+        return Points(centres, pooled, ends)
+
+
+class InvertedResidual(nn.Module):
+    """Pools each point's neighbours, widens and narrows again, and adds the input. It maps `Points` to `Points`."""
+
+    def __init__(self, width: int, radius: float, neighbours: int = 32, expansion: int = 4) -> None:
+        super().__init__()
+        check_value("radius", radius, PositiveAmount)
+        check_value("neighbours", neighbours, Size)
+        self.radius, self.neighbours, self._channels = radius, neighbours, width
+        self.pool = SharedMLP([3 + width, width])
+        self.mlp = SharedMLP([width, expansion * width, width])
+
+    def forward(self, points: Points) -> Points:
+        _check_channels(self, points, self._channels)
+        pos, features, offsets = points
+        pooled = self.pool.max_over_balls(
+            pos, features, pos, self.radius, self.neighbours, self.radius, offsets, offsets, relu=True
+        )
+        return points.with_features(torch.relu(features + self.mlp(pooled)))
+
+
+class FeaturePropagation(SharedMLP):
+    """Interpolates the features of `coarse` at the points of `fine`, and mixes them with those points' own.
+
+    Args:
+        widths: The channels of both together, and then those of each layer. A ReLU follows each.
+    """
+
+    def forward(self, coarse: Points, fine: Points) -> Points:  # type: ignore[override]
+        carried = carry_over(coarse.features, coarse.pos, coarse.offsets, fine.pos, fine.offsets)
+        return fine.with_features(super().forward(torch.cat([fine.features, carried], dim=2)).relu())
+
+
+class GlobalPooling(SharedMLP):
+    """An MLP on each point, and the maximum over each cloud. It maps `Points` to (clouds, channels).
+
+    Args:
+        widths: The channels of the features, and then those of each layer. A ReLU follows each.
+        with_pos: The MLP gets the coordinates too.
+    """
+
+    def __init__(self, widths: Sequence[int], with_pos: bool = False) -> None:
+        super().__init__([3 * with_pos + widths[0], *widths[1:]])
+        self.with_pos, self._channels = with_pos, widths[0]
+
+    def forward(self, points: Points) -> Tensor:  # type: ignore[override]
+        _check_channels(self, points, self._channels)
+        x = torch.cat([points.pos, points.features], dim=2) if self.with_pos else points.features
+        return self.max_over_clouds(x, points.offsets).relu()

@@ -1,0 +1,104 @@
+"""A batch of clouds as the layers pass it on, and what is done to each of its clouds."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from expt.errors import DataError
+from expt.ops import farthest_point_sample, interpolate, packed
+from expt.ops.dispatch import operator
+from expt.ops.offsets import offsets_of, sizes_of
+
+
+class Points(NamedTuple):
+    """Clouds with a row of features for each point. Channels come last.
+
+    Clouds of varying size are held as one long cloud, so that a layer has one form for both kinds of batch.
+
+    Attributes:
+        pos: (clouds, points, 3); with `offsets`, (1, points of all clouds, 3).
+        features: Likewise, with any number of channels.
+        offsets: Where each cloud of a packed batch ends.
+    """
+
+    pos: Tensor
+    features: Tensor
+    offsets: Tensor | None = None
+
+    @classmethod
+    def of(cls, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> "Points":
+        """From a model's arguments. The features are the coordinates and `x` side by side."""
+        inputs = pos if x is None else torch.cat([pos, x], dim=-1)
+        if inputs.ndim != (3 if offsets is None else 2) or pos.shape[-1] < 3:
+            raise DataError(
+                f"Points are (clouds, points, 3), or (points, 3) with offsets, but pos is {tuple(pos.shape)} "
+                f"{'without' if offsets is None else 'with'} offsets. Pass on the offsets that the model is given."
+            )
+        inputs = inputs if offsets is None else inputs[None]
+        return cls(inputs[..., :3], inputs, offsets)
+
+    def with_features(self, features: Tensor) -> "Points":
+        return Points(self.pos, features, self.offsets)
+
+    def for_each_point(self, of_clouds: Tensor) -> Tensor:
+        """Repeats each row of (clouds, channels) for the points of its cloud."""
+        return for_each_point(of_clouds, self.pos.shape[1], self.offsets)
+
+    def as_output(self) -> Tensor:
+        """The features as a segmenter returns them: without the first axis, if the batch is packed."""
+        return self.features if self.offsets is None else self.features[0]
+
+
+def each_cloud(x: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(x, sizes_of(offsets, x.shape[1]), dim=1)
+
+
+@operator("rows_of_maxima", lambda x, offsets: x.new_empty((offsets.shape[0], x.shape[2]), dtype=torch.long))
+def _rows_of_maxima(x: Tensor, offsets: Tensor) -> Tensor:
+    rows = torch.cat([torch.max(cloud, dim=1).indices for cloud in each_cloud(x, offsets)])
+    rows[1:] += offsets[:-1, None].to(rows.device)
+    return rows
+
+
+def max_of_each(x: Tensor, offsets: Tensor | None) -> Tensor:
+    """(clouds, channels)."""
+    if offsets is None:
+        return torch.max(x, dim=1).values
+    return x[0].gather(0, _rows_of_maxima(x.detach(), offsets))
+
+
+def for_each_point(of_clouds: Tensor, points: int, offsets: Tensor | None) -> Tensor:
+    """Repeats each row of (clouds, channels) for the points of its cloud."""
+    if offsets is None:
+        return of_clouds[:, None].expand(-1, points, -1)
+    return of_clouds.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)), dim=0, output_size=points)[None]
+
+
+def _thinned(size: int, stride: int, most: int | None) -> int:
+    count = max(1, size // stride)
+    return count if most is None else min(count, most)
+
+
+@operator("thinned_offsets", lambda offsets, stride, most: offsets.new_empty(offsets.shape, dtype=torch.long))
+def _thinned_offsets(offsets: Tensor, stride: int, most: int | None) -> Tensor:
+    return offsets_of([_thinned(size, stride, most) for size in sizes_of(offsets)], offsets.device)
+
+
+def sample_centres(
+    pos: Tensor, offsets: Tensor | None, stride: int = 1, most: int | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The indices of each cloud's farthest points, one for every `stride` and up to `most`, and their offsets."""
+    if offsets is None:
+        return farthest_point_sample(pos, _thinned(pos.shape[1], stride, most)), None
+    ends = _thinned_offsets(offsets, stride, most)
+    return packed.farthest_point_sample(pos[0], offsets, ends)[None], ends
+
+
+def carry_over(
+    values: Tensor, pos: Tensor, offsets: Tensor | None, queries: Tensor, query_offsets: Tensor | None
+) -> Tensor:
+    """Three-neighbour interpolation."""
+    if offsets is None or query_offsets is None:
+        return interpolate(values, pos, queries)
+    return packed.interpolate(values[0], pos[0], offsets, queries[0], query_offsets)[None]
