@@ -8,29 +8,36 @@ from torch.nn import functional
 
 from expt.models.raster import EMPTY, Raster, erode, negated
 
-BLOCK = 8  # cells along the edge of a block, whose points share a floor
+BLOCK = 16  # cells along the edge of the widest block whose points share a floor
 _SUPPORT = 0.15  # the share of an area that a real surface covers
 _LEVELS = 5
 ENVELOPES = _LEVELS + 7
 
 
-def _above_floor(raster: Raster, z: Tensor, tolerance: float, rounds: int) -> Tensor:
-    """False for points more than `tolerance` below nearly all the lowest points of the 3 by 3 blocks around them."""
-    kept, half, blocks = torch.ones_like(z, dtype=torch.bool), BLOCK // 2, raster.side // BLOCK
-    for _ in range(rounds):  # many strays hide each other, and come off in layers
-        lowest = raster.lowest(torch.where(kept, z, EMPTY))
-        lowest = -functional.max_pool2d(-lowest[:, None], 2)
-        around = functional.unfold(functional.pad(lowest, (half,) * 4, value=EMPTY), 3 * half, stride=half).mT
-        rank = ((around < EMPTY).sum(2, keepdim=True) * _SUPPORT).long()
-        floor = around.topk(int(_SUPPORT * 9 * half**2) + 1, largest=False).values.gather(2, rank)
-        floor = floor.view(-1, blocks, 1, blocks, 1).expand(-1, -1, BLOCK, -1, BLOCK)
-        kept = kept & (z >= floor.reshape(-1)[raster.index] - tolerance)
-    return kept
+def _floor(raster: Raster, z: Tensor, kept: Tensor, patch: int) -> Tensor:
+    """For each point, the height that few of the 12 by 12 patches around it reach below. `patch` is in cells."""
+    lowest = -functional.max_pool2d(-raster.lowest(torch.where(kept, z, EMPTY))[:, None], patch)
+    around = functional.unfold(functional.pad(lowest, (4,) * 4, value=EMPTY), 12, stride=4).mT
+    rank = ((around < EMPTY).sum(2, keepdim=True) * _SUPPORT).long()
+    floor = around.topk(int(_SUPPORT * 12**2) + 1, largest=False).values.gather(2, rank)
+    blocks = raster.side // (4 * patch)
+    floor = floor.view(-1, blocks, 1, blocks, 1).expand(-1, -1, 4 * patch, -1, 4 * patch)
+    return floor.reshape(-1).gather(0, raster.index)
 
 
 def is_supported(raster: Raster, z: Tensor) -> Tensor:
     """False for strays: points well below the ground or far above everything, alone or in small clusters."""
-    return _above_floor(raster, z, tolerance=2.0, rounds=3) & _above_floor(raster, -z, tolerance=15.0, rounds=2)
+    kept = torch.ones_like(z, dtype=torch.bool)
+    for patch in (2, 2, 4):  # many strays hide each other, and come off in layers
+        kept = kept & (-z > _floor(raster, -z, kept, patch) - 10 * patch)
+    for _ in range(3):
+        kept = kept & (z > _floor(raster, z, kept, 2) - 2)
+    # To wider patches a courtyard is as small as a cluster, but it has nothing above it.
+    cover = -raster.nearest(erode(erode(raster.lowest(torch.where(kept, -z, EMPTY)), 0), 1)[:, None])[0]
+    for _ in range(3):
+        floor = _floor(raster, z, kept, 4) - 2.5
+        kept = kept & (z > torch.where(cover > floor, floor, floor - 30))
+    return kept
 
 
 def envelopes(raster: Raster, z: Tensor, kept: Tensor) -> Tensor:

@@ -105,7 +105,7 @@ class WarpTerrain(PointTransform):
         check_order(*self.wavelengths)
 
     def change(self, cloud: Cloud) -> Cloud:
-        pos, slope = cloud["pos"].copy(), self.slope * np.random.random() ** 3
+        pos, slope = cloud["pos"].copy(), self.slope * np.random.random() ** 2
         x, y = np.ascontiguousarray(pos[:, :2].T)
         rise = slope * (np.random.normal(0, 0.7) * x + np.random.normal(0, 0.7) * y)
         for _ in range(4):
@@ -134,13 +134,13 @@ class AddStrays(PointTransform):
         if np.random.random() >= self.p:
             return {}
         size, count = len(cloud["pos"]), round(log_uniform(1, self.most))
-        clusters = count if np.random.random() < 0.5 else 1 + count // 20
+        clusters = count if np.random.random() < 0.5 else 1 + count // 30
         cluster = np.random.randint(clusters, size=count)
         rows = np.concatenate([np.arange(size), np.random.randint(size, size=clusters)[cluster]])
         changes = {name: cloud[name][rows] for name in point_fields(cloud)}
         away = np.random.choice([-3, -3, 3], clusters) * 100 ** np.random.random(clusters) ** 2
         changes["pos"][size:, 2] += away[cluster] + np.random.normal(0, 0.5, count)
-        spread = changes["pos"][size:, :2] + np.random.normal(0, 0.7, (count, 2))
+        spread = changes["pos"][size:, :2] + np.random.normal(0, np.random.uniform(0.3, 1.2), (count, 2))
         changes["pos"][size:, :2] = spread.clip(*([f(cloud["pos"][:, a]) for a in (0, 1)] for f in (np.min, np.max)))
         if "y" in changes:
             changes["y"][size:] = self.ignore_index
