@@ -44,6 +44,9 @@ class EdgeConvolution(nn.Module):
         self.linear = nn.Linear(2 * in_channels, out_channels, bias=False)
         self.norm = nn.BatchNorm1d(out_channels)
 
+    def norms_of_layers(self) -> dict[str, str]:
+        return {"linear": "norm"}
+
     def forward(self, points: Points) -> Points:
         _, features, offsets = points
         # The map of an edge, (neighbour - point, point), is a sum of two maps that run once for each point.

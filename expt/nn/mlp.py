@@ -34,6 +34,10 @@ class SharedMLP(nn.Module):
             rows = norm(linear(rows.relu_() if depth else rows))
         return rows.view(*x.shape[:-1], -1)
 
+    def norms_of_layers(self) -> dict[str, str]:
+        """The norm that directly follows each linear layer, into which a stored bias can be folded."""
+        return {f"linears.{depth}": f"norms.{depth}" for depth in range(len(self.linears))}
+
     def max_over_clouds(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
         """(clouds, channels) from (clouds, points, inputs)."""
         if layers := self._fusable_layers(x.shape[0] * x.shape[1]):

@@ -8,7 +8,18 @@ from expt.transforms.buildings import AddBuildings
 from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
 from expt.transforms.elastic import ElasticDistortion
 from expt.transforms.features import AddHeight, DropFeatures
-from expt.transforms.geometric import AlignAxes, AlignFloor, Centre, Flip, Jitter, Rotate, Scale, Translate, UnitSphere
+from expt.transforms.geometric import (
+    AlignAxes,
+    AlignFloor,
+    Centre,
+    Flip,
+    Jitter,
+    Rotate,
+    Scale,
+    SwapAxes,
+    Translate,
+    UnitSphere,
+)
 from expt.transforms.images import CropImage, EraseImage, FlipImage, NormaliseImage, ResizeImage, ZoomImage
 from expt.transforms.mix3d import Mix3D
 from expt.transforms.mixing import CutMix, Mixup
@@ -62,6 +73,7 @@ __all__ = [
     "Shuffle",
     "Sometimes",
     "StretchPlan",
+    "SwapAxes",
     "ThinToDensity",
     "Translate",
     "UnitSphere",

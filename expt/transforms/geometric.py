@@ -65,6 +65,18 @@ class Flip(PointTransform):
 
 
 @dataclass(frozen=True)
+class SwapAxes(PointTransform):
+    """Exchange two coordinates, as for a model that was trained with y up."""
+
+    axes: tuple[Axis, Axis] = ("y", "z")
+
+    def change(self, cloud: Cloud) -> Cloud:
+        order, pair = np.arange(3), axis_numbers(self.axes)
+        order[pair] = pair[::-1]
+        return _turned(cloud, np.eye(3)[order])
+
+
+@dataclass(frozen=True)
 class Translate(PointTransform):
     """Shift each axis by up to `distance`."""
 

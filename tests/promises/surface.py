@@ -36,7 +36,8 @@ MEMBERS = {
     "Stateful": "state_dict load_state_dict",
     "Task": "__call__",
     "Timeline": "samples batch_size total_steps steps_per_epoch epochs epoch_of ramp",
-    "WeightsReport": "share loaded renamed missing unexpected mismatched epoch loaded_parameters total_parameters",
+    "WeightsReport": "share loaded renamed missing unexpected mismatched converted epoch "
+    "loaded_parameters total_parameters",
 }
 
 

@@ -67,6 +67,7 @@ def test_each_move_does_what_it_says(pos):
     assert ((factors >= 0.5) & (factors <= 0.8)).all()
     assert {tuple(np.sign(t.Scale(mirror=["y"])(pos)[0])) for _ in range(20)} == {(1, 1, 1), (1, -1, 1)}
     assert np.array_equal(t.Flip(["z"], 1)(pos), pos * [1, 1, -1])
+    assert np.array_equal(t.SwapAxes()(pos), pos[:, [0, 2, 1]])
     shifts = t.Translate(0.2)(pos) - pos
     assert np.allclose(shifts, shifts[0], atol=1e-6)
     assert np.abs(shifts).max() <= 0.2

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from expt._base.patterns import select
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def layer_of(key: str) -> str:
@@ -29,7 +29,7 @@ def input_weight(model: nn.Module, mismatched: Collection[str]) -> str | None:
     That is the first linear or convolutional layer, or a later one that takes the model's `in_channels`, as in a
     PointNet behind its T-Net.
     """
-    kinds = (nn.Linear, *_CONVOLUTIONS)
+    kinds = (nn.Linear, *CONVOLUTIONS)
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, kinds)]
     for index, (name, module) in enumerate(layers):
         key = f"{name}.weight".lstrip(".")

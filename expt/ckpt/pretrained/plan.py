@@ -1,5 +1,6 @@
 """Decides what goes where, and finds every reason to refuse, before the model is touched."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from expt.ckpt.initial import InitialWeights, as_list
+from expt.ckpt.pretrained.conversions import folded, reshaped
 from expt.ckpt.pretrained.entries import Entry, find_entries, named_entries
 from expt.ckpt.pretrained.keys import Item, Keys, submodules_of, unwrap
 from expt.ckpt.pretrained.layers import adapt_channels, differs_only_in_channels, head_keys, input_weight, layer_of
@@ -17,6 +19,10 @@ from expt.ckpt.pretrained.rule_sets import RULE_SETS
 from expt.errors import ConfigError, DataError, suggest
 
 _SHOWN = 8
+_LOST = (
+    "The model's layers have no place for {}, so they do not compute what the file's did. Give them such "
+    "parameters, or rename the keys with ckpt.init.rules."
+)
 
 
 @dataclass
@@ -40,6 +46,11 @@ def _name(value: str | int | None) -> str | None:
 
 def _shape(value: Any) -> tuple[int, ...] | None:
     return tuple(value.shape) if isinstance(value, Tensor) else None
+
+
+def _holds_weights(value: Any) -> bool:
+    """As opposed to counters and indices."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) and value.numel() > 0
 
 
 def _examples(keys: Collection[str]) -> str:
@@ -68,7 +79,11 @@ class Planner:
     def plan(self, content: Any) -> Plan:
         chosen, others = self._choose(content)
         chosen.keys.refuse_clashes()
-        items = chosen.keys.items
+        items, converted = dict(chosen.keys.items), dict[str, str]()
+        for key in (key for key in self._wanted if key in items):
+            if (weight := reshaped(self._model, key, items[key].value, self._state[key])) is not None:
+                converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
+                items[key] = dataclasses.replace(items[key], value=weight)
         origins = {key: items[key] for key in self._wanted if key in items}
         mismatched = self._settle_shapes(origins)
         origins = {key: item for key, item in origins.items() if key not in mismatched}
@@ -78,6 +93,13 @@ class Planner:
         if not values:
             raise self._nothing_matches(chosen)
         self._check_values(values)
+        converted = {key: change for key, change in converted.items() if key in values}
+        for key in (key for key in items if key not in self._state):
+            if fold := folded(self._model, key, items[key].value, values):
+                converted[key], values = fold[0], values | fold[1]
+        unexpected = [key for key in items if key not in self._state and key not in converted]
+        layers = {layer_of(key) for key in values} - {""}
+        lost = [key for key in unexpected if layer_of(key) in layers and _holds_weights(items[key].value)]
         filled = {id(self._state[key]) for key in values}  # tied weights are one tensor under several keys
         parameters = list(self._model.parameters())
         report = WeightsReport(
@@ -92,17 +114,21 @@ class Planner:
                 for key in self._wanted
                 if not (id(self._state[key]) in filled or key in mismatched or key.endswith("num_batches_tracked"))
             ],
-            unexpected=[key for key in items if key not in self._state],
+            unexpected=unexpected,
+            converted=converted,
             mismatched=mismatched,
             dropped=chosen.keys.dropped,
             loaded_parameters=sum(parameter.numel() for parameter in parameters if id(parameter) in filled),
-            total_parameters=sum(parameter.numel() for parameter in parameters),
+            total_parameters=sum(each.numel() for each in (*parameters, *(items[key].value for key in lost))),
+            left_out=sum(_holds_weights(items[key].value) for key in unexpected)
+            + sum(_holds_weights(chosen.entry.tensors[key]) for key in chosen.keys.dropped),
             warnings=[f"{key} matches no key of the file." for key in chosen.idle_rules]
+            + [_LOST.format(_examples(lost))] * bool(lost)
             + [text for name in as_list(self._settings.rule_sets) if (text := RULE_SETS[name].warning)],
         )
         if self._settings.strict:
             self._be_strict(report, chosen)
-        return Plan(values, origins, chosen.entry, report)
+        return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
 
     def _convert(self, entry: Entry) -> _Candidate:
         keys, idle = unwrap(entry.tensors, self._submodule, self._known), []

@@ -40,7 +40,9 @@ class WeightsReport:
     mismatched: dict[str, Mismatch]
     dropped: list[str]
     loaded_parameters: int
-    total_parameters: int
+    total_parameters: int  # the model's, and those that the file has for its loaded layers but it has no place for
+    converted: dict[str, str]  # what became of each, to the same effect
+    left_out: int  # the file's tensors of weights that are unexpected or dropped
     warnings: list[str]
     frozen: list[str] = field(default_factory=list)
     epoch: int | None = None
@@ -58,7 +60,14 @@ class WeightsReport:
         every_key = keys_of(self)
         percent = 1000 * self.loaded_parameters // max(1, self.total_parameters) / 10  # 100.0 only if it is all
         counts = f"{self.loaded_parameters:,} of {self.total_parameters:,} parameters ({percent}%)"
-        text = Text(f"Loaded {counts} from {printable(self.source)}", "bold")
+        doubts = [f"{self.left_out:,} tensor(s) of the file are left out"] * bool(self.left_out)
+        doubts += [f"{len(self.missing):,} of the model's are missing"] * bool(self.missing)
+        doubts += ["a layer is adapted or reset"] * bool(self.mismatched)
+        caveat = ""
+        if percent == 100 and doubts:
+            counts = f"the model's {self.total_parameters:,} parameters"
+            caveat = f", but {' and '.join(doubts)}, so its outputs may differ from those of the file's network"
+        text = Text(f"Loaded {counts} from {printable(self.source)}{caveat}", "bold")
         text = Text().append(text)
         others = f" (ckpt.init.entry can choose {', '.join(self.other_entries)})" if self.other_entries else ""
         scores = [f"{name} {number(value)}" for name, value in self.metrics.items() if name.count("/") < 2]
@@ -70,6 +79,7 @@ class WeightsReport:
             ("unwrapped", "cyan", self.wrappers),
             ("loaded", "green", summarise(self.loaded, every_key)),
             ("renamed", "cyan", _summarise_renames(self.renamed)),
+            ("converted", "cyan", [f"{key}: {change}" for key, change in self.converted.items()]),
             ("mismatched", "magenta", _capped([_describe(key, each) for key, each in self.mismatched.items()])),
             ("missing", "yellow", summarise(self.missing, every_key)),
             ("unexpected", "red", summarise(self.unexpected, every_key)),

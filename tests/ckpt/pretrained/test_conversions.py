@@ -1,0 +1,104 @@
+"""What is reported as loaded in full computes what the file's network did."""
+
+import pytest
+import torch
+from torch import nn
+
+import expt
+from tests.harness import result
+from tests.manual.pages import File, shown
+
+
+def trained(network, shape):
+    """Its norms' statistics hold the biases before them."""
+    torch.manual_seed(0)
+    for _ in range(30):
+        network(torch.randn(shape))
+    return network.eval()
+
+
+class Block(nn.Module):
+    def __init__(self, bias, between=lambda x: x, shortcut=False):
+        super().__init__()
+        self.norm, self.other_norm = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.inner = nn.Sequential(nn.Conv2d(3, 4, 3, bias=bias))
+        self.between, self.shortcut = between, shortcut
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        x = self.between(self.inner(x))
+        return self.other_norm(self.norm(x).relu()) + (x if self.shortcut else 0)
+
+
+def test_convolutions_with_biases_load_into_a_shared_mlp_and_back():
+    layers = nn.Conv1d(3, 8, 1), nn.BatchNorm1d(8), nn.ReLU(), nn.Conv1d(8, 5, 1), nn.BatchNorm1d(5)
+    theirs, ours, x = (
+        trained(nn.Sequential(*layers), (4, 3, 9)),
+        expt.nn.SharedMLP([3, 8, 5]).eval(),
+        torch.randn(2, 7, 3),
+    )
+    names = {"0": "linears.0", "1": "norms.0", "3": "linears.1", "4": "norms.1"}
+    report = expt.load_weights(
+        ours, theirs.state_dict(), strict=True, rules={k: {"rename": k, "to": v} for k, v in names.items()}
+    )
+    torch.testing.assert_close(ours(x), theirs(x.mT).mT)
+    assert "(100.0%)" in str(report)
+    assert "linears.1.bias: folded into norms.1" in str(report)
+    assert report.converted["linears.0.weight"] == "(8, 3, 1) as (8, 3)"
+    expt.load_weights(again := nn.Conv2d(3, 8, 1, bias=False), ours.linears[0].state_dict(), strict=True)
+    assert torch.equal(again.weight[:, :, 0, 0], ours.linears[0].weight)
+
+
+def test_a_bias_goes_into_the_norm_that_the_code_applies_next():
+    theirs, ours, x = trained(Block(True), (4, 3, 6, 6)), Block(False).eval(), torch.randn(2, 3, 5, 5)
+    state = {key: value.clone() for key, value in theirs.state_dict().items()}
+    assert expt.load_weights(ours, theirs.state_dict()).converted == {"inner.0.bias": "folded into norm"}
+    torch.testing.assert_close(theirs.state_dict(), state)
+    assert ours.calls == 30
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(
+    "options", [{"between": torch.relu}, {"shortcut": True}, {"between": lambda x: x if x.sum() > 0 else -x}]
+)
+def test_a_bias_that_cannot_be_folded_never_passes_for_loaded(options, caplog):
+    stored = trained(Block(True, **options), (4, 3, 6, 6)).state_dict()
+    report = expt.load_weights(ours := Block(False, **options), stored)
+    assert (report.unexpected, report.converted) == (["inner.0.bias"], {})
+    assert report.share < 1
+    assert "100" not in str(report).splitlines()[0]
+    assert "no place for inner.0.bias" in caplog.text
+    assert torch.equal(ours.norm.running_mean, stored["norm.running_mean"])
+
+
+@pytest.mark.parametrize(
+    ("change", "rules"),
+    [
+        ({"scale.gamma": torch.ones(4)}, {}),
+        ({"a.b": torch.ones(4)}, {"a": {"drop": "a"}}),
+        ({"norm.running_var": None}, {}),
+    ],
+)
+def test_whatever_is_left_out_or_missing_takes_the_100_from_the_headline(change, rules):
+    stored = {key: value for key, value in (Block(False).state_dict() | change).items() if value is not None}
+    headline = str(expt.load_weights(Block(False), stored, rules=rules)).splitlines()[0]
+    assert "%" not in headline
+    assert "outputs may differ" in headline
+
+
+def test_a_wider_convolution_is_no_linear_layer():
+    with pytest.raises(expt.ConfigError, match="does not fit"):
+        expt.load_weights(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), {"0.weight": torch.ones(4, 3, 3)})
+
+
+@pytest.mark.slow
+def test_the_published_pointnet_scores_as_it_did_with_the_manuals_overrides(project, real_data):
+    if not (weights := real_data / "weights" / "learning3d_pointnet_modelnet40.t7").exists():
+        pytest.skip(f"needs {weights}")
+    [recipe] = [each for each in shown("docs/weights.md") if isinstance(each, File) and "learning3d" in str(each.name)]
+    (project.folder / recipe.name).write_text(recipe.text)
+    assert "(100.0%)" in project.run("experiment=learning3d_pointnet", f"ckpt.init.path={weights}").out
+    rows = expt.evaluate(project.latest, split="test").splits["test"].samples
+    assert sum(row["correct"] for row in rows[::4]) / len(rows[::4]) == pytest.approx(0.875, abs=0.002)
+    assert result(project.latest)["metrics"]["test/acc"] > 0.86
