@@ -1,3 +1,7 @@
+from .benchmarks.s3dis import S3DIS as S3DIS
+from .benchmarks.scannet import ScanNet as ScanNet
+from .benchmarks.semantickitti import SemanticKITTI as SemanticKITTI
+from .benchmarks.shapenet_part import ShapeNetPart as ShapeNetPart
 from .fashion_mnist import FashionMNIST as FashionMNIST
 from .folders.clouds import CloudFolder as CloudFolder
 from .folders.images import ImageFolder as ImageFolder

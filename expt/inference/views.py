@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.text import same_names
+from expt.data.benchmarks.splits import Benchmark
 from expt.data.folders.listing import places_of
 from expt.data.splits import Splits, Transforms, files_of, is_stream
 from expt.errors import ConfigError, DataError, suggest
@@ -69,12 +70,17 @@ class Relabel:
         return sample[0], self._renumbered(sample[1]), *sample[2:]
 
 
+class NewFolder(ConcatDataset[Any]):
+    """All samples of a folder that is taken to be held out, though its user has not said so."""
+
+
 def choose_splits(data: Splits, asked: str | None, is_new: bool) -> dict[str, Any]:
     """By default the held-out ones. A new folder without split folders is held out as a whole."""
     datasets = data.datasets
-    if asked is None and is_new and not any(map(is_stream, datasets.values())):
-        files = files_of(ConcatDataset(datasets.values()))
-        asked = ALL if files and not any(place.split for place in places_of(files).values()) else None
+    if asked is None and is_new and not (isinstance(data, Benchmark) or any(map(is_stream, datasets.values()))):
+        files = files_of(everything := NewFolder(datasets.values()))
+        if files and not any(place.split for place in places_of(files).values()):
+            return {ALL: everything}
     if asked is None:
         if held_out := {split: dataset for split, dataset in datasets.items() if split != "train"}:
             return held_out

@@ -5,6 +5,7 @@ from expt.tasks.classification import Classification
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, Gathered, IoU, Mean, MeanClassAccuracy, MeanIoU
 from expt.tasks.model_loss import ModelLoss
 from expt.tasks.orthogonal import OrthogonalClassification
+from expt.tasks.parts import PartSegmentation
 from expt.tasks.regression import MAE, R2, RMSE, Regression
 from expt.tasks.segmentation import Segmentation
 
@@ -24,6 +25,7 @@ __all__ = [
     "ModelLoss",
     "Multilabel",
     "OrthogonalClassification",
+    "PartSegmentation",
     "Regression",
     "Segmentation",
 ]

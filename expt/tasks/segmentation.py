@@ -14,7 +14,7 @@ from expt.tasks.lovasz import lovasz_softmax
 from expt.tasks.protocols import Output
 
 
-def _each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+def each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
     """The scores (points, classes) and the labels of each cloud or image."""
     if logits.ndim > 2:
         return zip(logits.flatten(2).mT, labels.flatten(1), strict=True)
@@ -24,7 +24,7 @@ def _each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[T
     name = "original_offsets" if "original_y" in fields else "offsets"
     if (ends := fields.get(name, fields["ptr"][1:] if "ptr" in fields else None)) is None:
         raise DataError(
-            f"The Lovász loss is taken over each cloud, but the batch has no {name!r} to say where each ends. "
+            f"This task takes each cloud on its own, but the batch has no {name!r} to say where each ends. "
             "Give expt.Splits collate=expt.data.pack_clouds."
         )
     cuts = ends[:-1].tolist()
@@ -70,7 +70,7 @@ class Segmentation(Classification):
     def __call__(self, model: nn.Module, batch: Any) -> Output:
         output = super().__call__(model, batch)
         if self._adds_lovasz:
-            for logits, labels in _each_sample(batch, output.prediction, output.target.long()):
+            for logits, labels in each_sample(batch, output.prediction, output.target.long()):
                 counted = labels != self.ignore_index
                 loss = lovasz_softmax(logits[counted], labels[counted])
                 output.loss = output.loss + self.lovasz_weight * loss * self._summed_weight_of(labels)

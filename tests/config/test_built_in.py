@@ -10,7 +10,7 @@ from expt.config.compose import BUILT_IN
 from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings
 from tests.configs import OPTIONS, config_of, config_of_option
-from tests.data import copies, tiles
+from tests.data import benchmarks, copies, tiles
 from tests.data.folders import filled
 from tests.needs import need_fashion_mnist
 
@@ -27,6 +27,8 @@ def data_of(config, folder):
             copies.folders(folder)
             copies.hdf5(folder)
             config = config | {"data": config["data"] | {"root": str(folder), "download": False}}
+        case target if target in benchmarks.WRITERS:
+            benchmarks.WRITERS[target](folder / "files")
         case "Survey":
             tiles.survey(folder / "files")
         case target:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,19 @@ from expt.errors import DataError
 log = logging.getLogger(__name__)
 
 
+class Samples(Protocol):
+    """A Store, or anything else that gives samples by their row."""
+
+    @property
+    def files(self) -> Sequence[str]: ...
+
+    def __getitem__(self, row: int, /) -> dict[str, Any]: ...
+
+
 class StoredSamples:
     """Some rows of a store. `labels` has one for each of the store's samples, unless their points have."""
 
-    def __init__(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.int64] | None = None) -> None:
+    def __init__(self, store: Samples, rows: NDArray[np.intp], labels: NDArray[np.int64] | None = None) -> None:
         self._store, self.rows, self._labels = store, rows, labels
 
     @property

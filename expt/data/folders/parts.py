@@ -1,11 +1,12 @@
 """A folder of clouds with a label for each point."""
 
 import copy
+import dataclasses
 import functools
 import logging
 import shlex
-from collections.abc import Sequence
-from pathlib import PurePosixPath
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,13 @@ from numpy.typing import NDArray
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.features import Features, Scales, gap_remarks, unused_remarks
-from expt.data.folders.classes import StoredSamples, balanced_sampler, check_labels, numbered_classes
+from expt.data.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
 from expt.data.folders.clouds import describe, settings_of
 from expt.data.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows
+from expt.data.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.data.folders.store import Contents, stored
-from expt.data.geometry import Shape
-from expt.data.io.array_folders import POINTS_FILE
-from expt.data.io.columns import Columns, override
-from expt.data.io.fields import how_to_name
-from expt.data.io.lists import read_labels
+from expt.data.io.columns import Columns
+from expt.data.io.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.data.io.values import NO_LABEL
 from expt.data.sample_readers import Axis, Normalisation, PartsReader
 from expt.data.samples import pack_clouds
@@ -32,57 +31,18 @@ from expt.data.tree import FileTree
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
-_LABEL_SUFFIX = ".seg"
 _MOST_USUAL_CLASSES = 64  # in one cloud
 
 
-def _label_file(tree: FileTree, name: str) -> str | None:
-    """Beside the cloud; or as in ShapeNet's parts, in points_label beside its folder, points."""
-    path = PurePosixPath(name)
-    stems = [str(path.with_suffix("")), name]
-    if path.parent.name == "points":
-        stems.append(str(path.parent.with_name("points_label") / path.stem))
-    return next(
-        filter(tree.holds, (stem + end for stem in stems for end in (_LABEL_SUFFIX, _LABEL_SUFFIX.upper()))), None
-    )
-
-
-def _labels_from(tree: FileTree, file: str, shape: Shape) -> NDArray[np.int64]:
-    try:
-        labels = read_labels(tree.read(file))
-    except DataError as error:
-        raise DataError(f"{PurePosixPath(file).name}: {error}") from error
-    if shape.kept is not None and len(labels) == len(shape.kept):
-        return labels[shape.kept]
-    if len(labels) != len(shape.vertices):
-        raise DataError(f"it has {len(shape.vertices)} points, but {PurePosixPath(file).name} has {len(labels)} labels")
-    return labels
-
-
-def _if_no_label(shape: Shape, name: str) -> str:
-    """The remedy where only its place made a column the label."""
-    if not (shape.label_name or "").startswith("column "):
-        return ""
-    columns = override("columns", [*shape.columns[:-1], "intensity"])
-    file = PurePosixPath(name).stem + _LABEL_SUFFIX
-    return f"; if {shape.label_name} is no label, add {columns} and put {file} beside it"
-
-
-def _own_labels(shape: Shape, name: str, ignored: int) -> NDArray[np.int64]:
-    labels = shape.fields.get("label")
-    if labels is None:
-        path = PurePosixPath(name)
-        file = "segment.npy" if path.name == POINTS_FILE else path.stem + _LABEL_SUFFIX
-        raise DataError(f"it has no labels, and no {file} lies beside it: {how_to_name(shape, 'label')}")
-    if isinstance(labels, DataError):
-        raise DataError(f"{labels}{_if_no_label(shape, name)}")
-    return np.where(labels == NO_LABEL, ignored, labels)
-
-
 def _read(reader: PartsReader, names: Sequence[str] | None, ignored: int, tree: FileTree, name: str) -> Contents:
-    shape, file = reader.shape(tree, name), _label_file(tree, name)
-    labels = _labels_from(tree, file, shape) if file else _own_labels(shape, name, ignored)
-    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else _if_no_label(shape, name)
+    shape, file = reader.shape(tree, name), label_file(tree, name)
+    if name.endswith(LABEL_MESH):
+        shape = dataclasses.replace(shape, fields={**shape.fields, "colour": DataError(COLOURS_ARE_LABELS)})
+    if name.endswith(SCAN_MESH) and not (file or "label" in shape.fields):
+        raise DataError("it is a mesh of ScanNet, whose labels are in another file; use data=scannet")
+    labels = point_labels(tree, name, shape)
+    labels = np.where(labels == NO_LABEL, ignored, labels)
+    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else if_no_label(shape, name)
     check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
     remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
     if doubt and not names and len(distinct) > _MOST_USUAL_CLASSES:
@@ -109,8 +69,26 @@ class _ScoredOnEveryPoint(StoredSamples):
         return sample | {"inverse": np.arange(len(sample["y"])), "original_y": sample["y"].copy()}
 
 
+class LabelledClouds(CloudSplits):
+    """Clouds with a label for each point, of which the held-out ones are scored on every point.
+
+    `rows` are those of each split among `samples`, whose files lie in `folder`. `arguments` go to Splits.
+    """
+
+    def __init__(self, folder: Path, samples: Samples, rows: Mapping[str, NDArray[np.intp]], **arguments: Any) -> None:
+        scored = {split: _ScoredOnEveryPoint(samples, members) for split, members in rows.items()}
+        train = StoredSamples(samples, rows["train"])
+        super().__init__(train, scored.get("val"), scored.get("test"), collate=pack_clouds, **arguments)
+        self.folder, self._scored_train = folder, scored["train"]
+
+    def as_scored(self) -> Splits:
+        scored = copy.copy(self)
+        scored.datasets = self.datasets | {"train": self._scored_train}
+        return scored
+
+
 @records_arguments
-class Parts(CloudSplits):
+class Parts(LabelledClouds):
     """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class."""
 
     file_reader = PartsReader
@@ -132,7 +110,7 @@ class Parts(CloudSplits):
         feature_scales: Scales = "auto",
     ) -> None:
         reader = PartsReader(None, features, normalise, up, columns)
-        listing = Listing(path, reader.suffixes, pattern, companions=[_LABEL_SUFFIX])
+        listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         check_value("feature_scales", feature_scales, Scales)
         listing.leave_out_exports()
         names, places = class_names or listing.listed_classes(), places_of(listing.files)
@@ -153,18 +131,12 @@ class Parts(CloudSplits):
         _mention_categories(store.files, listing.tree)
         labels = (store[row]["y"] for row in rows["train"])
         super().__init__(
-            StoredSamples(store, rows["train"]),
-            *(_ScoredOnEveryPoint(store, rows[split]) if split in rows else None for split in ("val", "test")),
+            listing.tree.path,
+            store,
+            rows,
             class_names=numbered_classes(store.labels, names),
-            collate=pack_clouds,
             sampler=balanced_sampler(y[y != ignore_index] for y in labels) if balanced else None,
             description=describe(listing, reader, store),
             fingerprint=store.fingerprint(*rows.values()),
         )
         self.settings = settings_of(reader, store)
-        self._scored_train = _ScoredOnEveryPoint(store, rows["train"])
-
-    def as_scored(self) -> Splits:
-        scored = copy.copy(self)
-        scored.datasets = self.datasets | {"train": self._scored_train}
-        return scored

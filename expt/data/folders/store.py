@@ -6,24 +6,23 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expt.data.cache import cached_folder
 from expt.data.features import Scales, fit_scales, standardised
-from expt.data.folders.listing import Listing
 from expt.data.pixels import Extent
 from expt.data.preparing import bad_files_error, reading
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
-_CACHE_VERSION = 3  # raise it whenever the same files would give other samples
+_CACHE_VERSION = 4  # raise it whenever the same files would give other samples
 _INDEX_FILE = "index.json"
 _PARTICULARS = re.compile(r"(?<![\w.])(?<!column )-?\d[\d.e+-]*|(?<=: )'.*?'")  # which do not make it another remark
 _MOST_REMARKS = 20
@@ -42,6 +41,24 @@ class Contents:
 ReadContents = Callable[[FileTree, str], Contents]
 
 
+class FileList(Protocol):
+    """What a store needs of a Listing."""
+
+    @property
+    def tree(self) -> FileTree: ...
+
+    @property
+    def files(self) -> Sequence[str]: ...
+
+    @property
+    def stamps(self) -> Mapping[str, tuple[int, ...]]:
+        """Of all that is read for `files`."""
+
+    @property
+    def selection(self) -> object:
+        """Tells it from other lists of the same folder."""
+
+
 def one_of_each_kind(remarks: Iterable[str]) -> list[str]:
     return list({_PARTICULARS.sub("", remark): remark for remark in remarks}.values())
 
@@ -57,7 +74,7 @@ class _Field:
         self.samples += 1
 
 
-def _write(listing: Listing, read: ReadContents, skip_bad_files: bool, folder: Path) -> None:
+def _write(listing: FileList, read: ReadContents, skip_bad_files: bool, folder: Path) -> None:
     index: dict[str, Any] = {"files": [], "sizes": [], "labels": [], "skipped": [], "extents": {}}
     remarks: dict[str, list[Any]] = {}  # of each kind: the first file, its remark, and how many files have it
     fields: dict[str, _Field] = {}
@@ -148,14 +165,14 @@ class Store:
         return digest.hexdigest()
 
 
-def prepared(listing: Listing, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
+def prepared(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
     """`settings` is all that `read` depends on."""
     recipe = [_CACHE_VERSION, str(listing.tree.path.resolve()), listing.selection, repr(settings), skip_bad_files]
     build = functools.partial(_write, listing, read, skip_bad_files)
     return Store(cached_folder("folder", recipe, [listing.stamps, listing.files], build))
 
 
-def stored(listing: Listing, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
+def stored(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
     """The same, after saying what is odd about the files."""
     store = prepared(listing, read, settings, skip_bad_files)
     store.report(listing.tree)

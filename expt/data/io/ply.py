@@ -11,6 +11,7 @@ from expt.data.io.columns import ReadColumns
 from expt.data.io.faces import Group, counted_faces, grouped_by_size, numbered_face_error, triangles_of
 from expt.data.io.fields import Parsed
 from expt.data.io.ply_header import Element, Header, read_header
+from expt.data.io.ply_labels import without_label_colours
 from expt.data.io.text import Lines, split_binary
 from expt.data.io.values import as_declared, finite, floats
 from expt.data.io.wrapping import Item, one_row_a_line
@@ -26,7 +27,8 @@ def _parsed(header: Header, read: ReadColumns, **found: Any) -> Parsed:
         if element.name in ("face", "tristrips")
         and (names := [each.name for each in element.properties if each.length_type is None or element.name != "face"])
     ]
-    return Parsed(read, len(vertex.names), vertex.names, is_scan=header.is_grid, passed_over=passed_over, **found)
+    parsed = Parsed(read, len(vertex.names), vertex.names, is_scan=header.is_grid, passed_over=passed_over, **found)
+    return without_label_colours(parsed, vertex)
 
 
 def _items(element: Element) -> list[Item]:
