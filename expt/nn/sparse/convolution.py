@@ -1,0 +1,181 @@
+"""Sparse convolutions. Their weights are spconv 2's: (out, k, k, k, in), with the middle axes along x, y and z."""
+
+import math
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+
+from expt._base.validation import Range, Size, check_value
+from expt.errors import ConfigError, DataError
+from expt.nn.sparse.maps import KernelMap
+from expt.nn.sparse.voxels import LARGEST_KERNEL, Voxels
+from expt.ops.dispatch import not_compiled, use_cpu_kernels
+
+
+def _is_for_kernels(x: Tensor) -> bool:
+    """A backward pass that is itself differentiated needs torch's operators."""
+    return use_cpu_kernels(x) and not torch.is_grad_enabled()
+
+
+def _convolve(x: Tensor, weight: Tensor, pairs: KernelMap, transposed: bool = False) -> Tensor:
+    """`weight` is (outputs, taps, inputs), or the other way round if `transposed`."""
+    if _is_for_kernels(x):
+        from expt.ops.cpu.sparse.convolution import convolve
+
+        return convolve(x, weight, transposed, pairs.sources, pairs.targets, pairs.bounds, pairs.outputs)
+    matrices = weight.permute(1, 0, 2) if transposed else weight.permute(1, 2, 0)
+    out = x.new_zeros((pairs.outputs, matrices.shape[2]), dtype=torch.promote_types(x.dtype, torch.float32))
+    for matrix, (sources, targets) in zip(matrices, pairs.taps(), strict=True):
+        out.index_add_(0, targets.long(), (x.index_select(0, sources) @ matrix).to(out.dtype))
+    return out.to(x.dtype)
+
+
+def _weight_gradient(x: Tensor, gradient: Tensor, pairs: KernelMap) -> Tensor:
+    if _is_for_kernels(x):
+        from expt.ops.cpu.sparse.convolution import weight_gradient
+
+        return weight_gradient(x, gradient, pairs.sources, pairs.targets, pairs.bounds)
+    return torch.stack([gradient.index_select(0, to).T @ x.index_select(0, of) for of, to in pairs.taps()], dim=1)
+
+
+class _Convolution(torch.autograd.Function):
+    """It keeps only its input. Autograd would keep a gathered copy for every tap."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.pairs = pairs
+        out = _convolve(x, weight, pairs)
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        of_x, of_weight, of_bias, _ = ctx.needs_input_grad
+        return (
+            _convolve(gradient, weight, ctx.pairs.transposed(), transposed=True) if of_x else None,
+            _weight_gradient(x, gradient, ctx.pairs) if of_weight else None,
+            gradient.sum(0) if of_bias else None,
+            None,
+        )
+
+
+class SparseConvolution(nn.Module):
+    """The weights of the layers below. They start as those of torch's convolutions do."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool) -> None:
+        super().__init__()
+        check_value("in_channels", in_channels, Size)
+        check_value("out_channels", out_channels, Size)
+        check_value("kernel_size", kernel_size, Annotated[int, Range(at_least=1, at_most=LARGEST_KERNEL)])
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
+        self.weight = nn.Parameter(torch.empty(out_channels, *[kernel_size] * 3, in_channels))
+        self.bias = nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_channels * self.kernel_size**3)
+        for parameter in self.parameters(recurse=False):
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, bias={self.bias is not None}"
+
+    @not_compiled
+    def convolve(self, x: Tensor, pairs: KernelMap) -> Tensor:
+        weight, device = self.weight.flatten(1, 3), x.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            is_kept = use_cpu_kernels(weight) or weight.dtype == torch.float64
+            weight = weight if is_kept else weight.to(torch.get_autocast_dtype(device))
+            x = x.to(weight.dtype)
+        self._check(x, weight, pairs)  # the kernels check nothing
+        out: Tensor = _Convolution.apply(x, weight, self.bias, pairs)  # type: ignore[no-untyped-call]
+        return out
+
+    def _check(self, x: Tensor, weight: Tensor, pairs: KernelMap) -> None:
+        name, shape = type(self).__name__, (pairs.inputs, weight.shape[2])
+        if x.shape != shape:
+            raise DataError(f"{name} takes features of shape {shape} with these voxels, got {tuple(x.shape)}.")
+        if weight.shape[1] != len(pairs.bounds):
+            raise ConfigError(f"{name}'s weight must be (out, k, k, k, in), but it is {tuple(self.weight.shape)}.")
+        if x.dtype != weight.dtype or not x.device == weight.device == pairs.sources.device:
+            raise DataError(
+                f"{name} has {weight.dtype} weights on {weight.device}, but got {x.dtype} features on {x.device} and "
+                f"voxels on {pairs.sources.device}. Give them one device, and the features the weights' dtype."
+            )
+
+
+class SubmanifoldConv3d(SparseConvolution):
+    """A convolution whose outputs lie on its input's voxels (Graham et al., 2018).
+
+    It is `conv3d` with the weight `weight.permute(0, 4, 1, 2, 3)` and the padding `kernel_size // 2`, read at the
+    occupied voxels. spconv departs from that for a kernel of 1: its weights for those belong in `SpconvLinear`.
+
+    Args:
+        in_channels: Features of each input voxel.
+        out_channels: Features of each output voxel.
+        kernel_size: An odd number.
+        bias: Whether to add one.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, bias)
+        if kernel_size % 2 == 0:
+            raise ConfigError(f"A submanifold convolution needs a middle, so an odd kernel_size, not {kernel_size}.")
+
+    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
+        """(voxels, out_channels) from (voxels, in_channels)."""
+        return self.convolve(x, voxels.submanifold_map(self.kernel_size))
+
+
+class StridedConv3d(SparseConvolution):
+    """A convolution whose stride is its kernel's size, from voxels to their parents.
+
+    Args:
+        in_channels: Features of each voxel.
+        out_channels: Features of each parent.
+        kernel_size: And the stride.
+        bias: Whether to add one.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, bias)
+
+    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
+        """`x` has a row for each of `voxels`, and the result for each of `voxels.coarser(kernel_size)`."""
+        return self.convolve(x, voxels.strided_map(self.kernel_size))
+
+
+class InverseConv3d(SparseConvolution):
+    """The way back from a `StridedConv3d`: a transposed convolution, read at the voxels that it came from.
+
+    Args:
+        in_channels: Features of each parent.
+        out_channels: Features of each voxel.
+        kernel_size: And the stride.
+        bias: Whether to add one.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, bias)
+
+    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
+        """`x` has a row for each of `voxels.coarser(kernel_size)`, and the result for each of `voxels`."""
+        return self.convolve(x, voxels.strided_map(self.kernel_size).transposed())
+
+
+class SpconvLinear(SparseConvolution):
+    """spconv's convolution with a kernel of 1. The weight's shape is (out, 1, 1, 1, in), but its memory is (in, out).
+
+    Args:
+        in_channels: Features of each input row.
+        out_channels: Features of each output row.
+        bias: Whether to add one.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, 1, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight.reshape(self.in_channels, self.out_channels).T, self.bias)

@@ -1,0 +1,168 @@
+"""The occupied voxels of a batch of clouds, and the way from points to them."""
+
+import itertools
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from expt.errors import ConfigError, DataError
+from expt.nn.sparse.maps import KernelMap, strided_map, submanifold_map
+from expt.ops.dispatch import not_compiled
+
+LARGEST_KERNEL = 15
+MOST_BITS = 20  # of a coordinate within its cloud, so that three fit one integer
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def _sizes(offsets: Tensor | None, rows: int) -> list[int]:
+    if offsets is None:
+        return [rows]
+    offsets = torch.as_tensor(offsets)
+    ends = offsets.tolist() if offsets.ndim == 1 and _is_integer(offsets) else [-1]
+    sizes = [end - start for start, end in itertools.pairwise([0, *ends])]
+    if min(sizes, default=0) < 0 or sum(sizes) != rows:
+        raise DataError(f"offsets must be integers that say where each cloud ends, the last at {rows}, got {offsets}.")
+    return sizes
+
+
+def _from_corners(grid: Tensor, sizes: list[int]) -> Tensor:
+    """(3, rows): the coordinates less their minimum over the cloud."""
+    clouds = [cloud - cloud.amin(1, keepdim=True) for cloud in grid.T.contiguous().split(sizes, 1) if cloud.numel()]
+    return torch.cat(clouds, dim=1) if clouds else grid.T
+
+
+def _cloud_of_each(sizes: list[int], device: torch.device) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(sizes, dtype=torch.long, device=device), output_size=sum(sizes))
+
+
+def _keys(grid: Tensor, sizes: list[int]) -> tuple[Tensor, tuple[int, int, int]]:
+    """Numbers that order the rows by cloud, x, y and z, and what one voxel along each axis adds to them."""
+    local = _from_corners(grid, sizes)
+    least, most = (int(local.min()), local.amax(1).tolist()) if len(grid) else (0, [0, 0, 0])
+    x, y, z = (each + 1 + LARGEST_KERNEL // 2 for each in most)  # with room, so that no kernel reaches the next line
+    if least < 0 or max(most) >= 2**MOST_BITS or len(sizes) * x * y * z >= 2**63:  # below zero, it has overflowed
+        raise DataError(
+            f"A cloud spans too many voxels: the limit is {2**MOST_BITS:,} along an axis, and 2^63 in the boxes of a "
+            "batch. Use larger voxels, or remove the points that lie far from the others."
+        )
+    return ((_cloud_of_each(sizes, grid.device) * x + local[0]) * y + local[1]) * z + local[2], (y * z, z, 1)
+
+
+def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
+    """The distinct rows of each cloud, in the order of their keys, and the voxel of each row."""
+    keys, order = torch.sort(_keys(grid, sizes)[0])
+    is_first = keys.diff(prepend=keys[:1] - 1) != 0
+    counted = torch.cat([keys.new_zeros(1), is_first.cumsum(0)])
+    voxels = Voxels(grid[order[is_first]], counted[list(itertools.accumulate(sizes))])
+    return voxels, torch.empty_like(order).scatter_(0, order, counted[1:] - 1)
+
+
+def refuse_export() -> None:
+    if torch.compiler.is_exporting():
+        raise ConfigError("Networks on sparse voxels cannot be exported as a graph: their shapes depend on the points.")
+
+
+class Voxels:
+    """Where the rows of a feature matrix lie. It keeps the kernel maps, so layers that get the same one share them.
+
+    Args:
+        grid: (voxels, 3) integers, in any order within a cloud, and of any sign. No cloud may have one twice.
+        offsets: Where each cloud ends. None is one cloud. A cloud may be empty.
+
+    Attributes:
+        sizes: How many voxels each cloud has.
+    """
+
+    @not_compiled
+    def __init__(self, grid: Tensor, offsets: Tensor | None = None) -> None:
+        refuse_export()
+        grid = torch.as_tensor(grid)
+        if grid.ndim != 2 or grid.shape[1] != 3 or not _is_integer(grid):
+            raise DataError(
+                f"Voxels takes integers of shape (voxels, 3), got {grid.dtype} of shape {tuple(grid.shape)}. "
+                "expt.nn.voxelise makes them from points."
+            )
+        self.grid, self.sizes = grid.to(torch.long, copy=True), _sizes(offsets, len(grid))
+        self.offsets = self.grid.new_tensor(list(itertools.accumulate(self.sizes)))
+        self._keys, self._steps = _keys(self.grid, self.sizes)
+        self._order = torch.arange(len(grid), device=grid.device)
+        if not (self._keys.diff() > 0).all():
+            self._keys, self._order = torch.sort(self._keys)
+            if len(twice := self._order[1:][self._keys.diff() == 0]):
+                raise DataError(
+                    f"Cloud {int(self.cloud[twice[0]])} has the voxel {tuple(self.grid[twice[0]].tolist())} more than "
+                    "once. Merge the points of each voxel with expt.nn.voxelise and Voxels.pool."
+                )
+        self._neighbours: dict[int, KernelMap] = {}
+        self._coarser: dict[int, tuple[Voxels, Tensor]] = {}
+        self._strided: dict[int, KernelMap] = {}
+
+    def __len__(self) -> int:
+        return len(self.grid)
+
+    def __repr__(self) -> str:
+        return f"Voxels({len(self)} in {len(self.sizes)} clouds)"
+
+    @property
+    def cloud(self) -> Tensor:
+        """The number of each voxel's cloud."""
+        return _cloud_of_each(self.sizes, self.grid.device)
+
+    @not_compiled
+    def coarser(self, stride: int = 2) -> tuple["Voxels", Tensor]:
+        """The distinct `grid // stride` of each cloud, sorted by x, y and z, and each voxel's parent among them."""
+        if stride not in self._coarser:
+            self._coarser[stride] = _distinct(self.grid // stride, self.sizes)
+        return self._coarser[stride]
+
+    def pool(self, x: Tensor, voxel_of_row: Tensor, reduce: Literal["mean", "max"] = "mean") -> Tensor:
+        """(voxels, channels), from the rows of `x` in each voxel. `pooled[voxel_of_row]` is the way back."""
+        pooled = x.new_zeros((len(self), x.shape[1]))
+        if reduce == "max":
+            return pooled.scatter_reduce(0, voxel_of_row[:, None].expand_as(x), x, "amax", include_self=False)
+        if reduce != "mean":
+            raise ConfigError(f"reduce must be mean or max, but it is {reduce!r}.")
+        return pooled.index_add(0, voxel_of_row, x) / voxel_of_row.bincount(minlength=len(self))[:, None]
+
+    @not_compiled
+    def submanifold_map(self, kernel_size: int) -> KernelMap:
+        """From each voxel's neighbours to it."""
+        if kernel_size not in self._neighbours:
+            self._neighbours[kernel_size] = submanifold_map(self._keys, self._order, self._steps, kernel_size)
+        return self._neighbours[kernel_size]
+
+    @not_compiled
+    def strided_map(self, stride: int) -> KernelMap:
+        """From each voxel to its parent."""
+        if stride not in self._strided:
+            coarser, parents = self.coarser(stride)
+            self._strided[stride] = strided_map(self.grid, parents, len(coarser), stride)
+        return self._strided[stride]
+
+
+@not_compiled
+def voxelise(pos: Tensor, size: float, offsets: Tensor | None = None) -> tuple[Voxels, Tensor]:
+    """The voxels that hold points, and the voxel of each point. Each cloud's grid starts at 0 along every axis.
+
+    Args:
+        pos: (points, 3).
+        size: A voxel's edge, in the units of `pos`.
+        offsets: Where each cloud ends. None is one cloud.
+    """
+    refuse_export()
+    if not 0 < size < math.inf:
+        raise ConfigError(f"A voxel's size must be a number above 0, but it is {size}.")
+    if pos.ndim != 2 or pos.shape[1] != 3:
+        raise DataError(f"voxelise takes points of shape (points, 3), got {tuple(pos.shape)}.")
+    cells, sizes = (
+        (pos.detach().to(torch.promote_types(pos.dtype, torch.float32)) / size).floor(),
+        _sizes(offsets, len(pos)),
+    )
+    if not cells.isfinite().all():
+        raise DataError("A point has a coordinate that is not finite. Remove such points.")
+    return _distinct(_from_corners(cells, sizes).clamp(max=2**MOST_BITS).T.long(), sizes)

@@ -1,0 +1,1 @@
+"""Kernels of the networks on voxels: the neighbour search, convolutions and attention within patches."""
