@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 Column = tuple[Literal["own", "field"], str]
 
 
+def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """Fields come as float64, and are most of what is held. Few of them need more than float32."""
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
 def _columns(chunk: "PredictedPoints") -> Iterator[tuple[Column, NDArray[Any]]]:
     yield ("own", "pos"), chunk.pos
     for name, classes in {"label": chunk.labels, "prediction": chunk.predicted}.items():
@@ -28,9 +35,9 @@ def _columns(chunk: "PredictedPoints") -> Iterator[tuple[Column, NDArray[Any]]]:
         if name == "colour" and values.shape[1:] == (3,):
             yield ("own", name), np.rint(255 * np.nan_to_num(values).clip(0, 1)).astype(np.uint8)
         elif values.ndim == 1:
-            yield ("field", name), values
+            yield ("field", name), _narrowed(values)
         else:
-            yield from ((("field", f"{name}[{at}]"), each) for at, each in enumerate(values.T))
+            yield from ((("field", f"{name}[{at}]"), _narrowed(each)) for at, each in enumerate(values.T))
 
 
 class Cloud:

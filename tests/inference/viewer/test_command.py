@@ -162,7 +162,7 @@ def test_a_survey_is_shown_with_its_codes_as_classes_and_its_fields(view, home, 
         (tmp_path / "tiles" / split).mkdir(parents=True)
         las.write(tmp_path / "tiles" / split / "tile.laz")
     data = f"data.path={tmp_path / 'tiles'}", "data.label_map={building:[6],ground:[2]}", "data.window=20"
-    model = "model.width=8", "model.stages=2", "model.neighbours=4", "model.radius=2"
+    model = "model=pointnext_seg_s", "model.width=8", "model.stages=2", "model.neighbours=4", "model.radius=2"
     run = trained(home, "data=lidar", *data, "data.margin=2", *model, "engine.max_steps=2")
 
     def shown(*options):
