@@ -30,11 +30,14 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
     parser.add_argument("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")
+    parser.add_argument("--embeddings", metavar="LAYER", help="write a layer's output as .npy; auto: the head's input")
     parser.add_argument("--reader", metavar="MODULE.NAME", help="your function from a file's path to a sample")
     add_reading_options(parser)
     arguments = parser.parse_intermixed_args()
     if arguments.top < 1:
         parser.error("--top must be 1 or more")
+    if arguments.embeddings and (arguments.confidence or arguments.codes):
+        parser.error("--embeddings writes no classes, so drop --confidence and --codes")
     return arguments
 
 
@@ -58,7 +61,7 @@ def main() -> None:
             options = {name: getattr(arguments, name) for name in READING_OPTIONS}
             predictor = Predictor(arguments.run, reader=_reader(arguments.reader), **options)
             with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
-                output = arguments.top, arguments.out, arguments.confidence, arguments.codes
+                output = arguments.top, arguments.out, arguments.confidence, arguments.codes, arguments.embeddings
                 rows = list(predict_files(predictor, arguments.files, *output))
         bad = sum("error" in row for row in rows)
         if bad < len(rows) or arguments.format != "table":

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from expt._base.files import expanded
+from expt._base.files import atomic_writer, expanded
 from expt._base.tables import aligned, printable, write_csv
 from expt._base.terminal import print_problem
 from expt.data.folders.listing import Listing
@@ -20,11 +20,13 @@ from expt.data.io import LAS_SUFFIXES
 from expt.data.progress import progress
 from expt.data.tree import FileTree
 from expt.errors import ConfigError, DataError
-from expt.inference.label_files import MARK, LabelFiles
+from expt.inference.label_files import MARK, LabelFiles, folded
 from expt.inference.predictor import Prediction, Predictor
-from expt.inference.score_files import Row, as_cell
+from expt.inference.score_files import Row, as_cell, check_writable
 from expt.inference.sources import naming_input
 from expt.runs.records import to_json
+
+_EMBEDDINGS = ".embeddings.npy"
 
 
 def _files_in(folder: str, suffixes: Sequence[str] | None) -> list[str]:
@@ -44,7 +46,7 @@ def input_files(
             yield name, None
             continue
         try:
-            found = [Path(name, file) for file in _files_in(name, suffixes) if Path(Path(file).stem).suffix != MARK]
+            found = [Path(name, file) for file in _files_in(name, suffixes) if not _is_output(file)]
         except DataError as error:
             yield name, DataError(str(error).removesuffix(" Check data.path."))
             continue
@@ -53,6 +55,10 @@ def input_files(
         yield from ((str(file), None) for file in found)
         if not found:
             yield name, DataError(f"{name} holds only the labels of earlier predictions. Name the input files.")
+
+
+def _is_output(file: str) -> bool:
+    return Path(Path(file).stem).suffix == MARK or file.endswith(_EMBEDDINGS)
 
 
 def _is_las(file: str | Path) -> bool:
@@ -104,6 +110,28 @@ class _Outputs:
         return row
 
 
+class _Embeddings:
+    """Writes each file's as `NAME.embeddings.npy`, where NAME keeps its suffix and its path within a folder."""
+
+    def __init__(self, predictor: Predictor, layer: str, out: Path) -> None:
+        self._predictor, self._layer, self._out = predictor, layer, expanded(out)
+        self._written: dict[str, str] = {}
+        check_writable(self._out)
+
+    def row(self, file: str, name: str) -> Row:
+        path = self._out / f"{name}{_EMBEDDINGS}"
+        if (other := self._written.setdefault(folded(name), file)) != file:
+            raise DataError(f"{file}: {path} is that of {other}; name the folder that holds both.")
+        values = self._predictor.embed(file, self._layer)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_writer(path) as target:
+                np.save(target, values)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+        return {"file": file, "shape": list(values.shape), "embeddings": str(path)}
+
+
 def predict_files(
     predictor: Predictor,
     names: Sequence[str],
@@ -111,15 +139,20 @@ def predict_files(
     out: Path,
     confidence: bool = False,
     codes: Mapping[str, int] | None = None,
+    embeddings: str | None = None,
 ) -> Iterator[Row]:
-    """A bad file is named on standard error, and gets a row with its `error`. Labels of points go into `out`."""
+    """A bad file is named on standard error, and gets a row with its `error`. Labels of points go into `out`.
+
+    `embeddings` names a layer, whose output is then written in their place.
+    """
     files = [
         (file, os.path.relpath(file, name) if file != name else Path(file).name, problem)
         for name in names
         for file, problem in input_files([name], predictor.suffixes, out)
     ]
     las = {"confidence": confidence, "codes": codes or {}}
-    outputs = _Outputs(predictor, [Path(file) for file, _, _ in files], top, out, las)
+    paths = [Path(file) for file, _, _ in files]
+    outputs = _Embeddings(predictor, embeddings, out) if embeddings else _Outputs(predictor, paths, top, out, las)
     bar = progress(f"Predicting on {len(files):,} file(s)", len(files))
     with contextlib.nullcontext(lambda _: None) if predictor.windows else bar as advance:  # each file then has a bar
         for file, name, problem in files:

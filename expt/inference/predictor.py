@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from expt._base.files import expanded
-from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
+from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.validation import Votes, check_value
 from expt.config.trust import foreign_targets
-from expt.data.batches import is_graph, named_fields, stack_samples, to_device
+from expt.data.batches import named_fields
 from expt.data.label_map import Classes
 from expt.data.sample_readers import Axis, CloudReader, PartsReader, Reading
-from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
 from expt.data.splits import Splits, Transforms
 from expt.data.surveys.own import split_fields
 from expt.data.surveys.reader import Units
@@ -29,6 +28,7 @@ from expt.data.surveys.windows import Windows
 from expt.dist.settings import Dist
 from expt.errors import ConfigError, DataError
 from expt.inference.exported_run import ExportedRun
+from expt.inference.passes import Passes, Tap
 from expt.inference.sources import (
     BuiltInSource,
     OwnSource,
@@ -43,9 +43,8 @@ from expt.inference.windowed import PointClasses, Rows, gathered, scores_by_wind
 from expt.log.reporter import class_labels
 from expt.runs.describe import UNKNOWN_DATA
 from expt.tasks.binary import Binary, Multilabel
-from expt.tasks.calling import call_model
 from expt.tasks.classification import Classification
-from expt.tasks.model_loss import ModelLoss, predict_by_name
+from expt.tasks.model_loss import ModelLoss
 from expt.tasks.protocols import Task
 from expt.tasks.segmentation import Segmentation
 
@@ -146,10 +145,19 @@ class Predictor:
         self._label_map = Classes(node["label_map"]) if is_built_in and node.get("label_map") else None
         if units and not hasattr(self._source.reader, "units"):
             raise ConfigError("units: only for runs on data=lidar. Drop it.")
-        self._further = {*further} if self._inputs["arguments"] or further else None  # None: not known, so all
         if layout and ".pcd" not in self._source.suffixes:
             raise ConfigError(f"{' and '.join(layout)}: only for runs on a built-in data set of point clouds. Drop it.")
-        self._transforms, self._votes = stored.transforms(*splits), votes
+        self._passes = Passes(
+            model=self.model,
+            device=self._device,
+            transforms=stored.transforms(*splits),
+            check=self._source.check,
+            is_packed=self._inputs["packed"],
+            by_name=self._by_name,
+            further={*further} if self._inputs["arguments"] or further else None,
+            votes=votes,
+            has_classes=self._has_classes,
+        )
         self._reader = reader
         self.suffixes = None if reader else self._source.suffixes  # of the files that it reads; None for any
 
@@ -167,6 +175,16 @@ class Predictor:
             if not isinstance(source, Mapping) and named_fields(source) is not None:
                 return self._predict(source)
             return self._predict_reading(next(self._chunks(source, name)))
+
+    def embed(self, source: Source, layer: str = "auto") -> NDArray[np.float32]:
+        """What a layer of the model makes of the input; for a segmentation, a row for each original point.
+
+        Args:
+            layer: A name in `model.named_modules()`. `auto` takes what goes into the model's head.
+        """
+        tapped = copy.copy(self)
+        tapped._passes = dataclasses.replace(self._passes, tap=Tap.at(self.model, layer))
+        return tapped(source).output
 
     @contextlib.contextmanager
     def point_classes(self, path: Path) -> Iterator[PointClasses]:
@@ -245,23 +263,10 @@ class Predictor:
         prediction = self._predict((reading.sample["x"], 0) if self._inputs.get("pairs") else reading.sample)
         return dataclasses.replace(prediction, points=reading.points) if "inverse" in reading.sample else prediction
 
-    def _batch_of(self, sample: Any, fields: dict[str, Tensor]) -> Any:
-        if is_graph(sample):
-            return stack_samples([sample])
-        if is_pair(sample) and named_fields(sample[0]) is not None:
-            return [stack_samples([sample[0]]), None]
-        fields = {name: each for name, each in fields.items() if name != target_name(fields)}
-        if self._further is not None:  # the model gets what it got in training
-            fields = {
-                name: each
-                for name, each in fields.items()
-                if name in self._further or name not in further_fields(fields)
-            }
-        texts = {name: [each] for name, each in fields_of(sample).items() if isinstance(each, str)}
-        return (pack_clouds([fields]) if self._inputs["packed"] else stack_samples([fields])) | texts
-
     def _predict(self, sample: Any) -> Prediction:
         output, is_of_points = self._output(sample)
+        if self._passes.tap and not is_of_points:
+            return Prediction(output=output.numpy(), scores={})
         if is_of_points:
             return self._segmented(output)
         return Prediction(
@@ -269,33 +274,7 @@ class Predictor:
         )
 
     def _output(self, sample: Any) -> tuple[Tensor, bool]:
-        """The model's, or the mean of the votes'; and whether it has a row for each original point."""
-        if not self._votes:
-            return self._pass(sample, "test")
-        total = torch.zeros(())
-        for vote in range(self._votes):
-            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, vote + 1))
-            output, is_of_points = self._pass(copy.deepcopy(sample), "vote")
-            if output.ndim > 1 and not is_of_points:
-                raise ConfigError("The model's output has a value for each place, which the votes move. Drop --votes.")
-            total = total + (output.double().softmax(-1) if self._has_classes else output.double()) / self._votes
-        return (total.log() if self._has_classes else total).float(), is_of_points
-
-    def _pass(self, sample: Any, pipeline: str) -> tuple[Tensor, bool]:
-        with one_thread():
-            fields = as_tensors(sample := self._transforms.apply(pipeline, sample))
-        self._source.check(fields)
-        batch = to_device(self._batch_of(sample, fields), self._device)
-        seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self._device)
-        output = predict_by_name(self.model, batch) if self._by_name else call_model(self.model, batch)
-        if not isinstance(output, Tensor):
-            raise DataError(f"the model returns a {type(output).__name__}, not a tensor; use expt.load_model instead")
-        if output.isnan().any():
-            raise DataError("the model's answer is not a number; check the scale of its values")
-        output, has_rows = torch.atleast_1d(output.float().cpu()), self._inputs["packed"] or is_graph(sample)
-        if not (has_rows and (len(output) > 1 or "inverse" in fields)):  # else a row for each point
-            output = output[0]
-        return (output[fields["inverse"]], True) if "inverse" in fields else (output, False)
+        return dataclasses.replace(self._passes, model=self.model)(sample)  # a user may have replaced the model
 
     def _classes(self, logits: Tensor) -> dict[str, Any]:
         if issubclass(self._task, Multilabel):
@@ -309,7 +288,7 @@ class Predictor:
         return {"scores": self._ranked(logits.softmax(0)) if has_classes and logits.ndim else {}}
 
     def _segmented(self, rows: Tensor) -> Prediction:
-        if not self._has_classes:
+        if self._passes.tap or not self._has_classes:
             return Prediction(output=rows.numpy(), scores={})
         labels = rows.argmax(dim=1)
         shares = labels.bincount(minlength=rows.shape[1]).double() / len(labels)

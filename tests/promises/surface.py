@@ -27,7 +27,7 @@ MEMBERS = {
     "Metric": "sums score higher_is_better",
     "Monitor": "name higher_is_better improves",
     "Prediction": "class_name score scores output labels points chosen",
-    "Predictor": "__call__ model class_names",
+    "Predictor": "__call__ embed points model class_names",
     "Result": "folder step best_step metrics monitor",
     "Run": "step epoch model task data optimizers config device folder monitor timeline log log_image log_histogram "
     "log_text collect stop",

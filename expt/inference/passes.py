@@ -1,0 +1,125 @@
+"""One sample through a run's transforms and its model: once, or several times to vote, or as far as some layer."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
+from expt.data.batches import is_graph, named_fields, stack_samples, to_device
+from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
+from expt.data.splits import Transforms
+from expt.errors import ConfigError, DataError, suggest
+from expt.nn.points import Points, carry_over
+from expt.tasks.calling import call_model
+from expt.tasks.model_loss import predict_by_name
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where embeddings are taken: what a module gives, or what it is given."""
+
+    name: str
+    module: nn.Module
+    is_input: bool = False
+
+    @classmethod
+    def at(cls, model: nn.Module, layer: str) -> "Tap":
+        """`auto` is the input of the model's last part that has parameters, which is its head."""
+        modules = {name: module for name, module in model.named_modules() if name}
+        heads = [name for name, child in model.named_children() if list(child.parameters())]
+        if layer in modules:
+            return cls(layer, modules[layer])
+        if layer == "auto" and heads:
+            return cls(heads[-1], modules[heads[-1]], is_input=True)
+        hint = suggest(layer, modules) if modules else "An ONNX file has no layers; use its run."
+        raise ConfigError(f"The model has no layer {layer}. {hint}")
+
+    def during(self, forward: Callable[[], Any]) -> Any:
+        seen: list[Any] = []
+
+        def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            value = next(iter(inputs), None) if self.is_input else output
+            seen.append(value.clone() if isinstance(value, Tensor) else value)  # the next layer may write into it
+
+        with self.module.register_forward_hook(note):
+            forward()
+        if len(seen) != 1 or not isinstance(seen[0], Tensor | Points):
+            what = f"gives a {type(seen[0]).__name__}" if len(seen) == 1 else f"is called {len(seen)} times"
+            raise ConfigError(f"The layer {self.name} {what}. Name one that is called once and gives a tensor.")
+        return seen[0]
+
+
+def _of_each_point(value: Tensor | Points, pos: Tensor, layer: str) -> Tensor:
+    """(points, channels). A coarser level's features are interpolated."""
+    if isinstance(value, Points):
+        is_coarser = value.pos.shape[1] != len(pos)
+        value = carry_over(value.features, value.pos, None, pos[None], None) if is_coarser else value.features
+    rows = value[0] if value.ndim == 3 else value
+    if rows.ndim != 2 or len(pos) not in rows.shape:
+        raise ConfigError(f"The layer {layer} gives {tuple(value.shape)} for {len(pos)} points. Name a later layer.")
+    return rows if len(rows) == len(pos) else rows.T
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passes:
+    model: nn.Module
+    device: torch.device
+    transforms: Transforms
+    check: Callable[[Mapping[str, Tensor]], None]  # of the fields, after the transforms
+    is_packed: bool
+    by_name: bool  # how the model takes its inputs
+    further: set[str] | None  # the fields that it takes beside the usual ones. None: not known, so all
+    votes: int | None
+    has_classes: bool
+    tap: Tap | None = None
+
+    def __call__(self, sample: Any) -> tuple[Tensor, bool]:
+        """The output, or the mean of the votes'; and whether it has a row for each original point."""
+        if not self.votes:
+            return self._once(sample, "test")
+        total, of_classes = torch.zeros(()), self.has_classes and self.tap is None
+        for vote in range(self.votes):
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, vote + 1))
+            output, is_of_points = self._once(copy.deepcopy(sample), "vote")
+            if output.ndim > 1 and not is_of_points:
+                raise ConfigError("The model's output has a value for each place, which the votes move. Drop --votes.")
+            total = total + (output.double().softmax(-1) if of_classes else output.double()) / self.votes
+        return (total.log() if of_classes else total).float(), is_of_points
+
+    def _batch_of(self, sample: Any, fields: dict[str, Tensor]) -> Any:
+        if is_graph(sample):
+            return stack_samples([sample])
+        if is_pair(sample) and named_fields(sample[0]) is not None:
+            return [stack_samples([sample[0]]), None]
+        fields = {name: each for name, each in fields.items() if name != target_name(fields)}
+        if self.further is not None:  # the model gets what it got in training
+            untaken = further_fields(fields).keys() - self.further
+            fields = {name: each for name, each in fields.items() if name not in untaken}
+        texts = {name: [each] for name, each in fields_of(sample).items() if isinstance(each, str)}
+        return (pack_clouds([fields]) if self.is_packed else stack_samples([fields])) | texts
+
+    def _once(self, sample: Any, pipeline: str) -> tuple[Tensor, bool]:
+        with one_thread():
+            fields = as_tensors(sample := self.transforms.apply(pipeline, sample))
+        self.check(fields)
+        batch = to_device(self._batch_of(sample, fields), self.device)
+        seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.device)
+        call = predict_by_name if self.by_name else call_model
+        output = self.tap.during(lambda: call(self.model, batch)) if self.tap else call(self.model, batch)
+        if self.tap and "inverse" in fields:
+            output = _of_each_point(output, fields["pos"][:, :3].to(self.device), self.tap.name)
+            return output.float().cpu()[fields["inverse"]], True
+        output = output.as_output() if self.tap and isinstance(output, Points) else output
+        if not isinstance(output, Tensor):
+            raise DataError(f"the model returns a {type(output).__name__}, not a tensor; use expt.load_model instead")
+        if output.isnan().any():
+            raise DataError("the model's answer is not a number; check the scale of its values")
+        output = torch.atleast_1d(output.float().cpu())
+        has_rows = self.is_packed or is_graph(sample) or self.tap is not None
+        if not (has_rows and (len(output) > 1 or "inverse" in fields)):  # else a row for each point
+            output = output[0]
+        return (output[fields["inverse"]], True) if "inverse" in fields else (output, False)
