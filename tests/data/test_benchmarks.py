@@ -53,6 +53,18 @@ def test_a_faulty_line_of_s3dis_is_mended_or_left_out_and_named(tmp_path, caplog
     assert "ceiling_1.txt: line 1: it is damaged" in caplog.text
 
 
+def test_a_raw_room_needs_only_its_objects_and_goes_by_its_own_file(tmp_path):
+    area = written.s3dis(tmp_path, areas=[1, 5]) / "Area_5"
+    (area / "office_1/office_1.txt").rename(area / "office_1/of_fice_1.txt")  # as Area_6's copy_Room_1.txt
+    (area / "office_2/office_2.txt").unlink()
+    data = S3DIS(str(tmp_path))
+    assert files(data, "test") == ["Area_5/office_1/of_fice_1.txt", "Area_5/office_2/Annotations"]
+    assert [len(data.datasets["test"][at]["y"]) for at in range(2)] == [written.POINTS] * 2
+    shutil.rmtree(area / "office_1/Annotations")
+    with pytest.raises(expt.DataError, match="neither a folder Annotations"):
+        S3DIS(str(tmp_path))
+
+
 def test_s3dis_refuses_what_is_not_the_release(tmp_path):
     with pytest.raises(expt.DataError, match="no file of S3DIS"):
         S3DIS(str(tmp_path))

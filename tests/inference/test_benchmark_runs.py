@@ -47,6 +47,30 @@ def test_training_evaluating_and_predicting(project, name, file):
     assert len(np.loadtxt(project.folder / row["labels"])) == written.POINTS
 
 
+def test_a_model_that_asks_for_the_category_gets_it_in_predictions_too(project):
+    written.shapenet_part(project.folder / "d")
+    (project.folder / "told.py").write_text(
+        "import torch\n"
+        "class Told(torch.nn.Linear):\n"
+        "    def forward(self, pos, x, offsets, category):\n"
+        "        of_points = category.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)))\n"
+        "        return super().forward(pos) + 100 * torch.nn.functional.one_hot(of_points, 50)\n"
+    )
+    (project.folder / "conf/model").mkdir(parents=True, exist_ok=True)
+    (project.folder / "conf/model/told.yaml").write_text("{_target_: told.Told, in_features: 3, out_features: 50}")
+    project.run("data=shapenet_part", "data.path=d", "model=told", *SMALL[2:])
+    [row] = json.loads(project.run("predict", "outputs/latest", "d/04379243/2f0.txt", "--format", "json").out)
+    assert set(np.loadtxt(project.folder / row["labels"])) == {15}
+
+
+def test_predict_refuses_to_show_a_model_the_colours_of_a_label_mesh(project):
+    written.scannet(project.folder / "d", colours=False)
+    written.s3dis(project.folder / "rooms", areas=[1], rooms=4, prepared=True)
+    project.run("data=scenes", "data.path=rooms", *SMALL)
+    mesh = "d/scans/scene0011_00/scene0011_00_vh_clean_2.labels.ply"
+    assert "colours show the labels" in project.refuse("predict", "outputs/latest", mesh)
+
+
 def test_a_run_on_s3dis_is_tested_only_on_the_area_that_it_held_out(project):
     written.s3dis(project.folder / "raw")
     written.s3dis(project.folder / "prepared", prepared=True)

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,8 +16,7 @@ from expt.data.geometry import Shape
 from expt.data.io.array_folders import read_array_folder
 from expt.data.io.fields import to_shape
 from expt.data.io.values import NO_LABEL
-from expt.data.limits import within_memory
-from expt.data.sample_readers import PartsReader, Reading
+from expt.data.sample_readers import PartsReader
 from expt.data.tree import FileTree
 from expt.errors import DataError
 
@@ -134,11 +133,11 @@ class BenchmarkReader(PartsReader):
 
     def shape(self, tree: FileTree, name: str) -> Shape:
         shape = self.points(tree, name)
-        return with_field(shape, "label", self.labels(tree, name, shape))
+        try:
+            return with_field(shape, "label", self.labels(tree, name, shape))
+        except DataError as error:  # which does not stop a prediction
+            return with_field(shape, "label", error)
 
-    def load(self, path: Path) -> Reading:
-        """Looks for no labels."""
-        if not path.exists():
-            return super().load(path)  # which says why
-        with within_memory():
-            return self.reading(self.points(FileTree(path.parent), path.name))
+    def shape_in_data_set(self, tree: FileTree, name: str) -> Shape:
+        """Its points may come in another order."""
+        return self.shape(tree, name)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar
@@ -86,35 +86,48 @@ def _objects(tree: FileTree, folder: str) -> Shape:
     return dataclasses.replace(shape, fields={**shape.fields, "label": np.repeat(classes, list(map(len, tables)))})
 
 
-def _holds_objects(tree: FileTree, folder: str) -> bool:
-    return bool(tree.beside(f"{folder}/")) if tree.is_archive else (tree.path / folder).is_dir()
+def _folder_of_objects(tree: FileTree, name: str) -> str | None:
+    """That of a raw room."""
+    folder = str(PurePosixPath(name).with_name(_OBJECTS))
+    is_there = bool(tree.beside(f"{folder}/")) if tree.is_archive else (tree.path / folder).is_dir()
+    return folder if is_there and not name.endswith(POINTS_FILE) else None
+
+
+def _room(listing: BenchmarkFiles, names: Sequence[str]) -> str:
+    """The file that stands for a room: its coord.npy, its own text file, or else its folder of objects."""
+    folder = listing.only([re.sub(rf"({_OBJECTS}/)?[^/]+$", "", name) for name in names])
+    if any(name.endswith(".npy") for name in names):
+        return folder + POINTS_FILE
+    return next((name for name in names if "/" not in name.removeprefix(folder)), folder + _OBJECTS)
 
 
 @dataclass(frozen=True)
 class S3DISReader(BenchmarkReader):
-    """A room is its folder of objects, its own text file, or the coord.npy of a prepared folder."""
+    """A raw room has its points twice: in its own text file, and with their classes in its folder of objects."""
 
     normalise: Normalisation = "centre"
-    if_unlabelled: ClassVar[str] = "no segment.npy lies beside it"
+    if_unlabelled: ClassVar[str] = f"neither a folder {_OBJECTS} nor a segment.npy lies beside it"
 
     def points(self, tree: FileTree, name: str) -> Shape:
-        if PurePosixPath(name).name == _OBJECTS:
-            return _objects(tree, name)
         if name.endswith(".txt") and self.columns is None:
             return _cloud(*_table(tree.read(name)))
         return super().points(tree, name)
 
     def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
-        if (path := PurePosixPath(name)).name == _OBJECTS:
-            return np.asarray(shape.fields["label"])
-        if not (path.suffix == ".txt" and _holds_objects(tree, folder := str(path.with_name(_OBJECTS)))):
+        if (folder := _folder_of_objects(tree, name)) is None:
             return prepared_labels(tree, name, "segment", len(CLASSES))
         objects = _objects(tree, folder)  # which have the room's points in another order
-        both = np.concatenate([objects.vertices, shape.vertices]).round(4)
-        places = np.unique(both, axis=0, return_inverse=True)[1].reshape(-1)
+        both = np.concatenate([objects.vertices, shape.vertices])
+        # Millimetres in 21 bits for each axis: one number sorts many times faster than three.
+        keys = (np.round(np.fmod(both, 2000) * 1000).astype(np.int64) % 2**21) @ [1, 2**21, 2**42]
+        places = np.unique(keys, return_inverse=True)[1]
         labels = np.full(len(both), NO_LABEL)
         labels[places[: len(objects.vertices)]] = objects.fields["label"]
         return labels[places[len(objects.vertices) :]]
+
+    def shape_in_data_set(self, tree: FileTree, name: str) -> Shape:
+        folder = _folder_of_objects(tree, name)
+        return self.shape(tree, name) if folder is None else _objects(tree, folder)
 
 
 @records_arguments
@@ -137,7 +150,7 @@ class S3DIS(Benchmark):
         "S3DIS",
         CLASSES,
         f"Area_1/office_1/{_OBJECTS}/wall_1.txt or Area_1/office_1/{POINTS_FILE}",
-        re.compile(rf"/[Aa]rea_(?P<area>[1-6])/(?P<room>[^/]+)/({_OBJECTS}/[^/]+\.txt|[^/]+\.npy)$"),
+        re.compile(rf"/[Aa]rea_(?P<area>[1-6])/(?P<room>(?![Aa]rea_)[^/]+)/(({_OBJECTS}/)?[^/]+\.txt|[^/]+\.npy)$"),
     )
 
     def __init__(
@@ -154,11 +167,7 @@ class S3DIS(Benchmark):
         check_value("test_area", test_area, Area)
         check_value("val_fraction", val_fraction, FractionBelowOne)
         reader, listing = S3DISReader(None, features, normalise), BenchmarkFiles(path, self.layout)
-        areas = {}
-        for (area, _), names in listing.members.items():
-            paths = map(PurePosixPath, names)
-            rooms = [str(each.parent if each.suffix == ".txt" else each.with_name(POINTS_FILE)) for each in paths]
-            areas[listing.only(rooms)] = int(area)
+        areas = {_room(listing, names): int(area) for (area, _), names in listing.members.items()}
         found = sorted(set(areas.values()))
         if test_area not in found:
             raise DataError(

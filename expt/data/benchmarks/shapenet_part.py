@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,6 +50,11 @@ def _category(tree: FileTree, name: str) -> int | None:
 
 
 @dataclass(frozen=True)
+class _ShapeOfCategory(Shape):
+    category: int = 0
+
+
+@dataclass(frozen=True)
 class ShapeNetPartReader(BenchmarkReader):
     """A file in the folder of a category has that as its sample's `category`."""
 
@@ -78,9 +83,13 @@ class ShapeNetPartReader(BenchmarkReader):
             raise DataError(f"it has the label {outside[0]}, but those of {title} are {lowest} to {lowest + count - 1}")
         return None if labels is None else labels - lowest + first
 
-    def load(self, path: Path) -> Reading:
-        reading, category = super().load(path), _category(FileTree(path.parent), path.name)
-        extra = {} if category is None else {"category": np.int64(category)}
+    def shape(self, tree: FileTree, name: str) -> Shape:
+        shape, category = super().shape(tree, name), _category(tree, name)
+        return shape if category is None else _ShapeOfCategory(**vars(shape), category=category)
+
+    def reading(self, shape: Shape) -> Reading:
+        reading = super().reading(shape)
+        extra = {"category": np.int64(shape.category)} if isinstance(shape, _ShapeOfCategory) else {}
         return dataclasses.replace(reading, sample=reading.sample | extra)
 
 

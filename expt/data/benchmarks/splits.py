@@ -27,7 +27,7 @@ _PROBES = 32  # of the files that are read on demand, so many stand for all
 
 
 def _read(reader: BenchmarkReader, ignored: int, tree: FileTree, name: str) -> Contents:
-    shape = reader.shape(tree, name)
+    shape = reader.shape_in_data_set(tree, name)
     if (labels := labels_in(shape)) is None:
         raise DataError(f"it has no labels: {reader.if_unlabelled}")
     sample = reader.sample(shape) | {"y": np.where(labels == NO_LABEL, ignored, labels)}
