@@ -1,7 +1,6 @@
 """From a run and its files to the page."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +15,11 @@ from expt.errors import ConfigError, DataError
 from expt.inference.exported_run import ExportedRun
 from expt.inference.prediction_files import input_files
 from expt.inference.predictor import Predictor
+from expt.inference.run_files import RunFiles
 from expt.inference.stored_run import StoredRun
 from expt.inference.viewer.cloud import Cloud
 from expt.inference.viewer.page import write_page
 from expt.inference.viewer.thinning import SLACK, fair_limit
-from expt.runs.records import SPLITS_FILE
 
 _MOST_HELD_OUT = 12
 _NAME_THEM = "Name the files to show: expt view RUN FILE..."
@@ -69,23 +68,17 @@ def _spread(files: Sequence[str], count: int) -> list[str]:
     return [files[at * len(files) // count] for at in range(count)]
 
 
-def _held_out_names(listing: Path) -> dict[str, list[str]]:
-    """A file is listed once for each of its samples, which may be windows."""
-    held: dict[str, set[str]] = {"val": set(), "test": set()}
-    try:
-        for split, files in json.loads(listing.read_bytes()).items():
-            held.get(role_of(split), set()).update(map(str, files))
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(f"{listing} is damaged. {_NAME_THEM}") from error
-    return {"val": sorted(held["val"]), "test": sorted(held["test"] - held["val"])}
+def _file_of(root: Path, sample: Path) -> Path:
+    """S3DIS names a room by its folder of objects, beside which lies the whole room as one file."""
+    return sample.with_name(f"{sample.parent.name}.txt") if (root / sample).is_dir() else sample
 
 
 def _held_out(stored: StoredRun) -> tuple[list[_Input], str]:
     """Those of val, then those of test; and a sentence that says which they are."""
-    listing, folder = stored.path.resolve().parent.parent / SPLITS_FILE, stored.config["data"].get("path")
-    if not (_run_folder(stored) and listing.is_file() and isinstance(folder, str)):
+    splits, folder = RunFiles(stored.path).splits, stored.config["data"].get("path")
+    if not splits or not isinstance(folder, str):
         raise ConfigError(f"{stored.path} does not lie in a run folder that lists files of data.path. {_NAME_THEM}")
-    held = _held_out_names(listing)
+    held = {role: [file for file in splits if role_of(splits[file]) == role] for role in ("val", "test")}
     if not (total := sum(map(len, held.values()))):
         raise ConfigError(f"The run held out no file. {_NAME_THEM}")
     if not (root := expanded(folder)).is_dir():
@@ -94,7 +87,8 @@ def _held_out(stored: StoredRun) -> tuple[list[_Input], str]:
     inputs: list[_Input] = []
     for role, files in held.items():
         for file in _spread(files, _MOST_HELD_OUT - len(inputs)):
-            inputs.append(_Input(str(root / file), file if role in Path(file).parts else f"{file} ({role})"))
+            name = _file_of(root, Path(file))
+            inputs.append(_Input(str(root / name), f"{name}" if role in name.parts else f"{name} ({role})"))
     if len(inputs) == total:
         return inputs, "These are the files that the run held out of training."
     return inputs, f"These are {len(inputs)} of the {total:,} files that the run held out. To see others, name them."

@@ -12,6 +12,7 @@ import pytest
 from expt.cli.main import main
 from expt.inference.predictor import Predictor
 from expt.inference.viewer import viewing
+from tests.data import benchmarks
 from tests.harness import result
 from tests.inference.conftest import trained
 from tests.inference.viewer.pages import SURVEY, Page
@@ -70,8 +71,6 @@ def test_without_held_out_files_it_names_the_remedy(view, parts_run, shapes_run,
     copy = shutil.copytree(parts_run, tmp_path / "run")
     (copy / "splits.json").write_text(json.dumps({"train": ["train/0.npz"]}))
     assert f"held out no file. {remedy}" in view(copy, expect=2)
-    (copy / "splits.json").write_text("[")
-    assert f"is damaged. {remedy}" in view(copy, expect=2)
     moved = (home.folder / "parts").rename(tmp_path / "moved")
     try:
         assert f"does not exist here. {remedy}" in view(parts_run, expect=2)
@@ -177,6 +176,14 @@ def test_a_survey_is_shown_with_its_codes_as_classes_and_its_fields(view, home, 
     assert np.array_equal(arrays["intensity"], np.arange(3_000))
     assert shown("--units", "ft")[0]["halfSize"] == pytest.approx(0.3048 * np.array(cloud["halfSize"]))
     assert not np.array_equal(shown("--votes", 2)[1]["confidence"], arrays["confidence"])
+
+
+def test_the_held_out_rooms_of_s3dis_are_shown(view, home, tmp_path):
+    benchmarks.s3dis(tmp_path / "rooms", areas=[1, 5])
+    small = "model.width=8", "model.stages=2", "engine.max_steps=1", "engine.batch_size=1"
+    view(trained(home, "data=s3dis", f"data.path={tmp_path / 'rooms'}", *small))
+    room = Page(tmp_path / "view.html").clouds[-1]
+    assert (room["name"], sum(room["counts"]["label"][1:])) == ("Area_5/office_2/office_2.txt (test)", room["total"])
 
 
 def test_a_classifier_shows_each_cloud_with_its_class(view, shapes_run, shapes, tmp_path):
