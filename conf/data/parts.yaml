@@ -18,6 +18,7 @@ data:
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
   # +data.balanced=true draws training samples so that each class weighs the same
+  # +data.label_map={floor:[1],furniture:[5,7]} makes the classes from the labels
   # +data.feature_scales=[[mean,deviation],...] replaces the statistics of the training split
 
 ckpt:

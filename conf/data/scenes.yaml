@@ -1,5 +1,5 @@
 # @package _global_
-# Rooms or surveys with a label for each point, in their own units.
+# Rooms with a label for each point, in their own units. For surveys, see lidar.
 defaults:
   - parts
   - override /data/transforms: scenes

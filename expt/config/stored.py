@@ -28,7 +28,7 @@ PREPROCESSING = (
 )
 
 # The same, but in no YAML file. Each applies to the data sets that have the key beside it.
-_FITTED = {"feature_scales": "features", "pixel_range": "fit"}
+_FITTED = {"feature_scales": "features", "pixel_range": "fit", "label_map": "class_names"}
 
 
 @dataclass(frozen=True)

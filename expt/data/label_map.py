@@ -62,6 +62,14 @@ class Classes:
         """As which predictions are written."""
         return [codes[0] for codes in self.codes.values()]
 
+    def leaving_free(self, ignore_index: int) -> "Classes":
+        if 0 <= ignore_index < len(self.codes):
+            raise ConfigError(
+                f"task.ignore_index={ignore_index} is the number of the class {self.names[ignore_index]}. Remove it: "
+                "codes that data.label_map leaves out are ignored anyway."
+            )
+        return self
+
     def numbers(self, codes: NDArray[np.int64], otherwise: int = NO_LABEL) -> NDArray[np.int64]:
         at = np.searchsorted(self._known, codes).clip(max=len(self._known) - 1)
         return np.where(self._known[at] == codes, self._numbers[at], otherwise)

@@ -54,6 +54,7 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "expt.data.ImageFolder:pixel_range": "auto",
     "expt.data.Parts:balanced": False,
     "expt.data.Parts:feature_scales": "auto",
+    "expt.data.Parts:label_map": None,
     "expt.tasks.Segmentation:lovasz_weight": 0,
     "expt.tasks.classification.Classification:extra_metrics": None,
     "expt.tasks.segmentation.Segmentation:extra_metrics": None,

@@ -45,6 +45,8 @@ def _labels_of(sample: Any) -> Any:
 
 def count_classes(data: Splits, ignore_index: int) -> list[int]:
     """The labels of each class in the train split, before the transforms. The list ends at the highest label."""
+    if data.class_counts is not None:
+        return data.class_counts
     if is_stream(train := data.datasets["train"]):
         raise ConfigError(f"The train split is a stream, whose classes cannot be counted ahead. {GIVE_NUMBERS}")
     counts: Counter[int] = Counter()

@@ -37,7 +37,7 @@ def data_of(config, folder):
 
 
 # Users' files inherit the built-in ones for targets of their own, which do not take what was added since.
-ADDED_WITH_PLUS = "extra_metrics", "balanced", "feature_scales", "pixel_range", "lovasz_weight"
+ADDED_WITH_PLUS = "extra_metrics", "balanced", "feature_scales", "pixel_range", "lovasz_weight", "label_map"
 
 
 @pytest.mark.parametrize("option", OPTIONS)

@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from tests.data import copies, tiles, writers
+from tests.data import benchmarks, copies, tiles, writers
 from tests.data.folders import CLASSES, cloud, filled, put
 from tests.manual.pages import File, shown
 
@@ -71,6 +71,10 @@ _MAKERS = {
     "surveys": _surveys,
     "tile.laz": lambda path: tiles.saved(tiles.tile(seed=9), path),
     "tiles": tiles.survey,
+    "s3dis": benchmarks.s3dis,
+    "scannet": benchmarks.scannet,
+    "kitti": benchmarks.semantickitti,
+    "shapenet_part": benchmarks.shapenet_part,
 }
 
 

@@ -17,31 +17,35 @@ from expt._base.validation import FractionBelowOne, check_value
 from expt.data.features import Features, Scales, gap_remarks, unused_remarks
 from expt.data.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
 from expt.data.folders.clouds import describe, settings_of
-from expt.data.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows
+from expt.data.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows, suffix_of
 from expt.data.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.data.folders.store import Contents, stored
+from expt.data.io import LAS_SUFFIXES
 from expt.data.io.columns import Columns
 from expt.data.io.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.data.io.values import NO_LABEL
+from expt.data.label_map import Classes, LabelMap
 from expt.data.sample_readers import Axis, Normalisation, PartsReader
 from expt.data.samples import pack_clouds
-from expt.data.scale import CloudSplits
+from expt.data.scale import CloudSplits, points_by_class
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
 _MOST_USUAL_CLASSES = 64  # in one cloud
 
 
-def _read(reader: PartsReader, names: Sequence[str] | None, ignored: int, tree: FileTree, name: str) -> Contents:
+def _read(
+    reader: PartsReader, names: Sequence[str] | None, ignored: int, codes: LabelMap | None, tree: FileTree, name: str
+) -> Contents:
     shape, file = reader.shape(tree, name), label_file(tree, name)
     if name.endswith(LABEL_MESH):
         shape = dataclasses.replace(shape, fields={**shape.fields, "colour": DataError(COLOURS_ARE_LABELS)})
     if name.endswith(SCAN_MESH) and not (file or "label" in shape.fields):
         raise DataError("it is a mesh of ScanNet, whose labels are in another file; use data=scannet")
     labels = point_labels(tree, name, shape)
-    labels = np.where(labels == NO_LABEL, ignored, labels)
+    labels = Classes(codes).numbers(labels, ignored) if codes else np.where(labels == NO_LABEL, ignored, labels)
     distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else if_no_label(shape, name)
     check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
     remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
@@ -89,7 +93,11 @@ class LabelledClouds(CloudSplits):
 
 @records_arguments
 class Parts(LabelledClouds):
-    """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class."""
+    """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class.
+
+    Args:
+        label_map: For each class's name, the labels that stand for it in the files. Other labels are ignored.
+    """
 
     file_reader = PartsReader
 
@@ -108,13 +116,19 @@ class Parts(LabelledClouds):
         skip_bad_files: bool = False,
         balanced: bool = False,
         feature_scales: Scales = "auto",
+        label_map: LabelMap | None = None,
     ) -> None:
+        check_value("label_map", label_map, LabelMap | None)
+        if label_map is not None:
+            if class_names is not None:
+                raise ConfigError("data.label_map names the classes already. Remove data.class_names.")
+            class_names = Classes(label_map).leaving_free(ignore_index).names
         reader = PartsReader(None, features, normalise, up, columns)
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         check_value("feature_scales", feature_scales, Scales)
         listing.leave_out_exports()
         names, places = class_names or listing.listed_classes(), places_of(listing.files)
-        settings = reader, names, ignore_index
+        settings = reader, names, ignore_index, label_map
         store = stored(listing, functools.partial(_read, *settings), settings, skip_bad_files)
         if not len(store.labels):
             raise DataError(f"Every point in {listing.tree.path} has the ignored label. Check task.ignore_index.")
@@ -129,6 +143,8 @@ class Parts(LabelledClouds):
         rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
         store.standardise(feature_scales, rows["train"])
         _mention_categories(store.files, listing.tree)
+        if any(suffix_of(file) in LAS_SUFFIXES for file in store.files):
+            log.warning("Here each LAS file is one sample. To learn from all of a survey, by windows, use data=lidar.")
         labels = (store[row]["y"] for row in rows["train"])
         super().__init__(
             listing.tree.path,
@@ -140,3 +156,11 @@ class Parts(LabelledClouds):
             fingerprint=store.fingerprint(*rows.values()),
         )
         self.settings = settings_of(reader, store)
+        self._store, self._training_rows, self._ignored = store, rows["train"], ignore_index
+
+    def summary_lines(self) -> dict[str, str]:
+        counts, total = np.zeros(len(self.class_names), np.int64), 0
+        for labels in (self._store.field("y", row) for row in self._training_rows):
+            counts += np.bincount(labels[labels != self._ignored], minlength=len(counts))
+            total += len(labels)
+        return {"train points": points_by_class(self.class_names, counts.tolist(), total - int(counts.sum()))}

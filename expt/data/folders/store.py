@@ -136,15 +136,15 @@ class Store:
         return Store, (self._folder, self.scales)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        sample = {name: self._view(name, row).copy() for name in self.fields}
+        sample = {name: self.field(name, row).copy() for name in self.fields}
         return sample if self.scales is None else sample | {"x": standardised(sample["x"], self.scales)}
 
-    def _view(self, name: str, row: int) -> NDArray[Any]:
+    def field(self, name: str, row: int) -> NDArray[Any]:
         return self.fields[name][self._starts[row] : self._starts[row + 1]]
 
     def standardise(self, scales: Scales, training_rows: NDArray[np.intp]) -> None:
         if "x" in self.fields:
-            self.scales = fit_scales([self._view("x", row) for row in training_rows]) if scales == "auto" else scales
+            self.scales = fit_scales([self.field("x", row) for row in training_rows]) if scales == "auto" else scales
             standardised(self.fields["x"][:1], self.scales)  # so that a misfit is refused now
 
     def report(self, tree: FileTree) -> None:

@@ -29,7 +29,7 @@ from expt.data.surveys.reader import SurveyReader, Units
 from expt.data.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
 from expt.data.surveys.windows import Windows
 from expt.data.tree import FileTree
-from expt.errors import ConfigError, DataError
+from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 File = tuple[str, Any]  # its name, and what changes when it does
@@ -163,7 +163,10 @@ class Survey(SplitsOfWindows):
         check_value("label_map", label_map, Literal["auto"] | LabelMap)
         reader = SurveyReader(features=list(features), up=up, columns=columns, units=units)
         reader = dataclasses.replace(reader, window=window, margin=margin, window_points=window_points)
-        windows, classes = reader.windows, None if label_map == "auto" else Classes(label_map)
+        windows, classes = (
+            reader.windows,
+            None if label_map == "auto" else Classes(label_map).leaving_free(ignore_index),
+        )
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
         places = places_of(listing.files)
@@ -175,11 +178,6 @@ class Survey(SplitsOfWindows):
         if not clouds["train"]:
             raise DataError(f"No training file in {listing.tree.path} can be read. Mend or replace them.")
         classes = classes or Classes(_found_classes(listing, clouds["train"], ignore_index))
-        if 0 <= ignore_index < len(classes.names) and label_map != "auto":
-            raise ConfigError(
-                f"task.ignore_index={ignore_index} is the number of the class {classes.names[ignore_index]}. Remove "
-                "it: codes that data.label_map leaves out are ignored anyway."
-            )
         scales = None
         if reader.named:
             moments = [chunk for each in clouds["train"] for chunk in each.cloud.moments]
@@ -187,6 +185,7 @@ class Survey(SplitsOfWindows):
             standardised(moments[0], scales)  # so that a misfit is refused now
         description = f"windows of {window:g} m from {len(found):,} file(s) in {listing.tree.path}"
         super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
+        self.folder = listing.tree.path
         self.settings = {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
         unused = [name for name in found[0].cloud.unused if all(name in each.cloud.unused for each in found)]
         self._summary |= {"features": ", ".join(features) or "none", "not used": ", ".join(unused)[:400] or "none"}

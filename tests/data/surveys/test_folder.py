@@ -135,3 +135,9 @@ def test_windows_that_do_not_suit_the_density_get_a_suggestion(tmp_path):
     nothing = expt.models.PointNet(3), expt.Transforms()
     assert "try data.window=" in Survey(str(tmp_path / "sparse")).misfits(*nothing)[0]
     assert not Survey(str(survey(tmp_path / "dense"))).misfits(*nothing)
+
+
+def test_whole_scenes_take_a_label_map_too_and_point_to_windows(tiles, caplog):
+    whole, by_windows = expt.data.Parts(str(tiles), label_map="land_cover"), Survey(str(tiles), "land_cover")
+    assert whole.summary_lines()["train points"] == by_windows.summary_lines()["train points"]
+    assert "use data=lidar" in caplog.text
