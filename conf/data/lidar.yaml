@@ -26,11 +26,9 @@ data:
 ckpt:
   monitor: val/miou
 
-optim:
-  lr: 0.005
-  weight_decay: 0.02
-
 engine:
+  epochs: 30
+  eval_every_epochs: 5
   batch_size: 2
   clip_norm: 1.0
-  precision: fp32
+  precision: fp32  # heights need centimetres

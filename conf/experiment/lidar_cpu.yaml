@@ -6,16 +6,19 @@ defaults:
 data:
   label_map: land_cover
 task:
-  class_weights: inverse_sqrt
+  lovasz_weight: 1.0
 optim:
-  lr: 0.005
-  weight_decay: 0.02
+  lr: 0.004
+  betas: [0.9, 0.98]
+  weight_decay: 0.05
 sched:
   warmup_steps: 50
 ckpt:
   every_epochs: null
   every_minutes: 2
 engine:
+  max_steps: 2000  # so the time does not grow with the survey
+  eval_every_steps: ${.max_steps}
   workers: 1
-  max_steps: 2500
-  eval_every_steps: 1250
+log:
+  every_steps: 100

@@ -17,13 +17,17 @@ class Raster:
     """
 
     def __init__(self, xy: Tensor, cloud: Tensor, clouds: int, side: int, cell: float) -> None:
-        self.clouds, self.side, self.cell = clouds, side, cell
+        self._xy, self._cloud, self.clouds, self.side, self.cell = xy, cloud, clouds, side, cell
         self.centres = (torch.arange(side, dtype=xy.dtype, device=xy.device) + (1 - side) / 2) * cell
         place = (xy / cell + (side - 1) / 2).clamp(0, side - 1)
         nearest, corner = (place + 0.5).long(), place.long().clamp(max=side - 2)
         self.index = (cloud * side + nearest[0]) * side + nearest[1]
         self._corner = (cloud * side + corner[0]) * side + corner[1]
         self._along = place - corner
+
+    def coarser(self) -> "Raster":
+        """With cells twice as wide."""
+        return Raster(self._xy, self._cloud, self.clouds, self.side // 2, 2 * self.cell)
 
     def lowest(self, z: Tensor) -> Tensor:
         """(clouds, side, side) from (points,)."""
@@ -41,13 +45,13 @@ class Raster:
         return maps.transpose(0, 1).flatten(1).gather(1, self.index.expand(maps.shape[1], -1))
 
     def bilinear(self, maps: Tensor) -> Tensor:
-        """(channels, points) from (clouds, channels, side, side)."""
-        cells, (u, v) = maps.transpose(0, 1).flatten(1), self._along
+        """As `nearest`, but it does not jump when the points move against the grid."""
+        cells, (u, v) = maps.transpose(0, 1).flatten(1).contiguous(), self._along
         a, b, c, d = (
             cells.gather(1, (self._corner + step).expand(maps.shape[1], -1))
             for step in (0, 1, self.side, self.side + 1)
         )
-        return a.lerp(b, v).lerp(c.lerp(d, v), u)
+        return torch.mul(a, (1 - u) * (1 - v)).addcmul_(b, (1 - u) * v).addcmul_(c, u * (1 - v)).addcmul_(d, u * v)
 
     def blur(self, maps: Tensor, sigma: float) -> Tensor:
         """Sums under a Gaussian of height 1 and deviation `sigma` cells."""

@@ -75,12 +75,14 @@ def fit_planes(raster: Raster, pos: Tensor, weight: Tensor, sigmas: Sequence[flo
     x, y, z = pos
     wx, wy, wz = pos * weight
     sums = raster.sum(torch.stack([weight, wx, wy, wz, wx * x, wx * y, wy * y, wx * z, wy * z, wz * z])).contiguous()
-    means, planes = sums.mean((2, 3), keepdim=True), []
+    planes: list[Tensor] = []
+    means = sums.mean((2, 3), keepdim=True)
     means = means / (means[:, :1] + 1e-20)
     for sigma in sigmas:
         near = raster.blur(sums, sigma)
         total = near[:, :1]
-        means = (near + means * (0.05 if planes else 1e-4)) / (total + (0.05 if planes else 1e-4))
+        wider = 0.05 if planes else 1e-4  # the weight of the fit before; at first, that of the whole window
+        means = (near + means * wider) / (total + wider)
         _, x, y, z, xx, xy, yy, xz, yz, zz = means.unbind(1)
         ridge = 0.02 * (sigma * raster.cell) ** 2
         xx, xy, yy, xz, yz = xx - x * x + ridge, xy - x * y, yy - y * y + ridge, xz - x * z, yz - y * z

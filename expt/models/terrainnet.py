@@ -66,7 +66,7 @@ class _Context(nn.Module):
         for across, up in zip(self.across[::-1], self.up[::-1], strict=True):
             maps = levels.pop() + _doubled(across(maps))
             maps = maps + up(maps)
-        return raster.nearest(_doubled(self.out(maps)))
+        return raster.coarser().bilinear(self.out(maps))
 
 
 def _squashed(heights: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class TerrainNet(nn.Module):
         off_ground = 4 * heights[2].clamp(0, 3) + heights[4].clamp(0, 3)  # by a middling and the widest opening
         low = fit_planes(raster, pos, counted * (-off_ground).exp(), (6, 1.6))
         (middle,) = fit_planes(raster, pos, counted, (1,))
-        shapes = raster.nearest(torch.cat([_shape(middle), _shape(low[1])[:, :2]], dim=1))
+        shapes = raster.bilinear(torch.cat([_shape(middle), _shape(low[1])[:, :2]], dim=1))
         features = self.stem(torch.cat([_squashed(heights), _squashed(_heights(raster, z, [*low, middle])), shapes, x]))
         features = self.mix(torch.cat([features, self.context(raster, features[: self.pooled], counted)]))
 
@@ -174,6 +174,6 @@ class TerrainNet(nn.Module):
         terrain = fit_planes(raster, pos, counted / (1 + (-weight).exp()), (6, 2.2, 0.9))
         heights = _heights(raster, z, terrain)
         near, shrubs = (6 * heights[1:]).tanh(), 2 * (2 * heights[1:2] - 3).tanh()
-        described = torch.cat([_squashed(heights), near, shrubs, raster.nearest(_shape(terrain[2]))])
+        described = torch.cat([_squashed(heights), near, shrubs, raster.bilinear(_shape(terrain[2]))])
         scores: Tensor = self.head(features + self.from_terrain(described))
         return scores

@@ -27,7 +27,7 @@ class ThinToDensity(PointTransform):
         high: The highest.
     """
 
-    low: PositiveAmount = 0.5
+    low: PositiveAmount = 0.25
     high: PositiveAmount = 100.0
 
     def __post_init__(self) -> None:
@@ -122,7 +122,7 @@ class AddStrays(PointTransform):
 
     Args:
         p: The share of clouds that get any.
-        most: The most that one gets.
+        most: The most that one gets. A small cloud gets at most one for every 20 points.
         ignore_index: Their label.
     """
 
@@ -133,7 +133,8 @@ class AddStrays(PointTransform):
     def change(self, cloud: Cloud) -> Cloud:
         if np.random.random() >= self.p:
             return {}
-        size, count = len(cloud["pos"]), round(log_uniform(1, self.most))
+        size = len(cloud["pos"])
+        count = min(round(log_uniform(1, self.most)), 1 + size // 20)
         clusters = count if np.random.random() < 0.5 else 1 + count // 30
         cluster = np.random.randint(clusters, size=count)
         rows = np.concatenate([np.arange(size), np.random.randint(size, size=clusters)[cluster]])

@@ -22,6 +22,18 @@ def _roof(inward: Points, across: Points) -> Points:
     return shapes[np.random.randint(len(shapes))] + np.random.normal(0, np.random.uniform(0.01, 0.04), len(across))
 
 
+def _superstructures(local: Points) -> Points:
+    """Heights of the chimneys, dormers and plant rooms on a roof whose points are (2, points)."""
+    heights = np.zeros(local.shape[1])
+    for middle in np.random.randint(len(heights), size=np.random.randint(12) * np.random.randint(2)):
+        reach = log_uniform(0.3, 3) * np.random.uniform(0.7, 1.4, (2, 1))
+        nearness = (np.abs(local - local[:, [middle]]) / reach).max(axis=0)
+        rows = np.flatnonzero(nearness < 1)
+        share = np.where(nearness[rows] < 0.85, 1, np.random.random(len(rows)))  # some points hit the sides
+        heights[rows] = log_uniform(0.3, 3) * share
+    return heights
+
+
 @dataclass(frozen=True)
 class AddBuildings(PointTransform):
     """Turn the points of random rectangles into the roofs and walls of buildings, from sheds to halls, in metres.
@@ -35,7 +47,7 @@ class AddBuildings(PointTransform):
 
     label_map: LabelMap | Literal["auto"] | None = "land_cover"
     p: Fraction = 0.5
-    most: Size = 4
+    most: Size = 6
     widths: tuple[PositiveAmount, PositiveAmount] = (3.0, 50.0)
 
     def __post_init__(self) -> None:
@@ -63,8 +75,8 @@ class AddBuildings(PointTransform):
             inside = np.flatnonzero((from_wall > 0) & ~overhangs)
             if not 0 < len(inside) <= _MOST_COVERED * len(y):
                 continue
-            z = eaves + _roof(inward[:, inside], local[1, inside])
-            on_wall = (from_wall[inside] < 0.3) & (np.random.random(len(inside)) < np.random.random())
+            z = eaves + _roof(inward[:, inside], local[1, inside]) + _superstructures(local[:, inside])
+            on_wall = (from_wall[inside] < log_uniform(0.15, 1)) & (np.random.random(len(inside)) < np.random.random())
             z[on_wall] = np.random.uniform(terrain.min() + 0.3, eaves, on_wall.sum())
             # Features, such as returns, come from other points on hard surfaces.
             pos[inside, 2], y[inside], rows[inside] = z, building, np.random.choice(donors, len(inside))

@@ -1,6 +1,6 @@
 # For windows of airborne LiDAR, in metres.
 train:
-  thin: {_target_: expt.transforms.ThinToDensity, low: 0.5, high: 100.0}
+  thin: {_target_: expt.transforms.ThinToDensity, low: 0.25, high: 100.0}
   rotate: {_target_: expt.transforms.Rotate, degrees: 180, axis: z}
   stretch: {_target_: expt.transforms.StretchPlan, low: 0.75, high: 1.35}
   crop: {_target_: expt.transforms.CropWindow, size: "${oc.select:data.window,64.0}", count: 24000}
