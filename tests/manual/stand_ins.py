@@ -66,6 +66,7 @@ _MAKERS = {
     "new_scans": lambda path: _scans(path, 2),
     "old.pth": _weights(**{"stage1.0.conv.weight": _CONVOLUTION, "bn1.gamma": 64, "decoder.weight": 2}),
     "photos": lambda path: filled(path, kind="a.png"),
+    "rooms": _labelled,
     "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
     "scans": lambda path: _scans(path, 10),
     "surveys": _surveys,

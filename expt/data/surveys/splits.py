@@ -123,6 +123,7 @@ class SplitsOfWindows(CloudSplits):
         )
         self.settings = {"windows": asdict(windows)}
         densities = [each.counts.sum() / each.area for each in train]
+        self._largest_area = max(each.area for each in train)
         self._density = float(counts.sum() / sum(each.area for each in train))
         self._summary = {
             "train points": points_by_class(class_names, self.class_counts, int(counts[~is_counted].sum())),
@@ -143,12 +144,16 @@ class SplitsOfWindows(CloudSplits):
         return scored
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
-        window, held = self._windows.window, self._density * self._windows.window**2
-        if _FEW_POINTS <= held <= _GOOD_POINTS * 10_000:
+        window, held = self._windows.window, self._density * min(self._windows.window**2, self._largest_area)
+        is_too_wide = self._largest_area < (window / 10) ** 2 or held > _GOOD_POINTS * 1000
+        if not (is_too_wide or self._density * window**2 < _FEW_POINTS):
             return super().misfits(model, transforms)
-        better = float(rounded(np.sqrt(_GOOD_POINTS / self._density)))
+        better = float(rounded(np.sqrt(min(_GOOD_POINTS / self._density, self._largest_area))))
+        cell = getattr(model, "cell", None)
+        sizes = f" model.cell={rounded(cell * better / window)}" if isinstance(cell, float | int) else ""
         return [
-            f"A window of {window:g} holds about {held:,.0f} points. If the files are not in metres, set data.units. "
-            f"Otherwise try data.window={better:g} data.margin={better / 4:g}, and scale the model's sizes alike.",
+            f"The clouds are up to {rounded(np.sqrt(self._largest_area))} wide, and a window of {window:g} holds about "
+            f"{held:,.0f} points. If they are not in metres, set data.units. Otherwise try data.window={better:g} "
+            f"data.margin={better / 4:g}{sizes}",
             *super().misfits(model, transforms),
         ]

@@ -134,6 +134,8 @@ def test_windows_that_do_not_suit_the_density_get_a_suggestion(tmp_path):
     survey(tmp_path / "sparse", edge=500.0)
     nothing = expt.models.PointNet(3), expt.Transforms()
     assert "try data.window=" in Survey(str(tmp_path / "sparse")).misfits(*nothing)[0]
+    [warning] = Survey(str(survey(tmp_path / "small", edge=2.0))).misfits(expt.models.TerrainNet(3), expt.Transforms())
+    assert warning.endswith("data.window=2 data.margin=0.5 model.cell=0.016")
     assert not Survey(str(survey(tmp_path / "dense"))).misfits(*nothing)
 
 
