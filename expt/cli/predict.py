@@ -30,6 +30,7 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
     parser.add_argument("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")
+    parser.add_argument("--overwrite", action="store_true", help="replace any LAS or LAZ file in --out but an input")
     parser.add_argument("--embeddings", metavar="LAYER", help="write a layer's output as .npy; auto: the head's input")
     parser.add_argument("--reader", metavar="MODULE.NAME", help="your function from a file's path to a sample")
     add_reading_options(parser)
@@ -52,6 +53,7 @@ def main() -> None:
     arguments = _parse()
     with exit_on_error():
         from expt._base.terminal import print_line
+        from expt.inference.label_files import LasOptions
         from expt.inference.prediction_files import as_text, predict_files
         from expt.inference.predictor import Predictor
         from expt.log.messages import messages_to_console
@@ -61,7 +63,8 @@ def main() -> None:
             options = {name: getattr(arguments, name) for name in READING_OPTIONS}
             predictor = Predictor(arguments.run, reader=_reader(arguments.reader), **options)
             with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
-                output = arguments.top, arguments.out, arguments.confidence, arguments.codes, arguments.embeddings
+                las = LasOptions(arguments.confidence, arguments.codes or {}, arguments.overwrite)
+                output = arguments.top, arguments.out, las, arguments.embeddings
                 rows = list(predict_files(predictor, arguments.files, *output))
         bad = sum("error" in row for row in rows)
         if bad < len(rows) or arguments.format != "table":

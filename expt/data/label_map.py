@@ -1,17 +1,16 @@
 """Classes made from the codes that files have."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.validation import Label
 from expt.data.io.values import NO_LABEL
 from expt.errors import ConfigError
 
 # For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
-LabelMap = Literal["land_cover"] | Mapping[Any, Label | Sequence[Label]]
+LabelMap = str | Mapping[Any, Any]
 _NAMED = {"land_cover": {"ground": [2], "low_vegetation": [3, 4], "high_vegetation": [5], "building": [6]}}
 _ASPRS = {
     **dict(enumerate(["unclassified", "ground", "low_vegetation", "medium_vegetation", "high_vegetation"], 1)),
@@ -36,15 +35,23 @@ def asprs_classes(codes: Iterable[int]) -> dict[str, list[int]]:
     return {_ASPRS.get(code, f"class_{code}"): [code] for code in sorted(codes) if code not in _NO_CLASSES}
 
 
+def _is_code(code: Any) -> bool:
+    return isinstance(code, int | np.integer) and not isinstance(code, bool) and abs(int(code)) <= 2**32
+
+
 class Classes:
     """Numbered in the order of the map. `codes` has those of each, by its name."""
 
     def __init__(self, label_map: LabelMap) -> None:
-        given = _NAMED[label_map] if isinstance(label_map, str) else label_map
-        self.codes = {str(name): np.ravel(codes).astype(np.int64).tolist() for name, codes in given.items()}
-        example = "Write it like 'data.label_map={ground:[2],vegetation:[3,4,5]}'."
-        if len(self.codes) < 2 or not all(self.codes.values()):
-            raise ConfigError(f"data.label_map needs two classes or more, each with a code. {example}")
+        given = _NAMED.get(label_map) if isinstance(label_map, str) else label_map
+        lists = {str(n): list(c) if isinstance(c, list | tuple) else [c] for n, c in (given or {}).items()}
+        are_codes = all(codes and all(map(_is_code, codes)) for codes in lists.values())
+        if len(lists) < 2 or not are_codes:
+            raise ConfigError(
+                f"data.label_map needs two classes or more, each with a list of its codes, but it is {label_map}. Give "
+                f"the whole map, as in 'data.label_map={{ground:[2],vegetation:[3,4,5]}}', or {', '.join(_NAMED)}."
+            )
+        self.codes = {name: list(map(int, codes)) for name, codes in lists.items()}
         owners: dict[int, int] = {}
         for number, (name, codes) in enumerate(self.codes.items()):
             for code in (code for code in codes if owners.setdefault(code, number) != number):
@@ -63,10 +70,11 @@ class Classes:
         return [codes[0] for codes in self.codes.values()]
 
     def leaving_free(self, ignore_index: int) -> "Classes":
-        if 0 <= ignore_index < len(self.codes):
+        """The ignored label must be no class's number, unless that class is the code which is to be ignored."""
+        if 0 <= ignore_index < len(self.codes) and self.codes[self.names[ignore_index]] != [ignore_index]:
             raise ConfigError(
-                f"task.ignore_index={ignore_index} is the number of the class {self.names[ignore_index]}. Remove it: "
-                "codes that data.label_map leaves out are ignored anyway."
+                f"task.ignore_index={ignore_index} is the number of the class {self.names[ignore_index]}. Remove it. "
+                "To ignore a code, give a data.label_map that leaves it out."
             )
         return self
 

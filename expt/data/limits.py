@@ -15,6 +15,10 @@ MOST_CLASSES = 4096  # where they are counted from the highest label
 MOST_RATIO, ANY_RATIO_BYTES = 200, 2**30  # measured data packs to a tenth at best; only blank data does far better
 
 
+class NoPoints(DataError):
+    """Of a sound file, such as a tile beyond the edge of its survey."""
+
+
 def check_size(size: int, subject: str = "it has") -> None:
     if size > MOST_BYTES:
         raise DataError(f"{subject} {size:,} bytes, more than the limit of {MOST_BYTES:,}; split it")

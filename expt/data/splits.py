@@ -74,6 +74,7 @@ class Splits:
     sampler: Any = None
     batch_sampler: Any = None
     class_counts: list[int] | None = None  # of the training labels, if they are known without reading the samples
+    untrainable: DataError | None = None  # why, of data that will do for an evaluation
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 
     def __init__(

@@ -286,7 +286,9 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
                 run.take_over()
                 barrier()
             open_log()
-            run.write_splits({split: files_of(dataset) for split, dataset in data.datasets.items()})
+            files = {split: files_of(dataset) for split, dataset in data.datasets.items()}
+            once = {split: list(dict.fromkeys(names or ())) for split, names in files.items() if data.joins_samples}
+            run.write_splits(files | once)
             reporter.open(components.log, run, recorded_step)
 
     if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train

@@ -182,6 +182,8 @@ class Experiment:
     data_is_drawn: bool | None = None  # from the run's seed. Of a script's data that is not known
 
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
+        if data.untrainable is not None:
+            raise data.untrainable
         self.model, self.data, self.components, self.seed = model, data, components, seed
         self.settings = settings = components.settings
         self.batching = replace(settings.batching, whole=wants_whole_batch(components.task))

@@ -8,7 +8,8 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,15 @@ log = logging.getLogger(__name__)
 MARK = ".labels"  # before the suffix, so that these files are not taken for inputs
 _VERTEX = [("x", "<f8"), ("y", "<f8"), ("z", "<f8"), ("red", "u1"), ("green", "u1"), ("blue", "u1"), ("label", "<i4")]
 _PLY_TYPES = {"<f8": "double", "u1": "uchar", "<i4": "int"}
+
+
+@dataclass(frozen=True)
+class LasOptions:
+    """For labels that go into a copy of a LAS file instead. `codes` has other codes for some classes, by name."""
+
+    confidence: bool = False
+    codes: Mapping[str, int] = field(default_factory=dict)
+    overwrite: bool = False
 
 
 def palette(count: int) -> NDArray[np.uint8]:

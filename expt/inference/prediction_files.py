@@ -6,9 +6,8 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,10 @@ from expt._base.terminal import print_problem
 from expt.data.folders.listing import Listing
 from expt.data.io import LAS_SUFFIXES
 from expt.data.progress import progress
+from expt.data.surveys.predicted_files import is_prediction
 from expt.data.tree import FileTree
 from expt.errors import ConfigError, DataError
-from expt.inference.label_files import MARK, LabelFiles, folded
+from expt.inference.label_files import MARK, LabelFiles, LasOptions, folded
 from expt.inference.predictor import Prediction, Predictor
 from expt.inference.score_files import Row, as_cell, check_writable
 from expt.inference.sources import naming_input
@@ -40,7 +40,7 @@ def _files_in(folder: str, suffixes: Sequence[str] | None) -> list[str]:
 def input_files(
     names: Sequence[str], suffixes: Sequence[str] | None, out: Path | None = None
 ) -> Iterator[tuple[str, DataError | None]]:
-    """A folder stands for its files in order of name, or for an error. What lies in `out` within it is left out."""
+    """A folder stands for its files in order of name, or for an error. Earlier predictions in `out` are left out."""
     for name in names:
         if not Path(name).is_dir():
             yield name, None
@@ -51,7 +51,7 @@ def input_files(
             yield name, DataError(str(error).removesuffix(" Check data.path."))
             continue
         if out is not None and Path(name).resolve() in (written := expanded(out).resolve()).parents:
-            found = [file for file in found if not (_is_las(file) and written in file.resolve().parents)]
+            found = [file for file in found if not (written in file.resolve().parents and is_prediction(file))]
         yield from ((str(file), None) for file in found)
         if not found:
             yield name, DataError(f"{name} holds only the labels of earlier predictions. Name the input files.")
@@ -78,17 +78,17 @@ def _row(file: str, prediction: Prediction, top: int) -> Row:
 class _Outputs:
     """Makes each file's row, and writes the labels of its points."""
 
-    def __init__(
-        self, predictor: Predictor, files: Sequence[Path], top: int, out: Path, las: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, predictor: Predictor, files: Sequence[Path], top: int, out: Path, las: LasOptions) -> None:
         self._predictor, self._top = predictor, top
         self._label_files, self._las_files = LabelFiles(out, files, predictor.class_names), None
         if predictor.segments and predictor.suffixes and any(map(_is_las, files)):
             from expt.inference.las_files import LasFiles
 
-            self._las_files = LasFiles(predictor, out, files, **las)
-        elif any(las.values()):
-            raise ConfigError("--confidence and --codes are for a segmentation of LAS or LAZ files. Drop them.")
+            self._las_files = LasFiles(predictor, out, files, las)
+        elif las != LasOptions():
+            raise ConfigError(
+                "--confidence, --codes and --overwrite are for a segmentation of LAS or LAZ files. Drop them."
+            )
 
     def row(self, file: str, name: str) -> Row:
         """`name` is that of a LAS file's copy."""
@@ -137,8 +137,7 @@ def predict_files(
     names: Sequence[str],
     top: int,
     out: Path,
-    confidence: bool = False,
-    codes: Mapping[str, int] | None = None,
+    las: LasOptions | None = None,
     embeddings: str | None = None,
 ) -> Iterator[Row]:
     """A bad file is named on standard error, and gets a row with its `error`. Labels of points go into `out`.
@@ -150,7 +149,7 @@ def predict_files(
         for name in names
         for file, problem in input_files([name], predictor.suffixes, out)
     ]
-    las = {"confidence": confidence, "codes": codes or {}}
+    las = las or LasOptions()
     paths = [Path(file) for file, _, _ in files]
     outputs = _Embeddings(predictor, embeddings, out) if embeddings else _Outputs(predictor, paths, top, out, las)
     bar = progress(f"Predicting on {len(files):,} file(s)", len(files))

@@ -25,6 +25,7 @@ from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch
 from expt.data.progress import progress
 from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
+from expt.data.surveys.splits import SplitsOfWindows
 from expt.dist.collectives import all_gather_objects, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -176,6 +177,10 @@ class Scorer:
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
             log.warning("Only the first %d samples count. To score all, add engine.eval_batches=null.", self._limit)
+        if isinstance(data, SplitsOfWindows):
+            trained_on = self.stored.checkpoint.get("data_settings", {}).get("trained_on", ())
+            for split in sorted(chosen.keys() - {"train"}):
+                data.mention_copies(split, chosen[split], trained_on)
         threads = self.stored.checkpoint["scored_with"]["threads"]
         with backend_settings(self._device, self._settings), _threads_as_in_training(threads):
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}

@@ -89,16 +89,51 @@ def test_evaluate_scores_each_file_on_all_its_points_as_predict_labels_them(home
     assert [row["points"] for row in train] == counts
 
 
-def test_no_input_and_no_training_file_is_ever_replaced(home, run, tmp_path):
-    source = saved(tile(), tmp_path / "in" / "a.laz")
+def test_no_input_is_ever_replaced(home, run, tmp_path):
+    source, inner = saved(tile(), tmp_path / "in" / "a.laz"), saved(tile(seed=1), tmp_path / "in" / "sub" / "a.laz")
     (tmp_path / "link").symlink_to(source.parent)
     (tmp_path / "hard").mkdir()
     (tmp_path / "hard" / "a.laz").hardlink_to(source)
-    trained_on = home.folder / "tiles" / "train"
-    before = source.read_bytes(), (trained_on / "a.laz").read_bytes()
-    for out in (source.parent, tmp_path / "link", tmp_path / "hard", trained_on):
-        assert "would replace" in home.refuse("predict", run, source, "--out", out)
-    assert (source.read_bytes(), (trained_on / "a.laz").read_bytes()) == before
+    before = source.read_bytes(), inner.read_bytes()
+    for out in (source.parent, tmp_path / "link", tmp_path / "hard"):
+        assert "would replace the input" in home.refuse("predict", run, source, "--out", out, "--overwrite")
+    assert "would replace the input" in home.refuse("predict", run, source.parent, "--out", inner.parent)
+    assert (source.read_bytes(), inner.read_bytes()) == before
+
+
+def test_another_file_is_replaced_only_if_it_is_an_earlier_prediction_or_when_asked(home, run, tmp_path, caplog):
+    source, truth = saved(tile(), tmp_path / "a.laz"), saved(tile(seed=1), tmp_path / "truth" / "a.laz")
+    before, command = truth.read_bytes(), (run, source, "--out", truth.parent)
+    assert "--overwrite" in home.refuse("predict", *command)
+    assert truth.read_bytes() == before
+    predicted(home, *command, "--overwrite")
+    predicted(home, *command, "--confidence")
+    expt.data.Survey(str(truth.parent))
+    assert "a.laz, were written by expt predict" in caplog.text
+    corrected = loaded(truth)
+    corrected.classification[0] = 9
+    saved(corrected, truth)
+    assert "--overwrite" in home.refuse("predict", *command)
+    assert "--out names a folder" in home.refuse("predict", run, source, "--out", tmp_path / "new.laz")
+
+
+def test_evaluate_needs_no_training_points_and_knows_copies_of_the_runs(run, tmp_path, caplog):
+    unclassified = tile(seed=7)
+    unclassified.classification[:] = 1
+    saved(unclassified, tmp_path / "flat" / "a.laz")
+    saved(tile(seed=8), tmp_path / "flat" / "b.laz")
+    assert expt.evaluate(run, f"data.path={tmp_path / 'flat'}").metrics["all/acc"] == 1
+    assert "training" not in caplog.text
+    saved(tile(seed=0), tmp_path / "held" / "test" / "renamed.laz")
+    assert list(expt.evaluate(run, f"data.path={tmp_path / 'held'}").splits) == ["test"]
+    assert "such as test/renamed.laz, are copies of training files" in caplog.text
+
+
+def test_a_feature_far_outside_the_training_data_gets_a_warning(run, tmp_path, caplog):
+    las = tile()
+    las.intensity *= 60
+    expt.Predictor(run)(saved(las, tmp_path / "a.laz"))
+    assert "intensity lie(s) far outside" in caplog.text
 
 
 def test_a_folder_keeps_its_layout_and_a_second_command_passes_over_the_first_ones_output(home, run, tmp_path):

@@ -1,7 +1,6 @@
 """Stored tensors in another form that computes the same: 1x1 convolutions as linear layers, and biases in norms."""
 
 import copy
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,10 +43,6 @@ def _fed_within(owner: nn.Module, layer: str) -> str | None:
     """The module of `owner` that alone takes the output of its `layer`, and takes nothing else."""
     if declared := getattr(owner, "norms_of_layers", None):  # expt's fused layers, which no trace can follow
         return dict[str, str](declared()).get(layer)
-    if type(owner) is nn.Sequential and (
-        after := dict(itertools.pairwise(n for n, _ in owner.named_children())).get(layer)
-    ):
-        return after
     try:
         with own_random_state():
             calls = [node for node in _PathTracer(layer).trace(copy.copy(owner)).nodes if node.op == "call_module"]

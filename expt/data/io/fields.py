@@ -22,6 +22,7 @@ _ARRAY_NAMES = {
     "colour": ("colours", "colors", "colour", "color", "rgb"),
     "label": (*LABEL_NAMES, "y"),
 }
+_FEW_FIELDS = 4
 _WIDTHS = {"normal": (3, 4), "colour": (3, 4), "label": (1,)}
 _CONVERSIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
     "normal": normals,
@@ -196,6 +197,8 @@ def how_to_name(shape: Shape, name: str) -> str:
     free = [at for at, each in enumerate(shape.columns) if each in shape.unused or f"column {at + 1}" in shape.unused]
     likely = next((each for each in shape.unused if _LIKE_A_LABEL.fullmatch(each)), shape.unused[-1])
     found = f"it has {', '.join(shape.unused)[:200]}"
+    if name != "label" and len(shape.unused) > _FEW_FIELDS and not free:  # too many to guess among
+        return found
     if len(free) < len(parts) or len(shape.columns) > 40:
         if likely.startswith("column "):
             return f"{found}; name its {len(shape.columns)} columns with data.columns"

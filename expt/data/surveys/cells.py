@@ -24,7 +24,10 @@ def cells_of(xy: NDArray[np.float64], size: float) -> Numbers:
     """The grid is fixed to the world, so a point has the same cell in whichever file it lies."""
     cells = np.floor(xy / size)
     if not np.abs(cells).max() < _FARTHEST_CELL:
-        raise DataError(f"it has a coordinate of {np.abs(xy).max():g}, too far out for windows; remove such points")
+        raise DataError(
+            f"it has a coordinate of {np.abs(xy).max():g}, too far out for windows; if it is not in metres, set "
+            "data.units or --units, and otherwise remove such points"
+        )
     return np.asarray(cells, np.int64)
 
 

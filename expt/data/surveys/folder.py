@@ -6,8 +6,8 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +22,10 @@ from expt.data.io import LAS_SUFFIXES
 from expt.data.io.columns import Columns
 from expt.data.io.values import NO_LABEL
 from expt.data.label_map import Classes, LabelMap, asprs_classes
+from expt.data.limits import NoPoints
 from expt.data.preparing import bad_files_error, reading
 from expt.data.sample_readers import Axis
+from expt.data.surveys.predicted_files import is_prediction
 from expt.data.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
 from expt.data.surveys.reader import SurveyReader, Units
 from expt.data.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
@@ -84,6 +86,15 @@ def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dic
                 found[name] = result
     found = {file[0]: found.get(file[0]) or _prepared(reader, listing.tree, file) for file in files}
     clouds = {name: result for name, result in found.items() if isinstance(result, PreparedCloud)}
+    if (empty := [name for name, result in found.items() if isinstance(result, NoPoints)]) and clouds:
+        log.warning("Left out %d file(s) without points, such as %s", len(empty), empty[0])
+        found = {name: result for name, result in found.items() if not isinstance(result, NoPoints)}
+    if predicted := [name for name in clouds if is_prediction(listing.tree.path / name)]:
+        log.warning(
+            "%d file(s), such as %s, were written by expt predict, so their classes are a model's and scores on them "
+            "mean little. Unless you want that, move them out of %s.",
+            *(len(predicted), predicted[0], listing.tree.path),
+        )
     if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
         if not (skip_bad_files and clouds):
             raise bad_files_error(listing.tree, bad, ", or leave them out with data.skip_bad_files=true" * bool(clouds))
@@ -100,27 +111,38 @@ def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dic
     return clouds
 
 
-def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int) -> dict[str, list[int]]:
-    """The codes of LAS files have the standard's meanings. In other formats a label is its class's number."""
+def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, are_asprs: bool) -> Classes:
+    """A class list names the labels from 0. Otherwise each code is a class, with the standard's name if it has one."""
     codes = np.setdiff1d(np.concatenate([each.cloud.codes for each in train]), [ignored, NO_LABEL])
     names = listing.listed_classes()
-    if names is None and all(suffix_of(each.name) in LAS_SUFFIXES for each in train) and len(codes) <= 256:
+    try:
+        check_labels(codes, names, "; if it marks points without a label, set task.ignore_index to it")
+    except DataError as error:
+        raise DataError(f"The training data in {listing.tree.path} cannot be used: {error}.") from None
+    if are_asprs and not names:
         classes = asprs_classes(codes.tolist())
+    elif names or 0 <= ignored < len(codes):  # the ignored label keeps a place among the numbers
+        classes = {name: [number] for number, name in enumerate(numbered_classes(codes, names))}
     else:
-        try:
-            check_labels(codes, names, "; if it marks points without a label, set task.ignore_index to it")
-        except DataError as error:
-            raise DataError(f"The training data in {listing.tree.path} cannot be used: {error}.") from None
-        classes = {name: [n] for n, name in enumerate(numbered_classes(codes, names) if len(codes) else [])}
-        if names and len(classes) < len(names):
-            raise DataError(f"The class list in {listing.tree.path} has a name twice. Rename one.")
+        classes = {str(code): [code] for code in codes.tolist()}
+    if names and len(classes) < len(names):
+        raise DataError(f"The class list in {listing.tree.path} has a name twice. Rename one.")
     if len(classes) < 2:
         raise DataError(
-            f"The training files in {listing.tree.path} have fewer than two classes: their codes are "
-            f"{codes.tolist()}. Train on classified files. If another field holds the classes, name it, as in "
-            "'data.columns={label:user_data}'."
+            f"The training files in {listing.tree.path} have fewer than two classes: their codes are {codes.tolist()}. "
+            "Train on classified files, or give the classes with data.label_map. If another field holds them, name "
+            "it, as in 'data.columns={label:user_data}'."
         )
-    return classes
+    return Classes(classes).leaving_free(ignored)
+
+
+def _by_split(listing: Listing, found: Sequence[NamedCloud], *fractions: float) -> dict[str, list[NamedCloud]]:
+    places = places_of(listing.files)
+    splits = {each.name: places[each.name].split for each in found}
+    if None in splits.values():  # held-out folders alone will do for an evaluation
+        check_splits(listing.tree, splits)
+    rows = split_rows(list(splits.values()), np.zeros(len(found), np.int64), *fractions)
+    return {split: [found[row] for row in members] for split, members in rows.items() if len(members)}
 
 
 @records_arguments
@@ -143,7 +165,7 @@ class Survey(SplitsOfWindows):
     def __init__(
         self,
         path: str,
-        label_map: Literal["auto"] | LabelMap = "auto",
+        label_map: LabelMap = "auto",
         features: Sequence[str] = (),
         window: PositiveAmount = 64.0,
         margin: NonNegativeAmount = 16.0,
@@ -160,7 +182,7 @@ class Survey(SplitsOfWindows):
     ) -> None:
         check_value("features", features, Sequence[str])
         check_value("feature_scales", feature_scales, Scales)
-        check_value("label_map", label_map, Literal["auto"] | LabelMap)
+        check_value("label_map", label_map, LabelMap)
         reader = SurveyReader(features=list(features), up=up, columns=columns, units=units)
         reader = dataclasses.replace(reader, window=window, margin=margin, window_points=window_points)
         windows, classes = (
@@ -169,23 +191,25 @@ class Survey(SplitsOfWindows):
         )
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
-        places = places_of(listing.files)
-        check_splits(listing.tree, {name: place.split for name, place in places.items()})
         found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
-        splits = [places[each.name].split for each in found]
-        rows = split_rows(splits, np.zeros(len(found), np.int64), val_fraction, test_fraction)
-        clouds = {split: [found[row] for row in members] for split, members in rows.items()}
-        if not clouds["train"]:
-            raise DataError(f"No training file in {listing.tree.path} can be read. Mend or replace them.")
-        classes = classes or Classes(_found_classes(listing, clouds["train"], ignore_index))
+        clouds = _by_split(listing, found, val_fraction, test_fraction)
+        if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
+            raise DataError(
+                f"{listing.tree.path} has a {next(iter(clouds))} split but no train split. Check data.path."
+            )
+        if classes is None:
+            are_las = all(suffix_of(each.name) in LAS_SUFFIXES for each in clouds["train"])
+            are_asprs = are_las and not (isinstance(columns, Mapping) and "label" in columns)
+            classes = _found_classes(listing, clouds["train"], ignore_index, are_asprs)
         scales = None
         if reader.named:
-            moments = [chunk for each in clouds["train"] for chunk in each.cloud.moments]
+            moments = [chunk for each in clouds.get("train", found) for chunk in each.cloud.moments]
             scales = scales_from(moments) if feature_scales == "auto" else list(map(list, feature_scales))
             standardised(moments[0], scales)  # so that a misfit is refused now
         description = f"windows of {window:g} m from {len(found):,} file(s) in {listing.tree.path}"
         super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
         self.folder = listing.tree.path
-        self.settings = {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
+        del self.settings["windows"]  # the config has them
+        self.settings |= {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
         unused = [name for name in found[0].cloud.unused if all(name in each.cloud.unused for each in found)]
         self._summary |= {"features": ", ".join(features) or "none", "not used": ", ".join(unused)[:400] or "none"}

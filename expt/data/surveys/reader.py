@@ -19,6 +19,7 @@ from expt.data.surveys.windows import Windows
 from expt.data.tree import FileTree
 
 Units = Literal["m", "cm", "mm", "ft", "us_ft"]
+_FAR_OFF = 6  # standard deviations
 _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us_ft": 1200 / 3937}
 
 
@@ -49,13 +50,28 @@ class SurveyReader(PartsReader):
         from expt.data.io.las.reading import LasFile
 
         with tree.open(name) as file:
-            las = LasFile(file, _METRES[self.units or "m"])
+            las = LasFile(file, self.units and _METRES[self.units])
             if not (las.states_units or self.units):
                 las.remarks.append(
                     "it states no units, so metres are taken; if that is wrong, set data.units or --units"
                 )
             for chunk in las.chunks(with_colours="colour" in map(field_name, self.features)):
                 yield to_shape(chunk, self.columns, self.named)
+
+    def reading(self, shape: Shape) -> Reading:
+        reading = super().reading(shape)
+        if self.feature_scales == "auto" or "x" not in reading.sample:
+            return reading
+        far = np.flatnonzero(np.abs(np.median(reading.sample["x"], axis=0)) > _FAR_OFF)
+        names = (
+            [self.named[at] for at in far] if len(self.named) == len(self.feature_scales) else ["features"] * len(far)
+        )
+        remark = (
+            f"its {', '.join(dict.fromkeys(names))} lie(s) far outside the training data's, so the classes may be wrong"
+        )
+        return dataclasses.replace(
+            reading, remark="; ".join(filter(None, [reading.remark, remark * bool(names)])) or None
+        )
 
     def _placed(self, upright: Coordinates) -> NDArray[Any]:
         return np.ascontiguousarray(upright, np.float64)

@@ -13,7 +13,7 @@ from torch import nn
 from expt.data.features import standardised
 from expt.data.samples import pack_clouds
 from expt.data.scale import CloudSplits, points_by_class, rounded
-from expt.data.splits import Splits, Transforms
+from expt.data.splits import Splits, Transforms, files_of
 from expt.data.surveys.cells import Numbers
 from expt.data.surveys.prepared import PreparedCloud
 from expt.data.surveys.windows import Sample, Windows
@@ -97,23 +97,27 @@ class SplitsOfWindows(CloudSplits):
         description: str,
         scales: Sequence[Sequence[float]] | None = None,
     ) -> None:
-        train = [each.cloud for each in clouds["train"]]
+        train_or_other = clouds.get("train") or next(iter(clouds.values()))
+        train = [each.cloud for each in train_or_other]
         labels, counts = (np.concatenate([getattr(each, name) for each in train]) for name in ("codes", "counts"))
         is_counted = labelling.counts(labels)
-        if not is_counted.any():
-            raise DataError(
+        if "train" not in clouds:
+            self.untrainable = DataError(
+                f"The data has a {next(iter(clouds))} split but no train split. Check data.path."
+            )
+        elif not is_counted.any():
+            self.untrainable = DataError(
                 f"No training point has a class: their labels are {', '.join(map(str, np.unique(labels)[:20]))}. "
                 "Train on classified files, and check data.label_map and task.ignore_index."
             )
         by_class = np.bincount(labelling(labels)[is_counted], counts[is_counted], len(class_names)).astype(np.int64)
         self.class_counts, self._windows = by_class.tolist(), windows
-        if absent := [name for name, count in zip(class_names, by_class, strict=True) if not count]:
-            log.warning("No training point is of these classes, so they cannot be learned: %s", ", ".join(absent[:20]))
+        self._ignore_index = labelling.ignore_index
         self._scored = {split: WindowSamples(each, windows, labelling, scales, False) for split, each in clouds.items()}
         content = {split: [each.cloud.digest for each in members] for split, members in clouds.items()}
         numbering = np.unique(np.concatenate([each.cloud.codes for members in clouds.values() for each in members]))
         super().__init__(
-            WindowSamples(clouds["train"], windows, labelling, scales, True),
+            WindowSamples(train_or_other, windows, labelling, scales, are_drawn=self.untrainable is None),
             self._scored.get("val"),
             self._scored.get("test"),
             class_names=class_names,
@@ -130,10 +134,17 @@ class SplitsOfWindows(CloudSplits):
             "density": " to ".join(dict.fromkeys(map(rounded, (min(densities), max(densities)))))
             + " points a square metre",
         }
-        known = {each.cloud.digest: each.name for each in clouds["train"]}
-        for each in (*clouds.get("val", ()), *clouds.get("test", ())):
-            if original := known.get(each.cloud.digest):
-                log.warning("%s is a copy of the training cloud %s, so its scores are too high.", each.name, original)
+        self._digests = {each.name: each.cloud.digest[:16] for members in clouds.values() for each in members}
+        self.settings["trained_on"] = [self._digests[each.name] for each in clouds.get("train", ())]
+
+    def mention_copies(self, split: str, dataset: Any, trained_on: Sequence[str]) -> None:
+        """Of a run's training clouds, under whichever name, among the samples of `dataset`."""
+        names, known = list(dict.fromkeys(files_of(dataset) or ())), set(trained_on)
+        if copies := [name for name in names if self._digests.get(name) in known]:
+            log.warning(
+                "%d of the %d files of %s, such as %s, are copies of training files, so the scores are too high.",
+                *(len(copies), len(names), split, copies[0]),
+            )
 
     def summary_lines(self) -> dict[str, str]:
         return self._summary
@@ -144,16 +155,23 @@ class SplitsOfWindows(CloudSplits):
         return scored
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
+        for split in sorted(self._scored.keys() - {"train"}):
+            self.mention_copies(split, self._scored[split], self.settings["trained_on"])
+        counted = enumerate(zip(self.class_names, self.class_counts or (), strict=True))
+        absent = [name for number, (name, count) in counted if not count and number != self._ignore_index]
+        unlearned = f"No training point is of these classes, so they cannot be learned: {', '.join(absent[:20])}"
+        return [*[unlearned] * bool(absent), *self._misfit_of_window(model), *super().misfits(model, transforms)]
+
+    def _misfit_of_window(self, model: nn.Module) -> list[str]:
         window, held = self._windows.window, self._density * min(self._windows.window**2, self._largest_area)
         is_too_wide = self._largest_area < (window / 10) ** 2 or held > _GOOD_POINTS * 1000
         if not (is_too_wide or self._density * window**2 < _FEW_POINTS):
-            return super().misfits(model, transforms)
+            return []
         better = float(rounded(np.sqrt(min(_GOOD_POINTS / self._density, self._largest_area))))
         cell = getattr(model, "cell", None)
         sizes = f" model.cell={rounded(cell * better / window)}" if isinstance(cell, float | int) else ""
         return [
             f"The clouds are up to {rounded(np.sqrt(self._largest_area))} wide, and a window of {window:g} holds about "
             f"{held:,.0f} points. If they are not in metres, set data.units. Otherwise try data.window={better:g} "
-            f"data.margin={better / 4:g}{sizes}",
-            *super().misfits(model, transforms),
+            f"data.margin={better / 4:g}{sizes}"
         ]

@@ -40,7 +40,8 @@ def _packed(values: NDArray[Any]) -> bytes:
 
 def _local(values: NDArray[Any], origin: Any) -> NDArray[np.float32]:
     """float32 has steps of half a metre at a survey's coordinates, and of half a minute at its GPS times."""
-    return np.asarray((values.astype(np.float64) - origin).clip(-_FLOAT32_MAX, _FLOAT32_MAX), "<f4")
+    with np.errstate(over="ignore", invalid="ignore"):  # a field may hold anything
+        return np.asarray((values.astype(np.float64) - origin).clip(-_FLOAT32_MAX, _FLOAT32_MAX), "<f4")
 
 
 def _described(cloud: Cloud, ignore_index: int, store: Callable[[NDArray[Any]], str]) -> dict[str, Any]:

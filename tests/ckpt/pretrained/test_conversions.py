@@ -87,6 +87,12 @@ def test_whatever_is_left_out_or_missing_takes_the_100_from_the_headline(change,
     assert "outputs may differ" in headline
 
 
+def test_a_layer_that_is_used_twice_still_lies_between():
+    relu = nn.ReLU()
+    theirs, ours = (nn.Sequential(relu, nn.Linear(4, 4, bias), relu, nn.BatchNorm1d(4)) for bias in (True, False))
+    assert expt.load_weights(ours, theirs.state_dict()).unexpected == ["1.bias"]
+
+
 def test_a_wider_convolution_is_no_linear_layer():
     with pytest.raises(expt.ConfigError, match="does not fit"):
         expt.load_weights(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), {"0.weight": torch.ones(4, 3, 3)})

@@ -114,7 +114,10 @@ def test_extra_bytes_are_scaled_and_never_pass_for_the_classes(tmp_path):
 
 
 def test_confidence_leaves_a_field_of_that_name_alone_and_replaces_only_its_own(tmp_path):
-    twice = loaded(rewritten(once := rewritten(with_extras(tmp_path), True), True))
+    once = rewritten(with_extras(tmp_path), True)
+    stale = loaded(once)
+    stale.expt_confidence[:] = 1
+    twice = loaded(rewritten(saved(stale, tmp_path / "stale.las")))
     assert list(twice.point_format.extra_dimension_names) == ["Echo Width", "confidence", "label", "expt_confidence"]
     assert set(twice.confidence) == {9}
     assert np.array_equal(twice.points.array, loaded(once).points.array)
@@ -191,6 +194,30 @@ def test_a_header_that_lies_is_refused_before_memory_is_taken(tmp_path, suffix, 
         read_shape(f"a{suffix}", bytes(content))
 
 
+@pytest.mark.parametrize(("point_format", "at", "count"), [(6, 247, 50_100), (6, 247, 0), (1, 107, 20_000)])
+def test_a_packed_file_with_more_points_than_its_header_counts_is_refused(tmp_path, point_format, at, count):
+    content = bytearray(saved(tile(50_200, point_format=point_format), tmp_path / "a.laz").read_bytes())
+    struct.pack_into("<I", content, at, count)
+    with pytest.raises(DataError, match="but it holds more"):
+        read_shape("a.laz", bytes(content))
+
+
+def test_a_copy_with_waveforms_is_right_or_refused(tmp_path):
+    las = tile(point_format=9)
+    las.scanner_channel = np.arange(2000) // 50 % 2
+    source, outcome = saved(las, tmp_path / "a.laz"), "right"
+    try:
+        assert_same_but_classes(loaded(source), loaded(rewritten(source)))
+    except DataError as error:
+        outcome = str(error)
+    assert outcome == "right" or "unpack it to .las" in outcome
+
+
+def test_waveform_packets_are_declared_as_laszip_knows_them(tmp_path):
+    with rewritten(saved(tile(point_format=4), tmp_path / "a.laz")).open("rb") as file:
+        assert LasFile(file).packing.record_data().endswith(struct.pack("<3H", 9, 29, 1))
+
+
 def test_changed_bytes_give_points_or_a_message(tmp_path):
     content, random = saved(tile(100, crs=None), tmp_path / "a.laz").read_bytes(), np.random.RandomState(0)
     refused = 0
@@ -216,7 +243,7 @@ def test_a_file_of_another_kind_is_named(name, content, cause):
 
 
 def test_a_tile_without_points_is_refused(tmp_path):
-    with pytest.raises(DataError, match="counts no points"):
+    with pytest.raises(DataError, match="has no points"):
         shape_of(saved(laspy.create(point_format=6), tmp_path / "a.laz"))
 
 

@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 
+import laspy
 import numpy as np
 import pytest
 
@@ -67,13 +68,38 @@ def test_fields_are_scaled_by_the_training_points_whatever_the_chunks(tiles, mon
         ({"features": ["user_data"], "columns": {"label": "user_data"}}, DataError, "must not see"),
         ({"label_map": {"a": [2], "b": [3, 2]}}, ConfigError, "code 2 to a and to b"),
         ({"label_map": {"a": [2]}}, ConfigError, "two classes or more"),
-        ({"label_map": {"a": [40], "b": [41]}}, DataError, "labels are 1, 2, 3, 4, 6"),
+        ({"label_map": {2: "ground", 6: "roof"}}, ConfigError, "list of its codes.*as in"),
+        ({"label_map": "landcover"}, ConfigError, "or land_cover"),
+        ({"ignore_index": 0}, ConfigError, "number of the class unclassified"),
         ({"label_map": "land_cover", "ignore_index": 0}, ConfigError, "number of the class ground"),
     ],
 )
 def test_mistakes_are_named(tiles, options, error, message):
     with pytest.raises(error, match=message):
         Survey(str(tiles), **options)
+
+
+def test_a_run_without_a_training_point_of_any_class_is_refused(tiles, project):
+    overrides = "data=lidar", f"data.path={tiles}", "data.label_map={a:[40],b:[41]}"
+    assert "labels are 1, 2, 3, 4, 6" in project.refuse(*overrides)
+
+
+@pytest.mark.parametrize(("ignored", "names"), [(-1, ["0", "1", "7"]), (7, ["0", "1"]), (0, list("01234567"))])
+def test_the_codes_of_another_field_are_only_numbers(tmp_path, ignored, names):
+    las = tile()
+    las.user_data = np.resize([0, 1, 7], 2000)
+    options = {"path": str(saved(las, tmp_path / "a.laz")), "columns": {"label": "user_data"}, "ignore_index": ignored}
+    assert (data := Survey(**options)).class_names == names
+    assert Survey(**options, label_map=data.settings["label_map"]).fingerprint == data.fingerprint
+
+
+def test_an_empty_tile_is_left_out_and_degrees_without_a_crs_are_refused(tiles, caplog):
+    saved(laspy.create(point_format=6), tiles / "train" / "sea.laz")
+    assert "train/sea.laz" not in Survey(str(tiles)).datasets["train"].files
+    assert "without points" in caplog.text
+    saved(tile(crs=None, edge=0.01, origin=np.array([2.0, 48.0, 30.0])), tiles / "train" / "degrees.laz")
+    with pytest.raises(DataError, match="look like degrees"):
+        Survey(str(tiles))
 
 
 def test_unclassified_tiles_are_refused(tmp_path):
@@ -95,9 +121,10 @@ def test_copies_of_a_tile_do_not_count_twice_unnoticed(tiles, caplog):
     saved(tile(seed=0), tiles / "train" / "a.las")
     saved(tile(seed=0), tiles / "val" / "again.laz")
     (tiles / "train" / "notes.txt").write_text("flown in May")
-    assert set(Survey(str(tiles)).datasets["train"].files) == {"train/a.laz", "train/b.las"}
+    (data := Survey(str(tiles))).misfits(expt.models.PointNet(3), expt.Transforms())
+    assert set(data.datasets["train"].files) == {"train/a.laz", "train/b.las"}
     assert "Left out 2 file(s)" in caplog.text
-    assert "val/again.laz is a copy of the training cloud train/a.laz" in caplog.text
+    assert "such as val/again.laz, are copies of training files" in caplog.text
 
 
 def test_only_a_changed_tile_is_prepared_again_and_the_fingerprint_tells(tiles, caplog):

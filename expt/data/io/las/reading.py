@@ -17,7 +17,7 @@ from expt.data.io.columns import AXES, LABEL_NAMES, field_name
 from expt.data.io.fields import Load, Parsed
 from expt.data.io.las.layout import EXTRA_BYTES, LASZIP, Layout, cut_off
 from expt.data.io.las.units import stated_units
-from expt.data.limits import check_count, check_size
+from expt.data.limits import NoPoints, check_count, check_size
 from expt.errors import DataError
 
 Records = NDArray[np.uint8]  # (points, bytes of each)
@@ -35,10 +35,20 @@ def _decoding() -> Iterator[None]:
         raise cut_off(f"among its points ({error})") from None
 
 
-class LasFile:
-    """Coordinates come in metres. `unit` is that of a file that states none; `states_units` tells."""
+def _looks_like_degrees(layout: Layout) -> bool:
+    x, y, z = np.subtract(layout.highest, layout.lowest)
+    farthest = max(map(abs, (*layout.lowest[:2], *layout.highest[:2])))
+    return bool(farthest <= 360 and 0 < 100 * max(x, y) < min(z, 100))
 
-    def __init__(self, file: BinaryIO, unit: float = 1.0) -> None:
+
+def _miscounted(count: int) -> DataError:
+    return DataError(f"its header counts {count:,} points, but it holds more; mend it, such as with lasinfo -repair")
+
+
+class LasFile:
+    """Coordinates come in metres. `unit` is that of a file that states none; None presumes metres."""
+
+    def __init__(self, file: BinaryIO, unit: float | None = 1.0) -> None:
         self.layout = layout = Layout(file)
         self.count, self.point_size = layout.count, layout.header["point_size"]
         if layout.point_format > 10:
@@ -47,8 +57,8 @@ class LasFile:
         numbers = np.array([layout.scales, layout.offsets])
         if self.point_size < self.format.size or not (np.isfinite(numbers).all() and numbers[0].all()):
             raise cut_off("in its header")
-        if not self.count:
-            raise DataError("its header counts no points; if it has some, mend it, such as with lasinfo -repair")
+        if not self.count and layout.points_end - layout.header["points_start"] < self.point_size:
+            raise NoPoints("it has no points")
         self.remarks: list[str] = []
         if layout.is_compressed:
             self._check_packing()
@@ -56,12 +66,19 @@ class LasFile:
             self._check_length()
         self.extras = list(self._extras())
         stated = stated_units(layout)
-        self.states_units, self._metres = stated is not None, np.array(stated or (unit, unit))[[0, 0, 1]]
+        if stated is None and unit is None and _looks_like_degrees(layout):
+            raise DataError(
+                "it states no units, and its coordinates look like degrees of longitude and latitude; project it "
+                "first, such as to UTM with PDAL, or else give its units"
+            )
+        self.states_units, self._metres = stated is not None, np.array(stated or (unit or 1.0,) * 2)[[0, 0, 1]]
 
     def _check_length(self) -> None:
         held = (self.layout.points_end - self.layout.header["points_start"]) // self.point_size
         if held < self.count:
             raise cut_off(f"after {held:,} of its {self.count:,} points")
+        if held and not self.count:
+            raise _miscounted(self.count)
         if held > self.count:
             self.remarks.append(f"it has room for {held:,} points, of which its header counts {self.count:,}")
 
@@ -82,6 +99,20 @@ class LasFile:
         chunks = struct.unpack("<2I", layout.read(table, 8))[1]
         if chunks > (table - start) // self.format.size + 1 or self.count > chunks * self.packing.chunk_size():
             raise cut_off("among its points")
+        if self._fewest_points_held() > self.count or not self.count:
+            raise _miscounted(self.count)
+
+    def _fewest_points_held(self) -> int:
+        """A copy would lose those that the header does not count."""
+        table = [(points, size) for points, size in self.chunk_table() if size > self.point_size]
+        if self.packing.uses_variable_size_chunks() or not table:
+            return sum(points for points, _ in table)
+        # From format 6 on, a chunk has its first point, and then the number of its points.
+        last = self.layout.header["points_start"] + 8 + sum(size for _, size in table[:-1]) + self.point_size
+        in_last = (
+            int.from_bytes(self.layout.read(min(last, self.layout.size), 4), "little") if self.format.id > 5 else 1
+        )
+        return (len(table) - 1) * int(self.packing.chunk_size()) + in_last
 
     def chunk_table(self) -> list[tuple[int, int]]:
         """The points and the bytes of each chunk of a compressed file."""

@@ -1,5 +1,6 @@
 """A LAS, LAZ or COPC file again with other classes. Every other byte of its points and records is carried over."""
 
+import hashlib
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ NextClasses = Callable[[int], tuple[NDArray[np.integer[Any]], NDArray[np.floatin
 _DESCRIPTION, _FLOAT32 = b"expt: probability of the class", 9
 _HIERARCHY, _ROOT_PAGE_AT = (b"copc", 1000), 40
 _ENTRY = np.dtype([("voxel", "<i4", 4), ("start", "<u8"), ("bytes", "<i4"), ("points", "<i4")])
+_ITEMS_AT, _WAVEPACKET13, _WAVEFORM_FORMATS = 34, 9, (4, 5, 9, 10)
 _PIECE = 2**24
 
 
@@ -38,20 +40,30 @@ def _descriptor(name: bytes, data_type: int, options: int = 0, description: byte
     return struct.pack("<2xBB32s124x32s", data_type, options, name, description)
 
 
-def _with_confidence(las: LasFile) -> tuple[int, bytes | None]:
-    """Its place in a point; and all descriptors of extra fields, unless an earlier prediction has left the field."""
-    for at, field in las.extras:
-        if (field.description, field.data_type) == (_DESCRIPTION, _FLOAT32):
-            return at, None
+def _earlier_confidence(las: LasFile) -> int | None:
+    """Its place in a point, if an earlier prediction has left the field."""
+    return next((at for at, each in las.extras if (each.description, each.data_type) == (_DESCRIPTION, _FLOAT32)), None)
+
+
+def _descriptors_with_confidence(las: LasFile) -> bytes:
     if las.point_size + 4 >= 2**16 or any(record.kind == EXTRA_BYTES for record in las.layout.extended):
         raise DataError("no field can be added to its extra bytes; drop --confidence")
     fields: list[ExtraBytesStruct] = [field for _, field in las.extras]
     descriptors = list(map(bytes, fields))
     for at in range(las.format.size + sum(field.dtype().itemsize for field in fields), las.point_size, 255):
         descriptors.append(_descriptor(b"undocumented_%d" % at, 0, min(255, las.point_size - at)))
-    is_taken = any(field.name.lower() == b"confidence" for field in fields)
-    descriptors.append(_descriptor(b"expt_confidence" if is_taken else b"confidence", _FLOAT32, 0, _DESCRIPTION))
-    return las.point_size, b"".join(descriptors)
+    name = b"confidence"
+    while name in (field.name.lower() for field in fields):
+        name = b"expt_" + name
+    return b"".join([*descriptors, _descriptor(name, _FLOAT32, 0, _DESCRIPTION)])
+
+
+def _packing(point_format: int, extra_bytes: int, is_copc: bool) -> lazrs.LazVlr:
+    """lazrs calls its one coding of waveform packets version 2, which LASzip knows only as version 1."""
+    content = bytearray(lazrs.LazVlr.new_for_compression(point_format, extra_bytes, is_copc).record_data())
+    items = np.frombuffer(content, "<u2", offset=_ITEMS_AT).reshape(-1, 3)  # type, size, version
+    items[items[:, 0] == _WAVEPACKET13, 2] = 1
+    return lazrs.LazVlr(bytes(content))
 
 
 def _records(layout: Layout, replaced: dict[tuple[bytes, int], bytes]) -> list[bytes]:
@@ -123,12 +135,15 @@ class Rewriter:
 
     def __init__(self, las: LasFile, with_confidence: bool) -> None:
         self._las, self._is_copc = las, _is_copc(las)
-        self._confidence_at, descriptors = _with_confidence(las) if with_confidence else (0, None)
+        earlier = _earlier_confidence(las)  # which must not stay beside new classes
+        descriptors = _descriptors_with_confidence(las) if with_confidence and not earlier else None
+        self._confidence_at = las.point_size if descriptors else earlier
+        self._digest = hashlib.sha256()  # of the points as they should be
         self._point_size = las.point_size + 4 * (descriptors is not None)
         replaced = {} if descriptors is None else {EXTRA_BYTES: descriptors}
         if las.layout.is_compressed:
             extra = self._point_size - las.format.size
-            self._packing = lazrs.LazVlr.new_for_compression(las.format.id, extra, self._is_copc)
+            self._packing = _packing(las.format.id, extra, self._is_copc)
             replaced[LASZIP] = self._packing.record_data()
         self._records = _records(las.layout, replaced)
 
@@ -140,6 +155,8 @@ class Rewriter:
             las.points(records)["classification"] = codes.astype(np.uint8)  # the flags in the same byte stay
             if at:
                 records[:, at : at + 4] = confidence.astype("<f4")[:, None].view(np.uint8)
+            if las.format.id in _WAVEFORM_FORMATS:
+                self._digest.update(records.data)
             yield records
 
     def write(self, out: BinaryIO, next_classes: NextClasses) -> None:
@@ -167,3 +184,13 @@ class Rewriter:
         )
         if self._is_copc:
             _mend_octree(las, out, self._packing, points_start, shift)
+        if layout.is_compressed and las.format.id in _WAVEFORM_FORMATS:
+            self._check_copy(out)
+
+    def _check_copy(self, out: BinaryIO) -> None:
+        """lazrs 0.8 packs the waveform packets of several scanner channels wrongly."""
+        digest = hashlib.sha256()
+        for records in LasFile(out).records():
+            digest.update(records.data)
+        if digest.digest() != self._digest.digest():
+            raise DataError("lazrs cannot pack its waveform fields without changing them; unpack it to .las first")
