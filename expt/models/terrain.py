@@ -30,8 +30,8 @@ def is_supported(raster: Raster, z: Tensor) -> Tensor:
     kept = torch.ones_like(z, dtype=torch.bool)
     for patch in (2, 2, 4):  # many strays hide each other, and come off in layers
         kept = kept & (-z > _floor(raster, -z, kept, patch) - 10 * patch)
-    for _ in range(3):
-        kept = kept & (z > _floor(raster, z, kept, 2) - 2)
+    for patch in (1, 2, 2, 2):  # the narrowest is least misled by a slope
+        kept = kept & (z > _floor(raster, z, kept, patch) - 2)
     # To wider patches a courtyard is as small as a cluster, but it has nothing above it.
     cover = -raster.nearest(erode(erode(raster.lowest(torch.where(kept, -z, EMPTY)), 0), 1)[:, None])[0]
     for _ in range(3):
