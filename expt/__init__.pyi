@@ -31,6 +31,7 @@ from .errors import (
 from .inference.evaluating import evaluate as evaluate
 from .inference.exporting import export as export
 from .inference.predictor import Prediction as Prediction, Predictor as Predictor
+from .inference.probing import probe as probe
 from .inference.score_files import Evaluation as Evaluation
 from .inference.stored_run import load_model as load_model
 from .log.settings import Log as Log

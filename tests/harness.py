@@ -63,7 +63,7 @@ def _entry(arguments):
         sys.path.insert(0, str(Path.cwd()))
         del sys.argv[0]
         return functools.partial(runpy.run_path, arguments[0], run_name="__main__")
-    is_command = arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"], ["view"])
+    is_command = arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"], ["view"], ["probe"])
     return importlib.import_module("expt.cli.main" if is_command else "expt.run").main
 
 

@@ -16,5 +16,6 @@ data:
   class_names: null  # null: found in the data
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
+  # +data.labelled=false takes files without classes, for pretraining
   # +data.balanced=true draws training samples so that each class weighs the same
   # +data.feature_scales=[[mean,deviation],...] replaces the statistics of the training split

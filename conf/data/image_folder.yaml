@@ -14,5 +14,6 @@ data:
   class_names: null  # null: found in the data
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
+  # +data.labelled=false takes files without classes, for pretraining
   # +data.balanced=true draws training samples so that each class weighs the same
   # +data.pixel_range=[0,4095] says which values are black and white in images of more than 8 bits

@@ -17,7 +17,7 @@ ckpt:
   every_epochs: null
   every_minutes: 2
 engine:
-  max_steps: 2000  # so the time does not grow with the survey
+  max_steps: 3000  # so the time does not grow with the survey
   eval_every_steps: ${.max_steps}
   workers: 1
 log:

@@ -8,6 +8,7 @@ _COMMANDS = {
     "run": ("expt.run", "train, resume or sweep; see `expt run --help`"),
     "compare": ("expt.cli.compare", "runs side by side, as a table or a plot"),
     "evaluate": ("expt.cli.evaluate", "score a run, on its own data or on other data"),
+    "probe": ("expt.cli.probe", "score a linear classifier on a frozen run's embeddings"),
     "predict": ("expt.cli.predict", "predict on your files"),
     "view": ("expt.cli.view", "clouds, labels, predictions and errors in 3D, as one page"),
     "export": ("expt.cli.export", "write a run's model as safetensors or ONNX"),

@@ -134,7 +134,7 @@ def _apply(config: dict[str, Any], override: Override) -> None:
     if not override.is_delete():
         value = override.value()
         merges = isinstance(value, dict) and isinstance(node.get(name), dict) and "_target_" not in value
-        node[name] = node[name] | value if merges else value
+        node[name] = node[name] | value if merges and name != "label_map" else value  # which lists all the classes
     elif name in node:
         del node[name]
     else:

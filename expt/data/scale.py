@@ -35,7 +35,18 @@ def rounded(length: float) -> str:
     return np.format_float_positional(length, 2, fractional=False, trim="-")
 
 
-def _radius_override(model: nn.Module, radii: Sequence[float], radius: float) -> str:
+def _radii(model: nn.Module) -> list[float]:
+    """Ascending. For a network on voxels, how far the first and the deepest convolutions reach."""
+    if isinstance(size := getattr(model, "voxel_size", None), int | float) and size > 0:
+        return [4 * size, 32 * size]
+    found = (getattr(module, "radius", None) for module in model.modules())
+    return sorted({radius for radius in found if isinstance(radius, int | float) and radius > 0})
+
+
+def _radius_override(model: nn.Module, radii: Sequence[float], spacing: float) -> str:
+    if hasattr(model, "voxel_size"):
+        return f"model.voxel_size={rounded(spacing)}"
+    radius = 2.5 * spacing
     arguments = inspect.signature(type(model).__init__).parameters
     if "radii" in arguments:
         return f"'model.radii=[{','.join(rounded(radius * each / radii[0]) for each in radii)}]'"
@@ -51,10 +62,9 @@ class CloudSplits(Splits):
     """Splits whose samples are clouds in arrays, and may be read at any time."""
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
-        found = (getattr(module, "radius", None) for module in model.modules())
-        radii = sorted({radius for radius in found if isinstance(radius, int | float) and radius > 0})
+        radii = _radii(model)
         steps: Any = transforms.pipelines["train"].items()
-        voxels = {name: step.size for name, step in steps if type(step).__name__ == "VoxelSubsample"}
+        voxels = {name: step.size for name, step in steps if type(step).__name__ in ("VoxelSubsample", "GridSample")}
         if not (radii or voxels):
             return []
         train = self.datasets["train"]
@@ -76,9 +86,10 @@ class CloudSplits(Splits):
         if is_coarse:
             fault = f"voxels of {max(voxels.values()):g} leave about {seen_count:.0f} point(s)"
         else:
-            fault = f"a radius of {radii[0]:g} holds {'no neighbour' if is_short else 'the whole cloud'}"
+            reach = "the voxels' reach" if hasattr(model, "voxel_size") else "a radius"
+            fault = f"{reach} of {radii[0]:g} holds {'no neighbour' if is_short else 'the whole cloud'}"
         size = spacing if is_coarse or is_long else max([spacing, *voxels.values()])
-        remedies = [_radius_override(model, radii, 2.5 * size)] if radii else []
+        remedies = [_radius_override(model, radii, size)] if radii else []
         remedies += [f"data.transforms.train.{name}.size={rounded(size)}" for name in voxels]
         remedies += [
             f"data.transforms.train.{name}.sigma={rounded(size / 8)}"  # as in the built-in pipelines

@@ -27,7 +27,7 @@ from expt.tasks.protocols import Task
 log = logging.getLogger(__name__)
 
 
-def _folder(stored: StoredRun, options: EvaluationOptions) -> Path:
+def evaluation_folder(stored: StoredRun, options: EvaluationOptions, probe: tuple[object, ...] = ()) -> Path:
     """Named by what is scored, so that no evaluation replaces another."""
     if options.out is not None:
         return expanded(options.out).absolute()
@@ -35,11 +35,13 @@ def _folder(stored: StoredRun, options: EvaluationOptions) -> Path:
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
     overrides = Overrides.parse(options.overrides).parsed
     changes = [str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist.")]
+    changes += map(str, probe)
     if stored.given.objects():
         changes += [ascii(stored.config), ascii(stored.given.data and fingerprint(stored.given.data))]
     identity = changes if is_in_run else [stored.checkpoint.get("id"), *changes]
     labels = [
         f"step-{stored.checkpoint['step']}",
+        bool(probe) and "probe",
         stored.weights == "ema" and "ema",
         options.split and options.split.replace("/", "-"),
         options.votes and f"votes{options.votes}-seed{options.seed}",
@@ -60,18 +62,10 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
             scorer = Scorer(options, dist)
             log.info("Evaluating %s in %s", scorer.stored, scorer.precision.name)
             data, chosen = scorer.load_data()
-        stored, folder = scorer.stored, _folder(scorer.stored, options)
+        folder = evaluation_folder(scorer.stored, options)
         from_rank_zero(lambda: check_writable(folder))
         splits = scorer.score(data, chosen)
-    facts = {
-        "checkpoint": str(stored.path),
-        "step": stored.checkpoint["step"],
-        "weights": stored.weights,
-        "precision": scorer.precision.name,
-        "overrides": list(options.overrides),
-        **({"votes": options.votes, "seed": options.seed} if options.votes else {}),
-    }
-    evaluation = Evaluation(folder=folder, splits=splits, facts=facts)
+    evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
     from_rank_zero(lambda: write_files(evaluation))
     return evaluation
 

@@ -18,6 +18,11 @@ from expt.tasks.calling import call_model
 from expt.tasks.model_loss import predict_by_name
 
 
+def _ends_linearly(module: nn.Module) -> bool:
+    *_, last = (each for each in module.modules() if list(each.parameters(recurse=False)))
+    return isinstance(last, nn.Linear) or (isinstance(last, nn.Conv1d | nn.Conv2d) and set(last.kernel_size) == {1})
+
+
 @dataclass(frozen=True)
 class Tap:
     """Where embeddings are taken: what a module gives, or what it is given."""
@@ -28,15 +33,23 @@ class Tap:
 
     @classmethod
     def at(cls, model: nn.Module, layer: str) -> "Tap":
-        """`auto` is the input of the model's last part that has parameters, which is its head."""
+        """`auto` is what the model names as its `embedding_layer`, or else the input of its head. That is its last
+        part with parameters, if the model ends in a linear layer. Of any other model, `auto` is the `output`.
+        """
         modules = {name: module for name, module in model.named_modules() if name}
         heads = [name for name, child in model.named_children() if list(child.parameters())]
+        layer = getattr(model, "embedding_layer", layer) if layer == "auto" else layer
         if layer in modules:
             return cls(layer, modules[layer])
-        if layer == "auto" and heads:
+        if layer == "auto" and heads and _ends_linearly(modules[heads[-1]]):
             return cls(heads[-1], modules[heads[-1]], is_input=True)
+        if layer in ("auto", "output") and modules:
+            return cls("output", model)
         hint = suggest(layer, modules) if modules else "An ONNX file has no layers; use its run."
         raise ConfigError(f"The model has no layer {layer}. {hint}")
+
+    def __str__(self) -> str:
+        return f"the input of {self.name}" if self.is_input else self.name
 
     def during(self, forward: Callable[[], Any]) -> Any:
         seen: list[Any] = []
@@ -53,7 +66,7 @@ class Tap:
         return seen[0]
 
 
-def _of_each_point(value: Tensor | Points, pos: Tensor, layer: str) -> Tensor:
+def of_each_point(value: Tensor | Points, pos: Tensor, layer: str) -> Tensor:
     """(points, channels). A coarser level's features are interpolated."""
     if isinstance(value, Points):
         is_coarser = value.pos.shape[1] != len(pos)
@@ -111,7 +124,7 @@ class Passes:
         call = predict_by_name if self.by_name else call_model
         output = self.tap.during(lambda: call(self.model, batch)) if self.tap else call(self.model, batch)
         if self.tap and "inverse" in fields:
-            output = _of_each_point(output, fields["pos"][:, :3].to(self.device), self.tap.name)
+            output = of_each_point(output, fields["pos"][:, :3].to(self.device), self.tap.name)
             return output.float().cpu()[fields["inverse"]], True
         output = output.as_output() if self.tap and isinstance(output, Points) else output
         if not isinstance(output, Tensor):

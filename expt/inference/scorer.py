@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -136,21 +136,42 @@ def _source_of(data: dict[str, Any]) -> dict[str, Any]:
 
 
 class Scorer:
-    def __init__(self, options: EvaluationOptions, dist: Dist) -> None:
+    def __init__(self, options: EvaluationOptions, dist: Dist, task: Task | None = None) -> None:
+        """With a `task`, the run's own is not built."""
         self._options, self._overrides, self._dist = options, Overrides.parse(options.overrides), dist
         self.stored = stored = StoredRun(options.run, options.trust, options.weights, options.given, self._overrides)
         splits = "val", "test", *(["vote"] if options.votes else [])
         data = {name: node for name, node in stored.config["data"].items() if name != "transforms"}
-        others = {group: stored.config[group] for group in ("model", "task")}
+        others = {group: stored.config[group] for group in ("model", *["task"] * (task is None))}
         stored.vet({"data": data, "data.transforms": stored.pipelines(*splits), **others})
         self._settings, self._limit = _settings(stored, self._overrides)
-        self._transforms, self._task = stored.transforms(*splits), _task(stored, self._overrides)
-        self._device = device = dist.pick_device()
+        self._transforms = stored.transforms(*splits)
+        task = _task(stored, self._overrides) if task is None else task
+        self.device = device = dist.pick_device()
         if self._settings.compile:
             check_can_compile(device)
         self.precision = Precision(choose_precision(self._settings.precision, device, None, False), device)
-        strategy = Strategy(model := stored.model(), device)
-        self._module = EvalModule(model, _VotingTask(self._task), strategy, self.precision, self._settings.compile)
+        self.replace(stored.model(), task)
+
+    def replace(self, model: nn.Module, task: Task, one_at_a_time: bool = False) -> None:
+        """From now on these are scored."""
+        self.model, self._task, strategy = model, task, Strategy(model, self.device)
+        self._module = EvalModule(model, _VotingTask(task), strategy, self.precision, self._settings.compile)
+        if one_at_a_time:
+            self._settings = dataclasses.replace(self._settings, micro_batch=1)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What is scored, and how."""
+        options, stored = self._options, self.stored
+        return {
+            "checkpoint": str(stored.path),
+            "step": stored.checkpoint["step"],
+            "weights": stored.weights,
+            "precision": self.precision.name,
+            "overrides": list(options.overrides),
+            **({"votes": options.votes, "seed": options.seed} if options.votes else {}),
+        }
 
     def load_data(self) -> tuple[Splits, dict[str, Any]]:
         """The data, and the data sets to score by the names of their splits."""
@@ -182,7 +203,7 @@ class Scorer:
             for split in sorted(chosen.keys() - {"train"}):
                 data.mention_copies(split, chosen[split], trained_on)
         threads = self.stored.checkpoint["scored_with"]["threads"]
-        with backend_settings(self._device, self._settings), _threads_as_in_training(threads):
+        with backend_settings(self.device, self._settings), _threads_as_in_training(threads):
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
@@ -192,7 +213,12 @@ class Scorer:
         viewed.datasets, viewed.collate = {split: dataset}, CollateViews(data.collate)
         views = Views(self._transforms, relabel, options.votes, options.seed)
         batching = dataclasses.replace(settings.batching, whole=self._module.whole_batch)
-        return Loader(viewed, views, batching, 0, settings.workers, self._device, self._dist.timeout)
+        return Loader(viewed, views, batching, 0, settings.workers, self.device, self._dist.timeout)
+
+    def batches(self, data: Splits, split: str) -> Generator[MicroBatch, None, None]:
+        """This rank's, as they are scored. The data of each is a list of views."""
+        with contextlib.closing(self._loader(data, split, data.datasets[split])) as loader:
+            yield from filter(None, loader.evaluation(split))
 
     def _score(self, data: Splits, split: str, dataset: Any) -> SplitScores:
         names, files = self.stored.class_names or data.class_names, files_of(dataset)

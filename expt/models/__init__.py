@@ -4,8 +4,21 @@ from expt.models.dgcnn import DGCNN
 from expt.models.pointnet import PointNet
 from expt.models.pointnet2 import PointNet2
 from expt.models.pointnext import PointNeXt, PointNeXtSegmenter
+from expt.models.ptv3 import PointTransformerV3
 from expt.models.resnet import ResNet
+from expt.models.spunet import SpUNet
 from expt.models.terrainnet import TerrainNet
 from expt.models.vit import ViT
 
-__all__ = ["DGCNN", "PointNeXt", "PointNeXtSegmenter", "PointNet", "PointNet2", "ResNet", "TerrainNet", "ViT"]
+__all__ = [
+    "DGCNN",
+    "PointNeXt",
+    "PointNeXtSegmenter",
+    "PointNet",
+    "PointNet2",
+    "PointTransformerV3",
+    "ResNet",
+    "SpUNet",
+    "TerrainNet",
+    "ViT",
+]

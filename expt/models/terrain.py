@@ -10,7 +10,7 @@ from expt.models.raster import EMPTY, Raster, erode, negated
 
 BLOCK = 16  # cells along the edge of the widest block whose points share a floor
 _SUPPORT = 0.15  # the share of an area that a real surface covers
-_LEVELS = 5
+_LEVELS = 6
 ENVELOPES = _LEVELS + 7
 
 
@@ -41,7 +41,7 @@ def is_supported(raster: Raster, z: Tensor) -> Tensor:
 
 
 def envelopes(raster: Raster, z: Tensor, kept: Tensor) -> Tensor:
-    """(clouds, 12, side, side): five openings of the lowest points, narrowest first, four erosions and three tops.
+    """(clouds, 13, side, side): six openings of the lowest points, narrowest first, four erosions and three tops.
 
     An opening removes whatever is narrower than its window and leaves slopes as they are, as in the progressive
     morphological filter of Zhang et al. (2003).

@@ -149,7 +149,7 @@ class TerrainNet(nn.Module):
         return scores.T.contiguous().view(*pos.shape[:-1], -1)
 
     def _check_fit(self, pos: Tensor) -> None:
-        if torch.compiler.is_compiling() or pos.is_meta:
+        if torch.compiler.is_compiling() or pos.is_meta or not pos.numel():
             return
         if not pos.isfinite().all():
             raise DataError("A point has a coordinate that is not finite. Remove such points.")
@@ -162,7 +162,7 @@ class TerrainNet(nn.Module):
     def _scores(self, raster: Raster, pos: Tensor, x: Tensor) -> Tensor:
         z, kept = pos[2], is_supported(raster, pos[2])
         counted, heights = kept.to(z.dtype), z - raster.bilinear(envelopes(raster, z, kept))
-        off_ground = 4 * heights[2].clamp(0, 3) + heights[4].clamp(0, 3)  # by a middling and the widest opening
+        off_ground = 4 * heights[2].clamp(0, 3) + heights[4].clamp(0, 3)  # by a middling and a wide opening
         low = fit_planes(raster, pos, counted * (-off_ground).exp(), (6, 1.6))
         (middle,) = fit_planes(raster, pos, counted, (1,))
         shapes = raster.bilinear(torch.cat([_shape(middle), _shape(low[1])[:, :2]], dim=1))

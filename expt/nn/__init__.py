@@ -4,7 +4,9 @@ from expt.nn.edges import EdgeConvolution
 from expt.nn.hierarchy import FeaturePropagation, GlobalPooling, InvertedResidual, SetAbstraction
 from expt.nn.mlp import SharedMLP, dense_head
 from expt.nn.points import Points
-from expt.nn.sparse import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels, voxelise
+from expt.nn.sparse.attention import PatchAttention, Patches
+from expt.nn.sparse.convolution import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d
+from expt.nn.sparse.voxels import Voxels, voxelise
 
 __all__ = [
     "EdgeConvolution",
@@ -12,6 +14,8 @@ __all__ = [
     "GlobalPooling",
     "InverseConv3d",
     "InvertedResidual",
+    "PatchAttention",
+    "Patches",
     "Points",
     "SetAbstraction",
     "SharedMLP",

@@ -20,7 +20,9 @@ from expt.transforms.geometric import (
     Translate,
     UnitSphere,
 )
+from expt.transforms.grid import GridSample
 from expt.transforms.images import CropImage, EraseImage, FlipImage, NormaliseImage, ResizeImage, ZoomImage
+from expt.transforms.local_shape import AddLocalShape
 from expt.transforms.mix3d import Mix3D
 from expt.transforms.mixing import CutMix, Mixup
 from expt.transforms.selection import (
@@ -38,6 +40,7 @@ from expt.transforms.wrappers import CoordFeatLabel, Sometimes
 __all__ = [
     "AddBuildings",
     "AddHeight",
+    "AddLocalShape",
     "AddStrays",
     "AlignAxes",
     "AlignFloor",
@@ -58,6 +61,7 @@ __all__ = [
     "FarthestSubsample",
     "Flip",
     "FlipImage",
+    "GridSample",
     "HueSaturation",
     "Jitter",
     "JitterColour",

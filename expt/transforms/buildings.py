@@ -71,7 +71,7 @@ class AddBuildings(PointTransform):
             from_wall = inward.min(axis=0)
             terrain = cloud["pos"][is_ground & (from_wall > 0), 2]
             eaves = np.quantile(terrain, 0.9) + log_uniform(1.8 + width / 20, 3 + width)
-            overhangs = (from_wall < np.random.uniform(0, 2)) & (pos[:, 2] > eaves + 1.5) & (y != building)
+            overhangs = (from_wall < log_uniform(0.3, 8)) & (pos[:, 2] > eaves + 1) & (y != building)
             inside = np.flatnonzero((from_wall > 0) & ~overhangs)
             if not 0 < len(inside) <= _MOST_COVERED * len(y):
                 continue

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,7 @@ from expt.config.check import FROM_DATA
 from expt.config.compose import BUILT_IN
 from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings
+from expt.nn import SpconvLinear
 from tests.configs import OPTIONS, config_of, config_of_option
 from tests.data import benchmarks, copies, tiles
 from tests.data.folders import filled
@@ -27,6 +29,10 @@ def data_of(config, folder):
             copies.folders(folder)
             copies.hdf5(folder)
             config = config | {"data": config["data"] | {"root": str(folder), "download": False}}
+        case "S3DIS" if "normal" in config["data"]["features"]:
+            benchmarks.s3dis(folder / "files", prepared=True)
+            for colours in folder.rglob("color.npy"):
+                np.save(colours.with_name("normal.npy"), np.ones((benchmarks.POINTS, 3), "f4"))
         case target if target in benchmarks.WRITERS:
             benchmarks.WRITERS[target](folder / "files")
         case "Survey":
@@ -37,7 +43,15 @@ def data_of(config, folder):
 
 
 # Users' files inherit the built-in ones for targets of their own, which do not take what was added since.
-ADDED_WITH_PLUS = "extra_metrics", "balanced", "feature_scales", "pixel_range", "lovasz_weight", "label_map"
+ADDED_WITH_PLUS = (
+    "extra_metrics",
+    "balanced",
+    "feature_scales",
+    "pixel_range",
+    "lovasz_weight",
+    "label_map",
+    "labelled",
+)
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -49,8 +63,8 @@ def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypa
     data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
     with torch.device("meta"):
         model = build_model(config, data, transforms, seed=0)
-    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
-    assert last.out_features == data.num_classes
+    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | SpconvLinear)][-1]
+    assert len(last.weight) == data.num_classes
     for key, node in target_nodes(config):
         if node["_target_"].startswith("expt."):
             assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= {*FROM_DATA, *ADDED_WITH_PLUS}

@@ -59,6 +59,7 @@ def _weights(**shapes):
 _CONVOLUTION = 64, 64, 3, 3
 _MAKERS = {
     "chair.pcd": lambda path: path.write_bytes(writers.pcd(cloud(0, 0))),
+    "loose_photos": lambda path: filled(path, "{name}{number}", "a.png"),
     "main_split": _hdf5,
     "mine.py": _own_project,
     "moco.pth": _weights(**{"module.encoder_q.layer1.0.conv1.weight": _CONVOLUTION}),

@@ -13,17 +13,19 @@ from expt import transforms as t
 from expt.data.geometry import to_unit_sphere
 from expt.transforms.points import PointTransform
 
+# These need a survey's classes and lengths, and test_airborne.py asks the same of them.
+OF_SURVEYS = t.AddBuildings, t.AddStrays, t.BlankFeatures, t.CropWindow
 STEPS = {
     name: kind()
     for name in t.__all__
-    if issubclass(kind := getattr(t, name), PointTransform) and kind is not t.CoordFeatLabel
+    if issubclass(kind := getattr(t, name), PointTransform) and kind not in (t.CoordFeatLabel, *OF_SURVEYS)
 } | {"Flip": t.Flip(p=1), "DropFeatures": t.DropFeatures(1), "CropPoints": t.CropPoints(99)}
-STEPS |= {"CropCylinder": t.CropCylinder(0.3), "CropBox": t.CropBox((0.5, 0.5, None))}
+STEPS |= {"CropCylinder": t.CropCylinder(0.3), "CropBox": t.CropBox((0.5, 0.5, None)), "GridSample": t.GridSample(0.3)}
 SELECTIONS = [
     *(kind(60, random) for kind in (t.RandomSubsample, t.FarthestSubsample) for random in (True, False)),
     *(t.RandomSubsample(700), t.FarthestSubsample(700), t.VoxelSubsample(0.3), t.VoxelSubsample(0.3, random=False)),
     *(t.Shuffle(), t.CropPoints(60), t.DropPoints(), t.DropPoints(keep_size=False)),
-    *(t.CropCylinder(0.3), t.CropBox((0.5, None, 0.4))),
+    *(t.CropCylinder(0.3), t.CropBox((0.5, None, 0.4)), t.GridSample(0.3), t.GridSample(0.3, random=False)),
 ]
 
 

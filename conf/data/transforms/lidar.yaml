@@ -8,7 +8,9 @@ train:
   buildings: {_target_: expt.transforms.AddBuildings, label_map: "${oc.select:data.label_map,null}", p: 0.5}
   strays: {_target_: expt.transforms.AddStrays, p: 0.2, ignore_index: "${oc.select:task.ignore_index,-1}"}
   blank: {_target_: expt.transforms.BlankFeatures, p: 0.25}
-val: {}
+  shape: {_target_: expt.transforms.AddLocalShape, counts: [8, 24], noise: 0.01}
+val:
+  shape: ${..train.shape}
 test: null  # as val
 vote:
   flip: {_target_: expt.transforms.Flip, axes: [x, y]}

@@ -98,6 +98,12 @@ def monitors_ema(content: Any) -> bool:
     return str(_at(content, "config", "ckpt", "monitor")).startswith("val_ema/")
 
 
+def stored_model(content: Any) -> Mapping[str, Any]:
+    """The config of the model whose checkpoint or export this is. Empty unless expt wrote it."""
+    found = _at(content, "config", "model") or _at(content, "expt_model")
+    return found if isinstance(found, Mapping) else {}
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         value = value.item()

@@ -37,7 +37,9 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         content: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         notes = file.metadata() or {}
-    for name in notes.keys() & {"epoch", "metrics"} - content.keys():
+    if "expt_format" in notes and "model" in notes:
+        notes["expt_model"] = notes["model"]
+    for name in notes.keys() & {"epoch", "metrics", "expt_model"} - content.keys():
         try:
             content[name] = json.loads(notes[name])
         except ValueError:  # free text

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.patterns import select
+from expt.nn import SubmanifoldConv3d
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -29,7 +30,7 @@ def input_weight(model: nn.Module, mismatched: Collection[str]) -> str | None:
     That is the first linear or convolutional layer, or a later one that takes the model's `in_channels`, as in a
     PointNet behind its T-Net.
     """
-    kinds = (nn.Linear, *CONVOLUTIONS)
+    kinds = (nn.Linear, SubmanifoldConv3d, *CONVOLUTIONS)
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, kinds)]
     for index, (name, module) in enumerate(layers):
         key = f"{name}.weight".lstrip(".")
@@ -38,12 +39,21 @@ def input_weight(model: nn.Module, mismatched: Collection[str]) -> str | None:
     return None
 
 
-def differs_only_in_channels(stored: Tensor, wanted: Tensor) -> bool:
+def has_channels_last(model: nn.Module, key: str) -> bool:
+    return isinstance(model.get_submodule(layer_of(key)), SubmanifoldConv3d)
+
+
+def differs_only_in_channels(stored: Tensor, wanted: Tensor, channels_last: bool) -> bool:
+    if channels_last:
+        return stored.shape[:-1] == wanted.shape[:-1]
     return stored.ndim == wanted.ndim and (len(stored), *stored.shape[2:]) == (len(wanted), *wanted.shape[2:])
 
 
-def adapt_channels(weight: Tensor, channels: int) -> Tensor:
+def adapt_channels(weight: Tensor, wanted: Tensor, channels_last: bool) -> Tensor:
     """An image layer keeps its answer to a grey picture. Any other keeps its first inputs, and ignores new ones."""
+    if channels_last:
+        return adapt_channels(weight.flatten(0, -2), wanted.flatten(0, -2), False).view(wanted.shape)
+    channels = wanted.shape[1]
     weight, stored = weight.to(torch.promote_types(weight.dtype, torch.float32)), weight.shape[1]
     adapted = weight.new_zeros(len(weight), channels, *weight.shape[2:])
     if weight.ndim < 4 or weight[0, 0].numel() == 1:

@@ -11,9 +11,16 @@ from torch import Tensor, nn
 
 from expt.ckpt.initial import InitialWeights, as_list
 from expt.ckpt.pretrained.conversions import folded, reshaped
-from expt.ckpt.pretrained.entries import Entry, find_entries, named_entries
+from expt.ckpt.pretrained.entries import Entry, find_entries, named_entries, stored_model
 from expt.ckpt.pretrained.keys import Item, Keys, submodules_of, unwrap
-from expt.ckpt.pretrained.layers import adapt_channels, differs_only_in_channels, head_keys, input_weight, layer_of
+from expt.ckpt.pretrained.layers import (
+    adapt_channels,
+    differs_only_in_channels,
+    has_channels_last,
+    head_keys,
+    input_weight,
+    layer_of,
+)
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, keys_of, summarise
 from expt.ckpt.pretrained.rule_sets import RULE_SETS
 from expt.errors import ConfigError, DataError, suggest
@@ -85,11 +92,12 @@ class Planner:
                 converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
                 items[key] = dataclasses.replace(items[key], value=weight)
         origins = {key: items[key] for key in self._wanted if key in items}
+        cautions = self._ask_modules(items, stored_model(content))
         mismatched = self._settle_shapes(origins)
         origins = {key: item for key, item in origins.items() if key not in mismatched}
         values = {key: item.value for key, item in origins.items()}
         for key in (key for key, mismatch in mismatched.items() if mismatch.action == "adapted"):
-            values[key] = adapt_channels(items[key].value, self._state[key].shape[1])
+            values[key] = adapt_channels(items[key].value, self._state[key], has_channels_last(self._model, key))
         if not values:
             raise self._nothing_matches(chosen)
         self._check_values(values)
@@ -123,12 +131,25 @@ class Planner:
             left_out=sum(_holds_weights(items[key].value) for key in unexpected)
             + sum(_holds_weights(chosen.entry.tensors[key]) for key in chosen.keys.dropped),
             warnings=[f"{key} matches no key of the file." for key in chosen.idle_rules]
+            + cautions
             + [_LOST.format(_examples(lost))] * bool(lost)
             + [text for name in as_list(self._settings.rule_sets) if (text := RULE_SETS[name].warning)],
         )
         if self._settings.strict:
             self._be_strict(report, chosen)
         return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
+
+    def _ask_modules(self, keys: Collection[str], trained_as: Mapping[str, Any]) -> list[str]:
+        """A module's `check_pretrained` may refuse, or warn of, weights that fit but were made for something else."""
+        warnings: list[str] = []
+        for name, module in self._model.named_modules():
+            if check := getattr(type(module), "check_pretrained", None):
+                prefix = f"{name}." if name else ""
+                own = {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
+                is_same = str(trained_as.get("_target_")).rpartition(".")[2] == type(module).__name__
+                if any(prefix + key in self._state for key in own):
+                    warnings += check(module, own, trained_as if is_same else None)
+        return warnings
 
     def _convert(self, entry: Entry) -> _Candidate:
         keys, idle = unwrap(entry.tensors, self._submodule, self._known), []
@@ -167,7 +188,10 @@ class Planner:
         wrong = [key for key, item in items.items() if _shape(item.value) != _shape(state[key])]
         heads = head_keys(self._model, as_list(self._settings.heads))
         first = input_weight(self._model, wrong)
-        if first and not (_shape(items[first].value) and differs_only_in_channels(items[first].value, state[first])):
+        if first and not (
+            _shape(items[first].value)
+            and differs_only_in_channels(items[first].value, state[first], has_channels_last(self._model, first))
+        ):
             first = None
         actions: dict[str, Any] = {}
         for key in wrong:

@@ -12,7 +12,7 @@ from expt.data.arrays import from_bytes
 from expt.data.folders.listing import Listing, check_splits, split_rows
 from expt.data.folders.store import Store
 from expt.data.limits import MOST_CLASSES
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,14 @@ def folder_splits(
     fractions: tuple[float, float],
     balanced: bool,
 ) -> dict[str, Any]:
-    """The same, where folders name the classes."""
-    labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
+    """The same, where folders name the classes. Where no place has a class, the samples have no label."""
     splits = {file: place.split for file, place in places.items()}
+    if all(place.class_name is None for place in places.values()):
+        if class_names or balanced:
+            raise ConfigError("Data without labels has no classes. Drop data.class_names and data.balanced.")
+        check_splits(listing.tree, {file: splits[file] for file in store.files})
+        rows = split_rows([splits[file] for file in store.files], np.zeros(len(store.files), np.int64), *fractions)
+        datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
+        return datasets | {"fingerprint": store.fingerprint(*rows.values())}
+    labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
     return classification_splits(listing, store, splits, labels, classes, fractions, balanced)

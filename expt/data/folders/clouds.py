@@ -28,7 +28,7 @@ from expt.data.sample_readers import Axis, CloudReader, Normalisation
 from expt.data.samples import pack_clouds
 from expt.data.scale import CloudSplits
 from expt.data.tree import FileTree
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,10 @@ def describe(listing: Listing, reader: CloudReader, store: Store) -> str:
 
 @records_arguments
 class CloudFolder(CloudSplits):
-    """Clouds of `num_points` points; for None, of all their points, in batches with `offsets`."""
+    """Clouds of `num_points` points; for None, of all their points, in batches with `offsets`.
+
+    Unless `labelled`, folders name only the splits, and the samples have no `y`.
+    """
 
     file_reader = CloudReader
 
@@ -103,12 +106,15 @@ class CloudFolder(CloudSplits):
         skip_bad_files: bool = False,
         balanced: bool = False,
         feature_scales: Scales = "auto",
+        labelled: bool = True,
     ) -> None:
         reader, fractions = CloudReader(num_points, features, normalise, up, columns), (val_fraction, test_fraction)
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
         check_value("feature_scales", feature_scales, Scales)
         listing.leave_out_exports()
         if many := [name for name in listing.files if suffix_of(name) in HDF5_SUFFIXES]:
+            if not labelled:
+                raise ConfigError("HDF5 files hold their labels, which a task need not use. Drop data.labelled.")
             if others := sorted(set(listing.files) - set(many)):
                 log.warning("Left out %d file(s) beside the HDF5 files, such as %s", len(others), others[0])
             listing.files, names = many, class_names or listing.listed_classes()
@@ -117,7 +123,7 @@ class CloudFolder(CloudSplits):
             classes = numbered_classes(store.labels, names)
             arguments = classification_splits(listing, store, splits, store.labels, classes, fractions, balanced)
         else:
-            places = listing.keep_files_in_classes()
+            places = listing.keep_files_in_classes(labelled)
             store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
             arguments = folder_splits(listing, store, places, class_names, fractions, balanced)
         store.standardise(feature_scales, arguments["train"].rows)

@@ -36,6 +36,7 @@ class ImageFolder(Splits):
 
     `pixel_range` has the values that are black and white in images of more than 8 bits. For None they are 0, and
     65,535 or for floats 1. `auto` takes the training images' lowest and highest where that would clip or flatten them.
+    Unless `labelled`, folders name only the splits, and the samples have no `y`.
     """
 
     file_reader = ImageReader
@@ -53,10 +54,11 @@ class ImageFolder(Splits):
         skip_bad_files: bool = False,
         balanced: bool = False,
         pixel_range: PixelRange = "auto",
+        labelled: bool = True,
     ) -> None:
         reader = ImageReader(size, channels, fit, pixel_range)
         listing = Listing(path, reader.suffixes, pattern)
-        places = listing.keep_files_in_classes()
+        places = listing.keep_files_in_classes(labelled)
         splitting = places, class_names, (val_fraction, test_fraction), balanced
         store = prepared(listing, functools.partial(_read, reader), reader, skip_bad_files)
         arguments = folder_splits(listing, store, *splitting)

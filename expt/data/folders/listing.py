@@ -100,16 +100,19 @@ class Listing:
         except DataError as error:
             raise DataError(f"{self.tree.path / name}: {error}. Write one class name a line.") from error
 
-    def keep_files_in_classes(self) -> dict[str, Place]:
-        """The place of each file that is in a class folder. The others are left out."""
+    def keep_files_in_classes(self, labelled: bool = True) -> dict[str, Place]:
+        """The place of each file that is in a class folder. The others are left out, unless no class is wanted."""
         places = places_of(self.files)
+        if not labelled:
+            return {name: Place(place.split, None) for name, place in places.items()}
         if {place for place in places.values() if place.split} == {Place("train", None)}:  # the vehicle
             places = {name: Place(None, "train") if place.split else place for name, place in places.items()}
         places = {name: place for name, place in places.items() if place.class_name is not None}
         if len({place.class_name for place in places.values()}) < 2:
             raise DataError(
                 f"{self.tree.path} needs a folder for each of two or more classes: <class>/, <class>/<split>/ or "
-                f"<split>/<class>/. Its files are like {_composed(self.files[0])}."
+                f"<split>/<class>/. Its files are like {_composed(self.files[0])}. To pretrain on files without "
+                "labels, add +data.labelled=false."
             )
         if loose := [name for name in self.files if name not in places]:
             log.warning("Left out %d file(s) that are in no class folder, such as %s", len(loose), _composed(loose[0]))

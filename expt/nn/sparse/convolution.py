@@ -46,16 +46,17 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.pairs = pairs
-        out = _convolve(x, weight, pairs)
+        out = pairs.as_given(_convolve(pairs.in_order(x), weight, pairs))
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        (x, weight), pairs = ctx.saved_tensors, ctx.pairs
+        gradient = pairs.in_order(gradient)
         of_x, of_weight, of_bias, _ = ctx.needs_input_grad
         return (
-            _convolve(gradient, weight, ctx.pairs.transposed(), transposed=True) if of_x else None,
-            _weight_gradient(x, gradient, ctx.pairs) if of_weight else None,
+            pairs.as_given(_convolve(gradient, weight, pairs.transposed(), transposed=True)) if of_x else None,
+            _weight_gradient(pairs.in_order(x), gradient, pairs) if of_weight else None,
             gradient.sum(0) if of_bias else None,
             None,
         )

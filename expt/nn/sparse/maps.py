@@ -8,7 +8,7 @@ from torch import Tensor
 
 from expt.ops.dispatch import use_cpu_kernels
 
-_BLOCK = 1024  # voxels whose features stay in a core's cache together
+_BLOCK = 512  # voxels whose features stay in a core's cache together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +25,23 @@ class KernelMap:
     inputs: int
     outputs: int
     is_symmetric: bool  # opposite taps have the same pairs, turned round
+    order: Tensor | None = None  # in which the pairs count the rows on both sides, unless it is the given one
 
     def transposed(self) -> "KernelMap":
         """From the outputs back to the inputs, by the same taps."""
         if self.is_symmetric:
             return dataclasses.replace(self, bounds=self.bounds.flip(0))
         return KernelMap(self.targets, self.sources, self.bounds, self.outputs, self.inputs, False)
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """Rows as the pairs count them. Sorting costs less than reading each row from anywhere, once for every tap."""
+        return x.contiguous() if self.order is None else x.index_select(0, self.order)
+
+    def as_given(self, x: Tensor) -> Tensor:
+        if self.order is None:
+            return x
+        places = torch.empty_like(self.order).scatter_(0, self.order, torch.arange(len(x), device=x.device))
+        return x.index_select(0, places)
 
     def taps(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The sources and targets of each."""
@@ -45,7 +56,7 @@ def _sorted_pairs(tap: Tensor, rank: Tensor, taps: int, ranks: int) -> tuple[Ten
     return order, torch.searchsorted(places, torch.arange(taps, device=tap.device)[:, None] * ranks + edges).cpu()
 
 
-def _neighbour_pairs(keys: Tensor, order: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _neighbour_pairs(keys: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     wanted, middle = keys + shifts[:, None], len(shifts)
     places = torch.searchsorted(keys, wanted)  # within the keys, as the shifts are below zero
     tap, upper = torch.nonzero(keys[places] == wanted, as_tuple=True)
@@ -53,20 +64,20 @@ def _neighbour_pairs(keys: Tensor, order: Tensor, shifts: Tensor) -> tuple[Tenso
     sources, targets = torch.cat([lower, own, upper]), torch.cat([upper, own, lower])
     tap = torch.cat([tap, torch.full_like(own, middle), 2 * middle - tap])
     pairs, bounds = _sorted_pairs(tap, targets, 2 * middle + 1, len(keys))
-    return order[sources[pairs]].int(), order[targets[pairs]].int(), bounds
+    return sources[pairs].int(), targets[pairs].int(), bounds
 
 
-def submanifold_map(keys: Tensor, order: Tensor, steps: tuple[int, int, int], size: int) -> KernelMap:
+def submanifold_map(keys: Tensor, order: Tensor | None, steps: tuple[int, int, int], size: int) -> KernelMap:
     """`keys` ascend, and belong to the rows `order`. One voxel along each axis adds `steps` to a key."""
     reach = torch.arange(size, device=keys.device) - size // 2
     shifts = (reach[:, None, None] * steps[0] + reach[:, None] * steps[1] + reach * steps[2]).flatten()[: size**3 // 2]
     if use_cpu_kernels(keys.new_empty(0, dtype=torch.float32)):
         from expt.ops.cpu.sparse.neighbours import neighbour_pairs
 
-        pairs = neighbour_pairs(keys, order, shifts, size, _BLOCK)
+        pairs = neighbour_pairs(keys, shifts, size, _BLOCK)
     else:
-        pairs = _neighbour_pairs(keys, order, shifts)
-    return KernelMap(*pairs, len(keys), len(keys), is_symmetric=True)
+        pairs = _neighbour_pairs(keys, shifts)
+    return KernelMap(*pairs, len(keys), len(keys), is_symmetric=True, order=order)
 
 
 def strided_map(grid: Tensor, parents: Tensor, outputs: int, stride: int) -> KernelMap:

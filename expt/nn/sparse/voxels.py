@@ -90,7 +90,7 @@ class Voxels:
         self.grid, self.sizes = grid.to(torch.long, copy=True), _sizes(offsets, len(grid))
         self.offsets = self.grid.new_tensor(list(itertools.accumulate(self.sizes)))
         self._keys, self._steps = _keys(self.grid, self.sizes)
-        self._order = torch.arange(len(grid), device=grid.device)
+        self._order: Tensor | None = None
         if not (self._keys.diff() > 0).all():
             self._keys, self._order = torch.sort(self._keys)
             if len(twice := self._order[1:][self._keys.diff() == 0]):

@@ -8,7 +8,8 @@ from expt.nn import Voxels, voxelise
 
 
 def pairs_of(kernel_map):
-    return [sorted(zip(sources.tolist(), targets.tolist(), strict=True)) for sources, targets in kernel_map.taps()]
+    rows = kernel_map.in_order(torch.arange(kernel_map.inputs))
+    return [sorted(zip(rows[of].tolist(), rows[to].tolist(), strict=True)) for of, to in kernel_map.taps()]
 
 
 @pytest.mark.parametrize("size", [1, 3, 5, 15])

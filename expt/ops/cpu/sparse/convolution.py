@@ -10,7 +10,7 @@ from torch import Tensor
 
 from expt.ops.cpu.mlp.products import scratch
 from expt.ops.cpu.mlp.vectors import LANES, load, spread, store
-from expt.ops.cpu.sparse.tiles import ROWS, add_along_row, add_gathered, filled
+from expt.ops.cpu.sparse.tiles import LINE, ROWS, add_along_row, add_gathered, filled, prefetch
 from expt.ops.cpu.threads import Array, kernel, run_on_team
 
 _PAIRS = 96  # that the weight's gradient takes at once
@@ -42,22 +42,35 @@ def _pack(start: int, stop: int, weight: Array, transposed: bool, panels: Array)
 
 @kernel
 def _convolve(
-    start: int, stop: int, x: Array, panels: Array, sources: Array, targets: Array, bounds: Array, out: Array
+    start: int,
+    stop: int,
+    x: Array,
+    panels: Array,
+    sources: Array,
+    targets: Array,
+    bounds: Array,
+    middle: int,
+    out: Array,
 ) -> None:
+    """Adds to `out`; or, given a `middle` tap that reaches every row, begins with that and overwrites."""
     taps, depth = len(bounds), x.shape[1]
     for item in range(start, stop):
         block, panel = divmod(item, len(panels) // (taps * depth))
         column = panel * LANES
-        for tap in range(taps):
+        for step in range(taps):
+            tap, is_first = (step + middle) % taps if middle >= 0 else step, middle >= 0 and step == 0
             top, last = (panel * taps + tap) * depth, bounds[tap, block + 1] - 1
             for first in range(bounds[tap, block], last + 1, ROWS):
+                for i in range(ROWS):
+                    for line in range(0, LANES, LINE):
+                        prefetch(out, targets[np.uintp(min(first + i, last))], column + line)
                 sums = filled(spread(0))
                 for k in range(depth):
                     sums = add_gathered(sums, x, sources, first, last, k, load(panels, top + k, 0))
                 for i in range(ROWS):
                     if first + i <= last:
                         row = targets[np.uintp(first + i)]
-                        store(out, row, column, load(out, row, column) + sums[i])
+                        store(out, row, column, sums[i] if is_first else load(out, row, column) + sums[i])
 
 
 def convolve(
@@ -66,9 +79,14 @@ def convolve(
     """`weight` is (outputs, taps, inputs), or the other way round if `transposed`."""
     width, taps = weight.shape[2 if transposed else 0], len(bounds)
     panels = x.new_empty((_padded(width) // LANES, taps, x.shape[1], LANES))
-    run_on_team(_pack, len(panels) * taps, weight.contiguous(), transposed, panels)
-    out, items = x.new_zeros((rows, _padded(width))), (bounds.shape[1] - 1) * len(panels)
-    run_on_team(_convolve, items, x.contiguous(), panels.view(-1, LANES), sources, targets, bounds, out)
+    # Tensor.numpy would forbid resizing the weight's memory, which is how FSDP frees it.
+    run_on_team(_pack, len(panels) * taps, np.from_dlpack(weight.detach().contiguous()), transposed, panels)
+    middle = taps // 2 if bounds[taps // 2, -1] - bounds[taps // 2, 0] == rows else -1
+    out, items = (
+        (x.new_zeros if middle < 0 else x.new_empty)((rows, _padded(width))),
+        (bounds.shape[1] - 1) * len(panels),
+    )
+    run_on_team(_convolve, items, x.contiguous(), panels.view(-1, LANES), sources, targets, bounds, middle, out)
     return out if width == out.shape[1] else out[:, :width].contiguous()
 
 

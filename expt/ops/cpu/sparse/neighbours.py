@@ -23,50 +23,41 @@ def _search(start: int, stop: int, keys: Array, shifts: Array, size: int, found:
                 found[first + keys[other] - lowest, voxel] = other
                 other += 1
         for tap in range(first, first + taps):
-            counts[tap] = np.count_nonzero(found[tap] >= 0)
+            count = 0
+            for voxel in range(len(keys)):
+                count += found[tap, voxel] >= 0
+            counts[tap] = count
 
 
 @kernel
-def _collect(
-    start: int,
-    stop: int,
-    found: Array,
-    order: Array,
-    ends: Array,
-    block: int,
-    sources: Array,
-    targets: Array,
-    bounds: Array,
-) -> None:
+def _collect(start: int, stop: int, found: Array, ends: Array, block: int, pairs: Array, bounds: Array) -> None:
     """Each tap gives its own pairs and, turned round, those of the opposite tap."""
-    voxels, lower = np.empty(len(order) + 1, np.int32), np.empty(len(order) + 1, np.int32)
+    sources, targets = pairs[0], pairs[1]
     for tap in range(start, stop):
-        count = 0
-        for voxel in range(len(order)):
-            voxels[count], lower[count] = voxel, found[tap, voxel]
-            count += found[tap, voxel] >= 0
-        opposite = len(ends) - 1 - tap
-        here, there = ends[tap] - count, ends[opposite] - count
-        for pair in range(count):
-            sources[here + pair] = targets[there + pair] = order[lower[pair]]
-            targets[here + pair] = sources[there + pair] = order[voxels[pair]]
+        opposite, first, voxel = len(ends) - 1 - tap, ends[tap - 1] if tap else 0, 0
+        place, there = first, ends[opposite - 1]
+        while place < ends[tap]:  # without a branch, which would be mispredicted for every third voxel
+            sources[np.uintp(place)], targets[np.uintp(place)] = found[tap, np.uintp(voxel)], voxel
+            place += found[tap, np.uintp(voxel)] >= 0
+            voxel += 1
+        for pair in range(place - first):
+            mirrored, own = np.uintp(there + pair), np.uintp(first + pair)
+            sources[mirrored], targets[mirrored] = targets[own], sources[own]
         for edge in range(bounds.shape[1]):
-            bounds[tap, edge] = here + np.searchsorted(voxels[:count], edge * block)
-            bounds[opposite, edge] = there + np.searchsorted(lower[:count], edge * block)
+            bounds[tap, edge] = first + np.searchsorted(targets[first:place], edge * block)
+            bounds[opposite, edge] = there + np.searchsorted(sources[first:place], edge * block)
 
 
-def neighbour_pairs(
-    keys: Tensor, order: Tensor, shifts: Tensor, size: int, block: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def neighbour_pairs(keys: Tensor, shifts: Tensor, size: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
     """The sources, targets and bounds of a kernel map. `shifts` are those of the taps before the middle one."""
-    half, voxels, order = len(shifts), len(keys), order.int()
+    half, voxels = len(shifts), len(keys)
     found, counts = torch.empty((half, voxels), dtype=torch.int32), torch.empty(half, dtype=torch.long)
     run_on_team(_search, -(-half // size), keys, shifts, size, found, counts)
     ends = torch.cat([counts, torch.tensor([voxels]), counts.flip(0)]).cumsum(0)
-    sources, targets = torch.empty((2, int(ends[-1])), dtype=torch.int32)
+    pairs = torch.empty((2, int(ends[-1])), dtype=torch.int32)
     edges, middle = torch.arange(0, voxels + block, block), int(ends[half]) - voxels
     bounds = torch.empty((len(ends), len(edges)), dtype=torch.long)
-    sources[middle : middle + voxels] = targets[middle : middle + voxels] = order
+    pairs[:, middle : middle + voxels] = torch.arange(voxels, dtype=torch.int32)
     bounds[half] = middle + edges.clamp(max=voxels)
-    run_on_team(_collect, half, found, order, ends, block, sources, targets, bounds)
-    return sources, targets, bounds
+    run_on_team(_collect, half, found, ends, block, pairs, bounds)
+    return pairs[0], pairs[1], bounds

@@ -18,7 +18,7 @@ _INTEGERS = ir.VectorType(_INTEGER, LANES)
 # The polynomial through 2 ** x at six Chebyshev nodes in [-1/2, 1/2], highest power first. It is off by 1e-7.
 _POWER_OF_TWO = (0.00133908634, 0.00967603192, 0.0555035711, 0.240221075, 0.693147188, 1.00000008)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a whole number in the lowest bits, with an exponent's bias
-_LOWEST_POWER = -60.0  # too small to count in a softmax, and far from the slow denormal numbers
+_LOWEST_POWER = -70.0  # too small to count in a softmax, and far from the slow denormal numbers
 
 
 def _indices(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -73,15 +73,16 @@ def prefetch(builder: Any, matrix: Any, row: Any, column: Any) -> None:
     call_llvm(builder, "prefetch.p0", ir.VoidType(), address, _INTEGER(0), _INTEGER(3), _INTEGER(1))
 
 
-@instruction(_VECTOR, _VECTOR, _VECTOR)
-def larger(builder: Any, a: Any, b: Any) -> Any:
-    """`b` where either is NaN."""
-    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+@instruction(_VECTOR, _TILE, _VECTOR)
+def largest(builder: Any, tile: Any, most: Any) -> Any:
+    """Of each lane, over the rows and `most`. NaN in a row is passed over."""
+    for row in range(ROWS):
+        vector = builder.extract_value(tile, row)
+        most = builder.select(builder.fcmp_ordered(">", vector, most), vector, most)
+    return most
 
 
-@instruction(_VECTOR, _VECTOR)
-def power_of_two(builder: Any, x: Any) -> Any:
-    """For x <= 0. NaN stays NaN."""
+def _power_of_two(builder: Any, x: Any) -> Any:
     lowest, rounder = _FLOATS([_LOWEST_POWER] * LANES), _FLOATS([_ROUNDER] * LANES)
     x = builder.select(builder.fcmp_ordered(">", lowest, x), lowest, x)
     rounded = builder.fadd(x, rounder)
@@ -91,3 +92,11 @@ def power_of_two(builder: Any, x: Any) -> Any:
         value = _multiply_add(builder, value, rest, coefficient)
     whole = builder.shl(builder.bitcast(rounded, _INTEGERS), _INTEGERS([23] * LANES))
     return builder.fmul(value, builder.bitcast(whole, _FLOATS))
+
+
+@instruction(_TILE, _TILE)
+def powers_of_two(builder: Any, tile: Any) -> Any:
+    """Of numbers below 128. NaN stays NaN. Numba would not unroll a loop over the rows, and so take them to memory."""
+    for row in range(ROWS):
+        tile = builder.insert_value(tile, _power_of_two(builder, builder.extract_value(tile, row)), row)
+    return tile

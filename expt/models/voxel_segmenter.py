@@ -1,0 +1,104 @@
+"""What the networks on voxels share: the way from points to voxels and back, and their norm."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from expt._base.validation import check_value
+from expt.errors import ConfigError
+from expt.models.inputs import point_inputs
+from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
+
+Coordinates = Literal["within_voxel", "absolute", "none"]
+_VOXELS_IN_A_WINDOW = 256
+_USUAL_VOXEL = 0.03  # it suits both objects in the unit sphere and rooms in metres
+
+
+class VoxelNorm(nn.BatchNorm1d):
+    """With Pointcept's epsilon. Where no gradient is needed, it writes into its input, which is still in the cache."""
+
+    def __init__(self, channels: int, momentum: float) -> None:
+        super().__init__(channels, eps=1e-3, momentum=momentum)
+
+    def forward(self, input: Tensor) -> Tensor:
+        mean, variance = self.running_mean, self.running_var
+        if not (self.training or torch.is_grad_enabled() or mean is None or variance is None):
+            scale = self.weight * (variance + self.eps).rsqrt()
+            return torch.addcmul(self.bias - mean * scale, input, scale, out=input)
+        if input.shape[0] > 1:
+            return super().forward(input)
+        # A small cloud may pool to one voxel, which has no statistics of its own.
+        return functional.batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
+
+
+class _ToPoints(nn.Module):
+    """A module, so that its output can be asked for by name: each point's features before the head."""
+
+    def forward(self, x: Tensor, voxel_of_point: Tensor) -> Tensor:
+        return x.index_select(0, voxel_of_point)
+
+
+class VoxelSegmenter(nn.Module):
+    """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`.
+
+    A voxel's input is the mean of its points' inputs, and they all get its scores.
+    """
+
+    embedding_layer = "to_points"
+
+    def __init__(
+        self,
+        in_channels: int,
+        voxel_size: float | None,
+        window: float | None,
+        coordinates: Coordinates,
+        feature_order: Sequence[int] | None,
+    ) -> None:
+        super().__init__()
+        check_value("coordinates", coordinates, Coordinates)
+        self.in_channels, self.coordinates, self.to_points = in_channels, coordinates, _ToPoints()
+        self.voxel_size = voxel_size or (window / _VOXELS_IN_A_WINDOW if window else _USUAL_VOXEL)
+        features = range(in_channels - 3)
+        self.feature_order = list(features if feature_order is None else feature_order)
+        if not set(self.feature_order) <= set(features):
+            raise ConfigError(
+                f"model.feature_order={self.feature_order} counts the data's {len(features)} features from 0. "
+                "Correct it, or add the missing ones to data.features."
+            )
+        self.voxel_channels = len(self.feature_order) + 3 * (coordinates != "none")
+        if not self.voxel_channels:
+            raise ConfigError("The network would have no input. Set data.features, or model.coordinates=within_voxel.")
+
+    def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
+        """(points, classes) from (voxels, voxel_channels)."""
+        raise NotImplementedError
+
+    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        refuse_export()
+        inputs = point_inputs(pos, x, self.in_channels, offsets)
+        if offsets is None:
+            offsets = inputs.shape[1] * torch.arange(1, inputs.shape[0] + 1)
+        xyz, features = inputs.flatten(0, 1).tensor_split([3], dim=1)
+        voxels, voxel_of_point = voxelise(xyz, self.voxel_size, offsets)
+        columns = [features[:, self.feature_order]]
+        if self.coordinates != "none":
+            # Around 1, so that an occupied voxel always differs from an empty one.
+            columns.insert(0, xyz if self.coordinates == "absolute" else (xyz / self.voxel_size) % 1 + 0.5)
+        pooled = voxels.pool(torch.cat(columns, dim=1), voxel_of_point)
+        scores = self.score(pooled, voxels, lambda x: self.to_points(x, voxel_of_point))
+        return scores.reshape(*pos.shape[:-1], scores.shape[1])
+
+    def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
+        """Warnings about a file with these keys. `trained_as` is its model's config, if expt wrote it."""
+        if trained_as is None and self.coordinates == "within_voxel":
+            return [
+                "This network's first inputs are a point's place within its voxel. Most of Pointcept's weights expect "
+                "colour and then normals: for those, set model.coordinates=none, data.features=[normal,colour] and "
+                "model.feature_order=[3,4,5,0,1,2]."
+            ]
+        if trained_as is not None and (theirs := trained_as.get("coordinates", "within_voxel")) != self.coordinates:
+            return [f"The weights were trained with model.coordinates={theirs}, not {self.coordinates}."]
+        return []

@@ -1,0 +1,122 @@
+"""Attention within patches of voxels that follow one another on a curve (Wu et al., CVPR 2024)."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from expt._base.validation import Size, check_value
+from expt.errors import ConfigError, DataError
+from expt.nn.sparse.curves import CURVES, places_on_curve
+from expt.nn.sparse.voxels import MOST_BITS, Voxels
+from expt.ops.dispatch import not_compiled, use_cpu_kernels
+
+
+class Patches:
+    """Each cloud in the order of a curve, cut into runs of `size`. A short last run also sees the voxels before it.
+
+    Args:
+        voxels: With coordinates from 0, as those of `voxelise` are.
+        curve: `z`, `z-trans`, `hilbert` or `hilbert-trans`.
+        size: The most voxels in a patch.
+        depths: Each cloud's curve fills a cube of `2 ** depth` voxels. None takes the least that holds the cloud.
+    """
+
+    @not_compiled
+    def __init__(self, voxels: Voxels, curve: str, size: int, depths: Sequence[int] | None = None) -> None:
+        check_value("size", size, Size)
+        if curve not in CURVES:
+            raise ConfigError(f"There is no curve {curve!r}. Choose from {', '.join(CURVES)}.")
+        cloud, self.grid = voxels.cloud, voxels.grid
+        if len(voxels) and not 0 <= self.grid.min() <= self.grid.max() < 2**MOST_BITS:
+            raise DataError("The curves start at 0. Subtract each cloud's least coordinates.")
+        if depths is None:
+            depths = [int(own.max()).bit_length() if len(own) else 0 for own in self.grid.split(voxels.sizes)]
+        order = places_on_curve(self.grid, curve, self.grid.new_tensor(depths)[cloud]).argsort()
+        self.order = order[cloud[order].argsort(stable=True)] if len(depths) > 1 else order
+        # Of each patch: where in the order its keys begin, where its queries begin, and where both end.
+        self.spans = [
+            (max(start, min(first, end - size)), first, min(first + size, end))
+            for start, end in itertools.pairwise([0, *itertools.accumulate(voxels.sizes)])
+            for first in range(start, end, size)
+        ]
+
+    @functools.cached_property
+    def stacked(self) -> tuple[list[Tensor], Tensor]:
+        """The voxels as (patches, length) for each length, and where each voxel is a query in all those together."""
+        stacks, is_query = [], []
+        for length, spans in itertools.groupby(sorted(self.spans, key=_length), key=_length):
+            first_key, first_query, _ = self.order.new_tensor(list(spans)).T[..., None]
+            places = first_key + torch.arange(length, device=self.order.device)
+            stacks.append(self.order[places])
+            is_query.append((places >= first_query).flatten())
+        queries = torch.cat(is_query).nonzero()[:, 0]
+        rows = torch.cat([stack.flatten() for stack in stacks])
+        return stacks, torch.empty_like(self.order).scatter_(0, rows[queries], queries)
+
+
+def _length(span: tuple[int, int, int]) -> int:
+    return span[2] - span[0]
+
+
+class _RelativePositions(nn.Module):
+    """A bias for each head, summed over the axes, by how many voxels a query lies from a key."""
+
+    def __init__(self, heads: int, patch_size: int) -> None:
+        super().__init__()
+        self.reach = int((4 * patch_size) ** (1 / 3) * 2)  # 15 for 128, by rounding, as in the published weights
+        self.rpe_table = nn.Parameter(nn.init.trunc_normal_(torch.empty(3 * (2 * self.reach + 1), heads), std=0.02))
+
+    def forward(self, grid: Tensor) -> Tensor:
+        """(patches, heads, queries, keys) from (patches, length, 3)."""
+        biases = (
+            table.index_select(
+                0, (axis[:, :, None] - axis[:, None]).clamp(-self.reach, self.reach).flatten() + self.reach
+            )
+            for axis, table in zip(grid.int().unbind(2), self.rpe_table.chunk(3), strict=True)
+        )
+        return functools.reduce(torch.add, biases).view(*grid.shape[:2], grid.shape[1], -1).movedim(3, 1)
+
+
+class PatchAttention(nn.Module):
+    """Multi-head self-attention among the voxels of each patch.
+
+    Args:
+        channels: Of the input and the output.
+        heads: Into which the channels divide.
+        relative_positions: Adds a learned bias whose reach suits patches of this size. None adds no bias.
+    """
+
+    def __init__(self, channels: int, heads: int, relative_positions: int | None = None) -> None:
+        super().__init__()
+        if heads < 1 or channels % heads:
+            raise ConfigError(f"{channels} channels do not divide into {heads} heads. Change either.")
+        self.heads, self.qkv, self.proj = heads, nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
+        self.rpe = None if relative_positions is None else _RelativePositions(heads, relative_positions)
+
+    def forward(self, x: Tensor, patches: Patches) -> Tensor:
+        out: Tensor = self.proj(self._attend(self.qkv(x).unflatten(1, (3, self.heads, -1)), patches).flatten(1))
+        return out
+
+    @not_compiled
+    def _attend(self, qkv: Tensor, patches: Patches) -> Tensor:
+        if len(qkv) != len(patches.order):
+            raise DataError(f"These patches have {len(patches.order)} voxels, but the features {len(qkv)} rows.")
+        if not patches.spans:
+            return qkv[:, 2]
+        if use_cpu_kernels(qkv) and not qkv.requires_grad and self.rpe is None:
+            from expt.ops.cpu.sparse.attention import attend
+
+            return attend(qkv, patches.order, torch.tensor(patches.spans))
+        (stacks, queries), mixed = patches.stacked, []
+        for stack in stacks:
+            q, k, v = (
+                each.transpose(1, 2)
+                for each in qkv.index_select(0, stack.flatten()).unflatten(0, stack.shape).unbind(2)
+            )
+            bias = None if self.rpe is None else self.rpe(patches.grid[stack]).to(q.dtype)
+            mixed.append(functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(0, 1))
+        return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).index_select(0, queries)
