@@ -173,12 +173,12 @@ class Backbone(nn.Module):
         largest coordinate as `reach`, and the `patch_sizes` that it took at each level.
         """
         levels, skips = self._levels(voxels, reach, patch_sizes), []
-        finer: Voxels | None = None
-        x = self.embedding["stem"](x, voxels)
+        x, finer = self.embedding["stem"](x, voxels), None
         for stage, level in zip(self.enc.values(), levels, strict=True):
             x, finer = stage(x, level, finer=finer), level.voxels
             skips.append(x)
         skips.pop()
         for stage, level in zip(self.dec.values(), levels[-2::-1], strict=True):
             x = stage(x, level, skip=skips.pop())
-        return x
+        features: Tensor = x
+        return features

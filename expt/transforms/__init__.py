@@ -3,7 +3,7 @@
 None changes its input. They draw from NumPy's global generator, which the engine seeds for each sample.
 """
 
-from expt.transforms.airborne import AddStrays, BlankFeatures, CropWindow, StretchPlan, ThinToDensity, WarpTerrain
+from expt.transforms.airborne import AddBanks, AddStrays, BlankFeatures, CropWindow, StretchPlan, ThinToDensity, WarpTerrain
 from expt.transforms.buildings import AddBuildings
 from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
 from expt.transforms.elastic import ElasticDistortion
@@ -38,6 +38,7 @@ from expt.transforms.selection import (
 from expt.transforms.wrappers import CoordFeatLabel, Sometimes
 
 __all__ = [
+    "AddBanks",
     "AddBuildings",
     "AddHeight",
     "AddLocalShape",

@@ -117,6 +117,39 @@ class WarpTerrain(PointTransform):
 
 
 @dataclass(frozen=True)
+class AddBanks(PointTransform):
+    """Add winding steps, dykes and ditches to z, so that raised ground does not pass for a roof.
+
+    Args:
+        p: The share of clouds that get any.
+        heights: Of the lowest and of the highest.
+    """
+
+    p: Fraction = 0.4
+    heights: tuple[PositiveAmount, PositiveAmount] = (0.4, 6.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(*self.heights)
+
+    def change(self, cloud: Cloud) -> Cloud:
+        if np.random.random() >= self.p:
+            return {}
+        pos = cloud["pos"].copy()
+        for through in np.random.randint(len(pos), size=np.random.randint(1, 4)):
+            angle, (x, y) = np.random.uniform(0, 2 * np.pi), (pos[:, :2] - pos[through, :2]).T
+            cos, sin, bend = float(np.cos(angle)), float(np.sin(angle)), log_uniform(4, 40)
+            across = x * cos + y * sin + np.random.uniform(-0.6, 0.6) * bend * np.sin((y * cos - x * sin) / bend)
+            height = log_uniform(*self.heights)
+            run = height * log_uniform(0.5, 3)  # of the slope
+            rise = (across / run).clip(0, 1)
+            if np.random.random() < 0.5:  # and down again
+                rise -= ((across - log_uniform(1, 20)) / run - 1).clip(0, 1)
+            pos[:, 2] += height * np.random.choice([-1, 1]) * rise
+        return {"pos": pos}
+
+
+@dataclass(frozen=True)
 class AddStrays(PointTransform):
     """Add noise points 3 to 300 m above or below points of the cloud, alone or in clusters.
 

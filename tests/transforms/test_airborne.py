@@ -11,6 +11,7 @@ STEPS = [
     t.StretchPlan(),
     t.CropWindow(20, 500),
     t.WarpTerrain(),
+    t.AddBanks(p=1),
     t.AddBuildings(p=1),
     t.AddStrays(p=1),
     t.BlankFeatures(p=1),
@@ -112,3 +113,13 @@ def test_ranges_in_the_wrong_order_are_refused():
     for make in (t.ThinToDensity, t.StretchPlan, lambda *pair: t.AddBuildings(widths=pair)):
         with pytest.raises(ConfigError, match="must not be above"):
             make(3.0, 2.0)
+
+
+def test_banks_leave_what_stands_on_the_ground_at_its_height():
+    ground = field()["pos"] * np.float32([1, 1, 0])
+    for _ in range(10):
+        out = t.AddBanks(p=1, heights=(2, 2))(np.vstack([ground, ground + np.float32([0, 0, 1.5])]))
+        low, high = np.split(out, 2)
+        assert np.array_equal(low[:, :2], ground[:, :2])
+        assert np.allclose(high[:, 2] - low[:, 2], 1.5, atol=1e-4)
+        assert 0 < np.abs(low[:, 2]).max() <= 6.001

@@ -14,7 +14,7 @@ from expt.data.geometry import to_unit_sphere
 from expt.transforms.points import PointTransform
 
 # These need a survey's classes and lengths, and test_airborne.py asks the same of them.
-OF_SURVEYS = t.AddBuildings, t.AddStrays, t.BlankFeatures, t.CropWindow
+OF_SURVEYS = t.AddBanks, t.AddBuildings, t.AddStrays, t.BlankFeatures, t.CropWindow
 STEPS = {
     name: kind()
     for name in t.__all__
