@@ -182,9 +182,11 @@ class Predictor:
         Args:
             layer: A name in `model.named_modules()`. `auto` takes what goes into the model's head.
         """
-        tapped = copy.copy(self)
-        tapped._passes = dataclasses.replace(self._passes, tap=Tap.at(self.model, layer))
-        return tapped(source).output
+        return copy.copy(self)._tapped_at(layer)(source).output
+
+    def _tapped_at(self, layer: str) -> "Predictor":
+        self._passes = dataclasses.replace(self._passes, tap=Tap.at(self.model, layer))
+        return self
 
     @contextlib.contextmanager
     def point_classes(self, path: Path) -> Iterator[PointClasses]:

@@ -11,7 +11,6 @@ from expt._base.validation import (
     Fraction,
     FractionBelowOne,
     LayerCount,
-    NonNegativeInt,
     PointChannels,
     PositiveAmount,
     Size,
@@ -19,7 +18,7 @@ from expt._base.validation import (
 )
 from expt.errors import ConfigError
 from expt.models.ptv3_layers import Backbone, Variant
-from expt.models.voxel_segmenter import Coordinates, VoxelSegmenter
+from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelSegmenter
 from expt.nn import Voxels
 
 
@@ -54,7 +53,7 @@ class PointTransformerV3(VoxelSegmenter):
         voxel_size: PositiveAmount | None = None,
         window: PositiveAmount | None = None,
         coordinates: Coordinates = "within_voxel",
-        feature_order: Sequence[NonNegativeInt] | None = None,
+        feature_order: Sequence[FeatureNumber] | None = None,
         variant: Variant | None = None,
         widths: Sequence[Size] = (32, 64, 128, 256, 512),
         depths: Sequence[LayerCount] = (2, 2, 2, 6, 2),

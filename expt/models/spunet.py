@@ -10,13 +10,12 @@ from expt._base.validation import (
     ClassCount,
     Fraction,
     LayerCount,
-    NonNegativeInt,
     PointChannels,
     PositiveAmount,
     Size,
 )
 from expt.errors import ConfigError
-from expt.models.voxel_segmenter import Coordinates, VoxelNorm, VoxelSegmenter
+from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
 from expt.nn import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels
 
 
@@ -120,7 +119,7 @@ class SpUNet(VoxelSegmenter):
         voxel_size: PositiveAmount | None = None,
         window: PositiveAmount | None = None,
         coordinates: Coordinates = "within_voxel",
-        feature_order: Sequence[NonNegativeInt] | None = None,
+        feature_order: Sequence[FeatureNumber] | None = None,
         widths: Sequence[Size] = (32, 32, 64, 128, 256),
         depths: Sequence[LayerCount] = (2, 3, 4, 6),
         decoder_widths: Sequence[Size] = (96, 96, 128, 256),

@@ -1,18 +1,20 @@
 """What the networks on voxels share: the way from points to voxels and back, and their norm."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from expt._base.validation import check_value
+from expt._base.limits import MOST_SIZE
+from expt._base.validation import Range, check_value
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
 
 Coordinates = Literal["within_voxel", "absolute", "none"]
+FeatureNumber = Annotated[int, Range(at_least=0, limit=MOST_SIZE)]
 _VOXELS_IN_A_WINDOW = 256
 _USUAL_VOXEL = 0.03  # it suits both objects in the unit sphere and rooms in metres
 

@@ -3,7 +3,15 @@
 None changes its input. They draw from NumPy's global generator, which the engine seeds for each sample.
 """
 
-from expt.transforms.airborne import AddBanks, AddStrays, BlankFeatures, CropWindow, StretchPlan, ThinToDensity, WarpTerrain
+from expt.transforms.airborne import (
+    AddBanks,
+    AddStrays,
+    BlankFeatures,
+    CropWindow,
+    StretchPlan,
+    ThinToDensity,
+    WarpTerrain,
+)
 from expt.transforms.buildings import AddBuildings
 from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
 from expt.transforms.elastic import ElasticDistortion

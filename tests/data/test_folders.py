@@ -81,7 +81,7 @@ def test_a_val_folder_is_used_as_it_is_and_classes_can_be_fixed(tmp_path):
     ("names", "cause"),
     [
         ([], "does not exist"),
-        (["a/1.las"], "holds no file that ends in"),
+        (["a/1.e57"], "holds no file that ends in"),
         (["1.xyz", "2.xyz"], "a folder for each of two or more classes"),
         (["a/train/1.xyz", "b/2.xyz"], "a/train/1.xyz belongs to a split but b/2.xyz to none"),
         (["test/a/1.xyz", "test/b/1.xyz"], "no train split"),

@@ -1,5 +1,6 @@
 """Small generated stand-ins for the files that the manual's commands name."""
 
+import itertools
 import os
 import re
 
@@ -56,9 +57,22 @@ def _weights(**shapes):
     return lambda path: torch.save({key: torch.ones(shape) for key, shape in shapes.items()}, path)
 
 
+def _learning3d(path):
+    layers, widths = {}, [3, 64, 64, 64, 128, 1024, 512, 256, len(copies.CLASSES)]
+    for number, pair in enumerate(itertools.pairwise(widths), 1):
+        if number <= 5:
+            layers[f"feature_model.conv{number}"] = torch.nn.Conv1d(*pair, 1)
+            layers[f"feature_model.bn{number}"] = torch.nn.BatchNorm1d(pair[1])
+        else:
+            layers[f"linear{number - 5}"] = torch.nn.Linear(*pair)
+            layers |= {f"bn{number - 5}": torch.nn.BatchNorm1d(pair[1])} if number < 8 else {}
+    torch.save({f"{n}.{key}": value for n, each in layers.items() for key, value in each.state_dict().items()}, path)
+
+
 _CONVOLUTION = 64, 64, 3, 3
 _MAKERS = {
     "chair.pcd": lambda path: path.write_bytes(writers.pcd(cloud(0, 0))),
+    "learning3d.t7": _learning3d,
     "loose_photos": lambda path: filled(path, "{name}{number}", "a.png"),
     "main_split": _hdf5,
     "mine.py": _own_project,

@@ -62,9 +62,10 @@ def test_planes_follow_the_points_with_weight_and_span_the_gaps():
 @pytest.mark.parametrize("spread", [0.7, 8])
 def test_strays_are_found_and_change_no_other_score(count, away, spread):
     pos, model = scene(count, slope=0.05)[0], network().eval()
-    strays = (torch.randn(40, 3) * torch.tensor([spread, spread, 0.3])).clamp(-8, 8) + torch.tensor([7, -7, away])
+    draws = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))  # too few to pass for a surface
+    strays = (draws * torch.tensor([spread, spread, 0.3])).clamp(-8, 8) + torch.tensor([7, -7, away])
     both = torch.cat([pos, strays])
-    assert is_supported(raster_of(both), both[:, 2]).tolist() == [True] * count + [False] * 40
+    assert is_supported(raster_of(both), both[:, 2]).tolist() == [True] * count + [False] * 24
     assert torch.equal(model(both[None])[0, :count].argmax(1), model(pos[None])[0].argmax(1))
 
 

@@ -134,7 +134,7 @@ def test_it_replaces_no_input_and_no_checkpoint(view, parts_run, tmp_path):
         "scan.html": "one of the files to show",
         best: "checkpoint",
         "best.html": "checkpoint",
-        best.with_name("last.pt"): "ends in .html",
+        parts_run / "result.json": "ends in .html",
         "folder.html": "is a folder",
         "a.npz/page.html": "Cannot write",
     }.items():
