@@ -24,6 +24,6 @@ val:
   shape: ${..train.shape}
 test: null  # as val
 vote:
-  flip: {_target_: expt.transforms.Flip, axes: [x, y]}
+  flip: {_target_: expt.transforms.Flip, axes: [x, y], p: 0.5}
   shift: {_target_: expt.transforms.Translate, distance: 0.25}
 batch: {}
