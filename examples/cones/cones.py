@@ -62,6 +62,8 @@ def degrees_between(prediction: Tensor, target: Tensor) -> Tensor:
 class Direction:
     """The loss is summed over the batch, so that micro-batches and ranks add up."""
 
+    needs_fp32 = True  # bf16 would round a direction by a tenth of a degree
+
     def __init__(self) -> None:
         self.metrics = {"degrees": expt.tasks.Mean(degrees_between, higher_is_better=False)}
 
