@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test test-slow lint bench
+.PHONY: setup run test test-slow test-lowest lint gpu-check bench
 
 setup: .venv/.installed
 
@@ -30,10 +30,25 @@ test: setup
 test-slow: setup
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
+# The same tests on the lowest version of each library that pyproject.toml allows. A torch of that version that
+# $(PYTHON) has already, such as a CPU build from conda-forge, is used.
+test-lowest: .venv-lowest/.installed
+	OMP_WAIT_POLICY=PASSIVE .venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear --system-site-packages .venv-lowest
+	sed -nE '/^dependencies/,/^bench/p' pyproject.toml | grep -oE '[a-z][a-z0-9-]*>=[0-9.]+' | sed 's/>=/==/' > $(@D)/floors.txt
+	$(@D)/bin/python -m pip install --quiet --prefer-binary --constraint $(@D)/floors.txt --editable '.[dev]'
+	touch $@
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Everything that needs a GPU, in at most nine minutes. It installs nothing, so it also works without a network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # The table of docs/performance.md. Needs ModelNet40 and ModelNet10 under $EXPT_DATA, and an idle machine.
 bench: .venv/.peers

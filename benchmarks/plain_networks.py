@@ -14,14 +14,14 @@ def squared_distances(a, b):
 
 
 def take(values, indices):
-    clouds = torch.arange(len(values)).view(-1, *[1] * (indices.ndim - 1))
+    clouds = torch.arange(len(values), device=values.device).view(-1, *[1] * (indices.ndim - 1))
     return values[clouds, indices]
 
 
 @torch.no_grad()
 def farthest_points(pos, count):
-    chosen = torch.zeros(len(pos), count, dtype=torch.long)
-    nearest = torch.full(pos.shape[:2], torch.inf, dtype=pos.dtype)
+    chosen = pos.new_zeros(len(pos), count, dtype=torch.long)
+    nearest = pos.new_full(pos.shape[:2], torch.inf)
     for i in range(1, count):
         nearest = torch.minimum(nearest, squared_distances(take(pos, chosen[:, i - 1 : i]), pos)[:, 0])
         chosen[:, i] = nearest.argmax(dim=1)
@@ -32,7 +32,9 @@ def farthest_points(pos, count):
 def ball_query(pos, centres, radius, count):
     size = pos.shape[1]
     inside = torch.cdist(centres, pos, compute_mode="donot_use_mm_for_euclid_dist") < radius
-    first = torch.where(inside, torch.arange(size), size).topk(min(count, size), largest=False).values
+    first = (
+        torch.where(inside, torch.arange(size, device=pos.device), size).topk(min(count, size), largest=False).values
+    )
     first = nn.functional.pad(first, (0, count - first.shape[2]), value=size)
     return torch.where(first == size, first[..., :1], first)
 

@@ -56,13 +56,17 @@ def _with_bias(layer, out):
 
 
 def use_plain_pytorch():
+    def convolve(layer, x, taps, rows):
+        kind = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+        return _with_bias(layer, GatherMatmulScatter.apply(x.to(kind), layer.weight.flatten(1, 3).to(kind), taps, rows))
+
     def submanifold(layer, x, voxels):
-        taps = _neighbours(voxels, layer.kernel_size)
-        return _with_bias(layer, GatherMatmulScatter.apply(x, layer.weight.flatten(1, 3), taps, len(x)))
+        return convolve(layer, x, _neighbours(voxels, layer.kernel_size), len(x))
 
     def strided(layer, x, pairs):
-        taps = [(sources.long(), targets.long()) for sources, targets in pairs.taps()]
-        return _with_bias(layer, GatherMatmulScatter.apply(x, layer.weight.flatten(1, 3), taps, pairs.outputs))
+        return convolve(
+            layer, x, [(sources.long(), targets.long()) for sources, targets in pairs.taps()], pairs.outputs
+        )
 
     SubmanifoldConv3d.forward, SparseConvolution.convolve = submanifold, strided
 

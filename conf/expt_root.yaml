@@ -25,7 +25,7 @@ engine:
   batch_size: 32  # samples in one optimizer step
   micro_batch: null  # samples in one forward pass
   drop_last: false  # leave out an epoch's last batch if it is short
-  precision: auto  # fp32, bf16, fp16; auto picks only what the hardware does natively
+  precision: auto  # fp32, tf32, bf16, fp16; auto picks only what the hardware does natively
   clip_norm: null
   clip_norm_type: 2.0  # 1, 2, inf, ...
   ema: null  # the decay of averaged weights, such as 0.999
@@ -38,9 +38,10 @@ engine:
   create_graph: false  # for second-order optimizers
   deterministic: false  # deterministic algorithms instead of cuDNN autotuning
   overfit_batch: false  # train on the first batch alone, to see whether the model can learn it
-  workers: 0  # loader processes
+  workers: auto  # loader processes; auto is up to four for each GPU, and none on a CPU
   compile: false
   keep_freed_memory: true  # on a CPU, glibc reuses large blocks and returns none, for the rest of the process
+  checkpoint_activations: null  # modules, by name, pattern or class, that run again in the backward pass to save memory
 
 optim:
   groups:

@@ -7,6 +7,7 @@ every_minutes: 15
 keep: 2
 milestone_epochs: null  # kept for good: an interval, or a list
 save_frozen: true  # false leaves out frozen weights that building the model gives again
+sharded: false  # each rank saves its own part; a finished run has whole files all the same
 init:
   _target_: expt.InitialWeights
   path: null  # a run, a torch or safetensors file, or hf://owner/name

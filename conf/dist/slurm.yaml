@@ -10,8 +10,8 @@ dist:
   nodes: 1
   gpus_per_node: 1  # 0 trains on CPUs
   tasks_per_node: null  # one for each GPU
-  cpus_per_task: null
-  mem_gb: null  # for each node
+  cpus_per_task: null  # null: 5 in a job with GPUs
+  mem_gb: null  # for each node; null: 32 for each task of a job with GPUs; 0: all that the node has
   partition: null
   time: 240  # minutes, or as sbatch takes it: "4:00:00", "1-12"
   requeues: 100  # after time limits; preemptions do not count

@@ -5,7 +5,7 @@ import enum
 import hashlib
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -43,17 +43,30 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def random_state(device: torch.device | None = None) -> Callable[[], None]:
+    """A function that puts the global generators back to where they are now, that of `device` too."""
+    python, numpy, of_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    module = None if device is None or device.type == "cpu" else torch.get_device_module(device)
+    of_device = module and module.get_rng_state(device)
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(of_cpu)
+        if module is not None:
+            module.set_rng_state(of_device, device)
+
+    return restore
+
+
 @contextlib.contextmanager
 def own_random_state(device: torch.device | None = None) -> Iterator[None]:
     """The caller's generators are afterwards as they were, that of `device` too."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device is not None and device.type != "cpu":
-            module = torch.get_device_module(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+    restore = random_state(device)
+    try:
         yield
+    finally:
+        restore()
 
 
 def has_drawn_since(seed: int) -> bool:

@@ -13,18 +13,19 @@ from expt._base.timeline import Timeline
 from expt.ckpt.belonging import why_foreign, why_stale
 from expt.ckpt.frozen import Base
 from expt.ckpt.settings import Checkpoints
+from expt.ckpt.sharded import with_tensors, write_shards
 from expt.ckpt.state import Progress, TrainState
 from expt.ckpt.store import BEST, CheckpointStore, milestone_name, read_checkpoint, weights_of
-from expt.dist.collectives import from_rank_zero
+from expt.dist.collectives import barrier, from_rank_zero
 from expt.dist.environment import rank
 from expt.dist.group import no_timeout
+from expt.dist.shards import local_shard
 from expt.errors import DataError, TrainingError
 
 
 class Saver:
-    """All ranks make the same calls, and rank 0 writes. `facts` about the run go into every checkpoint.
-
-    `base`, which only rank 0 needs, stays out of them.
+    """All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`. `facts` about the run
+    go into every checkpoint. `base`, which only rank 0 needs, stays out of them.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Saver:
     ) -> None:
         self.store, self._settings, self._state, self._progress = store, settings, state, progress
         self._timeline, self._facts, self._base = timeline, facts, base
+        self._model = model
         self._parameter_names = {name for name, _ in model.named_parameters()}
         self._saved, self._saved_at = (0, False), time.monotonic()
 
@@ -73,14 +75,28 @@ class Saver:
             _refuse_non_finite(snapshot, self._parameter_names)
             flush_records()
 
-        step = self._progress.step
+        step, is_sharded = self._progress.step, self._settings.sharded
         if self._saved != (now := (step, self._progress.is_mid_step)):
             position = {"step": step, "epoch": self._timeline.epoch_of(step), "metrics": self._progress.latest_scores}
-            checkpoint = position | self._state.state_dict() | self._facts
+            checkpoint = position | self._state.state_dict(gather=not is_sharded) | self._facts
+            if is_sharded:  # not in the background, which would take a second copy
+                _refuse_non_finite(checkpoint, self._parameter_names, _is_finite_on_device)
+                self.wait()
+                with no_timeout():
+                    checkpoint = write_shards(checkpoint, self.store.folder)
             if rank() == 0:
-                checkpoint = self._base.leave_out(checkpoint) if self._base else checkpoint
+                checkpoint = checkpoint if is_sharded else self._without_base(checkpoint)
                 self.store.save(checkpoint, self._names(), before_writing)
             self._saved, self._saved_at = now, time.monotonic()
+
+    def _without_base(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return self._base.leave_out(checkpoint) if self._base else checkpoint
+
+    def make_plain(self) -> None:
+        """At the end of training. Rank 0 holds one whole checkpoint at a time."""
+        self.wait()
+        barrier()  # the others may still be reading the best one's shards
+        from_rank_zero(lambda: self.store.make_plain(self._without_base))
 
     def resumed_from(self, path: Path) -> None:
         """Give the checkpoint the names that a kill may have kept it from getting."""
@@ -102,25 +118,38 @@ class Saver:
 
         self.wait()
         if self._progress.best_step not in (None, self._progress.step):
-            self._state.load_state_dict(from_rank_zero(read))
+            best = from_rank_zero(read)
+            with no_timeout():
+                self._state.load_state_dict(with_tensors(best, self.store.folder / BEST, self._model.state_dict()))
 
 
-def _non_finite_keys(state: Any, key: str) -> Iterator[str]:
+def _is_finite_in_numpy(tensor: Tensor) -> bool:
+    """This runs beside training, whose threads a torch operation would compete for."""
+    values = tensor if tensor.dtype in (torch.float16, torch.float32, torch.float64) else tensor.float()
+    return bool(np.isfinite(values.numpy()).all())
+
+
+def _is_finite_on_device(tensor: Tensor) -> bool:
+    return bool(local_shard(tensor).isfinite().all())
+
+
+def _floats(state: Any, key: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(state, Mapping):
         for name, item in state.items():
-            yield from _non_finite_keys(item, f"{key}/{name}")
-    elif isinstance(state, Tensor) and state.is_floating_point() and state.layout == torch.strided:
-        # NumPy, as this runs beside training, whose threads a torch operation would compete for.
-        values = state if state.dtype in (torch.float16, torch.float32, torch.float64) else state.float()
-        if not np.isfinite(values.numpy()).all():
-            yield key
+            yield from _floats(item, f"{key}/{name}")
+    elif (
+        isinstance(state, Tensor) and state.is_floating_point() and state.layout == torch.strided and not state.is_meta
+    ):
+        yield key, state
 
 
-def _refuse_non_finite(checkpoint: dict[str, Any], parameter_names: set[str]) -> None:
+def _refuse_non_finite(
+    checkpoint: dict[str, Any], parameter_names: set[str], is_finite: Callable[[Tensor], bool] = _is_finite_in_numpy
+) -> None:
     """Buffers are left out: each step has watched them, and a mask may hold infinities by design."""
     weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
     optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
-    for key in _non_finite_keys({"model": weights, **optimizers}, ""):
+    for key in (key for key, tensor in _floats({"model": weights, **optimizers}, "") if not is_finite(tensor)):
         raise TrainingError(
             f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
             "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."

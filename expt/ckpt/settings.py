@@ -33,6 +33,7 @@ class Checkpoints(Checked):
     keep: PositiveInt = 2
     milestone_epochs: PositiveInt | Sequence[PositiveInt] | None = None  # an interval, or a list
     save_frozen: bool = True
+    sharded: bool = False
     init: InitialWeights = field(default_factory=InitialWeights)
 
     def __post_init__(self) -> None:

@@ -97,10 +97,12 @@ class TrainState:
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = {name: each for name, each in objects.items() if isinstance(each, Stateful)}
 
-    def state_dict(self) -> dict[str, Any]:
-        """All ranks must call it, and rank 0 gets the whole."""
+    def state_dict(self, gather: bool = True) -> dict[str, Any]:
+        """All ranks must call it. Rank 0 gets the whole, or without `gather` each rank its own shards."""
         state = {name: each.state_dict() for name, each in self._objects.items()}
-        return state if world_size() == 1 else gather_shards(state) | _state_of_other_ranks(state)
+        if world_size() == 1:
+            return state
+        return (gather_shards(state) if gather else state) | _state_of_other_ranks(state)
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
         """An object that the checkpoint lacks stays as it is."""

@@ -4,6 +4,7 @@ Each save writes one `step-N.pt`. `best.pt`, a milestone and `last.pt` then beco
 that file, in this order, and only after that are old files removed.
 """
 
+import contextlib
 import copy
 import itertools
 import logging
@@ -23,23 +24,20 @@ from torch import Tensor
 
 from expt._base.files import PARTIAL_SUFFIX, atomic_writer, expanded, link_atomically
 from expt.ckpt.frozen import LEFT_OUT
+from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, remove_shards, verify_shards, with_tensors
 from expt.errors import ConfigError, DataError
 from expt.runs.records import check_format
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # the newest. Only a checkpoint that leaves out frozen weights needs it, and the others stay at 1
+FORMAT = 3  # the newest, of a sharded checkpoint. One that leaves out frozen weights has 2, and the others stay at 1
 LAST, BEST = "last.pt", "best.pt"
-
-
-class DamagedCheckpoint(DataError):
-    pass
 
 
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
     with atomic_writer(path) as file:
         try:
-            torch.save({"format": 2 if LEFT_OUT in state else 1, **state}, file)
+            torch.save({"format": 3 if SHARDS in state else 2 if LEFT_OUT in state else 1, **state}, file)
         except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -58,7 +56,7 @@ def _verify(path: Path) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Raises DamagedCheckpoint unless every byte of content is as it was written."""
+    """Raises DamagedCheckpoint unless every byte of content is as it was written. Shards are checked, but not read."""
     try:
         path.open("rb").close()
     except OSError as error:
@@ -75,12 +73,14 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not isinstance(state, dict) or "format" not in state:
         raise DataError(f"{path} is not a checkpoint of an expt run.")
     check_format(state["format"], path, FORMAT)
+    if is_index(state):
+        verify_shards(state, path)
     return state
 
 
 def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Those of the task too."""
-    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT
+    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT, SHARDS
     return {name: value for name, value in checkpoint.items() if name in wanted}
 
 
@@ -102,6 +102,8 @@ class Snapshots:
         copies: dict[Any, Tensor] = {}
 
         def copy_tensor(tensor: Tensor, key: str) -> Tensor:
+            if tensor.is_meta:  # it stands for shards
+                return tensor
             if tensor.layout != torch.strided:
                 return tensor.to("cpu", copy=True)
             identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -145,6 +147,7 @@ class CheckpointStore:
         self._snapshots = Snapshots()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="expt-save")
         self._saving: Future[None] | None = None
+        self._shards: dict[tuple[int, int], str | None] = {}  # by a file's inode and time
 
     def save(
         self, state: dict[str, Any], names: Sequence[str] = (), before: Callable[[dict[str, Any]], None] | None = None
@@ -172,6 +175,43 @@ class CheckpointStore:
                 link_atomically(path, self.folder / name)
         for old in self._numbered("step")[self._keep :]:
             old.unlink()
+        self._remove_unused_shards()
+
+    def _shards_of(self, path: Path) -> str | None:
+        """The name of their folder, if it has any."""
+        if (stamp := ((status := path.stat()).st_ino, status.st_mtime_ns)) not in self._shards:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            self._shards[stamp] = content[SHARDS]["folder"] if is_index(content) else None
+        return self._shards[stamp]
+
+    def _sharded_files(self, pattern: str) -> dict[Path, str]:
+        found = {}
+        for path in self.folder.glob(pattern) if (self.folder / SHARDS).exists() else ():
+            with contextlib.suppress(pickle.UnpicklingError, RuntimeError, ValueError, EOFError):  # nothing can use it
+                if name := self._shards_of(path):
+                    found[path] = name
+        return found
+
+    def _remove_unused_shards(self) -> None:
+        """Those of a killed save too. A damaged checkpoint keeps its own."""
+        if (self.folder / SHARDS).exists():
+            remove_shards(self.folder, set(self._sharded_files("[!.]*.pt*").values()))
+
+    def make_plain(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """Replace each sharded checkpoint by a whole one, which goes through `change`. A kill leaves each as either."""
+        plain: dict[str, Path] = {}
+        for path, shards in sorted(self._sharded_files("*.pt").items()):
+            if shards in plain:
+                link_atomically(plain[shards], path)
+                continue
+            try:
+                whole = with_tensors(read_checkpoint(path), path)
+            except DamagedCheckpoint as error:
+                log.warning("%s, so it stays sharded.", error)
+                continue
+            del whole["format"]
+            write_checkpoint(change(whole), plain.setdefault(shards, path))
+        self._remove_unused_shards()
 
     def wait(self) -> None:
         """Return when the save in progress is on disk, or raise its error."""

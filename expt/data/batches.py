@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -12,6 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
+
+from expt._base.transfers import remember_source
+
+log = logging.getLogger(__name__)
 
 
 def is_graph(value: Any) -> bool:
@@ -90,16 +95,25 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, other: Callable[[
     return other(value)
 
 
+@functools.cache
+def _mention_rounding() -> None:
+    log.warning("Apple's GPUs have no float64, so batches are rounded to float32. To keep it, set dist.device=cpu.")
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """An object of an unknown class moves by its own `to`, or else the tensors among its attributes do."""
     if device.type == "cpu":
         return batch
 
     def move(tensor: Tensor) -> Tensor:
-        if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
             return tensor.to(device)
+        if device.type == "mps" and tensor.dtype == torch.float64:
+            _mention_rounding()
+            tensor = tensor.float()
         # Only a copy from pinned memory runs beside the host. A worker's batch has been pinned already.
-        return tensor.pin_memory().to(device, non_blocking=True)
+        moved = tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+        return remember_source(moved, tensor)
 
     def move_object(value: Any) -> Any:
         if callable(getattr(value, "to", None)):

@@ -1,22 +1,22 @@
 """Where data sets live, and prepared arrays: built once under a lock, published by a rename, then memory-mapped."""
 
-import contextlib
 import hashlib
 import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import filelock
 import platformdirs
 
 from expt._base.files import expanded, flush_to_disk
+from expt._base.locks import exclusively
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
+CACHE_ELSEWHERE = "set EXPT_CACHE to a folder on another one"
 
 
 def cache_root() -> Path:
@@ -25,21 +25,6 @@ def cache_root() -> Path:
 
 def data_root(root: str | Path | None) -> Path:
     return expanded(root or os.environ.get("EXPT_DATA") or cache_root() / "data").absolute()
-
-
-@contextlib.contextmanager
-def exclusively(lock_file: Path, work: str) -> Iterator[None]:
-    lock_file.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(lock_file)
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        log.info("Waiting for another process that is %s", work)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 _MANIFEST = "sizes.json"
@@ -78,7 +63,7 @@ def cached_folder(label: str, recipe: Any, sources: Any, build: Callable[[Path],
     if _is_whole(folder):
         return folder
     try:
-        with exclusively(home / "lock", f"preparing {label}"):
+        with exclusively(home / "lock", f"preparing {label}", CACHE_ELSEWHERE):
             if not _is_whole(folder):
                 _rebuild(folder, build)
     except OSError as error:

@@ -9,7 +9,8 @@ from typing import BinaryIO
 import requests
 
 from expt._base.files import atomic_writer
-from expt.data.cache import cache_root, exclusively
+from expt._base.locks import exclusively
+from expt.data.cache import CACHE_ELSEWHERE, cache_root
 from expt.data.progress import progress
 from expt.data.tree import is_web_page
 from expt.errors import DataError
@@ -67,7 +68,7 @@ def download(archive: Archive, folder: Path) -> Path:
     # The lock lives with the caches, so that a failure leaves nothing among the user's data.
     lock = cache_root() / "locks" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:16]
     try:
-        with exclusively(lock, f"downloading {archive.name}"):
+        with exclusively(lock, f"downloading {archive.name}", CACHE_ELSEWHERE):
             if not path.exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 with atomic_writer(path) as file:

@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
+from expt._base.processes import usable_cores
+from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline, chunks
-from expt.data.batches import stack_samples
+from expt.data.batches import map_tensors, stack_samples
 from expt.data.hangs import HangWatch
 from expt.data.order import Batching, Order, Share, own_share
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.streams import Stream, unpacked
 from expt.data.workers import Workers
 from expt.dist.collectives import broadcast
-from expt.dist.environment import rank, world_size
+from expt.dist.environment import environment, rank, world_size
+from expt.dist.group import cores_for_each
 from expt.errors import ConfigError, DataError
+
+_MOST_USUAL_WORKERS = 4
 
 
 @dataclass
@@ -99,6 +103,20 @@ class Fetcher:
             ) from error
         # The draws go on from the last sample's, so they too depend only on the seed, the epoch and the samples.
         return self.transforms.apply_to_batch(batch, self.num_classes) if self.pipeline == "train" else batch
+
+
+def usual_workers(data: Splits, device: torch.device) -> int:
+    """`engine.workers=auto`. On a CPU they would take the model's cores.
+
+    A stream may read the live model, and a forked process cannot touch samples that lie on the GPU.
+    """
+    if device.type != "cuda" or any(map(is_stream, data.datasets.values())):
+        return 0
+    places: list[bool] = []
+    for split, dataset in data.datasets.items():
+        with own_random_state(), naming_sample(split, 0):
+            map_tensors(lambda tensor: places.append(tensor.is_cpu), dataset[0])
+    return max(0, min(_MOST_USUAL_WORKERS, cores_for_each(environment()) - 1, usable_cores() - 1)) * all(places)
 
 
 class Loader:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,7 +15,8 @@ from expt._base.compat import forget_being_a_worker, shut_down_workers
 from expt._base.limits import LONGEST_WAIT
 from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt.data.hangs import HangWatch, timed_out
-from expt.errors import ExptError
+from expt.data.mapped_arrays import MappedArrays
+from expt.errors import ConfigError, ExptError
 
 _SECONDS_TO_END = 2  # for all workers together; torch would wait five for each one that hangs
 
@@ -23,13 +25,25 @@ class _ErrorsAsValues(Dataset[Any]):
     """torch would bury the one message of an ExptError in a traceback."""
 
     def __init__(self, fetcher: Any) -> None:
-        self._fetcher = fetcher
+        self._fetcher, self._arrays = fetcher, MappedArrays()
 
     def __getitem__(self, key: Any) -> Any:
         try:
             return self._fetcher[key]
         except ExptError as error:
             return error
+        except RuntimeError as error:
+            if "CUDA in forked subprocess" not in str(error):
+                raise
+            return ConfigError("The data uses the GPU, which a loader worker cannot. Set engine.workers=0.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only for a worker that is spawned, as on a Mac. A forked one shares this process's memory."""
+        return _unpacked, (self._arrays.pickled(self._fetcher),)
+
+
+def _unpacked(pickled: bytes) -> _ErrorsAsValues:
+    return _ErrorsAsValues(pickle.loads(pickled))
 
 
 class _Keys:

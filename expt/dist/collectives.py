@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -193,3 +194,17 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
         if rank():
             for tensor, values in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
                 tensor.copy_(values.view_as(tensor))
+
+
+def refuse_shared_gpu(device: torch.device) -> None:
+    """All ranks must call it. A GPU's number says nothing here: each task's own is number 0."""
+    if environment().size == 1:
+        return
+    own = (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)) if device.type == "cuda" else None
+    first_on: dict[tuple[str, str], int] = {}
+    for second, gpu in enumerate(all_gather_objects(own)):
+        if gpu is not None and (first := first_on.setdefault(gpu, second)) != second:
+            raise ConfigError(
+                f"Ranks {first} and {second} are on the same GPU of {gpu[0]}. Each needs its own: ask for as many "
+                "GPUs as tasks, for example with srun --gpus-per-task=1, or start fewer ranks."
+            )

@@ -44,7 +44,20 @@ _LAUNCHERS = {
 def _is_inherited(launcher: str, variables: Mapping[str, str]) -> bool:
     if launcher == "MPICH":  # srun --mpi=pmi2 sets PMI_SIZE too
         return "MPI_LOCALRANKID" not in variables and "SLURM_STEP_NUM_TASKS" in variables
-    return launcher == "srun" and "SLURM_PTY_PORT" in variables  # an interactive shell
+    return launcher == "srun" and _is_in_interactive_shell(variables)
+
+
+def _is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
+    """Under `srun --pty bash`. A further srun from there inherits SLURM_PTY_PORT, but its tasks have no terminal."""
+    if "SLURM_PTY_PORT" not in variables:
+        return False
+    import psutil
+
+    try:
+        task = psutil.Process(int(variables["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    except (KeyError, ValueError, psutil.Error):  # a container hides that process
+        return variables.get("SLURM_PROCID") == "0" and psutil.Process().terminal() is not None
 
 
 def _tasks_on_this_node(variables: Mapping[str, str]) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from expt._base.limits import MOST_RANKS
 from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt, ProcessCount, Range
+from expt.dist.devices import pick_device
 from expt.dist.environment import environment
 from expt.errors import ConfigError
 
@@ -33,24 +34,8 @@ class Dist(Checked):
                 "already. Leave dist.nproc out."
             )
 
-    def pick_device(self) -> torch.device:
-        here = environment()
-        kinds = ("cuda", "mps", "cpu") if here.size == 1 else ("cuda", "cpu")
-        present = [kind for kind in kinds if torch.get_device_module(kind).is_available()]
-        if self.device not in ("auto", *present):
-            raise ConfigError(f"dist.device={self.device}, but torch has no such device here. Use dist.device=auto.")
-        kind = present[0] if self.device == "auto" else self.device
-        ranks = max(here.local_size, self.nproc)
-        if kind != "cuda" or max(here.size, ranks) == 1:
-            return torch.device(kind)
-        gpus = torch.cuda.device_count()
-        bound = gpus == 1 and here.launcher not in ("none", "expt", "torchrun")  # each task is shown its own GPU only
-        if gpus < ranks and not bound:
-            raise ConfigError(
-                f"{ranks} ranks on this machine need a GPU each, but torch finds {gpus}. "
-                "Start fewer, or set dist.device=cpu."
-            )
-        return torch.device(kind, here.local_rank % gpus)
+    def pick_device(self, model: torch.nn.Module | None = None) -> torch.device:
+        return pick_device(self.device, self.nproc, model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +46,7 @@ class Slurm(Dist):
     gpus_per_node: NonNegativeInt = 1
     tasks_per_node: ProcessCount | None = None
     cpus_per_task: PositiveInt | None = None
-    mem_gb: PositiveInt | None = None
+    mem_gb: NonNegativeInt | None = None
     partition: str | None = None
     time: PositiveInt | str = 240
     requeues: NonNegativeInt = 100

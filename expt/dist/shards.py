@@ -25,7 +25,7 @@ def unsharded(tensor: Any) -> Tensor:
 
 
 def shard_like(whole: Any, like: Any) -> Any:
-    if not (is_sharded(like) and isinstance(whole, Tensor) and whole.shape == like.shape):
+    if is_sharded(whole) or not (is_sharded(like) and isinstance(whole, Tensor) and whole.shape == like.shape):
         return whole
     from torch.distributed.tensor import distribute_tensor
 

@@ -7,6 +7,8 @@ import subprocess
 
 from expt.errors import ExptError
 
+_USUAL_ARRAY_LIMIT = 1001
+
 
 class SlurmError(ExptError):
     pass
@@ -15,8 +17,10 @@ class SlurmError(ExptError):
 def ask(*command: str) -> str:
     if shutil.which(command[0]) is None:
         raise SlurmError(f"{command[0]} was not found. Run this where SLURM's commands are on the PATH.")
-    # Users set these to change what squeue shows and scancel hits.
-    environment = {name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    # Users set these to change what squeue and sinfo show and scancel hits.
+    environment = {
+        name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
+    }
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env=environment, check=False, start_new_session=True
     )
@@ -48,6 +52,21 @@ def queue() -> dict[str, str]:
     """The state of each of this user's jobs that has not ended."""
     lines = ask("squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T").splitlines()
     return dict(line.split() for line in lines)
+
+
+def largest_array() -> int:
+    """How many jobs one array may have here. 1 where arrays are switched off."""
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", ask("scontrol", "show", "config"))
+    return max(1, min(map(int, limits), default=_USUAL_ARRAY_LIMIT))
+
+
+def largest_node(partition: str | None) -> tuple[int, int]:
+    """The most cores, and the most megabytes, that a node of the partition has."""
+    chosen = [f"--partition={partition}"] if partition else []
+    nodes = re.findall(r"(\d+) (\d+)", ask("sinfo", "--noheader", "--exact", "--format=%c %m", *chosen))
+    if not nodes:
+        raise SlurmError(f"SLURM has no node in the partition {partition}.")
+    return max(int(cores) for cores, _ in nodes), max(int(memory) for _, memory in nodes)
 
 
 def own_state() -> str | None:

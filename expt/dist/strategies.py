@@ -15,6 +15,7 @@ import torch.distributed as c10d
 from torch import Tensor, nn
 
 from expt._base.compat import ddp_synced_all
+from expt._base.transfers import scalar_on
 from expt.dist.collectives import all_mean, all_reduce_max, all_sum, broadcast_tensors
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -93,8 +94,7 @@ class Strategy:
         """The sum of each over the ranks."""
         if world_size() == 1:
             return values
-        tensors = [torch.as_tensor(each, dtype=torch.float32, device=self.device).reshape(()) for each in values]
-        return list(all_sum(torch.stack(tensors)))
+        return list(all_sum(torch.stack([scalar_on(self.device, each) for each in values])))
 
     def sync_buffers(self) -> None:
         """Rank 0's are the ones that are saved, so they are the ones that count."""

@@ -2,28 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from expt._base.transfers import Value, read_back
 from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import rank
-
-Value = Tensor | float
-
-
-def read_back(*groups: Sequence[Value]) -> list[list[float]]:
-    """Each group as Python numbers. Those on an accelerator come in one transfer."""
-    remote = [
-        value.reshape(()) for group in groups for value in group if isinstance(value, Tensor) and not value.is_cpu
-    ]
-    numbers = iter(torch.stack(remote).tolist() if remote else ())
-    return [
-        [float((each.item() if each.is_cpu else next(numbers)) if isinstance(each, Tensor) else each) for each in group]
-        for group in groups
-    ]
 
 
 class Averages:

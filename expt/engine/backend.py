@@ -7,18 +7,20 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from expt.data.batches import map_tensors
 from expt.dist.environment import world_size
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, TrainingError
 from expt.runs.folder import RunFolder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_WATCHED_BATCHES = 32
 _COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
 
 
@@ -45,6 +47,23 @@ def backend_settings(device: torch.device, settings: Settings) -> Iterator[None]
         yield
 
 
+class AutotuningWatch:
+    """cuDNN times its algorithms anew for each shape. So that is switched off if the first batches' shapes vary."""
+
+    def __init__(self) -> None:
+        self._shapes: set[tuple[torch.Size, ...]] = set()
+        self._batches_left = _WATCHED_BATCHES
+
+    def see(self, batch: Any) -> None:
+        if self._batches_left:
+            self._batches_left -= 1
+            shapes: list[torch.Size] = []
+            map_tensors(lambda tensor: shapes.append(tensor.shape), batch)
+            self._shapes.add(tuple(shapes))
+            if len(self._shapes) > 2:  # an epoch's last batch may be short
+                torch.backends.cudnn.benchmark = False
+
+
 def check_can_compile(device: torch.device) -> None:
     if device.type not in _COMPILERS:
         return
@@ -55,8 +74,17 @@ def check_can_compile(device: torch.device) -> None:
         )
 
 
+def cpu_features() -> Mapping[str, Any]:
+    """As torch names them. Its older releases cannot tell, so there they come from Linux."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    path = Path("/proc/cpuinfo")
+    facts = dict(re.findall(r"^(flags|model name)\s*: (.*)", path.read_text() if path.exists() else "", re.MULTILINE))
+    return dict.fromkeys(facts.get("flags", "").split(), True) | {"cpu_name": facts.get("model name")}
+
+
 def describe_hardware(device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_features().get("cpu_name")
     return {"device": device.type, "name": name, "threads": torch.get_num_threads(), "ranks": world_size()}
 
 

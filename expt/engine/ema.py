@@ -72,11 +72,17 @@ class Ema:
                 self._take_resized(key, value)
         return live
 
-    def update(self, decay: float) -> None:
+    def update(self, decay: float, skipped: Tensor | None = None) -> None:
+        """With `skipped`, which only the device knows yet, the caller takes a skipped update off `updates` later."""
         decay = min(decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else decay
         self.updates += 1
         live = self._live()
-        foreach("lerp_")([self._own[k] for k in self._averaged], [live[k] for k in self._averaged], 1 - decay)
+        averages, values = [self._own[k] for k in self._averaged], [live[k] for k in self._averaged]
+        if skipped is None:
+            foreach("lerp_")(averages, values, 1 - decay)
+        else:
+            foreach("mul_")(steps := foreach("sub")(values, averages), ~skipped * (1 - decay))
+            foreach("add_")(averages, steps)
         if self._copied:
             foreach("copy_")([self._own[k] for k in self._copied], [live[k] for k in self._copied])
 

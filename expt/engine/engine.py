@@ -23,12 +23,13 @@ from expt.ckpt.pretrained.loading import Loaded, load_initial, with_base
 from expt.ckpt.resume import Resume, find_resume, stored_fingerprint
 from expt.ckpt.saver import Saver
 from expt.ckpt.settings import Checkpoints
+from expt.ckpt.sharded import with_tensors
 from expt.ckpt.state import ModelState, Progress, TrainState
 from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint, weights_of
 from expt.data.fingerprint import comparable, data_changes, describe_inputs, fingerprint
 from expt.data.loader import Loader
 from expt.data.splits import Splits, Transforms, files_of
-from expt.dist.collectives import barrier, from_rank_zero
+from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
 from expt.dist.group import failing_together, init_group, no_timeout, on_failure
 from expt.dist.settings import Dist
@@ -151,6 +152,7 @@ class Engine:
         plan, components = self._plan, self._plan.components
         init_group(components.dist)
         with failing_together(), rank_zero_console(), messages_to_console(components.log.level), ExitStack() as stack:
+            refuse_shared_gpu(components.device)
             run = from_rank_zero(lambda: stack.enter_context(plan.open_folder()))
             run.read_only |= rank() > 0
             with on_failure(lambda failure: record_death(run.path, failure) if rank() else run.record_failure(failure)):
@@ -167,7 +169,7 @@ class Engine:
         if plan.model is not None:
             path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
             weights = with_base(from_rank_zero(lambda: _own_weights(path)), plan.model, plan.components.ckpt.init)
-            ModelState(plan.model.to(plan.components.device)).load_state_dict(weights["model"])
+            ModelState(plan.model.to(plan.components.dist.pick_device(plan.model))).load_state_dict(weights["model"])
             if (of_task := trained_part(task := plan.components.task)) is not None:
                 TrainState({"task" if of_task is task else "task.parameters": of_task}).load_state_dict(weights)
         run.link_as_latest()
@@ -223,11 +225,13 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
     inputs = stored.get("inputs") or from_rank_zero(lambda: describe_inputs(data, components.transforms))
 
-    module, loader = TrainModule(experiment, resume), stack.enter_context(closing(experiment.loader()))
+    module = stack.enter_context(closing(TrainModule(experiment, resume)))
+    loader = stack.enter_context(closing(experiment.loader()))
     state = TrainState(module.stateful() | experiment.stateful(loader) | {"progress": progress, "averages": averages})
     inexact = None
     if resume:
-        state.load_state_dict(resume.checkpoint)
+        with no_timeout():
+            state.load_state_dict(with_tensors(resume.checkpoint, resume.path, experiment.model.state_dict()))
         if module.freezing.changes:
             module.follow_freezing(has_stepped=False)
         inexact = _seek(experiment, loader, resume, progress.step)

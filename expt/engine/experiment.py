@@ -16,7 +16,7 @@ from expt._base.validation import check_value
 from expt.ckpt.initial import as_list
 from expt.ckpt.pretrained.loading import freeze
 from expt.ckpt.settings import USUAL_MONITOR, Checkpoints
-from expt.data.loader import Batch, Loader
+from expt.data.loader import Batch, Loader, usual_workers
 from expt.data.order import order_of
 from expt.data.splits import Splits, Transforms, is_stream, length_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero
@@ -186,6 +186,7 @@ class Experiment:
             raise data.untrainable
         self.model, self.data, self.components, self.seed = model, data, components, seed
         self.settings = settings = components.settings
+        components.device = components.dist.pick_device(model)
         self.batching = replace(settings.batching, whole=wants_whole_batch(components.task))
         self.monitor = components.find_monitor([split[4:] for split in data.named("val") if split != "val"])
         size = _agreed_train_size(data)
@@ -239,9 +240,17 @@ class Experiment:
     def freeze(self) -> None:
         freeze(self.model, as_list(self.components.ckpt.init.freeze))
 
+    @functools.cached_property
+    def workers(self) -> int:
+        if self.settings.workers != "auto":
+            return self.settings.workers
+        # A callback of the user's may change the data as the run goes, which a worker's copy would not see.
+        may_change = any(type(each) is not EarlyStopping for each in self.components.callbacks.values())
+        return 0 if may_change else usual_workers(self.data, self.components.device)
+
     def loader(self) -> Loader:
         components = self.components
-        options = self.settings.workers, components.device, components.dist.timeout
+        options = self.workers, components.device, components.dist.timeout
         return Loader(self.data, components.transforms, self.batching, self.seed, *options)
 
     def batches(self, loader: Loader, steps: range) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from signal import Signals
@@ -24,7 +24,7 @@ from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment
 from expt.engine.modules import is_frozen, mention_woken, unchanged_buffers
 from expt.engine.nonfinite import count_skipped_step
-from expt.engine.train_module import TrainModule
+from expt.engine.train_module import StepResult, TrainModule
 from expt.errors import ConfigError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
@@ -62,6 +62,7 @@ class Loop:
         self._components, self._settings = experiment.components, experiment.settings
         self._timeline, self._data = experiment.timeline, experiment.data
         self._view = Run(self)
+        self._uncounted: tuple[int, Sequence[int], StepResult] | None = None
         self._scorers = [callback for callback in self._components.callbacks.values() if scores_of(callback)]
         self._observers = [callback for callback in self._components.callbacks.values() if not scores_of(callback)]
 
@@ -94,7 +95,7 @@ class Loop:
             batch = self.reporter.throughput.timed(batches)
         except ReadAbandoned as stop:
             # Other ranks are within the step by now, and a stream that is read here has lost its place.
-            if world_size() > 1 or (self.experiment.order is None and not self._settings.workers):
+            if world_size() > 1 or (self.experiment.order is None and not self.experiment.workers):
                 raise
             self._save()
             raise _after_hang(stop) from None
@@ -105,17 +106,28 @@ class Loop:
         if self.run.replaces:
             self.begin_records()
         progress.step, progress.is_mid_step = step, True
-        if result.not_finite:
-            limit = min(self._settings.max_bad_steps, self._timeline.total_steps)
-            count_skipped_step(progress, batch, result.not_finite, result.overflowed, limit)
-        else:
-            progress.bad_steps_in_a_row = 0
-            for name, total, weight in result.sums:
-                self.averages.add(name, total, weight)
-        loss, rate = None if result.not_finite else result.loss, self.module.optimizers["main"].rate
-        self.reporter.step_done(step, len(batch.indices), loss, rate)
+        loss = self._count_step()
+        self._uncounted = step, batch.indices, result
+        if result.fill_in is None:
+            loss = self._count_step()
+        self.reporter.step_done(step, len(batch.indices), loss, self.module.optimizers["main"].rate)
         self._call_back("on_step")
         return batch
+
+    def _count_step(self) -> float | None:
+        """Take up the last step's numbers, once, and return its loss. A GPU's are taken a step late, or when needed."""
+        if self._uncounted is None:
+            return None
+        (step, samples, result), self._uncounted = self._uncounted, None
+        result.wait()
+        if result.not_finite:
+            limit = min(self._settings.max_bad_steps, self._timeline.total_steps)
+            count_skipped_step(self.progress, step, samples, result.not_finite, result.overflowed, limit)
+            return None
+        self.progress.bad_steps_in_a_row = 0
+        for name, total, weight in result.sums:
+            self.averages.add(name, total, weight)
+        return result.loss
 
     def _evaluate_log_and_save(self) -> None:
         """As far as each is due at this step."""
@@ -124,12 +136,13 @@ class Loop:
         every_epochs = None if settings.eval_every_steps else settings.eval_every_epochs
         evaluating = self._is_last_step() or self._timeline.is_due(step, settings.eval_every_steps, every_epochs)
         if evaluating or step % self._components.log.every_steps == 0:
+            self._count_step()
             scheduled = self.module.scheduled_at(step)  # before an evaluation can lower a rate
             scores = self._validate() if evaluating and self.experiment.is_validated else Scores()
             self.run.raise_if_lost()
             self.reporter.show_media(step, self.progress.take_media())
             self.reporter.record(step, self._training_values(scheduled) | scores.values, scores.matrices)
-            self.reporter.throughput.mention_slow_loader(settings.workers, self.experiment.order is None)
+            self.reporter.throughput.mention_slow_loader(self.experiment.workers, self.experiment.order is None)
         elif self.progress.media:
             self.reporter.show_media(step, self.progress.take_media())
         self.progress.is_mid_step = False
@@ -182,6 +195,7 @@ class Loop:
         for optimizer in self.module.optimizers.values():
             optimizer.end_training()
         self.saver.load_best(with_task=isinstance(self.module.task, nn.Module))
+        self.saver.make_plain()
         scores = self._evaluate("batch" if self._settings.overfit_batch else "test")
         scores.values |= self._scores_of_callbacks("on_end", progress.scores | scores.values)
         self._observe("on_end", self._observers, progress.scores | scores.values)
@@ -263,6 +277,7 @@ class Loop:
         if self.run.replaces:  # no step has been taken, so the folder is still the earlier attempt's
             return
         progress = self.progress
+        self._count_step()
         self.saver.wait()  # or flushing the small file below would wait for the large one
         self.run.raise_if_lost()
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)

@@ -1,16 +1,17 @@
 """A step with a NaN or an infinity is skipped and leaves nothing behind. Too many fail the run."""
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.compat import foreach
 from expt.ckpt.state import Progress
-from expt.data.loader import Batch
 from expt.errors import TrainingError
 
 log = logging.getLogger(__name__)
+_SMALL = 2**16  # elements
 
 
 class BufferGuard:
@@ -27,6 +28,13 @@ class BufferGuard:
     def _buffers(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._places]
 
+    def can_restore_on(self, device: torch.device) -> bool:
+        return all(
+            (buffer.shape, buffer.device.type, buffer.layout) == (saved.shape, device.type, torch.strided)
+            and (buffer.is_contiguous() or 0 not in buffer.stride())  # an expanded one cannot be written
+            for buffer, saved in zip(self._buffers(), self._saved, strict=True)
+        )
+
     def save(self) -> None:
         if not self._places:
             return
@@ -40,6 +48,20 @@ class BufferGuard:
         for (module, name), saved in zip(self._places, self._saved, strict=True):
             setattr(module, name, saved.clone())
 
+    @torch.no_grad()
+    def restore_if(self, condition: Tensor) -> None:
+        """On the device. Small buffers of a dtype go through one operator, as a network has hundreds."""
+        joined: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+        for buffer, saved in zip(self._buffers(), self._saved, strict=True):
+            if buffer.numel() > _SMALL or not buffer.is_contiguous():
+                torch.where(condition, saved, buffer, out=buffer)
+            else:
+                joined.setdefault(buffer.dtype, []).append((buffer.view(-1), saved.reshape(-1)))
+        for pairs in joined.values():
+            now, before = map(list, zip(*pairs, strict=True))
+            chosen = torch.where(condition, torch.cat(before), torch.cat(now))
+            foreach("copy_")(now, list(chosen.split([len(each) for each in now])))
+
     def nan_if_overflowed(self) -> Tensor | float:
         """Else zero. The loss need not show that a statistic has overflowed."""
         if not self._watched:
@@ -48,16 +70,18 @@ class BufferGuard:
         return (torch.stack(foreach("norm")([buffers[i] for i in self._watched], 1)) * 0).sum()
 
 
-def count_skipped_step(progress: Progress, batch: Batch, not_finite: str, overflowed: bool, limit: int) -> None:
+def count_skipped_step(
+    progress: Progress, step: int, samples: Sequence[int], not_finite: str, overflowed: bool, limit: int
+) -> None:
     """Fails the run at `limit` in a row. Those in which fp16's loss scale came down do not count towards it."""
     progress.skipped_steps += 1
     if overflowed:
         return
     progress.bad_steps_in_a_row += 1
-    cause = f"{not_finite} is not finite on samples {list(batch.indices)} of the train split"
+    cause = f"{not_finite} is not finite on samples {list(samples)} of the train split"
     if progress.bad_steps_in_a_row >= limit:
         raise TrainingError(
-            f"At step {progress.step}, {cause}. That makes {progress.bad_steps_in_a_row} skipped steps in a row. "
+            f"At step {step}, {cause}. That makes {progress.bad_steps_in_a_row} skipped steps in a row. "
             "Look at those samples, or lower optim.lr; engine.max_bad_steps sets the limit."
         )
-    log.warning("Skipped step %d: %s.", progress.step, cause)
+    log.warning("Skipped step %d: %s.", step, cause)

@@ -219,7 +219,7 @@ class Optimizer:
         self._training_weights = None
         with torch.no_grad():
             for parameter, value in zip(self.parameters, weights, strict=False):  # some may have joined since
-                parameter.copy_(shard_like(value, parameter) if not is_sharded(value) else value)
+                parameter.copy_(shard_like(value, parameter))
 
     def end_training(self) -> None:
         """The parameters hold the result for good."""
@@ -297,6 +297,36 @@ class Optimizer:
         self.inner.step()
         if self._fuses:  # the kernels do not tell autograd what they have changed
             torch.autograd.graph.increment_version(self.parameters)
+
+    def can_skip_on_device(self) -> bool:
+        """A fused kernel can. SGD's would leave a first step's momentum unset, so every parameter needs its state."""
+        stepping = [parameter for parameter in self.parameters if parameter.grad is not None]
+        needs_state = not isinstance(self.inner, torch.optim.SGD) or any(g["momentum"] for g in self.inner.param_groups)
+        return (
+            self._fuses
+            and bool(stepping)
+            and all(not each.grad.is_sparse and (not needs_state or self.inner.state.get(each)) for each in stepping)
+        )
+
+    @torch.no_grad()
+    def scale_and_clip_on_device(self, factor: Tensor) -> Tensor:
+        """As `scale_and_clip`."""
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(self.gradient_norms())), self._norm_type) * factor
+        if self._clip_norm is not None:
+            factor = factor * (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)
+        foreach("mul_")(self._gradients(), factor.to(self.parameters[0].dtype))
+        return norm.float()
+
+    def step_unless(self, skipped: Tensor) -> None:
+        """Through the attribute by which torch's GradScaler has a fused optimizer skip a step."""
+        for group in self.inner.param_groups:
+            group["fused"] = True
+        vars(self.inner)["found_inf"] = skipped.float()
+        try:
+            self.inner.step()
+        finally:
+            del vars(self.inner)["found_inf"]
+        torch.autograd.graph.increment_version(self.parameters)
 
     def _group_settings(self) -> list[dict[str, Any]]:
         return [{k: v for k, v in group.items() if k != "params"} for group in self.inner.param_groups]

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from expt.dist.collectives import all_gather_objects
 from expt.dist.shards import is_sharded
-from expt.errors import ConfigError
+from expt.engine.backend import cpu_features
 
 log = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,30 +19,35 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def native_precisions(device: torch.device) -> list[str]:
     """What the hardware does without emulation, the preferred first."""
     if device.type == "cuda":
-        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return ["bf16"] * bf16 + ["fp16"] * (torch.cuda.get_device_capability(device) >= (7, 0)) + ["fp32"]
+        bf16, capability = (
+            torch.cuda.is_bf16_supported(including_emulation=False),
+            torch.cuda.get_device_capability(device),
+        )
+        return ["bf16"] * bf16 + ["fp16"] * (capability >= (7, 0)) + ["fp32", "tf32"]
     if device.type == "mps":
-        return ["fp32", "fp16"]
-    features = torch.cpu.get_capabilities()
+        return ["fp32", "tf32", "fp16"]
+    features = cpu_features()
     bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
     fp16 = any(features.get(name) for name in ("avx512_fp16", "amx_fp16"))
-    return ["bf16"] * bf16 + ["fp32"] + ["fp16"] * fp16
+    return ["bf16"] * bf16 + ["fp32", "tf32"] + ["fp16"] * fp16
 
 
 def choose_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
-    """`earlier` is what the checkpoint being resumed was trained in."""
+    """`earlier` is what the checkpoint being resumed was trained in. Where there is no TF32, `tf32` is plain fp32."""
     native = native_precisions(device)
     if asked != "auto":
         if asked not in native:
             log.warning("This %s device emulates %s, which can be many times slower than fp32.", device.type, asked)
         return asked
-    if earlier is not None and earlier not in native:
-        raise ConfigError(
-            f"engine.precision=auto chose {earlier} when this run began, which this {device.type} device does not do "
-            "natively. Go on with the earlier hardware, or continue as a new run with engine.precision=fp32 and "
-            "ckpt.resume set to the run's folder."
-        )
-    return earlier or ("fp32" if fp32_only else native[0])
+    best = "fp32" if fp32_only else native[0]
+    if earlier is None or earlier in native:
+        return earlier or best
+    log.warning(
+        "engine.precision=auto had chosen %s, which this %s device does not do natively. The run goes on in %s, so "
+        "this resume is not exact. To keep a run in one precision on any hardware, name it in engine.precision.",
+        *(earlier, device.type, best),
+    )
+    return best
 
 
 def agree_on_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
@@ -62,12 +68,25 @@ class Precision:
         self.name, self.dtype, self._device_type = name, _DTYPES.get(name, torch.float32), device.type
         self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
         if self.scaler is not None:
-            self.scaler.scale(torch.zeros((), device=device))  # sets it up, also on a rank that gets no samples
+            self._one = torch.ones((), device=device)
+            self.loss_scale()  # sets it up, also on a rank that gets no samples
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        if self.name == "fp32":
+        if self.dtype == torch.float32:
             return contextlib.nullcontext()
         return torch.autocast(self._device_type, self.dtype)
+
+    @contextlib.contextmanager
+    def float32_products(self) -> Iterator[None]:
+        """On a GPU, `fp32` is true fp32, which torch's convolutions by default are not. All others may use TF32."""
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        with contextlib.ExitStack() as undo:
+            for library in libraries if self._device_type == "cuda" else ():
+                # Reading it raises once the user's code has set torch's newer `fp32_precision`. Setting it sets both.
+                with contextlib.suppress(RuntimeError):
+                    undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
+                library.allow_tf32 = self.name != "fp32"
+            yield
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scaler is None else self.scaler.scale(loss)
@@ -80,8 +99,8 @@ class Precision:
             for holder in self._unscaled:  # which are kept, as the scaler knows them by their ids
                 self.scaler.unscale_(holder)
 
-    def can_lower_scale(self) -> bool:
-        return self.scaler is not None and self.scaler.get_scale() > 1
+    def loss_scale(self) -> torch.Tensor | float:
+        return 1.0 if self.scaler is None else self.scaler.scale(self._one)
 
     def update_scale(self) -> None:
         if self.scaler is not None:

@@ -69,8 +69,9 @@ def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
         explaining_faults(run, settings),
         closing(Profiler(wanted, steps, device, run.path, flops_per_sample(experiment))) as profiler,
         closing(experiment.loader()) as loader,
+        closing(TrainModule(experiment, None)) as module,
     ):
-        module, batches = TrainModule(experiment, None), experiment.batches(loader, range(1, steps + 1))
+        batches = experiment.batches(loader, range(1, steps + 1))
         _profile_module(module, profiler)
 
         @profiler.stepping

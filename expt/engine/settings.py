@@ -1,6 +1,7 @@
 """The `engine` keys."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -19,7 +20,7 @@ class Settings(Checked):
     batch_size: Annotated[int, Range(at_least=1, limit=MOST_SAMPLES)] = 32
     micro_batch: Annotated[int, Range(at_least=1, limit=MOST_SAMPLES)] | None = None
     drop_last: bool = False
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     clip_norm: PositiveFloat | None = None
     clip_norm_type: Annotated[float, Range(at_least=1, at_most=math.inf, limit=MOST_FACTOR)] = 2.0
     ema: FractionBelowOne | None = None
@@ -32,9 +33,10 @@ class Settings(Checked):
     create_graph: bool = False
     deterministic: bool = False
     overfit_batch: bool = False
-    workers: Annotated[int, Range(at_least=0, limit=MOST_PROCESSES)] = 0
+    workers: Annotated[int, Range(at_least=0, limit=MOST_PROCESSES)] | Literal["auto"] = "auto"
     compile: bool = False
     keep_freed_memory: bool = True
+    checkpoint_activations: str | int | Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -46,6 +46,7 @@ def show_summary(
         "parameters": f"{trainable:,} trainable, {sum(parameter.numel() for parameter in parameters):,} in all",
         "device": f"{hardware['device']} ({hardware['name']}, {hardware['threads']} threads)",
         "ranks": f"{here.size} ({components.dist.strategy}, started by {here.launcher})" if here.size > 1 else 1,
+        **({"workers": experiment.workers} if experiment.workers else {}),
         "precision": module.precision.name,
         "global batch": f"{timeline.batch_size}" + (f", in micro-batches of {micro_batch}" if micro_batch else ""),
         "length": f"{timeline.total_steps:,} steps, {timeline.steps_per_epoch:,} an epoch",

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt._base.transfers import Value, read_back, read_back_later, scalar_on
+from expt.ckpt.initial import as_list
 from expt.ckpt.resume import Resume
 from expt.ckpt.state import ModelState
 from expt.data.batches import to_device
@@ -21,7 +23,7 @@ from expt.data.loader import Batch
 from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy, parallelize
-from expt.engine.averages import Value, read_back
+from expt.engine.backend import AutotuningWatch
 from expt.engine.ema import Ema
 from expt.engine.experiment import Experiment
 from expt.engine.modules import (
@@ -42,6 +44,7 @@ from expt.tasks.protocols import Output, Task, in_phase, wants_whole_batch
 
 log = logging.getLogger(__name__)
 _NOTHING_HELD = contextlib.nullcontext()
+_RUNS_BEHIND_THE_HOST = {"cuda"}
 
 
 class EvalModule:
@@ -57,6 +60,7 @@ class EvalModule:
         self._called_model: Any = torch.compile(model) if compile else model
         self._roots = [model, *([task.to(self.device)] if isinstance(task, nn.Module) else [])]
         self._first_modes, self._is_evaluating = self._modes(), False
+        self._autotuning = AutotuningWatch()
 
     def _modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for root in self._roots for module in root.modules()}
@@ -82,6 +86,7 @@ class EvalModule:
     def forward(self, data: Any, seed: int, ranks: Sequence[int], task: Task) -> Output:
         """`ranks` are those that have samples in this pass."""
         seed_globals(seed, self.device)
+        self._autotuning.see(data)
         # The CPU kernels have no second derivatives. And memory that NumPy has seen cannot be resized, as FSDP needs.
         if self.device.type == "cpu" and (self.strategy.is_sharded or (self.create_graph and torch.is_grad_enabled())):
             with reference_kernels():
@@ -129,6 +134,12 @@ class StepResult:
     not_finite: str | None = None  # what was, if the step was skipped for it
     overflowed: bool = False  # only fp16's loss scale was too high, which is how it finds its level
     sums: list[tuple[str, float, float]] = field(default_factory=list)  # to be logged: names, totals and weights
+    fill_in: Callable[[], None] | None = None  # while the numbers are still on the device
+
+    def wait(self) -> None:
+        fill_in, self.fill_in = self.fill_in, None
+        if fill_in is not None:
+            fill_in()
 
 
 class TrainModule(EvalModule):
@@ -157,6 +168,16 @@ class TrainModule(EvalModule):
         self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
         self._buffers = BufferGuard(trained)
         self._watches_targets = settings.precision == "auto" and precision != "fp32"
+        self._last_result, self._undo = StepResult(), contextlib.ExitStack()
+        if settings.checkpoint_activations is not None:
+            from expt.nn.recomputing import recomputing  # which imports all the layers
+
+            self._undo.enter_context(recomputing(model, as_list(settings.checkpoint_activations), device))
+        self._undo.enter_context(self.precision.float32_products())
+
+    def close(self) -> None:
+        """Afterwards the model and torch's settings are as the user left them."""
+        self._undo.close()
 
     def _make_optimizers(self, checkpoint: dict[str, Any]) -> dict[str, Optimizer]:
         experiment, components = self._experiment, self._experiment.components
@@ -255,34 +276,43 @@ class TrainModule(EvalModule):
         return start if end is None else self._experiment.timeline.ramp(start, end, step)
 
     def train_step(self, batch: Batch, step: int) -> StepResult:
-        """Update the weights, phase by phase, until a number is not finite. All ranks see the same numbers."""
-        result = StepResult()
+        """Update the weights, phase by phase, until a number is not finite. All ranks see the same numbers.
+
+        On a GPU the step may only have been queued. Then the result has its numbers after its `wait`.
+        """
+        result, skipped = StepResult(), None
         for optimizer in self.optimizers.values():
             optimizer.begin_step(step)
         for phase in self.phases:
             self._buffers.save()
             with self.strategy.phase(phase.name, phase.held) if phase.held else _NOTHING_HELD:
-                self.compute_gradients(batch, step, phase, result)
-                for optimizer in () if result.not_finite else phase.optimizers:  # L-BFGS asks for the loss again
-                    optimizer.step(result.loss, partial(self.compute_gradients, batch, step, phase, StepResult()))
+                totals = self.compute_gradients(batch, step, phase)
+                if self._can_skip_on_device():
+                    skipped = self._queue_update(phase, totals, result)
+                else:
+                    self._scale_and_clip(phase, totals, result)
+                    for optimizer in () if result.not_finite else phase.optimizers:
+                        optimizer.step(result.loss, partial(self._loss_again, batch, step, phase))
             if result.not_finite:
                 self._buffers.restore()
-                result.overflowed = self.precision.can_lower_scale() and math.isfinite(result.loss)
+                result.overflowed = float(self.precision.loss_scale()) > 1 and math.isfinite(result.loss)
                 self.precision.update_scale()
                 return result
             self.strategy.sync_buffers()
             self.precision.update_scale()
+        self._last_result.wait()  # the device has this step to work on meanwhile, and the EMA counts no skipped one
+        self._last_result = result
         if self.ema is not None:
-            self.ema.update(self._ema_decay(step))
+            self.ema.update(self._ema_decay(step), skipped)
         if self.task_module is not None or world_size() > 1:  # a task may make one when it first sees the model
             refuse_hidden_optimizer(self.task, self.task_module, world_size())
         return result
 
-    def compute_gradients(self, batch: Batch, step: int, phase: Phase, result: StepResult) -> float:
-        """Leave the clipped gradients of the global batch's mean loss on the parameters, and return that loss."""
+    def compute_gradients(self, batch: Batch, step: int, phase: Phase) -> "_Totals":
+        """Leave gradients on the parameters that are those of the global batch's mean loss, but for a factor."""
         for optimizer in phase.optimizers:
             optimizer.zero_grad()
-        size, totals = len(batch.indices), _Totals()
+        totals = _Totals(len(batch.indices))
         micro_batches = batch.padded() if self.strategy.trains_in_lockstep or self.whole_batch else batch.micro_batches
         for micro_batch in micro_batches:
             with self.strategy.accumulating(is_last=micro_batch is micro_batches[-1]):
@@ -294,7 +324,7 @@ class TrainModule(EvalModule):
                         "detach() or no_grad() on the way, and at the `match` of each optimizer."
                     )
                 # The true divisor is known only after the last micro-batch; this one keeps fp16 in range.
-                self.backward(output.loss, 0.0 if micro_batch.is_padding else 1 / size)
+                self.backward(output.loss, 0.0 if micro_batch.is_padding else 1 / totals.batch_size)
             if not micro_batch.is_padding:
                 totals.add(output, len(micro_batch.indices))
             if self._watches_targets:
@@ -302,28 +332,70 @@ class TrainModule(EvalModule):
         if not micro_batches:
             self.strategy.sync_without_samples()
         self.strategy.finish_gradients(phase.parameters)
-
-        # The one wait for the device in a phase. The rest is arithmetic in Python, which is faster on single numbers.
         self.precision.unscale(phase.parameters)
-        (loss, weight, buffers), means, *norms = read_back(
-            self.strategy.all_reduce([totals.loss, totals.weight, self._buffers.nan_if_overflowed()]),
-            totals.means,
-            *[optimizer.gradient_norms() for optimizer in phase.optimizers],
-        )
-        divisor = weight if weight > 0 else 1.0  # a batch may hold only ignored labels
-        factor = size * world_size() / divisor  # the ranks' gradients were averaged
-        pairs = zip(phase.optimizers, norms, strict=True)
-        norm, *others = [optimizer.scale_and_clip(factor, own, self.create_graph) for optimizer, own in pairs]
+        totals.of_all_ranks = self.strategy.all_reduce([totals.loss, totals.weight, self._buffers.nan_if_overflowed()])
+        return totals
 
-        result.loss, result.not_finite = loss / divisor, _first_not_finite(loss, norm + sum(others), buffers)
+    def _scale_and_clip(self, phase: Phase, totals: "_Totals", result: StepResult) -> None:
+        """With one wait for the device. The rest is arithmetic in Python, which is faster on single numbers."""
+        sums, means, *norms = read_back(
+            totals.of_all_ranks, totals.means, *[optimizer.gradient_norms() for optimizer in phase.optimizers]
+        )
+        # The ranks' gradients were averaged. A batch may hold only ignored labels.
+        factor = totals.batch_size * world_size() / (sums[1] if sums[1] > 0 else 1.0)
+        pairs = zip(phase.optimizers, norms, strict=True)
+        scaled = [optimizer.scale_and_clip(factor, own, self.create_graph) for optimizer, own in pairs]
+        self._fill_in(result, phase, totals, sums, means, scaled)
+
+    def _loss_again(self, batch: Batch, step: int, phase: Phase) -> float:
+        """With its gradients, for L-BFGS."""
+        self._scale_and_clip(phase, self.compute_gradients(batch, step, phase), result := StepResult())
+        return result.loss
+
+    def _can_skip_on_device(self) -> bool:
+        """A second phase must know whether to run at all."""
+        return (
+            self.device.type in _RUNS_BEHIND_THE_HOST
+            and len(self.phases) == 1
+            and not self.create_graph
+            and self._buffers.can_restore_on(self.device)
+            and all(optimizer.can_skip_on_device() for optimizer in self.optimizers.values())
+        )
+
+    def _queue_update(self, phase: Phase, totals: "_Totals", result: StepResult) -> Tensor:
+        """The same update with no wait: the device itself leaves out a step that is not finite. Returns if it will."""
+        sums = loss, weight, buffers = [scalar_on(self.device, each) for each in totals.of_all_ranks]
+        factor = totals.batch_size * world_size() / torch.where(weight > 0, weight, 1.0)
+        norms = [optimizer.scale_and_clip_on_device(factor) for optimizer in phase.optimizers]
+        skipped = ~torch.stack([loss, buffers, *norms]).isfinite().all()
+        for optimizer in phase.optimizers:
+            optimizer.step_unless(skipped)
+        self._buffers.restore_if(skipped)
+        read = read_back_later([self.precision.loss_scale()], sums, totals.means, norms)
+
+        def fill_in() -> None:
+            [scale], *numbers = read()
+            self._fill_in(result, phase, totals, *numbers)
+            result.overflowed = bool(result.not_finite) and scale > 1 and math.isfinite(result.loss)
+            if result.not_finite and self.ema is not None:
+                self.ema.updates -= 1
+
+        result.fill_in = fill_in
+        return skipped
+
+    def _fill_in(self, result: StepResult, phase: Phase, totals: "_Totals", *numbers: list[float]) -> None:
+        """`numbers` are the sums over the ranks, the task's means and the norms of the optimizers' gradients."""
+        (loss, weight, buffers), means, (norm, *others) = numbers
+        result.loss = loss / (weight if weight > 0 else 1.0)
+        result.not_finite = _first_not_finite(loss, norm + sum(others), buffers)
         sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
         if rank() == 0:
             # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
+            size = totals.batch_size
             own_loss = ("loss", result.loss * size, size) if self.whole_batch else ("loss", loss, weight)
             sums = [own_loss, *sums, ("grad_norm", norm, 1.0)]
             sums += [(f"grad_norm/{each.name}", n, 1.0) for each, n in zip(phase.optimizers[1:], others, strict=True)]
         result.sums += [(phase.logged_as(name), total, count) for name, total, count in sums]
-        return result.loss
 
     def _mention_rounded_targets(self, target: Any) -> None:
         """Only those of the first batch are looked at."""
@@ -356,7 +428,9 @@ def _key(kind: str, optimizer: str) -> str:
 class _Totals:
     """Of this rank's micro-batches. Tensors stay on their device."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.of_all_ranks: list[Value] = []  # the loss, its weight, and NaN if a buffer has overflowed
         self.loss: Value = 0.0
         self.weight: Value = 0.0
         self.means: list[Value] = []  # the task's values

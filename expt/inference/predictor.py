@@ -130,11 +130,12 @@ class Predictor:
         # Only expt's own transforms are known to keep track of which point stands for which.
         is_tracked = not list(foreign_targets(stored.pipelines("test")))
         self._labels_points = is_tracked and isinstance(kind, type) and issubclass(kind, Segmentation)
-        self._device, self._inputs = Dist(device=device).pick_device(), stored.checkpoint["inputs"]
+        self.model, self.class_names, self._inputs = stored.model(), stored.class_names, stored.checkpoint["inputs"]
+        self._device = Dist(device=device).pick_device(self.model)
+        self.model = self.model.to(self._device)
         layout = {"up": up, "columns": columns, "units": units}
         layout = {name: each for name, each in layout.items() if each is not None}
         is_built_in = str(node["_target_"]).startswith("expt.data.")
-        self.model, self.class_names = stored.model().to(self._device), stored.class_names
         further = fields_taken(self.model, self._inputs, self._by_name)
         self._source = (
             BuiltInSource(node | layout) if is_built_in else OwnSource(self._inputs, further, bool(own_windows))

@@ -22,11 +22,11 @@ from expt.ckpt.state import Stateful
 from expt.config.build import build_data
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
-from expt.data.loader import Loader, MicroBatch
+from expt.data.loader import Loader, MicroBatch, usual_workers
 from expt.data.progress import progress
 from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
 from expt.data.surveys.splits import SplitsOfWindows
-from expt.dist.collectives import all_gather_objects, from_rank_zero
+from expt.dist.collectives import all_gather_objects, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
@@ -113,7 +113,8 @@ def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | 
     in_a_pass = settings.micro_batch or -(-settings.batch_size // stored.checkpoint["scored_with"]["ranks"])
     limit = settings.batching.evaluation_limit
     changes: dict[str, Any] = {"micro_batch": in_a_pass, "eval_batches": limit and -(-limit // in_a_pass)}
-    return dataclasses.replace(settings, **changes, workers=min(settings.workers, usable_cores())), limit
+    changes["workers"] = settings.workers if settings.workers == "auto" else min(settings.workers, usable_cores())
+    return dataclasses.replace(settings, **changes), limit
 
 
 def _task(stored: StoredRun, overrides: Overrides) -> Any:
@@ -147,11 +148,12 @@ class Scorer:
         self._settings, self._limit = _settings(stored, self._overrides)
         self._transforms = stored.transforms(*splits)
         task = _task(stored, self._overrides) if task is None else task
-        self.device = device = dist.pick_device()
+        self.device = device = dist.pick_device(model := stored.model())
+        refuse_shared_gpu(device)
         if self._settings.compile:
             check_can_compile(device)
         self.precision = Precision(choose_precision(self._settings.precision, device, None, False), device)
-        self.replace(stored.model(), task)
+        self.replace(model, task)
 
     def replace(self, model: nn.Module, task: Task, one_at_a_time: bool = False) -> None:
         """From now on these are scored."""
@@ -203,7 +205,11 @@ class Scorer:
             for split in sorted(chosen.keys() - {"train"}):
                 data.mention_copies(split, chosen[split], trained_on)
         threads = self.stored.checkpoint["scored_with"]["threads"]
-        with backend_settings(self.device, self._settings), _threads_as_in_training(threads):
+        with (
+            backend_settings(self.device, self._settings),
+            self.precision.float32_products(),
+            _threads_as_in_training(threads),
+        ):
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
@@ -213,7 +219,8 @@ class Scorer:
         viewed.datasets, viewed.collate = {split: dataset}, CollateViews(data.collate)
         views = Views(self._transforms, relabel, options.votes, options.seed)
         batching = dataclasses.replace(settings.batching, whole=self._module.whole_batch)
-        return Loader(viewed, views, batching, 0, settings.workers, self.device, self._dist.timeout)
+        workers = usual_workers(viewed, self.device) if settings.workers == "auto" else settings.workers
+        return Loader(viewed, views, batching, 0, workers, self.device, self._dist.timeout)
 
     def batches(self, data: Splits, split: str) -> Generator[MicroBatch, None, None]:
         """This rank's, as they are scored. The data of each is a list of views."""

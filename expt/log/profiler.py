@@ -136,8 +136,10 @@ class Profiler:
         self._trace.start()
 
     def _switch(self, stage: Stage | None) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.current_stream(self._device).synchronize()
+        if self._device.type == "cuda":  # not NCCL's stream, which runs beside the backward pass
+            torch.cuda.current_stream(self._device).synchronize()
+        elif self._device.type == "mps":
+            torch.mps.synchronize()
         if self._stage is not None:
             self._seconds[self._stage] += time.perf_counter() - self._since
         self._span.close()
@@ -153,7 +155,7 @@ class Profiler:
             self.close()
             self._path.parent.mkdir(parents=True, exist_ok=True)
             trace.export_chrome_trace(str(self._path))
-            on_cpu = self._device.type == "cpu"
+            on_cpu = self._device.type != "cuda"  # torch traces no other device
             if on_cpu:
                 self._move_collectives(trace.events())
             operators = {

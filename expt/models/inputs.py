@@ -25,3 +25,8 @@ def check_images(x: Tensor, in_channels: int) -> None:
             f"This image network takes batches of shape (images, {in_channels}, height, width), but the data gives "
             f"{tuple(x.shape)}. Choose a model that fits the data, or set model.in_channels."
         )
+
+
+def channels_last(maps: Tensor) -> Tensor:
+    """The layout in which convolutions are fastest. On Apple's GPUs they are reported to give wrong results in it."""
+    return maps if maps.device.type == "mps" else maps.contiguous(memory_format=torch.channels_last)

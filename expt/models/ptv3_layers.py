@@ -13,6 +13,7 @@ from expt.models.voxel_segmenter import VoxelNorm
 from expt.nn import PatchAttention, Patches, SubmanifoldConv3d, Voxels
 from expt.nn.sparse.curves import CURVES
 from expt.ops.dispatch import not_compiled
+from expt.ops.reference import take_rows
 
 Variant = Literal["m1", "v1.5.1", "m2"]
 Norm = Callable[[int], nn.Module]
@@ -79,7 +80,7 @@ class _Unpooling(nn.Module):
     def forward(self, x: Tensor, skip: Tensor, voxels: Voxels) -> tuple[Tensor, Tensor]:
         """The output, and the skip's share of it."""
         skip = self.proj_skip(skip)
-        return skip + self.proj(x).index_select(0, voxels.coarser()[1]), skip
+        return skip + take_rows(self.proj(x), voxels.coarser()[1]), skip
 
 
 class _Stage(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, FractionBelowOne, LayerCount, Size
 from expt.errors import ConfigError
-from expt.models.inputs import check_images
+from expt.models.inputs import channels_last, check_images
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -78,7 +78,7 @@ class ResNet(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         check_images(x, self.in_channels)
         # Channels last is faster. It is set after the stem, because one input channel has no layout.
-        x = self.maxpool(self.bn1(self.conv1(x).contiguous(memory_format=torch.channels_last)).relu())
+        x = self.maxpool(self.bn1(channels_last(self.conv1(x))).relu())
         for stage in range(self.stages):
             x = getattr(self, f"layer{stage + 1}")(x)
         logits: Tensor = self.fc(self.dropout(x.mean(dim=(2, 3))))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, PointChannels, PositiveAmount, Size
 from expt.errors import ConfigError, DataError
-from expt.models.inputs import for_each_point, point_inputs
+from expt.models.inputs import channels_last, for_each_point, point_inputs
 from expt.models.raster import Raster
 from expt.models.terrain import BLOCK, ENVELOPES, envelopes, fit_planes, is_supported
 
@@ -48,6 +48,8 @@ def _halved(maps: Tensor) -> Tensor:
 class _Context(nn.Module):
     """Pools the points' features in pillars, as PointPillars does (Lang et al., 2019), and runs a U-Net over those."""
 
+    prefers_cpu_to_mps = True
+
     def __init__(self, channels: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.down = nn.ModuleList([_convolutions(channels + 1, widths[0])])
@@ -58,7 +60,7 @@ class _Context(nn.Module):
 
     def forward(self, raster: Raster, features: Tensor, weight: Tensor) -> Tensor:
         sums = raster.sum(torch.cat([features * weight, weight[None]]))
-        maps = _halved(sums.contiguous(memory_format=torch.channels_last))
+        maps = _halved(channels_last(sums))
         levels = [self.down[0](maps / (maps[:, -1:] + 0.03))]
         for down in self.down[1:]:
             levels.append(down(_halved(levels[-1])))

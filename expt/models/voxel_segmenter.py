@@ -12,6 +12,7 @@ from expt._base.validation import Range, check_value
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
+from expt.ops.reference import take_rows
 
 Coordinates = Literal["within_voxel", "absolute", "none"]
 FeatureNumber = Annotated[int, Range(at_least=0, limit=MOST_SIZE)]
@@ -40,7 +41,7 @@ class _ToPoints(nn.Module):
     """A module, so that its output can be asked for by name: each point's features before the head."""
 
     def forward(self, x: Tensor, voxel_of_point: Tensor) -> Tensor:
-        return x.index_select(0, voxel_of_point)
+        return take_rows(x, voxel_of_point)
 
 
 class VoxelSegmenter(nn.Module):

@@ -18,7 +18,9 @@ def _similar(features: Tensor, count: int, offsets: Tensor | None) -> Tensor:
         clouds = zip(each_cloud(features, offsets), starts, strict=True)
         return torch.cat([_similar(cloud, count, None) + start for cloud, start in clouds], dim=1)
     with torch.autocast(features.device.type, enabled=False):  # half precision cannot tell neighbours apart
-        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        # Nor can TF32 among coordinates, and so few channels are cheap in float64.
+        least = torch.float64 if features.is_cuda and features.shape[2] < 8 else torch.float32
+        features = features.to(torch.promote_types(features.dtype, least))
         features = features - features[:, :1]
         half_norms, size = features.square().sum(dim=2)[:, None] / 2, features.shape[1]
         if torch.compiler.is_exporting():  # a graph serves clouds of any size
@@ -37,6 +39,8 @@ class EdgeConvolution(nn.Module):
     An edge is (neighbour - point, point), and neighbours are nearest in feature space. It maps `Points` to `Points`.
     All pairs of a cloud's points are compared, so its time grows with the square of their number.
     """
+
+    prefers_cpu_to_mps = True
 
     def __init__(self, in_channels: int, out_channels: int, neighbours: int = 20) -> None:
         super().__init__()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from expt._base.compat import may_have_hooks
 from expt.errors import ConfigError
 from expt.nn.points import for_each_point, max_of_each
 from expt.ops import ball_query, gather_points, packed
-from expt.ops.dispatch import use_cpu_kernels
+from expt.ops.dispatch import use_cpu_kernels, use_gpu_kernels
 from expt.ops.offsets import sizes_of
 
 
@@ -21,6 +22,8 @@ class SharedMLP(nn.Module):
         widths: The channels of the input, and then those of each layer.
     """
 
+    prefers_cpu_to_mps = True
+
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         if len(widths) < 2 or min(widths) < 1:
@@ -29,10 +32,12 @@ class SharedMLP(nn.Module):
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths[1:])
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
+        return self._after_first_linear(self.linears[0](x.flatten(0, -2))).view(*x.shape[:-1], -1)
+
+    def _after_first_linear(self, rows: Tensor) -> Tensor:
         for depth, (linear, norm) in enumerate(zip(self.linears, self.norms, strict=True)):
-            rows = norm(linear(rows.relu_() if depth else rows))
-        return rows.view(*x.shape[:-1], -1)
+            rows = norm(linear(rows.relu_()) if depth else rows)
+        return rows
 
     def norms_of_layers(self) -> dict[str, str]:
         """The norm that directly follows each linear layer, into which a stored bias can be folded."""
@@ -73,11 +78,29 @@ class SharedMLP(nn.Module):
 
             pooled = over_balls(pos, features, centres, found, unit, layers)
         else:
-            grouped = (gather_points(pos, found) - centres[:, :, None]) / unit
-            if features is not None:
-                grouped = torch.cat([grouped, gather_points(features, found)], dim=3)
-            pooled = torch.max(self(grouped), dim=2).values
+            to_neighbours = (gather_points(pos, found) - centres[:, :, None]) / unit
+            pooled = torch.max(self._of_neighbours(to_neighbours, features, found), dim=2).values
         return pooled.relu() if relu else pooled
+
+    def _of_neighbours(self, to_neighbours: Tensor, features: Tensor | None, found: Tensor) -> Tensor:
+        """(clouds, centres, neighbours, channels).
+
+        On a GPU, offsets and features are never joined: that tensor is float32 under autocast, and 35 or 67 wide, which
+        tensor cores cannot use. The features go through the first layer before they are gathered.
+        """
+        first = self.linears[0]
+        is_plain = type(first) is nn.Linear and first.bias is None and type(self).forward is SharedMLP.forward
+        if not (is_plain and use_gpu_kernels(to_neighbours)) or may_have_hooks(first) or may_have_hooks(self):
+            given = [] if features is None else [gather_points(features, found)]
+            return cast(Tensor, self(torch.cat([to_neighbours, *given], dim=3)))
+        weight = cast(Tensor, first.weight)
+        rows, of_offsets = (nn.functional.pad(each, (0, 5)) for each in (to_neighbours.flatten(0, 2), weight[:, :3]))
+        if features is None:
+            rows = rows @ of_offsets.T
+        else:
+            of_points = nn.functional.linear(features, weight[:, 3:].contiguous())
+            rows = torch.addmm(gather_points(of_points, found).flatten(0, 2), rows, of_offsets.T)
+        return self._after_first_linear(rows).view(*found.shape, -1)
 
     def _fusable_layers(self, rows: int) -> list[tuple[Tensor, nn.BatchNorm1d]]:
         """The layers for the fused kernels. Those call no module and check no bounds, so all else is left to torch."""

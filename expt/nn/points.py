@@ -9,6 +9,7 @@ from expt.errors import DataError
 from expt.ops import farthest_point_sample, interpolate, packed
 from expt.ops.dispatch import operator
 from expt.ops.offsets import offsets_of, sizes_of
+from expt.ops.reference import take_rows
 
 
 class Points(NamedTuple):
@@ -72,7 +73,8 @@ def for_each_point(of_clouds: Tensor, points: int, offsets: Tensor | None) -> Te
     """Repeats each row of (clouds, channels) for the points of its cloud."""
     if offsets is None:
         return of_clouds[:, None].expand(-1, points, -1)
-    return of_clouds.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)), dim=0, output_size=points)[None]
+    cloud_of_point = torch.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)), output_size=points)
+    return take_rows(of_clouds, cloud_of_point)[None]
 
 
 def _thinned(size: int, stride: int, most: int | None) -> int:

@@ -61,6 +61,10 @@ def reference_kernels() -> Iterator[None]:
         _reference_only = previous
 
 
+def uses_reference_only() -> bool:
+    return _reference_only
+
+
 def use_cpu_kernels(points: Tensor) -> bool:
     if _reference_only or _KERNELS.get(points.device.type) != "numba" or points.dtype != torch.float32:
         return False

@@ -69,7 +69,7 @@ def _ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> T
         from expt.ops.cpu import search
 
         return search.ball_query(points, centres, radius, count)
-    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device)):
+    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device, points.shape[1], count)):
         return kernel(points, None, centres, None, radius, count)
     return reference.ball_query(points, centres, radius, count)
 
@@ -87,7 +87,7 @@ def _knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
         from expt.ops.cpu import search
 
         return search.knn(points, queries, count)
-    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, count)):
+    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, points.shape[1], count)):
         return kernel(points, None, queries, None, count)
     return reference.knn(points, queries, count)
 

@@ -1,7 +1,7 @@
 """Offsets, which say where each cloud of a concatenated batch ends, and the clouds' sizes on the host.
 
 Reading a GPU's tensor waits for all its queued work. So sizes are remembered for as long as their offsets live
-unchanged, and a network waits once for a batch, not in every layer.
+unchanged, and a network waits at most once for a batch, not in every layer.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from expt._base.compat import version_of
+from expt._base.transfers import on_host
 
 _known = WeakIdKeyDictionary()  # offsets: (their count of changes in place, sizes)
 
@@ -50,7 +51,7 @@ def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
         sizes = _read(offsets)
     else:
         if offsets not in _known or _known[offsets][0] != version_of(offsets):
-            _known[offsets] = version_of(offsets), _read(offsets)
+            _known[offsets] = version_of(offsets), _read(on_host(offsets))
         sizes = list(_known[offsets][1])
     if not sizes or min(sizes) < 1 or total not in (None, sum(sizes)):
         raise ValueError(f"expected offsets that rise from above 0 to the number of points, {total}, got {offsets}")

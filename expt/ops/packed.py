@@ -89,7 +89,7 @@ def _ball_query(
 ) -> Tensor:
     points, centres = _coordinates(points, centres)
     sizes = _sizes(offsets, len(points), centre_offsets, len(centres))
-    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device)):
+    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device, max(sizes[0]), count)):
         return kernel(points, offsets, centres, centre_offsets, radius, count)
     clouds = _clouds(points, centres, sizes)
     return torch.cat([neighbours.ball_query(cloud, own, radius, count)[0] + first for first, cloud, own in clouds])
@@ -106,7 +106,7 @@ def knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor,
 def _knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor, count: int) -> Tensor:
     points, queries = _coordinates(points, queries)
     sizes = _sizes(offsets, len(points), query_offsets, len(queries))
-    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, count)):
+    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, max(sizes[0]), count)):
         return kernel(points, offsets, queries, query_offsets, count)
     parts = []
     for first, cloud, own in _clouds(points, queries, sizes):

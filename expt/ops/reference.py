@@ -1,5 +1,7 @@
 """Plain PyTorch versions of the kernels. They run on any device and define the right answer."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
@@ -46,12 +48,33 @@ def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
     return torch.cat(parts, dim=1)
 
 
+class _HalfRows(torch.autograd.Function):
+    """`index_select` adds its gradients up in the values' own type, and in bf16 a sum of ones stops at 256."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.shape = values.shape
+        return values.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], gradient.float()).to(gradient.dtype), None
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """`values[rows]`, whose gradient is added up in float32 at least."""
+    if values.dtype in (torch.float16, torch.bfloat16) and values.requires_grad:
+        return cast(Tensor, _HalfRows.apply(values, rows))  # type: ignore[no-untyped-call]
+    return values.index_select(0, rows)
+
+
 def gather_points(values: Tensor, indices: Tensor) -> Tensor:
     """Rows of `values` (clouds, points, channels) at `indices` (clouds, ...), as (clouds, ..., channels)."""
     clouds, size, channels = values.shape
     first_row = torch.arange(clouds, device=values.device).mul(size).view(-1, *[1] * (indices.ndim - 1))
-    rows = values.reshape(-1, channels).index_select(0, (indices + first_row).flatten())
-    return rows.view(*indices.shape, channels)
+    return take_rows(values.reshape(-1, channels), (indices + first_row).flatten()).view(*indices.shape, channels)
 
 
 @torch.no_grad()

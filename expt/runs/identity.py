@@ -15,11 +15,13 @@ OUTSIDE_ID = (
     "engine.workers",
     "engine.compile",
     "engine.keep_freed_memory",
+    "engine.checkpoint_activations",
     "dist.*",  # except sync_batchnorm
     "log",
     "ckpt._target_",
     "ckpt.every_*",
     "ckpt.keep",
+    "ckpt.sharded",
     "ckpt.milestone_epochs",
 )
 # The same, for arguments of one target only: a user's own `data.url` may well name other data.

@@ -12,6 +12,7 @@ from typing import Any
 
 import platformdirs
 
+from expt._base.locks import RUNS_ELSEWHERE, no_locks
 from expt.errors import ConfigError
 from expt.runs.records import read_result
 
@@ -31,9 +32,7 @@ def _lock(path: Path) -> int | str:
             os.close(descriptor)
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 return holder
-            raise ConfigError(
-                f"Cannot lock {path.parent}: {error.strerror}. Put the run on a file system with POSIX locks."
-            ) from error
+            raise no_locks(path.parent, error, RUNS_ELSEWHERE) from error
         if is_same_file(path, os.fstat(descriptor)):
             break
         os.close(descriptor)  # its last holder removed the file while we were opening it
@@ -108,7 +107,7 @@ def is_held(folder: Path) -> bool:
         return False
     try:
         os.lockf(descriptor, os.F_TEST, 0)
-    except (BlockingIOError, PermissionError):
+    except OSError:  # it is held; or there are no locks here to tell, and the run's own record must do
         return True
     finally:
         os.close(descriptor)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from expt._base.transfers import on_host
 from expt._base.validation import Fraction, PositiveAmount
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, shaped_like, target_of
@@ -116,17 +117,16 @@ class Binary:
     def _pos_weight(self, logits: Tensor) -> Tensor | None:
         if self.pos_weight is None:
             return None
-        weights, labels = logits.new_tensor(self.pos_weight), logits.shape[1] if self._has_labels else 1
+        weights, labels = torch.tensor(self.pos_weight, dtype=logits.dtype), logits.shape[1] if self._has_labels else 1
         if weights.ndim and len(weights) != labels:
             raise ConfigError(f"task.pos_weight has {len(weights)} entries. Give one, or one for each of {labels}.")
-        return weights.reshape(-1, *[1] * (logits.ndim - 2))
+        return weights.reshape(-1, *[1] * (logits.ndim - 2)).to(logits.device, non_blocking=logits.is_cuda)
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
         output = one_tensor(call_model(model, batch), type(self).__name__)
         logits, target = self._logits_and_target(output, target_of(batch))
-        target = target.to(logits.dtype)
-        # Looking waits for the device, so on one only evaluation does.
-        if (target.is_cpu or not model.training) and len(wrong := target[~((target >= 0) & (target <= 1))]):
+        seen, target = on_host(target).to(logits.dtype), target.to(logits.dtype)
+        if len(wrong := seen[~((seen >= 0) & (seen <= 1))]):
             raise DataError(
                 f"A target is {float(wrong[0]):g}, but this task takes 0 for no and 1 for yes. Change the labels; "
                 "for more than two classes, use task=classification."

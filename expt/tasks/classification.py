@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, PositiveInt, check_value
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, target_of
@@ -24,6 +25,13 @@ _REPORTS: dict[str, type[ConfusionMatrix]] = {
 def _are_few(labels: Tensor) -> bool:
     """Then Python counts them faster than torch's operators start, which shows in a step of a millisecond."""
     return labels.is_cpu and labels.ndim == 1 and labels.numel() <= 256
+
+
+def _label_outside(classes: int, detail: str) -> DataError:
+    return DataError(
+        f"The model scores classes 0 to {classes - 1}, but a label is outside them ({detail}) "
+        "Check data.num_classes, or set task.ignore_index to a label that is not to count."
+    )
 
 
 class Classification:
@@ -97,10 +105,18 @@ class Classification:
             target = target[:, 0]
         self._check_shapes(logits, target)
         self._fit_weights_to(logits)
+        if not (target.is_cpu or target.is_floating_point()):
+            self._check_labels(on_host(target), logits.shape[1])
         loss, weight = (
             self._soft_loss(logits, target) if target.is_floating_point() else self._loss(logits, target.long())
         )
         return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
+
+    def _check_labels(self, labels: Tensor, classes: int) -> None:
+        """A CPU's loss does that itself. A GPU's would end in a device-side assert, and Apple's give any number."""
+        labels = labels.long()
+        if (is_outside := ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)).any():
+            raise _label_outside(classes, f"Target {int(labels[is_outside][0])} is out of bounds.")
 
     def _accuracy(self, logits: Tensor, target: Tensor) -> Tensor | float:
         if _are_few(target) and not target.is_floating_point():
@@ -128,10 +144,7 @@ class Classification:
         try:
             loss = self._summed_loss(logits, labels)
         except IndexError as error:
-            raise DataError(
-                f"The model scores classes 0 to {logits.shape[1] - 1}, but a label is outside them ({error}) "
-                "Check data.num_classes, or set task.ignore_index to a label that is not to count."
-            ) from error
+            raise _label_outside(logits.shape[1], str(error)) from error
         if self.class_weights is None and _are_few(labels):
             return loss, labels.numel() - labels.tolist().count(self.ignore_index)
         return loss, self._summed_weight_of(labels)
@@ -141,8 +154,9 @@ class Classification:
         return (counted if self._weights_in_use is None else self._weights_in_use[labels * counted] * counted).sum()
 
     def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, float]:
-        is_outside = ((target < 0) | (target > 1.001)).any()
-        if is_outside | (target.sum(dim=1) > 1.01).any():  # one look, since each waits for the device
+        shares = on_host(target)
+        is_outside = ((shares < 0) | (shares > 1.001)).any()
+        if is_outside or (shares.sum(dim=1) > 1.01).any():
             cause = (
                 "these are not all from 0 to 1. To predict numbers, use task=regression."
                 if is_outside

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, NonNegativeAmount, check_value
 from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
@@ -27,7 +28,7 @@ def each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Te
             f"This task takes each cloud on its own, but the batch has no {name!r} to say where each ends. "
             "Give expt.Splits collate=expt.data.pack_clouds."
         )
-    cuts = ends[:-1].tolist()
+    cuts = on_host(ends)[:-1].tolist()
     return zip(logits.tensor_split(cuts), labels.tensor_split(cuts), strict=True)
 
 

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from scipy.spatial import cKDTree
@@ -185,3 +186,16 @@ def test_selecting_on_the_test_set_holds_nothing_out_and_says_so(tmp_path, caplo
     assert len(data["train"]) == sum(split == "train" for split, *_ in copies.shapes())
     np.testing.assert_array_equal(arrays(data["val"])[0], arrays(data["test"])[0])
     assert "The val split is the test set" in caplog.text
+
+
+@pytest.mark.parametrize(("train", "warns"), [(9840, False), (9839, True)])
+def test_the_usual_hdf5_packaging_is_whole_with_three_shapes_fewer(tmp_path, caplog, train, warns):
+    (folder := tmp_path / "modelnet40_ply_hdf5_2048").mkdir()
+    (folder / "shape_names.txt").write_text("\n".join(f"class{number}" for number in range(40)))
+    for split, size in {"train": train, "test": 2468}.items():
+        with h5py.File(folder / f"ply_data_{split}0.h5", "w") as file:
+            file["data"] = np.random.RandomState(0).rand(size, 2, 3).astype("f4")
+            file["label"] = np.arange(size)[:, None] % 40
+        (folder / f"{split}_files.txt").write_text(f"data/{folder.name}/ply_data_{split}0.h5\n")
+    expt.data.ModelNet(root=str(tmp_path), num_points=2, download=False)
+    assert ("not comparable with published ones" in caplog.text) == warns

@@ -26,6 +26,7 @@ def sandbox():
     script = Path(__file__).with_name("slurm-sandbox")
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:  # short, since it holds sockets
         environment = os.environ | {"SANDBOX_GRACE": "60", "SANDBOX_KILL_WAIT": "30"}
+        environment["SANDBOX_EXTRA"] = "JobRequeue=0\nMaxArraySize=2"  # as strict sites have it
         subprocess.run(["bash", script, "up", folder], check=True, env=environment)
         yield Path(folder, "slurm.conf")
         subprocess.run(["bash", script, "down", folder], check=True)

@@ -166,7 +166,7 @@ SRUN |= {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
     [
         ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, ("none", 0, 1, 0, 1)),
         (SRUN, ("srun", 9, 11, 1, 3)),
-        (SRUN | {"SLURM_PTY_PORT": "1"}, ("none", 0, 1, 0, 1)),
+        (SRUN | {"SLURM_PTY_PORT": "1"}, ("srun", 9, 11, 1, 3)),
         (SRUN | {"PMI_SIZE": "11", "PMI_RANK": "9"}, ("srun", 9, 11, 1, 3)),
         (SRUN | {"PMI_SIZE": "2", "PMI_RANK": "1", "MPI_LOCALRANKID": "1"}, ("MPICH", 1, 2, 1, 2)),
         (SRUN | {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, ("OpenMPI", 0, 2, 0, 1)),

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 import signal
+import subprocess
 import sys
 import time
 
@@ -12,6 +14,7 @@ from benchmarks.run_comparison import differences
 from expt.config.compose import minutes
 from expt.config.overrides import as_override
 from expt.dist import slurm
+from expt.launch.sweep.script import for_slurm
 from tests.dist.cluster import ask, queued
 from tests.dist.ranks import RUN, assert_one_run
 from tests.harness import result, wait_until
@@ -159,3 +162,71 @@ def test_a_users_text_reaches_slurm_as_it_is(project, cluster):
     assert slurm._fields("job", job_id)["Requeue"] == "1"
     assert "1 run: 1 finished" in out
     assert not (project.folder / "run").exists()
+
+
+def test_a_sweep_is_split_into_arrays_that_keep_its_limit_on_jobs_at_once(project, cluster):
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        project.run(*PRESET, "seed=range(5)", "sweep.parallel=2", "sweep.wait=false")
+        arrays = sorted({job.partition("_")[0] for job in queued()}, key=int)
+        assert (len(queued()), len(arrays)) == (5, 3)
+        waits_for = [re.findall(r"afterany:(\d+)", job_facts(array)["Dependency"]) for array in arrays]
+        assert waits_for == [[], arrays[:1], arrays[1:2]]
+        ask("scancel", *arrays)
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")
+
+
+def test_a_gpu_job_gets_cores_and_memory_and_never_trains_on_the_cpu_unasked(project, cluster):
+    sweep = project.run("-m", RUN, "dist=slurm", "dist.device=auto", expect=1)
+    assert "was given a GPU (CUDA_VISIBLE_DEVICES=0), but cannot use it" in sweep.err
+    facts = job_facts(re.search(r"as job (\d+)", sweep.out)[1])
+    assert facts.items() >= {"NumCPUs": "4", "MinMemoryNode": "14G", "Requeue": "1", "ExitCode": "2:0"}.items()
+    [script] = project.folder.glob("outputs/.sweeps/*/.submitit/*/*_submission.sh")
+    assert re.search(r"^srun .* --cpus-per-task=4 ", script.read_text(), re.MULTILINE)
+
+
+def test_the_users_own_resources_stand(cluster):
+    keys = {"gpus_per_node": 1, "tasks_per_node": 1, "mem_per_gpu": "1G", "cpus_per_gpu": 2}
+    keys["additional_parameters"] = {"no-requeue": True}
+    assert for_slurm(keys) == keys | {"srun_args": []}
+
+
+# Where SLURM binds GPUs, a task sees its own as number 0. The variable stands in for the driver.
+FAKE_GPUS = """
+import os, types, torch, expt
+from expt.dist.collectives import refuse_shared_gpu
+from expt.dist.group import init_group
+init_group(expt.Dist(device="cpu"))
+visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: len(visible)
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=visible[device.index])
+try:
+    refuse_shared_gpu(device := expt.Dist().pick_device())
+    print("on", visible[device.index])
+except expt.ConfigError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("request_", ["--gpus-per-task=1", "--gres=gpu:2", "--gres=gpu:1"])
+def test_two_ranks_never_share_a_gpu(project, cluster, request_):
+    said = ask("srun", "-N1", "-n2", "-D", project.folder, request_, sys.executable, "-c", FAKE_GPUS).splitlines()
+    if request_ == "--gres=gpu:1":
+        assert [line.partition(" of ")[0] for line in said] == ["Ranks 0 and 1 are on the same GPU"] * 2
+    else:
+        assert sorted(said) == ["on 0", "on 1"]
+
+
+def test_srun_from_an_interactive_shell_starts_ranks_and_python_there_does_not(project, cluster):
+    who = shlex.join([sys.executable, "-c", "from expt.dist.environment import *; print('size', world_size())"])
+    run = f"{sys.executable} -m expt.run {RUN} callbacks=probe seed=null"
+    typed = f"{who} >alone.out; srun --overlap -n2 {run} >ranks.out 2>&1; exit\n"
+    ours, theirs = os.openpty()
+    with subprocess.Popen(
+        ["srun", "-N2", "-n2", "--pty", "bash", "--norc"], stdin=theirs, stdout=theirs, cwd=project.folder
+    ):
+        wait_until(lambda: b"bash" in os.read(ours, 4096))
+        os.write(ours, typed.encode())
+    assert (project.folder / "alone.out").read_text() == "size 1\n"
+    assert_one_run(project, (project.folder / "ranks.out").read_text(), [(0, 1), (0, 1)])

@@ -24,7 +24,7 @@ SETTINGS = """
     engine.epochs=6 engine.batch_size=8 engine.precision=fp32 engine.ema=0.9 optim.lr=0.02 dist.device=cpu
     sched.patience=1 sched.factor=0.5 sched.min_delta=9 callbacks.early_stopping.patience=3
     callbacks.early_stopping.min_delta=9 ckpt.monitor=val/loss ckpt.keep=1 log.every_steps=4 log.tensorboard=false
-    ckpt.init.freeze=[local.norms.0.weight] ckpt.save_frozen=false
+    ckpt.init.freeze=[local.norms.0.weight] ckpt.save_frozen=false ckpt.sharded=true
 """.split()  # noqa: SIM905
 INTERRUPTED = """
 import signal, socket, sys
@@ -50,7 +50,7 @@ def make(target):
         project.run(*GROUPS, *SETTINGS, "hydra.run.dir=unbroken")
         (project.folder / "interrupted.py").write_text(INTERRUPTED)
         project.run("interrupted.py", *GROUPS, *SETTINGS, expect=143)
-        run = shutil.copytree(project.latest, target / project.latest.name, ignore=shutil.ignore_patterns(".*"))
+        run = shutil.copytree(project.latest, target / project.latest.name, ignore=shutil.ignore_patterns(".lock"))
         np.savetxt(target / "cloud.xyz", np.random.RandomState(0).rand(16, 3), "%.3f")
         expected = {
             "step": result(run)["step"],

@@ -15,6 +15,7 @@ import torch
 
 from expt.ckpt.belonging import check_against_record
 from expt.ckpt.pretrained.unpickling import load_as_data
+from expt.ckpt.sharded import is_index, verify_shards, with_tensors
 from expt.ckpt.store import MODEL_FILES
 from expt.errors import ConfigError, DataError, require
 
@@ -96,7 +97,13 @@ def read_file(path: Path) -> Any:
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise DataError(f"{path} is cut off, damaged or not a weights file ({cause}). Fetch it again.") from error
     check_against_record(path, content)
-    return content
+    if not is_index(content):
+        return content
+    try:
+        verify_shards(content, path)
+    except DataError as error:
+        raise DataError(f"{error}. Keep the folder `shards` beside the file, or let its run finish.") from error
+    return with_tensors(content, path)
 
 
 def read_weights(path: Path) -> Any:

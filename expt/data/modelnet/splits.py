@@ -22,6 +22,7 @@ from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 _CACHE_VERSION = 2  # raise it whenever the same files would give other points
+_TRAIN_SIZE_IN_HDF5 = 9840  # the packaging that papers use lacks three shapes
 
 
 def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: int) -> Path:
@@ -82,6 +83,8 @@ class ModelNet(Splits):
         labels = np.searchsorted(names, row_classes).astype(np.int64)
         train, test = np.flatnonzero(wanted & in_train), np.flatnonzero(wanted & ~in_train)
         counts, official = ((len(names), len(train), len(test)), (classes, edition.train_size, edition.test_size))
+        if found == "hdf5" and classes == 40 and len(train) == _TRAIN_SIZE_IN_HDF5:
+            official = classes, _TRAIN_SIZE_IN_HDF5, edition.test_size
         if counts != official:
             log.warning(
                 "%s has %d classes, %d training and %d test shapes, where the whole %s has %d, %d and %d. "

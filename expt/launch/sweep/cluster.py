@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import shutil
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from expt.dist import slurm
 from expt.dist.signals import StopSignals
 from expt.errors import ConfigError, Failure
 from expt.launch.sweep.plan import Entry
-from expt.launch.sweep.script import escaped
+from expt.launch.sweep.script import escaped, for_slurm
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import Submission
 from expt.launch.sweep.submitted import run_submitted
@@ -76,15 +77,23 @@ class ClusterJobs:
         self._own: dict[Path, Any] = {}  # submitit's jobs, of this command
 
     def submit(self, entries: Sequence[Entry], sweep_folder: Path) -> None:
-        """One array, unless the jobs ask for different resources."""
-        arrays: dict[str, list[Entry]] = {}
+        """One array, unless the jobs ask for different resources, or are more than an array may have."""
+        alike: dict[str, list[Entry]] = {}
         for entry in entries:
-            arrays.setdefault(repr(entry.request.launcher), []).append(entry)
-        for array in arrays.values():
-            self._submit_array(array, sweep_folder)
+            alike.setdefault(repr(entry.request.launcher), []).append(entry)
+        for group in alike.values():
+            keys, size = group[0].request.launcher, len(group)
+            if self._cluster == "slurm":
+                keys = for_slurm(keys)
+                size = slurm.largest_array() if size > 1 and shutil.which("scontrol") else size
+            for first in range(0, len(group), size):
+                self._submit_array(array := group[first : first + size], keys, sweep_folder)
+                if keys.get("array_parallelism", len(group)) < len(group):  # SLURM holds that limit for each array
+                    after = f"afterany:{self._submissions[array[0].folder].job_id.partition('_')[0]}"
+                    keys = keys | {"additional_parameters": keys["additional_parameters"] | {"dependency": after}}
 
-    def _submit_array(self, entries: Sequence[Entry], sweep_folder: Path) -> None:
-        keys, batch = entries[0].request.launcher, secrets.token_hex(3)
+    def _submit_array(self, entries: Sequence[Entry], keys: dict[str, Any], sweep_folder: Path) -> None:
+        batch = secrets.token_hex(3)
         reports = [Report(sweep_folder / f"job-{entry.job.number}-{batch}.json") for entry in entries]
         jobs = [
             dataclasses.replace(entry.job, report=report, requeues=keys.get("max_num_timeout"))

@@ -1,5 +1,7 @@
 """The launcher's keys on their way into SLURM's batch script, where a user's text must stay text."""
 
+import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +10,11 @@ from typing import Any
 from expt._base.files import expanded
 from expt._base.limits import MOST_RANKS
 from expt._base.validation import ProcessCount, check_value
+from expt.dist import slurm
 from expt.errors import ConfigError
 
 _COMMANDS = ("setup", "teardown")  # which are meant to be lines of the script
+_CORES_FOR_A_GPU, _GIGABYTES_FOR_A_GPU = 5, 32  # one core trains, and the others are loader workers
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -52,6 +56,39 @@ def check_launcher_keys(keys: dict[str, Any], cluster: str) -> None:
                 f"{key} is {text!r}, but a line of the batch script cannot hold {found[0]!r}. Remove it; "
                 "commands to run first go in hydra.launcher.setup."
             )
+
+
+def _asks_for(keys: dict[str, Any], *options: str) -> bool:
+    """Whether the user has set any of these options of sbatch, in any way."""
+    given = {str(name).replace("-", "_"): value for name, value in (keys | keys["additional_parameters"]).items()}
+    return any(given.get(name) is not None or f"SBATCH_{name.upper()}" in os.environ for name in options)
+
+
+def _usual_resources(keys: dict[str, Any]) -> dict[str, int]:
+    """For a job with GPUs. SLURM's own default is one core, and often too little memory to load the data."""
+    if not (keys.get("gpus_per_node") or _asks_for(keys, "gpus", "gpus_per_task") or "gpu" in (keys.get("gres") or "")):
+        return {}
+    tasks = keys["tasks_per_node"]
+    cores, gigabytes = _CORES_FOR_A_GPU, _GIGABYTES_FOR_A_GPU * tasks
+    with contextlib.suppress(slurm.SlurmError):  # sbatch will say what is wrong
+        most_cores, megabytes = slurm.largest_node(keys.get("partition"))
+        cores, gigabytes = min(cores, most_cores // tasks), min(gigabytes, megabytes * 9 // 10 // 1024)
+    wanted = {
+        "cpus_per_task": cores * (not _asks_for(keys, "cpus_per_task", "cpus_per_gpu")),
+        "mem_gb": gigabytes * (not _asks_for(keys, "mem_gb", "mem", "mem_per_node", "mem_per_cpu", "mem_per_gpu")),
+    }
+    return {name: amount for name, amount in wanted.items() if amount}
+
+
+def for_slurm(keys: dict[str, Any]) -> dict[str, Any]:
+    """With what a job needs on any cluster, unless the user has chosen otherwise."""
+    keys = keys | _usual_resources(keys)
+    options = dict(keys["additional_parameters"])
+    if not _asks_for(keys, "requeue", "no_requeue"):  # a site may have JobRequeue=0
+        options["requeue"] = True
+    cores = options.get("cpus_per_task") or options.get("cpus-per-task") or keys.get("cpus_per_task")
+    of_srun = [f"--cpus-per-task={cores}"] if cores else []  # since 22.05 it does not inherit that from sbatch
+    return keys | {"additional_parameters": options, "srun_args": [*of_srun, *(keys.get("srun_args") or ())]}
 
 
 def escaped(value: Any) -> Any:

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from expt._base.files import write_atomically
+from expt._base.locks import RUNS_ELSEWHERE, exclusively
 from expt.config.jobs import Report
 from expt.dist import slurm
 from expt.errors import ConfigError
@@ -53,8 +52,7 @@ def submitting(entries: Sequence[Entry]) -> Iterator[None]:
     """One command at a time looks at the queue and adds to it."""
     with contextlib.ExitStack() as stack:
         for folder in sorted({_path(entry.folder).parent for entry in entries}):
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / ".lock"))
+            stack.enter_context(exclusively(folder / ".lock", "submitting jobs", RUNS_ELSEWHERE))
         yield
 
 

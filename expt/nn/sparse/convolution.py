@@ -65,6 +65,8 @@ class _Convolution(torch.autograd.Function):
 class SparseConvolution(nn.Module):
     """The weights of the layers below. They start as those of torch's convolutions do."""
 
+    prefers_cpu_to_mps = True
+
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool) -> None:
         super().__init__()
         check_value("in_channels", in_channels, Size)

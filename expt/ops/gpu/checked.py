@@ -19,7 +19,8 @@ Kernel = Callable[..., Tensor]
 _Trial = Callable[..., tuple[Tensor, Tensor]]  # (kernel, device, *variant) to its result and the reference's
 
 _SAMPLING_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)  # a larger cloud does not fit in registers
-_KNN_SLOTS = (32, 128)  # for more neighbours, the reference's sort is the better way
+_SLOTS = (32, 128)  # for more nearest neighbours, the reference's sort is the better way
+_MOST_TO_SCAN = 8192  # points of a cloud. Beyond, sorting them into boxes pays
 
 
 def farthest_point_sample(device: torch.device, largest_cloud: int) -> Kernel | None:
@@ -27,13 +28,19 @@ def farthest_point_sample(device: torch.device, largest_cloud: int) -> Kernel | 
     return _checked("sampling", "farthest_point_sample", _try_sampling, device, block)
 
 
-def ball_query(device: torch.device) -> Kernel | None:
+def _slots_for(count: int) -> int | None:
+    return next((slots for slots in _SLOTS if slots >= count), None)
+
+
+def ball_query(device: torch.device, largest_cloud: int, count: int) -> Kernel | None:
+    if largest_cloud > _MOST_TO_SCAN and (slots := _slots_for(count)):
+        return _checked("tiled_search", "ball_query", _try_ball_query, device, slots)
     return _checked("search", "ball_query", _try_ball_query, device)
 
 
-def knn(device: torch.device, count: int) -> Kernel | None:
-    slots = next((slots for slots in _KNN_SLOTS if slots >= count), None)
-    return None if slots is None else _checked("search", "knn", _try_knn, device, slots)
+def knn(device: torch.device, largest_cloud: int, count: int) -> Kernel | None:
+    module, slots = "tiled_search" if largest_cloud > _MOST_TO_SCAN else "search", _slots_for(count)
+    return None if slots is None else _checked(module, "knn", _try_knn, device, slots)
 
 
 def interpolate(device: torch.device) -> Kernel | None:
@@ -88,10 +95,10 @@ def _try_sampling(kernel: Kernel, device: torch.device, block: int | None) -> tu
     return kernel(points, None, 16, None), reference.farthest_point_sample(points, 16)
 
 
-def _try_ball_query(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
-    points = _lattice(device, 300)
+def _try_ball_query(kernel: Kernel, device: torch.device, slots: int = 41) -> tuple[Tensor, Tensor]:
+    points, count = _lattice(device, 300), slots - 1
     centres = points[:, -7:].contiguous()
-    return kernel(points, None, centres, None, 0.3, 40), reference.ball_query(points, centres, 0.3, 40)
+    return kernel(points, None, centres, None, 0.3, count), reference.ball_query(points, centres, 0.3, count)
 
 
 def _try_knn(kernel: Kernel, device: torch.device, slots: int) -> tuple[Tensor, Tensor]:

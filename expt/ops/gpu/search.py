@@ -1,4 +1,6 @@
-"""Ball query and kNN. A program is one warp, which needs no barrier, and takes a few queries through their cloud."""
+"""Ball query and kNN in small clouds. A program is one warp, which needs no barrier, and takes a few queries
+through all of their cloud.
+"""
 
 import ctypes
 

@@ -26,6 +26,7 @@ def test_every_variant_builds_once_with_exact_rounding_and_hardly_spills(capabil
         "_in_tiles": 1,
         "_ball": 1,
         "_nearest": 2,
+        "_in_boxes": 2,
         "_interpolate": 2,
     }
     for kernel in kernels:

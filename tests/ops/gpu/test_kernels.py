@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -89,6 +90,52 @@ def test_sampling_in_tiles_of_several_blocks(device, launches, monkeypatch, kind
     points = clouds(kind, 1, sum(sizes), device)[0]
     assert_as_reference(packed.farthest_point_sample, points, ends(sizes, device), ends(counts, device))
     assert launches == ["_places_on_curve", "_in_tiles"]
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Four points to a tile, so that a few hundred have several rounds of groups."""
+    from expt.ops.gpu import tiled_search
+
+    monkeypatch.setattr(checked, "_MOST_TO_SCAN", 0)
+    monkeypatch.setattr(
+        checked, "_checked", lambda module, name, _, device, slots: partial(getattr(tiled_search, name), slots)
+    )
+    monkeypatch.setattr(tiled_search, "_TILE", 4)
+    return tiled_search
+
+
+@pytest.mark.parametrize("kind", ["broken", *slow("even", "ties", "one point")])
+def test_searching_in_boxes(device, launches, small_tiles, kind):
+    sizes, counts = [1, 150, 2, 9], [1, 3, 1, 2]
+    points, offsets, own = clouds(kind, 1, sum(sizes), device)[0], ends(sizes, device), ends(counts, device)
+    queries = points[[0, 54, 81, 100, 151, 155, 161]]
+    queries[-2] += 9
+    assert_as_reference(packed.ball_query, points, offsets, queries, own, 0.3, 6)
+    assert_as_reference(packed.knn, points, offsets, queries, own, 4)
+    dense = points.view(2, -1, 3)
+    assert_as_reference(ops.ball_query, dense, dense[:, :1], 0.5, 40)
+    assert_as_reference(ops.knn, dense, dense[:, :1], 33)
+    assert launches == ["_places_on_curve", "_in_boxes"] * 4
+
+
+@pytest.mark.slow
+def test_a_query_in_a_scene_reads_no_more_points_as_the_scene_grows(device, launches, monkeypatch):
+    from expt.ops.gpu import tiled_search
+
+    reads, real = [], tiled_search.coordinates
+    if device.type == "cpu":  # the interpreter runs a kernel as Python
+        monkeypatch.setattr(tiled_search, "coordinates", lambda *arguments: reads.append(1) or real(*arguments))
+    counts = []
+    for size in (10_000, 160_000):
+        points = clouds("even", 1, size, device) * torch.tensor([size**0.5, size**0.5, 1], device=device)
+        checked.knn(device, size, 16), checked.ball_query(device, size, 16)
+        reads.clear()
+        assert_as_reference(ops.knn, points, points[:, :6], 16)
+        assert_as_reference(ops.ball_query, points, points[:, :6], 2.5, 16)
+        counts.append(len(reads))
+    assert launches == ["_places_on_curve", "_in_boxes"] * 4
+    assert counts[1] <= 2 * counts[0] <= 2 * 12 * 16  # a scan would read 79 and 1,250 tiles for each query
 
 
 def interpolated(values, *others):
