@@ -43,6 +43,7 @@ class Watch:
 
 
 def train(folder, sharded):
+    torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     data = expt.Splits(torch.utils.data.TensorDataset(torch.randn(64, WIDTH), torch.arange(64)))
     settings = {"batch_size": 4, "precision": "fp32", "keep_freed_memory": False, "log": expt.Log(level="error")}

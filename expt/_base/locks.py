@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import fcntl
 import logging
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,10 +31,13 @@ def exclusively(lock_file: Path, work: str, remedy: str) -> Iterator[None]:
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(lock_file)
     try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        log.info("Waiting for another process that is %s", work)
-        lock.acquire()
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:  # which its older releases also raise where the file system refuses the lock
+            with tempfile.TemporaryFile(dir=lock_file.parent) as trial:
+                fcntl.flock(trial, fcntl.LOCK_EX)
+            log.info("Waiting for another process that is %s", work)
+            lock.acquire()
     except (OSError, NotImplementedError) as error:
         if isinstance(error, OSError) and error.errno not in _NO_LOCKS:
             raise

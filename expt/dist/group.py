@@ -59,6 +59,19 @@ def _choose_interface(address: str, on_one_machine: bool) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
+@contextlib.contextmanager
+def _without_greetings() -> Iterator[None]:
+    """In some releases gloo announces each connection on standard output, where a command may be writing JSON."""
+    output = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
 def cores_for_each(here: Environment) -> int:
     granted, physical = int(os.environ.get("SLURM_CPUS_PER_TASK", 0)), psutil.cpu_count(logical=False) or 1
     if here.launcher in ("expt", "torchrun"):  # these start all their ranks within what one process was granted
@@ -101,8 +114,10 @@ def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> 
         # The watchdog enforces dist.timeout. torch's own limit is for the deadlocks that the watchdog cannot see.
         limit = timedelta(seconds=min(2 * settings.timeout + 600, LONGEST_WAIT))
         backend = "nccl" if on_gpus else "gloo"
-        c10d.init_process_group(backend, store=peers.store, rank=here.rank, world_size=here.size, timeout=limit)
-    control = c10d.new_group(backend="gloo", timeout=_FOREVER)
+        with _without_greetings():
+            c10d.init_process_group(backend, store=peers.store, rank=here.rank, world_size=here.size, timeout=limit)
+    with _without_greetings():
+        control = c10d.new_group(backend="gloo", timeout=_FOREVER)
     groups += [c10d.group.WORLD, control]
     return Group(control, watchdog, made_default)
 

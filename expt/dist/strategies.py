@@ -6,6 +6,7 @@ may call its methods, or call it twice.
 
 import contextlib
 import functools
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -133,9 +134,12 @@ class DDP(Strategy):
         self._of_phases: dict[str, nn.parallel.DistributedDataParallel] = {}
 
     def _wrap(self) -> nn.parallel.DistributedDataParallel:
-        ddp = nn.parallel.DistributedDataParallel(
-            self._trained, forward_sync_buffers=False, find_unused_parameters=self._finds_unused
-        )
+        wrapper = nn.parallel.DistributedDataParallel
+        if "forward_sync_buffers" in inspect.signature(wrapper).parameters:
+            ddp = wrapper(self._trained, forward_sync_buffers=False, find_unused_parameters=self._finds_unused)
+        else:  # an older torch, whose switch also leaves them unsynced at the start
+            ddp = wrapper(self._trained, broadcast_buffers=False, find_unused_parameters=self._finds_unused)
+            self.sync_buffers()
         if self._adds_in_order:
             ddp.register_comm_hook(None, _average_in_rank_order)
         return ddp

@@ -92,6 +92,7 @@ def _convert(model: nn.Module, arguments: Arguments, free_axis: str | None) -> o
                 input_names=list(arguments),
                 output_names=["output"],
                 dynamic_shapes=(tuple(axes),) if isinstance(model, _WithNames) else axes,
+                dynamo=True,
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.expt.farthest_point_sample.default: farthest_point_sample},
                 optimize=False,  # its rewrite rules take a small epsilon for zero

@@ -32,7 +32,7 @@ class Draws(torch.utils.data.Dataset):
 
 
 def read(size=10, epochs=2, seed=0, first_step=1, **settings):
-    data, settings = expt.Splits(Draws(size)), Settings(**{"batch_size": 4} | settings)
+    data, settings = expt.Splits(Draws(size)), Settings(**{"batch_size": 4, "workers": 0} | settings)
     loader = Loader(data, expt.Transforms(), settings.batching, seed, settings.workers, torch.device("cpu"), 60)
     timeline = expt.Timeline(size, settings.batch_size, epochs * count_chunks(size, settings.batch_size))
     try:

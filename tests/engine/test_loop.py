@@ -98,7 +98,10 @@ def test_a_users_task_and_callback_log_values(tmp_path):
     assert outcome.metrics["val/mae"] == min(row["val/mae"] for row in rows(tmp_path))
 
 
-def test_a_step_reads_from_an_accelerator_once(tmp_path):
+def test_a_step_that_must_wait_reads_from_an_accelerator_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(expt.tasks.Classification, "_check_labels", lambda *_: None)  # these are read on the host
+    monkeypatch.setattr("expt.tasks.classification.on_host", lambda labels: labels)
+
     class Reads(TorchFunctionMode):
         names = []  # noqa: RUF012
 

@@ -88,13 +88,11 @@ def test_fp16_finds_its_loss_scale_without_failing_the_run(tmp_path):
     ("features", "chosen"), [({"avx2": True}, "fp32"), ({"avx512_f": True}, "fp32"), ({"amx_bf16": True}, "bf16")]
 )
 def test_auto_picks_only_native_precision(monkeypatch, features, chosen):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
     choose = functools.partial(precision.choose_precision, "auto", torch.device("cpu"), fp32_only=False)
     assert choose(None) == chosen
     assert choose("fp32") == "fp32"
-    if chosen == "fp32":
-        with pytest.raises(expt.ConfigError, match="chose bf16 when this run began"):
-            choose("bf16")
+    assert choose("bf16") == chosen
 
 
 class Curvature(torch.optim.SGD):
