@@ -58,6 +58,9 @@ sweep:
   stop_on_failure: false
   dry_run: false  # only list the jobs with their state
   wait: true  # false: submit to SLURM and return
+  prune: null  # asha stops the jobs that fall behind
+  prune_factor: 3  # one job in so many goes on at each rung, and each rung is so many times as far as the last
+  prune_after: 0.1111  # the first rung, as a share of a run's length
 
 # expt names the run folder and writes all its files. config/placement.py knows these defaults.
 hydra:

@@ -34,8 +34,11 @@ from .inference.predictor import Prediction as Prediction, Predictor as Predicto
 from .inference.probing import probe as probe
 from .inference.score_files import Evaluation as Evaluation
 from .inference.stored_run import load_model as load_model
+from .launch.training import train as train
+from .log.mlflow import MLflow as MLflow
 from .log.settings import Log as Log
 from .log.wandb import WandB as WandB
 from .runs.folder import Result as Result
+from .runs.loading import load_history as load_history, load_runs as load_runs
 from .tasks.monitor import Monitor as Monitor
 from .tasks.protocols import Metric as Metric, Output as Output, Task as Task

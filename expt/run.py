@@ -18,16 +18,21 @@ from expt.config.overrides import (
     refusing_endless_configs,
     refusing_unset_variables,
 )
+from expt.config.stages import with_stages
 from expt.config.targets import import_from
 from expt.dist.environment import rank
+from expt.launch.freezing import as_first_started
 from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
+from expt.launch.sweep.local import train_stages
 
 
 def _launch(composed: DictConfig) -> float | None:
     with exit_on_error(rank() == 0), refusing_endless_configs():  # or Hydra would add a line of its own
         refuse_sweep_settings(composed)
-        job = freeze(composed)
+        job = as_first_started(with_stages(freeze(composed), {}))
+        if job.stage is not None:
+            train_stages(job)
     return execute(job)
 
 

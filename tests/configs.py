@@ -26,7 +26,7 @@ def config_of(*overrides):
 @functools.cache
 def config_of_option(option):
     """Where it needs data.path, that is `files`."""
-    config = composed(option)
+    config = composed(*["hydra/sweeper=optuna"] * option.startswith("hydra/sweeper/"), option)
     if "path" in config.data.keys() and "path" not in config.data:  # noqa: SIM118 (a missing value is only in the keys)
         config.data.path = "files"
     return _checked(config)

@@ -29,6 +29,7 @@ from hydra.core.plugins import Plugins
 
 from expt._base import files
 from expt._base.processes import STOP_SIGNALS
+from expt.cli.main import COMMANDS
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -53,6 +54,7 @@ Hydra.get_mode = lambda self, config_name, overrides, real=Hydra.get_mode: (
 # Sweeps, ranks, workers, scripts and trackers have processes of their own, and signals need one.
 _NEEDS_A_PROCESS = re.compile(
     r"(^| )-m |hydra.mode|nproc=[2-9]|workers=[1-9]|\.py |wandb|SIG|:hang|:exit|SIZE|TASKS|OMP_|PYTHON"
+    r"|^rerun|init.run|SLURM_JOB_ID|mlflow"
 )
 
 
@@ -63,7 +65,7 @@ def _entry(arguments):
         sys.path.insert(0, str(Path.cwd()))
         del sys.argv[0]
         return functools.partial(runpy.run_path, arguments[0], run_name="__main__")
-    is_command = arguments[:1] in (["run"], ["compare"], ["evaluate"], ["predict"], ["export"], ["view"], ["probe"])
+    is_command = bool(arguments) and arguments[0] in COMMANDS
     return importlib.import_module("expt.cli.main" if is_command else "expt.run").main
 
 

@@ -46,6 +46,7 @@ def test_the_engine_knows_no_data_set_or_model():
 
 def test_hydra_stops_at_config():
     assert {part for part, name in imports() if name.split(".")[0] in ("hydra", "omegaconf")} == {
+        "cli",  # for completion
         "config",
         "launch",
         "run",

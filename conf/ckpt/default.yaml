@@ -11,6 +11,7 @@ sharded: false  # each rank saves its own part; a finished run has whole files a
 init:
   _target_: expt.InitialWeights
   path: null  # a run, a torch or safetensors file, or hf://owner/name
+  run: null  # or the overrides of a run, such as {experiment: pretrain}, which is trained first if need be
   entry: null  # which weights of the file, such as ema; null takes those that fit best
   submodule: null  # take only this part of the file
   into: null  # load into this part of the model

@@ -5,3 +5,4 @@ max_file_mb: 20
 profile_steps: null  # time and trace this many steps, after a warm-up
 tensorboard: true
 wandb: null  # see log=wandb
+mlflow: null  # see log=mlflow

@@ -40,6 +40,15 @@ def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(stock)(lambda *given, **named: wrapper(stock, *given, **named)))
 
 
+def arguments_of(parser: Any) -> list[Any]:
+    """argparse's actions."""
+    try:
+        return list(parser._actions)
+    except AttributeError:
+        _warn("list of a parser's arguments", "a command's flags are not completed", "Python")
+        return []
+
+
 def config_header(source: Any, text: str) -> dict[str, str | None] | None:
     """What the comments at the top of a config file tell Hydra."""
     try:

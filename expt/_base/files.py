@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
+
 PARTIAL_SUFFIX = ".partial"
 _MOST_ENTRIES = 50_000
 
@@ -79,6 +81,10 @@ def link_atomically(source: Path, path: Path) -> None:
 def expanded(path: str | Path) -> Path:
     """As in a shell, a ~name that is no user's stays as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def cache_root() -> Path:
+    return expanded(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).absolute()
 
 
 def last_relink(path: Path, depth: int = 8) -> float:

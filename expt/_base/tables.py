@@ -46,3 +46,19 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = _padded([[special.sub(r"\\\g<0>", printable(cell)) for cell in row] for row in [header, *rows]])
     lines.insert(1, ["-" * cell_len(cell) for cell in lines[0]])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+_IN_LATEX = str.maketrans(
+    {letter: "\\" + letter for letter in "&%$#_{}"}
+    | {letter: "{" + letter + "}" for letter in "[]*`"}  # after a line's end, or a ? or !, they would be read with it
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
+)
+
+
+def latex(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
+    """A `tabular` with the rules of the booktabs package. The first `labels` columns are set flush left."""
+    cells = [[re.sub("-(?=-)", "-{}", printable(cell).translate(_IN_LATEX)) for cell in row] for row in [header, *rows]]
+    first, *others = (" & ".join(line) + r" \\" for line in _padded(cells))
+    begin = r"\begin{tabular}{" + "l" * labels + "r" * (len(header) - labels) + "}"
+    return "\n".join([begin, r"\toprule", first, r"\midrule", *others, r"\bottomrule", r"\end{tabular}"])

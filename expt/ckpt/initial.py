@@ -77,6 +77,7 @@ class InitialWeights(Checked):
     freeze: str | int | Sequence[str | int] = ()
     optimizer: bool = False
     epoch: bool | NonNegativeInt = False
+    run: Sequence[str] | None = None  # the overrides of the run whose folder the command has put in `path`
 
     def __post_init__(self) -> None:
         if isinstance(self.path, Path):

@@ -56,13 +56,12 @@ class Checkpoints(Checked):
         """Put absolute paths in the `ckpt` config, which hold from any folder and after `outputs/latest` has moved."""
         if self.continues:
             config["resume"] = str(self.continues)
-        if self.init.file:
+        if self.init.file and not self.init.run:
             config["init"]["path"] = str(self.init.file)
 
     def _files(self) -> dict[str, Path]:
-        return {
-            key: path for key, path in {"ckpt.resume": self.continues, "ckpt.init.path": self.init.file}.items() if path
-        }
+        files = {"ckpt.resume": self.continues, "ckpt.init.path": None if self.init.run else self.init.file}
+        return {key: path for key, path in files.items() if path}
 
     def digests(self) -> dict[str, str]:
         """Of the files that the run starts from, which stand for their paths in its id."""

@@ -7,12 +7,12 @@ from expt._base.tables import printable
 from expt._base.terminal import print_line, print_problem
 from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
-from expt.runs.compare.formats import FORMATS
-from expt.runs.compare.reading import find_runs, read_runs
+from expt.runs.compare.formats import FORMATS, class_patterns
+from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores
 from expt.runs.compare.rows import compare, matching
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="expt compare", description="Runs side by side, the best first.", allow_abbrev=False
     )
@@ -23,6 +23,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sort", metavar="KEY", help="by a setting or a metric, lowest first")
     add("--reverse", action="store_true", help="the other way round")
     add("--each", action="store_true", help="a row for each run, instead of means over seeds")
+    add("--over", action="append", default=[], metavar="KEY", help="average over this setting too, such as data.fold")
+    add("--per-class", action="store_true", help="a column for each class's IoU or recall")
     add("--metric", action="append", default=[], metavar="PATTERN", help="columns to show, such as 'test/*'")
     add("--plot", type=Path, metavar="FILE", help="draw learning curves: a .pdf, .svg or .png")
     add("--curve", action="append", default=[], metavar="PATTERN", help="panels to draw, such as val/loss")
@@ -34,22 +36,22 @@ def _warn(text: str) -> None:
 
 
 def main() -> None:
-    options = _parser().parse_intermixed_args()
+    options = parser().parse_intermixed_args()
     folders = options.folders or [Path("outputs")]
     with exit_on_error():
         if options.curve and not options.plot:
             raise ConfigError("--curve chooses the panels of a plot. Add --plot FILE.")
-        for folder in (folder for folder in folders if not folder.is_dir()):
-            raise ConfigError(f"{folder} is not a folder. Name run folders, or a folder that holds them.")
-        found = {run.resolve() if run.is_symlink() else run for folder in folders for run in find_runs(folder)}
-        distinct = {(status.st_dev, status.st_ino): run for run in sorted(found) if (status := run.stat())}
-        runs = read_runs(distinct.values(), _warn)
+        runs = read_runs(distinct_runs(folders), _warn)
+        runs = list(map(with_class_scores, runs)) if options.per_class else runs
         if not runs:
             raise ConfigError(f"There is no readable run in {', '.join(map(str, folders))}. Name a folder with runs.")
         if not (chosen := matching(runs, options.where)):
             raise ConfigError(f"None of the {len(runs)} runs has {' and '.join(options.where)}. Loosen --where.")
-        comparison = compare(chosen, options.each, options.sort, options.reverse)
-        print_line(FORMATS[options.format](comparison, options.metric))
+        comparison = compare(chosen, options.each, options.sort, options.reverse, options.over)
+        patterns = class_patterns(comparison, options.metric) if options.per_class else options.metric
+        print_line(FORMATS[options.format](comparison, patterns))
+        for key in (key for key in comparison.over if len({tuple(row.values_of(key)) for row in comparison.rows}) > 1):
+            _warn(f"Warning: the rows are means over different values of {key}, so they may not be comparable.")
         for row in (row for row in comparison.rows if row.differing_code):
             _warn(
                 f"Warning: the runs averaged with {row.runs[0].folder.name} ran different code: {row.differing_code}. "

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from expt.inference.scorer import EvaluationOptions
 
 
-def _parse() -> argparse.Namespace:
+def parser() -> argparse.ArgumentParser:
     parser = parser_for("evaluate", "Score a trained run, on its own data or on other data.")
     parser.add_argument(
         "overrides",
@@ -30,7 +30,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="of the votes (default 0)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the files; by default under evaluations/")
     parser.add_argument("--format", choices=["table", "json"], default="table")
-    return parser.parse_intermixed_args()
+    return parser
 
 
 def _evaluate(options: "EvaluationOptions", form: str) -> None:
@@ -45,7 +45,7 @@ def _evaluate(options: "EvaluationOptions", form: str) -> None:
 
 
 def main() -> None:
-    arguments = vars(_parse())
+    arguments = vars(parser().parse_intermixed_args())
     with exit_on_error():
         speaks = rank() == 0
     with exit_on_error(speaks):

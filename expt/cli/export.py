@@ -14,7 +14,7 @@ def _shape(text: str) -> list[int]:
     return list(map(int, sizes))
 
 
-def main() -> None:
+def parser() -> argparse.ArgumentParser:
     parser = parser_for("export", "Write a run's model for use elsewhere, and check the file against the model.")
     parser.add_argument(
         "--format",
@@ -23,7 +23,11 @@ def main() -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE")
     parser.add_argument("--shape", type=_shape, help="of one ONNX input, if not the training data's: 2048,3")
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = parser().parse_args()
     with exit_on_error():
         from expt.inference.exporting import export
 

@@ -20,7 +20,7 @@ def _codes(text: str) -> dict[str, int]:
     return {name.strip(): int(code) for name, _, code in pairs}
 
 
-def _parse() -> argparse.Namespace:
+def parser() -> argparse.ArgumentParser:
     parser = parser_for("predict", "Predict on files with a trained run. It needs no training data.")
     parser.add_argument("files", metavar="FILE", nargs="+", help="a file, or a folder, which is searched throughout")
     parser.add_argument("--format", choices=["table", "json", "csv"], default="table")
@@ -34,11 +34,15 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--embeddings", metavar="LAYER", help="write a layer's output as .npy; auto: the head's input")
     parser.add_argument("--reader", metavar="MODULE.NAME", help="your function from a file's path to a sample")
     add_reading_options(parser)
-    arguments = parser.parse_intermixed_args()
+    return parser
+
+
+def _parse() -> argparse.Namespace:
+    arguments = parser().parse_intermixed_args()
     if arguments.top < 1:
-        parser.error("--top must be 1 or more")
+        parser().error("--top must be 1 or more")
     if arguments.embeddings and (arguments.confidence or arguments.codes):
-        parser.error("--embeddings writes no classes, so drop --confidence and --codes")
+        parser().error("--embeddings writes no classes, so drop --confidence and --codes")
     return arguments
 
 

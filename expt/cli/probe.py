@@ -9,7 +9,7 @@ from expt.cli.exits import exit_on_error
 from expt.cli.stored_runs import parser_for
 
 
-def _parse() -> argparse.Namespace:
+def parser() -> argparse.ArgumentParser:
     parser = parser_for("probe", "Fit a linear classifier to a frozen run's embeddings, and score it.")
     parser.add_argument(
         "overrides", metavar="OVERRIDE", nargs="*", help="other data, such as data=cloud_folder data.path=DIR"
@@ -18,11 +18,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rows", type=int, metavar="N", help="fit on at most N samples or points (default 200,000)")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the files; by default under evaluations/")
     parser.add_argument("--format", choices=["table", "json"], default="table")
-    return parser.parse_intermixed_args()
+    return parser
 
 
 def main() -> None:
-    arguments = vars(_parse())
+    arguments = vars(parser().parse_intermixed_args())
     with exit_on_error():
         from expt._base.terminal import print_line
         from expt.inference.probing import ROWS, run_probe

@@ -10,7 +10,7 @@ from expt.cli.stored_runs import READING_OPTIONS, add_reading_options, parser_fo
 from expt.errors import DataError
 
 
-def _parse() -> argparse.Namespace:
+def parser() -> argparse.ArgumentParser:
     parser = parser_for("view", "Write one page that shows clouds, labels, predictions and errors in 3D, offline.")
     parser.add_argument(
         "files", metavar="FILE", nargs="*", help="a file or a folder; by default, files that the run held out"
@@ -24,9 +24,13 @@ def _parse() -> argparse.Namespace:
         help="of the whole page; larger clouds are thinned evenly (default 2000000)",
     )
     add_reading_options(parser)
-    arguments = parser.parse_intermixed_args()
+    return parser
+
+
+def _parse() -> argparse.Namespace:
+    arguments = parser().parse_intermixed_args()
     if arguments.max_points < 1:
-        parser.error("--max-points must be 1 or more")
+        parser().error("--max-points must be 1 or more")
     return arguments
 
 

@@ -32,6 +32,8 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 def _unknown_key(key: str, valid: Collection[str], config: Mapping[str, Any], cause: str) -> ConfigError:
     parent, dot, name = key.rpartition(".")
+    if key in ("data.folds", "data.fold") and not {"folds", "fold"} & set(valid):
+        return ConfigError(f"{key} {cause}. Give that the arguments folds and fold, for expt.data.split_fold.")
     elsewhere = [other for other in dotted_keys(config) if other != key and other.endswith(f".{name}")]
     hint = suggest(name, valid, parent + dot) if valid else "It takes no arguments."
     if elsewhere and not (parent and hint.endswith("?")):

@@ -1,12 +1,15 @@
 """Composing a config: where its files are found, the interpolations that they need, and the result as plain data."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
@@ -34,6 +37,18 @@ def search_user_configs() -> None:
     """Registered by hand: a plugin under `hydra_plugins` would change every other Hydra app too."""
     Plugins.instance().register(_UserConfigsFirst)
     read_configs_with_care()
+
+
+@contextlib.contextmanager
+def own_hydra() -> Iterator[None]:
+    """Within the block Hydra composes expt's configs, also inside another Hydra app."""
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(BUILT_IN), job_name="expt", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 def minutes(time: int | str) -> int:

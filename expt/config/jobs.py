@@ -18,6 +18,8 @@ from expt.config.compose import resolve
 from expt.config.placement import Placement, current_placement
 from expt.config.targets import import_from
 from expt.errors import Failure
+from expt.runs.code import FrozenCode
+from expt.runs.pruning import Pruning
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Job:
     requeues: int | None = None  # how many after time limits; None unless expt submitted the job
     work: Callable[[], None] | None = None  # what each rank does instead of training
     run: tuple[Path, str] | None = None  # its folder and id, where a sweep has settled them
+    code: FrozenCode | None = None  # the project's, as it was at launch
+    stage: "Job | None" = None  # the run that `ckpt.init.run` names
+    is_stage: bool = False
+    pruning: Pruning | None = None
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
@@ -72,6 +78,8 @@ class Job:
             os.chdir(self.directory)
         if self.work is None:
             import_from(self.placement.working_folder)
+        if self.code is not None:
+            self.code.install()
 
 
 def freeze(composed: DictConfig) -> Job:

@@ -6,10 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.utils import env_override
+
 from expt._base.files import expanded
 from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
-from expt.config.build import build_data
+from expt.config.build import build, build_data
+from expt.config.check import checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
@@ -20,7 +23,7 @@ from expt.dist.group import no_timeout
 from expt.errors import DataError
 from expt.runs.finding import Found, Neighbours, Stored, find_run, movable_key
 from expt.runs.identity import RunSpec, environment_in_id
-from expt.runs.sources import source_hashes
+from expt.runs.sources import definition_hash, source_hashes
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +36,32 @@ class Locator:
         self._neighbours = Neighbours()
         self._source_hashes = functools.cache(source_hashes)
         self._verdicts: dict[str, bool] = {}
+        self._stages: dict[str, Found] = {}
 
     def locate(self, job: Job, config: dict[str, Any], ckpt: Checkpoints) -> Found:
-        """`config` is the job's, checked. It gets absolute paths for `ckpt`."""
+        """`config` is the job's, checked. It gets absolute paths for `ckpt`.
+
+        A stage counts by its id, which is known before it is trained, and its code counts as this run's too.
+        """
         ckpt.resolve_paths(config["ckpt"])
-        placement, modules = job.placement, set[str]()
+        placement, modules, sources = job.placement, set[str](), dict[str, str]()
         for key, node in target_nodes(config):
-            modules |= {node["_target_"], getattr(locate(node["_target_"], key), "__module__", None) or "builtins"}
+            modules |= {
+                node["_target_"],
+                getattr(target := locate(node["_target_"], key), "__module__", "") or "builtins",
+            }
+            sources |= {node["_target_"]: definition_hash(target)} if node["_target_"].startswith("__main__.") else {}
+        weights = from_rank_zero(ckpt.digests)
+        if job.stage is not None:
+            stage = self._locate_stage(job.stage)
+            config["ckpt"]["init"]["path"] = str(stage.folder)
+            weights["ckpt.init.path"] = f"run:{stage.spec.id}:{stage.spec.id_without_seed}"
+            sources |= stage.spec.sources
         spec = RunSpec(
             config,
-            self._source_hashes(frozenset(modules)),
+            self._source_hashes(frozenset(modules)) | sources,
             placement.choices,
-            weights=from_rank_zero(ckpt.digests),
+            weights=weights,
             environment=environment_in_id(job.environment),
             project=placement.working_folder,
         )
@@ -54,19 +71,26 @@ class Locator:
         found = from_rank_zero(lambda: find_run(spec, folder_of, self._neighbours))
         return self._follow_data(found) if found.elsewhere else found
 
+    def _locate_stage(self, job: Job) -> Found:
+        if (key := repr([job.config, job.run, job.stage])) not in self._stages:
+            with env_override(job.environment):
+                config = checked(job.config)
+            self._stages[key] = self.locate(job, config, build(config["ckpt"], "ckpt"))
+        return self._stages[key]
+
     def _follow_data(self, found: Found) -> Found:
         config = found.spec.config
         name = movable_key(config).removeprefix("data.")
         if not (self._has_data or expanded(str(config["data"][name])).exists()):
             return found
-        build = functools.lru_cache(1)(functools.partial(build_data, config))
+        data_for = functools.lru_cache(1)(functools.partial(build_data, config))
         for stored in found.elsewhere:
             if (then := from_rank_zero(functools.partial(stored_fingerprint, stored.folder))) is None:
                 continue
             if (question := repr([config["data"], stored.config["data"], then])) not in self._verdicts:
                 with no_timeout():
                     seed = stored.record["seed"]
-                    data = as_begun(build(seed), config, seed, last_checkpoint(stored.folder))
+                    data = as_begun(data_for(seed), config, seed, last_checkpoint(stored.folder))
                     self._verdicts[question] = _is_same_data(data, config, stored, then)
             if self._verdicts[question]:
                 notice = (

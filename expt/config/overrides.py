@@ -16,7 +16,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from expt._base.limits import MOST_DEPTH
 from expt.config.arguments import as_text, for_shell, in_quotes, overrides_among, unreadable
-from expt.config.compose import BUILT_IN, ROOT_CONFIG, resolve, unresolvable
+from expt.config.compose import ROOT_CONFIG, own_hydra, resolve, unresolvable
 from expt.config.files import misplaced
 from expt.errors import ConfigError, suggest
 
@@ -90,8 +90,6 @@ def _diagnose_new_key(key: str, arguments: Sequence[str]) -> ConfigError:
 def _explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     text = str(error)
     loader = GlobalHydra.instance().config_loader()
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
-        return ConfigError("A search needs Optuna's sweeper. Run `pip install hydra-optuna-sweeper`.")
     if isinstance(error, InterpolationResolutionError) and error.full_key:
         return unresolvable(error, {})
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and "/" in error.missing_cfg_file:
@@ -130,8 +128,7 @@ def _explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
 
 def explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
     """`error` is what Hydra raised when it composed a config from the command line's `arguments`."""
-    GlobalHydra.instance().clear()
-    with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
+    with own_hydra():
         return _explain(error, overrides_among(arguments))
 
 

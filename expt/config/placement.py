@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 # The defaults in conf/expt_root.yaml, which stand for "not chosen".
 _NO_RUN_DIR = "${hydra.runtime.cwd}"
@@ -44,3 +44,9 @@ def current_placement() -> Placement:
         choices={g: option for g, option in hydra.runtime.choices.items() if option and not g.startswith("hydra/")},
         in_sweep=in_sweep,
     )
+
+
+def runs_folder_of_sweep(config: DictConfig) -> Path:
+    """Before any of its jobs is composed."""
+    is_chosen = cast(dict[str, str], OmegaConf.to_container(config.hydra.sweep))["dir"] != _NO_SWEEP_DIR
+    return Path(config.hydra.sweep.dir).absolute() if is_chosen else Path(config.hydra.runtime.cwd, "outputs")

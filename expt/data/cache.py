@@ -9,18 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-from expt._base.files import expanded, flush_to_disk
+from expt._base.files import cache_root, expanded, flush_to_disk
 from expt._base.locks import exclusively
 from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 CACHE_ELSEWHERE = "set EXPT_CACHE to a folder on another one"
-
-
-def cache_root() -> Path:
-    return expanded(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).absolute()
 
 
 def data_root(root: str | Path | None) -> Path:

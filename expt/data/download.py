@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import requests
 
-from expt._base.files import atomic_writer
+from expt._base.files import atomic_writer, cache_root
 from expt._base.locks import exclusively
-from expt.data.cache import CACHE_ELSEWHERE, cache_root
+from expt.data.cache import CACHE_ELSEWHERE
 from expt.data.progress import progress
 from expt.data.tree import is_web_page
 from expt.errors import DataError

@@ -15,6 +15,7 @@ from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.arrays import LabelledImages, stratified_holdout
 from expt.data.cache import cached_folder, data_root
 from expt.data.download import Archive, download
+from expt.data.folds import FoldCount, Folds
 from expt.data.sample_readers import ImageReader, ImageSize
 from expt.data.splits import Splits
 from expt.errors import DataError
@@ -84,6 +85,8 @@ class FashionMNIST(Splits):
         train_size: PositiveInt | None = None,
         download: bool = True,
         url: str | None = None,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
     ) -> None:
         paths = {name: _find_or_download(data_root(root), name, download, url) for name in _FILES}
         checksums = [checksum for _, checksum in _FILES.values()]
@@ -91,13 +94,15 @@ class FashionMNIST(Splits):
         pixels = np.memmap(folder / "images", np.uint8, "r").reshape(-1, 1, 28, 28)
         labels = np.fromfile(folder / "labels", np.uint8).astype(np.int64)
         held = stratified_holdout(labels[:_TRAIN_SIZE], val_fraction)
-        train = np.flatnonzero(~held)
+        rows = Folds(folds, fold).applied_to({"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}, labels)
+        train, val = rows.values()
         if train_size is not None:
-            by_class = np.stack([train[labels[train] == label] for label in range(len(CLASSES))], axis=1)
-            train = np.sort(by_class.reshape(-1)[:train_size])
+            by_class = [train[labels[train] == label] for label in range(len(CLASSES))]
+            in_turn = np.concatenate([np.arange(len(each)) for each in by_class]).argsort(kind="stable")
+            train = np.sort(np.concatenate(by_class)[in_turn[:train_size]])
         super().__init__(
             train=LabelledImages(pixels, labels, train),
-            val=LabelledImages(pixels, labels, np.flatnonzero(held)) if held.any() else None,
+            val=LabelledImages(pixels, labels, val) if len(val) else None,
             test=LabelledImages(pixels, labels, np.arange(_TRAIN_SIZE, len(labels))),
             class_names=CLASSES,
             description=f"Fashion-MNIST from {next(iter(paths.values())).parent}",

@@ -1,12 +1,14 @@
 """Generated 3-D shapes: data for trying expt that needs no download."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import Size
 from expt.data.arrays import LabelledClouds, PointCount
+from expt.data.folds import FoldCount, Folds
 from expt.data.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 from expt.data.sample_readers import CloudReader
 from expt.data.splits import Splits
@@ -44,7 +46,7 @@ _MESHES: dict[str, Callable[[], Mesh]] = {
 _SURFACE_POINTS = 8192
 
 
-def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int) -> LabelledClouds:
+def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int) -> tuple[Any, Any]:
     random = np.random.RandomState(seed)
     labels = np.arange(size) % len(surfaces)
     clouds = np.empty((size, num_points, 3), np.float32)
@@ -53,7 +55,7 @@ def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int
         points = points * random.uniform(0.75, 1.25, 3) + random.normal(0, 0.01, points.shape)
         turned = (points[:, 0] + 1j * points[:, 1]) * np.exp(2j * np.pi * random.uniform())
         clouds[row] = to_unit_sphere(np.column_stack([turned.real, turned.imag, points[:, 2]]))
-    return LabelledClouds(clouds, labels, np.arange(size))
+    return clouds, labels
 
 
 @records_arguments
@@ -68,11 +70,16 @@ class GeneratedShapes(Splits):
         val_size: Size = 512,
         test_size: Size = 512,
         num_points: PointCount = 256,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
     ) -> None:
         surfaces = [sample_surface(*mesh(), _SURFACE_POINTS) for mesh in _MESHES.values()]
         sizes = (train_size, val_size, test_size)
+        parts = [_generate(size, num_points, surfaces, seed) for seed, size in enumerate(sizes)]
+        clouds, labels = map(np.concatenate, zip(*parts, strict=True))
+        rows = dict(zip(("train", "val", "test"), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True))
         super().__init__(
-            *(_generate(size, num_points, surfaces, seed) for seed, size in enumerate(sizes)),
+            *(LabelledClouds(clouds, labels, each) for each in Folds(folds, fold).applied_to(rows, labels).values()),
             class_names=list(_MESHES),
             description="generated 3-D shapes (synthetic, not a benchmark)",
             fingerprint=f"generated shapes {sizes} {num_points}",

@@ -22,6 +22,7 @@ class StopSignals:
 
     # In a process that expt started, Ctrl-C comes from both the terminal and the parent, which does the counting.
     counts_interrupts = True
+    may_exit = True  # not under `expt.train`, where the process may be a notebook's
     is_stopping = False  # a signal has come, and the process is on its way out
     requested = 0  # the signal that has come to this rank or to another, also before its handler could run
 
@@ -57,6 +58,8 @@ class StopSignals:
             try:
                 self._on_abort()
             finally:
+                if not self.may_exit:
+                    raise KeyboardInterrupt
                 os._exit(128 + number)
 
 

@@ -37,7 +37,7 @@ from expt.dist.signals import StopSignals
 from expt.engine.averages import Averages
 from expt.engine.backend import backend_settings, describe_hardware, explaining_faults
 from expt.engine.experiment import Components, Experiment
-from expt.engine.loop import Loop, StopRequested
+from expt.engine.loop import Loop, Pruned, StopRequested
 from expt.engine.modules import trained_part
 from expt.engine.optimizers import ExtraOptim, OptimizerFactory, try_optimizer
 from expt.engine.param_groups import ParamGroups
@@ -57,6 +57,7 @@ from expt.runs.finding import data_writes, find_run
 from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run, record_death
+from expt.runs.pruning import Pruning
 from expt.sched import Schedule
 from expt.tasks.protocols import Task
 
@@ -72,6 +73,7 @@ class RunPlan:
     build: Callable[[RunFolder], Experiment]
     data_to_check: Callable[[RunFolder], Splits | None]  # of a finished run, unless it cannot have changed
     model: nn.Module | None = None  # the caller's own, which ends with the best weights in any case
+    pruning: Pruning | None = None
 
 
 class Engine:
@@ -120,6 +122,8 @@ class Engine:
             "extra_optim": extra_optim,
         }
         components = Components(Settings(**settings), **{k: each for k, each in given.items() if each is not None})
+        if components.ckpt.init.run is not None:
+            raise ConfigError("InitialWeights(run=...) is for configs. Pass path=str(expt.train(...).folder) instead.")
         if components.dist.nproc > 1 and world_size() == 1:
             raise ConfigError(
                 "A script cannot start its own ranks. Leave nproc out, and start it with "
@@ -187,8 +191,11 @@ class Engine:
             with explaining_faults(run, experiment.settings):
                 loop = _begin_attempt(experiment, run, stack)
             with logging_failure(), explaining_faults(run, experiment.settings):
+                if (pruning := self._plan.pruning) and not experiment.is_validated:
+                    log.warning("This run has no val split, so sweep.prune cannot stop it.")
+                loop.pruning = pruning
                 _train_and_test(loop, run)
-            show_result(run.result, "Finished")
+            show_result(run.result, "Finished" if run.finished else "Pruned")
 
 
 def _own_weights(path: Path) -> dict[str, Any]:
@@ -282,7 +289,9 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
     reporter = Reporter(timeline, data.class_names, components.device)
-    stack.callback(lambda: reporter.close(run.finished))  # once the run's end is recorded
+    stack.callback(
+        lambda: reporter.close(run.record["status"] in ("finished", "pruned"))
+    )  # once the run's end is recorded
 
     def begin_records() -> None:
         with no_timeout():  # a tracker may be slow to connect
@@ -340,6 +349,12 @@ def _train_and_test(loop: Loop, run: RunFolder) -> None:
             loop.train()
             metrics = loop.test()
             barrier()  # a rank can still fail in its last callback
+    except Pruned as verdict:
+        loop.saver.wait()
+        run.update(status="pruned")
+        log.info("The sweep stops this run at step %d: %s. Started alone, it goes on.", progress.step, verdict)
+        barrier()
+        return
     except StopRequested as stop:
         if run.replaces:
             raise Interrupted("Interrupted before the first step. The earlier run is as it was.", stop.signal) from None

@@ -15,7 +15,7 @@ from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
 from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
-from expt.dist.collectives import all_reduce_max, broadcast
+from expt.dist.collectives import all_reduce_max, broadcast, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
 from expt.engine.averages import Averages
@@ -28,6 +28,7 @@ from expt.engine.train_module import StepResult, TrainModule
 from expt.errors import ConfigError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
+from expt.runs.pruning import Pruning
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ class StopRequested(Exception):
 
     def __init__(self, signal: Signals) -> None:
         self.signal = signal
+
+
+class Pruned(Exception):
+    """The sweep has better runs, and this one's state has been handed to the store."""
 
 
 def _after_hang(stop: ReadAbandoned) -> StopRequested:
@@ -56,6 +61,7 @@ class Loop:
     reporter: Reporter
     signals: StopSignals
     begin_records: Callable[[], None]  # for an attempt that replaces another
+    pruning: Pruning | None = None
 
     def __post_init__(self) -> None:
         experiment = self.experiment
@@ -80,6 +86,7 @@ class Loop:
         if self.progress.is_mid_step:  # a signal cut the last evaluation short
             self._evaluate_log_and_save()
             self.saver.wait()  # before workers are forked
+        self._stop_if_pruned()  # a kill may have come between the last save and the verdict
         while not self._is_last_step():
             if signal := self._signal_to_any_rank():
                 self._save()
@@ -149,6 +156,16 @@ class Loop:
         self.saver.store.raise_if_failed()
         if self._is_last_step() or save_is_due or self.saver.is_due():
             self._save()
+        if evaluating:
+            self._stop_if_pruned()
+
+    def _stop_if_pruned(self) -> None:
+        run, step, pruning = self.run, self.progress.step, self.pruning
+        if pruning is None or not step or self._is_last_step():
+            return
+        if verdict := from_rank_zero(lambda: pruning.verdict(run.path, run.record, step)):
+            self._save()
+            raise Pruned(verdict)
 
     def _validate(self) -> Scores:
         progress, monitor, task = self.progress, self.experiment.monitor, self.module.task

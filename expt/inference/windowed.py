@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from expt._base.files import cache_root
 from expt.data import limits
-from expt.data.cache import cache_root
 from expt.data.progress import progress
 from expt.data.surveys.cells import CellWriter
 from expt.data.surveys.own import split_fields

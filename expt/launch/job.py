@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import shlex
 import signal
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from expt._base.files import short_path
 from expt._base.seeding import Draw, derive_seed, has_drawn_since
 from expt._base.terminal import print_line
 from expt.ckpt.resume import last_checkpoint
+from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_components, build_data, build_model
 from expt.config.check import checked, checked_dist
 from expt.config.jobs import Job
@@ -24,13 +28,15 @@ from expt.dist.group import AlreadyReported, destroy_group, exit_now, init_group
 from expt.dist.signals import stopping_outside_training
 from expt.engine.engine import Engine, RunPlan
 from expt.engine.experiment import Experiment
-from expt.errors import Failure
+from expt.errors import Failure, TrainingError
 from expt.log.messages import rank_zero_console
 from expt.runs.attempt import resume_command
 from expt.runs.finding import touched_data
 from expt.runs.folder import RunFolder
-from expt.runs.identity import changed_sources
+from expt.runs.identity import RunSpec, changed_sources
+from expt.runs.lock import InUse, state_of
 from expt.runs.opening import open_run, shorter_run
+from expt.runs.records import read_result
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +53,7 @@ def run_job(job: Job) -> float | None:
             if job.work is not None:
                 job.work()
                 return None
-            init_group(build(checked_dist(job.config), "dist"), str(job.number), job.placement.working_folder)
-            plan = _plan(broadcast(job))  # ${now:} and the environment may differ between the ranks
-            result = Engine.from_plan(plan).fit()
+            result = Engine.from_plan(plan_run(join_ranks(job))).fit()
             return result.metrics.get(result.monitor)
     except AlreadyReported:
         raise
@@ -59,18 +63,32 @@ def run_job(job: Job) -> float | None:
         destroy_group()
 
 
-def _plan(job: Job) -> RunPlan:
+def join_ranks(job: Job) -> Job:
+    """Returns rank 0's job: ${now:} and the environment may differ between the ranks."""
+    key = f"stage {job.run}" if job.is_stage else str(job.number)
+    init_group(build(checked_dist(job.config), "dist"), key, job.placement.working_folder)
+    if (job := broadcast(job)).code is not None:
+        job.code.install()
+    return job
+
+
+def plan_run(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
         config, placement = checked(job.config), job.placement
         components = build_components(config, config["seed"] or 0)
     found = Locator().locate(job, config, components.ckpt)
+    if job.stage is not None:  # its folder is known only now
+        components.ckpt = dataclasses.replace(components.ckpt, init=build(config["ckpt"]["init"], "ckpt.init"))
 
     @contextlib.contextmanager
     def open_folder() -> Iterator[RunFolder]:
         for warning in found.warnings:
             log.warning("%s", warning)
-        with open_run(found.folder, found.spec, components.ckpt.resume, placement.in_sweep) as run:
+        opening = found.folder, found.spec, components.ckpt.resume, placement.in_sweep
+        with (_open_when_free if job.is_stage else open_run)(*opening) as run:
             run.links_latest = placement.exact is None
+            if job.stage is not None:
+                _check_stage(run, components.ckpt)
             if job.report:
                 job.report.note(folder=str(run.path), failure=None)
             yield run
@@ -88,7 +106,7 @@ def _plan(job: Job) -> RunPlan:
 
     def build_experiment(run: RunFolder) -> Experiment:
         if job.sources is not None and (edited := changed_sources(job.sources, found.spec.sources)):
-            log.warning("Code was edited after the sweep was launched: %s. This job runs the new code.", edited)
+            log.warning("Code outside the project was edited after the launch: %s. This job runs the new code.", edited)
         if not run.has_checkpoints and rank() == 0:
             components.ckpt.check_files()
         with no_timeout():
@@ -103,7 +121,46 @@ def _plan(job: Job) -> RunPlan:
             _mention_shorter_run(run, experiment.timeline.total_steps)
         return experiment
 
-    return RunPlan(components, open_folder, build_experiment, data_if_touched)
+    return RunPlan(components, open_folder, build_experiment, data_if_touched, pruning=job.pruning)
+
+
+@contextlib.contextmanager
+def _open_when_free(folder: Path, spec: RunSpec, resume: str, in_sweep: bool) -> Iterator[RunFolder]:
+    """Another command may be training the same stage."""
+    with contextlib.ExitStack() as stack:
+        for attempt in itertools.count():
+            try:
+                run = stack.enter_context(open_run(folder, spec, resume, in_sweep))
+                break
+            except InUse:
+                if not attempt:
+                    log.info("Waiting for another process that is training %s", short_path(folder))
+                time.sleep(0.5)
+        yield run
+
+
+def _check_stage(run: RunFolder, ckpt: Checkpoints) -> None:
+    """It must have finished. If it has been trained anew since this run began, that is said."""
+    folder = Path(str(ckpt.init.path))
+    while (
+        not (run.finished or run.has_checkpoints)
+        and state_of(folder, read_result(folder) or {"status": ""}) == "running"
+    ):
+        time.sleep(0.5)  # another command is training it
+    record = read_result(folder) or {}
+    began = record["attempts"][0]["started"] if record.get("attempts") else None
+    if run.finished or run.has_checkpoints:
+        if began is not None and began != run.record.get("stage_began", began):
+            log.warning(
+                "%s has been trained anew since this run started from it. To start from its new weights, add "
+                "ckpt.resume=never.",
+                short_path(folder),
+            )
+    elif record.get("status") == "finished":
+        run.note(stage_began=began)
+    else:
+        cause = f"has failed: {record['error']}" if record.get("error") else "has not finished."
+        raise TrainingError(f"The run that this one starts from, {short_path(folder)}, {cause}")
 
 
 def _mention_shorter_run(run: RunFolder, total_steps: int) -> None:

@@ -175,6 +175,13 @@ def execute(job: Job) -> float | None:
         from expt.launch.job import run_job
 
         return run_job(job)
+    if failure := run_apart(job):
+        raise SystemExit(failure.status)
+    return None
+
+
+def run_apart(job: Job) -> Failure | None:
+    """In processes of its own. A failure has been shown and recorded."""
     preload_modules()
     running: list[JobProcesses] = []
     with relaying_signals(lambda: running) as relay:
@@ -182,6 +189,4 @@ def execute(job: Job) -> float | None:
         while not running[0].has_ended():
             relay()
             time.sleep(POLL_SECONDS)
-        if failure := running.pop().outcome():
-            raise SystemExit(failure.status)
-    return None
+        return running.pop().outcome()

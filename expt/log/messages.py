@@ -66,7 +66,7 @@ def messages_to_console(level: str = "info") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(logging.root.setLevel, logging.root.level)
         logging.root.setLevel(level.upper())
-        for chatty in ("numba", "filelock", "PIL", "h5py", "httpx", "httpx2"):
+        for chatty in ("numba", "filelock", "PIL", "h5py", "httpx", "httpx2", "alembic"):
             if not logging.getLogger(chatty).level:
                 logging.getLogger(chatty).setLevel(logging.WARNING)
         if not shown:

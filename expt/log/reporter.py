@@ -17,6 +17,7 @@ from expt.data.loader import Batch
 from expt.log.console import Bar, number
 from expt.log.media import Media
 from expt.log.messages import FILE_ONLY
+from expt.log.mlflow import MLflowRun
 from expt.log.pictures import confusion_picture, samples_picture
 from expt.log.settings import Log
 from expt.log.tensorboard import EventFile
@@ -51,6 +52,8 @@ class Reporter:
                 self._trackers.open("TensorBoard", lambda: EventFile(run.path / "tensorboard", step, hyperparameters))
             if wandb := settings.wandb:
                 self._trackers.open("W&B", lambda: WandBRun(wandb, run))
+            if mlflow := settings.mlflow:
+                self._trackers.open("MLflow", lambda: MLflowRun(mlflow, run))
         self._trackers.release()
 
     def __enter__(self) -> Self:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from expt._base.validation import Checked, PositiveAmount, PositiveInt
+from expt.log.mlflow import MLflow
 from expt.log.wandb import WandB
 
 
@@ -17,3 +18,4 @@ class Log(Checked):
     profile_steps: PositiveInt | None = None
     tensorboard: bool = True
     wandb: WandB | None = None
+    mlflow: MLflow | None = None

@@ -16,12 +16,13 @@ import yaml
 
 from expt._base.files import short_path, write_atomically
 from expt.errors import Failure, TrainingError
-from expt.runs.attempt import describe_attempt
+from expt.runs.attempt import describe_attempt, remember_as_own
+from expt.runs.code import CODE_FOLDER
 from expt.runs.identity import RunSpec
 from expt.runs.lock import LOCK_FILE, is_same_file
 from expt.runs.previous import set_aside
 from expt.runs.records import CONFIG_FILE, FORMAT, RESULT_FILE, SPLITS_FILE, read_result, to_json
-from expt.runs.sources import current_hashes, imported_hashes, library_versions
+from expt.runs.sources import current_hashes, imported_hashes, keep_sources, library_versions
 
 log = logging.getLogger(__name__)
 _recording = threading.RLock()  # another rank's failure is recorded from another thread
@@ -43,6 +44,12 @@ def monitor_of(record: dict[str, Any], spec: RunSpec) -> str:
     return str(record.get("monitor", {}).get("name") or spec.config["ckpt"].get("monitor", "val/acc"))
 
 
+def code_of(record: dict[str, Any]) -> dict[str, Any]:
+    """All beyond its config that running a stored run again would run: its files' hashes, and its variables."""
+    files = dict(sorted((record.get("imported", {}) | record["sources"]).items()))
+    return {"files": files, "environment": record.get("environment", {})}
+
+
 def config_text(config: dict[str, Any]) -> str:
     return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
 
@@ -58,7 +65,7 @@ class RunFolder:
         self.records_refusals = False  # in a sweep, whose messages may not be seen
         self.position: Callable[[], dict[str, int]] = dict  # how far training has come
         self._began = self._failed = False
-        self._modules_seen = 0
+        self._modules_seen, self._kept_code = 0, dict[str, Any]()
         self.code_changed = False  # and the run goes on all the same
         self.links_latest = False  # whether `latest`, beside the folder, is to point at it
         self.notices: list[str] = []  # said just before the first step, below the config, where they are seen
@@ -148,13 +155,26 @@ class RunFolder:
             if self._began:
                 self._record["attempts"][-1]["versions"] |= library_versions()
 
+    def _keep_code(self) -> None:
+        """For `expt rerun`."""
+        if self._began and self.spec.project and (code := code_of(self._record)) != self._kept_code:
+            keep_sources(code["files"].values(), self.path.parent / CODE_FOLDER)
+            if code["files"] or code["environment"]:
+                remember_as_own(code)
+            self._kept_code = code
+
     def update(self, **fields: Any) -> None:
         with _recording:
             self._record |= fields
             if not self.read_only:
                 self._note_imports()
             if self._is_writable and not self._failed:
+                self._keep_code()
                 write_atomically(self.path / RESULT_FILE, to_json(self._record, indent=2))
+
+    def note(self, **fields: Any) -> None:
+        """For the next `update` to write."""
+        self._record |= fields
 
     def record_failure(self, failure: Failure) -> None:
         """Nothing is recorded after it."""

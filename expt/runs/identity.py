@@ -22,6 +22,7 @@ OUTSIDE_ID = (
     "ckpt.every_*",
     "ckpt.keep",
     "ckpt.sharded",
+    "ckpt.init.run",  # which counts by the id of the run that it names, in the place of ckpt.init.path
     "ckpt.milestone_epochs",
 )
 # The same, for arguments of one target only: a user's own `data.url` may well name other data.
@@ -91,6 +92,13 @@ def _is_outside_id(key: str) -> bool:
 
 def is_location(key: str) -> bool:
     return _LOCATION.fullmatch(key) is not None
+
+
+def starting_points(config: Mapping[str, Any]) -> list[str]:
+    """The paths of the weights that a run starts from."""
+    ckpt = config.get("ckpt") or {}
+    paths = (ckpt.get("init") or {}).get("path"), ckpt.get("resume")
+    return [path for path in paths if isinstance(path, str) and path not in RESUME_MODES]
 
 
 def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
@@ -185,6 +193,11 @@ class RunSpec:
     @property
     def second_id(self) -> str:
         return _digest(self.settings | {"(taken)": True})
+
+    @property
+    def id_without_seed(self) -> str:
+        of_stage = {key: value.rpartition(":")[2] for key, value in self.weights.items()}
+        return _digest(self.settings | of_stage | {"seed": None})
 
     @property
     def id_without_length(self) -> str:

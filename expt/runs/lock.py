@@ -20,6 +20,10 @@ LOCK_FILE = ".lock"
 _held: set[Path] = set()  # a POSIX lock does not exclude its own process
 
 
+class InUse(ConfigError):
+    pass
+
+
 def _lock(path: Path) -> int | str:
     """The descriptor that holds the lock, or who has it."""
     while True:
@@ -81,7 +85,7 @@ class RunLock:
 
     def _keep(self, path: Path, outcome: int | str | None, folder: Path) -> None:
         if isinstance(outcome, str):
-            raise ConfigError(
+            raise InUse(
                 f"{folder} is in use by {outcome}. Wait for it or stop it; for a second run beside it, add name=LABEL."
             )
         if outcome is not None:
@@ -99,8 +103,10 @@ class RunLock:
 def is_held(folder: Path) -> bool:
     """Only looks, so it never keeps a run from starting."""
     path = folder.resolve() / LOCK_FILE
-    if path in _held:  # closing the file here would drop the lock
-        return True
+    return path in _held or _is_locked(path)  # closing the file here would drop this process's own lock
+
+
+def _is_locked(path: Path) -> bool:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -112,6 +118,11 @@ def is_held(folder: Path) -> bool:
     finally:
         os.close(descriptor)
     return False
+
+
+def is_any_held() -> bool:
+    """Whether a run of this user's is live on this machine, in whatever folder."""
+    return bool(_held) or any(map(_is_locked, _second_lock(Path()).parent.glob("*")))
 
 
 def state_of(folder: Path, record: dict[str, Any]) -> str:

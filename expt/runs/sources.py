@@ -5,11 +5,12 @@ Before a run, import statements lead from its targets to its files. While it run
 """
 
 import ast
+import contextlib
 import functools
-import hashlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import site
 import sys
@@ -17,11 +18,15 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
+from expt.runs.code import find_below, hash_of, keep_source, source_at
 from expt.runs.identity import RunSpec
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
+_LITERALS = (int, float, str, bool, type(None))
+_hashed_sources: dict[str, bytes] = {}
 _PARSED_BYTES = 2**19  # about half a second's worth
 
 
@@ -45,7 +50,7 @@ def _files_of(module: str) -> Iterator[tuple[str, Path]]:
         if part is None or not spec.submodule_search_locations:
             return
         name = f"{name}.{part}"
-        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+        spec = find_below(name, list(spec.submodule_search_locations))
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:
@@ -68,7 +73,7 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(f"{Path(folder)}{os.sep}" for folder in folders)
 
 
-def _is_installed(path: Path | str) -> bool:
+def is_installed(path: Path | str) -> bool:
     """A cluster's modules add package folders of their own to the path."""
     return str(path).startswith(_installed_folders()) or f"{os.sep}site-packages{os.sep}" in str(path)
 
@@ -77,8 +82,39 @@ def _name_of(module: str, path: Path) -> str:
     return module.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
 
 
-def _hash(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:16]
+def _hash(path: Path, source: bytes) -> str:
+    if not is_installed(path):
+        _hashed_sources[hash_of(source)] = source
+    return hash_of(source)
+
+
+def keep_sources(hashes: Iterable[str], store: Path) -> None:
+    """Those of the user's own files, as they were when this process hashed them."""
+    for digest in _hashed_sources.keys() & set(hashes):
+        keep_source(store, _hashed_sources[digest])
+
+
+def definition_hash(target: Any) -> str:
+    """Of a class or a function that has no file, as in a notebook: of its code, and of all that it uses from there."""
+    seen: dict[int, None] = {}
+
+    def parts(value: Any) -> Iterator[Any]:
+        if isinstance(value, CodeType):
+            yield value.co_code, value.co_names
+            for each in (*value.co_consts, *map(vars(sys.modules["__main__"]).get, value.co_names)):
+                yield from parts(each)
+        elif isinstance(value, int | float | str | tuple | None):
+            yield repr([each for each in (value if isinstance(value, tuple) else [value]) if type(each) in _LITERALS])
+        elif getattr(value, "__module__", None) == "__main__" and id(value) not in seen:
+            seen[id(value)] = None
+            if isinstance(value, type):
+                members = [each for name, each in vars(value).items() if name != "__firstlineno__"]
+                yield from (part for each in (*value.__bases__, *members) for part in parts(each))
+            elif isinstance(function := inspect.unwrap(value), FunctionType):
+                defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+                yield from (part for each in (function.__code__, *defaults) for part in parts(each))
+
+    return hash_of(repr(list(parts(target))).encode())
 
 
 def source_hashes(modules: Iterable[str]) -> dict[str, str]:
@@ -87,14 +123,14 @@ def source_hashes(modules: Iterable[str]) -> dict[str, str]:
     waiting, parsed = deque(found for module in sorted(modules) for found in _files_of(module)), 0
     while waiting:
         module, path = waiting.popleft()
-        if (name := _name_of(module, path)) in hashes or not path.is_file():
+        if (name := _name_of(module, path)) in hashes or (source := source_at(path)) is None:
             continue
-        hashes[name] = _hash(source := path.read_bytes())
-        if not _is_installed(path) and (parsed := parsed + len(source)) <= _PARSED_BYTES:
+        hashes[name] = _hash(path, source)
+        if not is_installed(path) and (parsed := parsed + len(source)) <= _PARSED_BYTES:
             imported = dict.fromkeys(
                 _imports(source, module if path.name == "__init__.py" else module.rpartition(".")[0])
             )
-            waiting += [found for each in imported for found in _files_of(each) if not _is_installed(found[1])]
+            waiting += [found for each in imported for found in _files_of(each) if not is_installed(found[1])]
     return dict(sorted(hashes.items()))
 
 
@@ -109,26 +145,51 @@ def imported_hashes(spec: RunSpec, known: Mapping[str, str]) -> dict[str, str]:
     """`known`, and the user's other files that this process has imported."""
     hashes = dict(known)
     for module, file, _ in _loaded_modules() if spec.project else ():
-        if file.endswith(".py") and not _is_installed(file) and _is_watched(module):
+        if file.endswith(".py") and not is_installed(file) and _is_watched(module):
             path = Path(file).absolute()
             is_in_project = spec.project is not None and path.is_relative_to(spec.project)
             name = str(path.relative_to(str(spec.project))) if is_in_project else _name_of(module, path)
-            if name not in hashes and _name_of(module, path) not in spec.sources and path.is_file():
-                hashes[name] = _hash(path.read_bytes())
+            if (
+                name not in hashes
+                and _name_of(module, path) not in spec.sources
+                and (source := source_at(path)) is not None
+            ):
+                hashes[name] = _hash(path, source)
     return hashes
+
+
+def paths_of(name: str, project: Path) -> Iterator[Path]:
+    """Where the file may be that a record calls `name`."""
+    yield project / name
+    module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    if all(map(str.isidentifier, module.split("."))):
+        yield from (path for found, path in _files_of(module) if found == module)
 
 
 def current_hashes(names: Iterable[str], spec: RunSpec) -> dict[str, str]:
     """Of those files that are still there."""
+    hashes = {}
+    for name in (name for name in names if name.endswith(".py")):
+        for path in paths_of(name, spec.project or Path.cwd()):
+            if (source := source_at(path)) is not None:
+                hashes[name] = _hash(path, source)
+                break
+    return hashes
 
-    def find(name: str) -> Iterator[Path]:
-        yield (spec.project or Path.cwd()) / name
-        module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        if all(map(str.isidentifier, module.split("."))):
-            yield from (path for found, path in _files_of(module) if found == module)
 
-    paths = {name: next(filter(Path.is_file, find(name)), None) for name in names if name.endswith(".py")}
-    return {name: _hash(path.read_bytes()) for name, path in paths.items() if path}
+def forget_edited_modules(project: Path, since: float) -> None:
+    """In a process that lives on, such as a notebook's, so that a run uses the code that it records.
+
+    If any of the project's modules was written after the time `since`, all are imported anew.
+    """
+    own = {name: Path(file) for name, file, _ in _loaded_modules() if _is_watched(name) and not is_installed(file)}
+    own = {name: path for name, path in own.items() if path.suffix == ".py" and path.is_relative_to(project)}
+    if any(not path.exists() or path.stat().st_ctime > since for path in own.values()):
+        for name, path in own.items():
+            del sys.modules[name]
+            with contextlib.suppress(OSError):  # Python would trust it after an edit within the same second
+                Path(importlib.util.cache_from_source(str(path))).unlink()
+    importlib.invalidate_caches()
 
 
 def edited_code(record: Mapping[str, Any], spec: RunSpec) -> str:

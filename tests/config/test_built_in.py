@@ -51,6 +51,9 @@ ADDED_WITH_PLUS = (
     "lovasz_weight",
     "label_map",
     "labelled",
+    "folds",
+    "fold",
+    "group_by",
 )
 
 

@@ -51,11 +51,12 @@ def test_a_sweep_is_one_array_of_what_is_not_done_and_is_never_queued_twice(proj
         assert queued() == jobs
         (project.folder / "conf" / "model" / "deep.yaml").write_text("_target_: nothing.Here\n")
         source = project.folder / "ranked.py"
-        source.write_text(source.read_text() + "# edited\n")
+        source.write_text(source.read_text() + "raise SystemExit(9)\n")
     finally:
         ask("scontrol", "update", "PartitionName=main", "State=UP")
     assert waiting.wait().status == 0
-    assert waiting.err.count("ran other code than there was at this launch: ranked.py") == 2
+    assert "ran other code" not in waiting.err
+    assert len({result(folder)["sources"]["ranked.py"] for folder in project.runs()}) == 1
     assert [result(folder)["status"] for folder in project.runs()] == ["finished"] * 3
 
 

@@ -7,7 +7,6 @@ import time
 from types import SimpleNamespace
 
 import pytest
-import yaml
 
 from benchmarks.run_comparison import differences
 from expt.errors import ConfigError
@@ -165,38 +164,3 @@ def test_a_ticket_that_cannot_be_read_is_named(tmp_path, submission, message):
     (tmp_path / ".submitted" / "run.json").write_text(submission)
     with pytest.raises(ConfigError, match=rf"run\.json .*{message}"):
         refresh_states([SimpleNamespace(folder=tmp_path / "run")])
-
-
-def test_configs_are_fixed_at_launch_and_edited_code_is_reported(project):
-    (project.folder / "editor.py").write_text(
-        "from pathlib import Path\n"
-        "class Edit:\n"
-        "    def on_end(self, run, metrics):\n"
-        "        Path('conf/model/mine.yaml').write_text('_target_: mine.Net\\nwidth: 3')\n"
-        "        Path('activations.py').write_text('from torch.nn import Tanh as activation')\n"
-    )
-    job = project.run(*SWEEP, "seed=0,1", "+callbacks.edit._target_=editor.Edit")
-    assert [yaml.safe_load((run / "config.yaml").read_text())["model"]["width"] for run in project.runs()] == [16, 16]
-    assert "Code was edited after the sweep was launched: activations.py" in job.err
-    assert "#1 seed=1 ran other code" in job.err
-    assert "#0 seed=0 ran other code" not in job.err
-
-
-@pytest.mark.slow
-def test_an_interrupted_search_goes_on_to_the_same_best(project):
-    pytest.importorskip("optuna")
-    search = *SWEEP, "hydra/sweeper=search", "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=2"
-    search += "optim.lr=tag(log,interval(0.0001,0.1))", "engine.epochs=1"
-
-    def best(name):
-        return yaml.safe_load((project.folder / name / "optimization_results.yaml").read_text())
-
-    project.run(*search, "hydra.sweep.dir=unbroken")
-    scores = [result(path.parent)["metrics"]["val/acc"] for path in project.folder.glob("unbroken/mine*/result.json")]
-    assert (len(scores), best("unbroken")["best_value"]) == (5, max(scores))
-    third = "+hydra.job.env_set.FAULT_IF='${hydra:job.num}=2'"
-    project.run(*search, "hydra.sweep.dir=broken", third, FAULT="train:3:SIGINT", expect=130)
-    assert project.run(*search, "hydra.sweep.dir=broken", third).out.count("Finished after") == 3
-    assert best("broken") == best("unbroken")
-    assert "direction=minimize" in project.refuse(*search, "ckpt.monitor=val/loss")
-    assert "5 failed" in project.run(*search, FAULT="train:1:raise", expect=1).out

@@ -1,15 +1,12 @@
 """What is public today, as lines of `NAME: DETAILS`, and whether they keep what earlier lines promised."""
 
-import argparse
 import ast
-import contextlib
 import importlib
 import inspect
 from pathlib import Path
-from unittest import mock
 
 import expt
-from expt.cli.main import _COMMANDS
+from expt.cli.main import COMMANDS
 from expt.config.compose import dotted_keys
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
@@ -82,18 +79,12 @@ def _is_error(found):
     return inspect.isclass(found) and issubclass(found, Exception)
 
 
-def _parser_of(module):
-    parse = mock.create_autospec(argparse.ArgumentParser.parse_args, side_effect=SystemExit)
-    replaced = mock.patch.multiple(argparse.ArgumentParser, parse_args=parse, parse_intermixed_args=parse)
-    with replaced, contextlib.suppress(SystemExit):
-        importlib.import_module(module).main()
-    return parse.call_args.args[0]
-
-
 def _commands():
-    for command, (module, _) in _COMMANDS.items():
+    for command, (module, _) in COMMANDS.items():
         words = []
-        for action in _parser_of(module)._actions if command != "run" else ():  # the flags of run are Hydra's
+        for action in (
+            importlib.import_module(module).parser()._actions if command != "run" else ()
+        ):  # the flags of run are Hydra's
             for flag in action.option_strings or [action.metavar]:
                 words += [f"{flag}={choice}" for choice in action.choices or ()] or [flag]
         yield f"expt {command}", " ".join(words)

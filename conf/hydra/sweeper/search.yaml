@@ -1,5 +1,4 @@
-# Optuna's search for the best ckpt.monitor. It needs the `optuna` extra.
-# The sampler is seeded, so the same command asks for the same runs, gets the stored scores, and goes on from there.
+# Optuna's search for the best ckpt.monitor. It needs the `optuna` extra. The same command goes on where it stopped.
 defaults:
   - optuna
   - _self_
@@ -7,6 +6,5 @@ defaults:
 direction: maximize
 n_trials: 20
 n_jobs: ${sweep.parallel}
-max_failure_rate: 1.0
 sampler:
   seed: 0

@@ -17,6 +17,7 @@ from expt.data.arrays import stratified_holdout
 from expt.data.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.data.benchmarks.splits import Benchmark
 from expt.data.features import Features, Scales
+from expt.data.folds import FoldCount, Folds
 from expt.data.geometry import Shape
 from expt.data.io.array_folders import POINTS_FILE
 from expt.data.io.text import Lines
@@ -163,6 +164,9 @@ class S3DIS(Benchmark):
         ignore_index: int = -1,
         skip_bad_files: bool = False,
         feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         check_value("test_area", test_area, Area)
         check_value("val_fraction", val_fraction, FractionBelowOne)
@@ -188,6 +192,7 @@ class S3DIS(Benchmark):
             ignore_index=ignore_index,
             feature_scales=feature_scales,
             skip_bad_files=skip_bad_files,
+            folding=Folds(folds, fold, group_by),
             drawn=["val"],
         )
         self.test_area, self.description = test_area, f"{self.description}, tested on Area_{test_area}"

@@ -25,6 +25,7 @@ from expt.data.benchmarks.layout import (
 )
 from expt.data.benchmarks.splits import Benchmark
 from expt.data.features import Features, Scales
+from expt.data.folds import FoldCount, Folds
 from expt.data.geometry import Shape
 from expt.data.io import READERS, read_shape
 from expt.data.io.array_folders import POINTS_FILE
@@ -208,6 +209,9 @@ class ScanNet(Benchmark):
         ignore_index: int = -1,
         skip_bad_files: bool = False,
         feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         check_value("val_fraction", val_fraction, FractionBelowOne)
         reader, listing = ScanNetReader(None, features, normalise), BenchmarkFiles(path, self.layout)
@@ -230,5 +234,6 @@ class ScanNet(Benchmark):
             ignore_index=ignore_index,
             feature_scales=feature_scales,
             skip_bad_files=skip_bad_files,
+            folding=Folds(folds, fold, group_by or (r"scene\d+" if folds else None)),
             drawn=["val"] if official is None else [],
         )

@@ -12,6 +12,7 @@ from expt._base.constructors import records_arguments
 from expt.data.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, classes_of, folder_of
 from expt.data.benchmarks.splits import Benchmark
 from expt.data.features import Features, Scales
+from expt.data.folds import FoldCount, Folds
 from expt.data.geometry import Coordinates, Shape
 from expt.data.io import READERS
 from expt.data.io.fields import Parsed, to_shape
@@ -142,6 +143,9 @@ class SemanticKITTI(Benchmark):
         ignore_index: int = -1,
         skip_bad_files: bool = False,
         feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         reader, listing = SemanticKITTIReader(None, features), BenchmarkFiles(path, self.layout)
         scans = {
@@ -163,4 +167,5 @@ class SemanticKITTI(Benchmark):
             ignore_index=ignore_index,
             feature_scales=feature_scales,
             skip_bad_files=skip_bad_files,
+            folding=Folds(folds, fold, group_by or (r"(\d+)/velodyne/" if folds else None)),
         )

@@ -15,6 +15,7 @@ from expt.data.benchmarks.splits import Benchmark
 from expt.data.features import Features, Scales
 from expt.data.folders.classes import Samples
 from expt.data.folders.point_labels import label_file, point_labels
+from expt.data.folds import FoldCount, Folds
 from expt.data.geometry import Shape
 from expt.data.io import read_shape
 from expt.data.sample_readers import Axis, Normalisation, Reading
@@ -158,6 +159,9 @@ class ShapeNetPart(Benchmark):
         ignore_index: int = -1,
         skip_bad_files: bool = False,
         feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         reader, listing = ShapeNetPartReader(None, features, normalise, up), BenchmarkFiles(path, self.layout)
         shapes = {
@@ -172,6 +176,7 @@ class ShapeNetPart(Benchmark):
             ignore_index=ignore_index,
             feature_scales=feature_scales,
             skip_bad_files=skip_bad_files,
+            folding=Folds(folds, fold, group_by),
         )
 
     def completed(self, samples: Samples, tree: FileTree) -> Samples:

@@ -16,6 +16,7 @@ from expt.data.features import USUAL, Scales, fit_scales, standardised
 from expt.data.folders.classes import Samples
 from expt.data.folders.parts import LabelledClouds
 from expt.data.folders.store import Contents, ReadContents, stored
+from expt.data.folds import Folds
 from expt.data.io.values import NO_LABEL
 from expt.data.limits import within_memory
 from expt.data.splits import Splits
@@ -99,6 +100,7 @@ class Benchmark(LabelledClouds):
         ignore_index: int,
         feature_scales: Scales,
         skip_bad_files: bool,
+        folding: Folds,
         drawn: Collection[str] = (),
     ) -> None:
         check_value("feature_scales", feature_scales, Scales)
@@ -109,6 +111,10 @@ class Benchmark(LabelledClouds):
         store = stored(listing, read, settings, skip_bad_files) if self.is_cached else _OnDemand(listing, read)
         names = np.array([splits[file] for file in store.files])
         rows = {split: np.flatnonzero(names == split) for split in ("train", "val", "test") if split in names}
+        if folding.folds and "train" in rows:
+            if "val" in rows and "val" not in drawn and "test" not in rows:  # it is what the benchmark reports
+                rows["test"] = rows.pop("val")
+            rows, drawn = folding.applied_to(rows, files=store.files), ["val"]
         untrainable = DataError(
             f"{listing.tree.path} holds no training samples of {self.layout.title}, only held-out ones such as "
             f"{store.files[0]}. That is enough for `expt evaluate`; to train, name the folder of the whole data set."
@@ -124,7 +130,9 @@ class Benchmark(LabelledClouds):
             rows | {"train": trained},
             class_names=self.layout.class_names,
             description=f"{self.layout.title} with {' and '.join(features) or 'no features'} from {listing.tree.path}",
-            fingerprint=store.fingerprint(*(np.flatnonzero(names == split) for split in ("train", "val", "test"))),
+            fingerprint=store.fingerprint(
+                *(rows.get(split, np.zeros(0, np.intp)) for split in ("train", "val", "test"))
+            ),
         )
         if "train" not in rows:
             self.datasets["train"] = _NoTrainingSamples(untrainable)

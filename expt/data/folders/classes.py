@@ -11,6 +11,7 @@ from torch.utils.data import WeightedRandomSampler
 from expt.data.arrays import from_bytes
 from expt.data.folders.listing import Listing, check_splits, split_rows
 from expt.data.folders.store import Store
+from expt.data.folds import Folds
 from expt.data.limits import MOST_CLASSES
 from expt.errors import ConfigError, DataError
 
@@ -88,10 +89,12 @@ def classification_splits(
     classes: Sequence[str],
     fractions: tuple[float, float],
     balanced: bool,
+    folding: Folds,
 ) -> dict[str, Any]:
     """The arguments of Splits. `splits` has each file's, and `fractions` are those of val and test."""
     check_splits(listing.tree, {file: splits[file] for file in store.files})
     rows = split_rows([splits[file] for file in store.files], labels, *fractions)
+    rows = folding.applied_to(rows, labels, store.files)
     if untrained := [classes[label] for label in np.setdiff1d(labels, labels[rows["train"]])]:
         log.warning("These classes have no training sample; is one spelled in two ways? %s", ", ".join(untrained))
     return {
@@ -109,6 +112,7 @@ def folder_splits(
     class_names: Sequence[str] | None,
     fractions: tuple[float, float],
     balanced: bool,
+    folding: Folds,
 ) -> dict[str, Any]:
     """The same, where folders name the classes. Where no place has a class, the samples have no label."""
     splits = {file: place.split for file, place in places.items()}
@@ -117,7 +121,8 @@ def folder_splits(
             raise ConfigError("Data without labels has no classes. Drop data.class_names and data.balanced.")
         check_splits(listing.tree, {file: splits[file] for file in store.files})
         rows = split_rows([splits[file] for file in store.files], np.zeros(len(store.files), np.int64), *fractions)
+        rows = folding.applied_to(rows, files=store.files)
         datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
         return datasets | {"fingerprint": store.fingerprint(*rows.values())}
     labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
-    return classification_splits(listing, store, splits, labels, classes, fractions, balanced)
+    return classification_splits(listing, store, splits, labels, classes, fractions, balanced, folding)

@@ -18,6 +18,7 @@ from expt.data.features import USUAL, Features, Scales, unused_remarks
 from expt.data.folders.classes import check_labels, classification_splits, folder_splits, numbered_classes
 from expt.data.folders.listing import SPLIT_NAMES, Listing, places_of, suffix_of
 from expt.data.folders.store import Contents, Store, one_of_each_kind, stored
+from expt.data.folds import FoldCount, Folds
 from expt.data.io.columns import Columns
 from expt.data.io.fields import to_shape
 from expt.data.io.hdf5 import HDF5_SUFFIXES, read_hdf5
@@ -107,8 +108,12 @@ class CloudFolder(CloudSplits):
         balanced: bool = False,
         feature_scales: Scales = "auto",
         labelled: bool = True,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
-        reader, fractions = CloudReader(num_points, features, normalise, up, columns), (val_fraction, test_fraction)
+        reader = CloudReader(num_points, features, normalise, up, columns)
+        splitting = (val_fraction, test_fraction), balanced, Folds(folds, fold, group_by)
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
         check_value("feature_scales", feature_scales, Scales)
         listing.leave_out_exports()
@@ -121,11 +126,11 @@ class CloudFolder(CloudSplits):
             splits = _hdf5_splits(listing, pattern != "*")
             store = stored(listing, functools.partial(_read_many, reader, names), (reader, names), skip_bad_files)
             classes = numbered_classes(store.labels, names)
-            arguments = classification_splits(listing, store, splits, store.labels, classes, fractions, balanced)
+            arguments = classification_splits(listing, store, splits, store.labels, classes, *splitting)
         else:
             places = listing.keep_files_in_classes(labelled)
             store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
-            arguments = folder_splits(listing, store, places, class_names, fractions, balanced)
+            arguments = folder_splits(listing, store, places, class_names, *splitting)
         store.standardise(feature_scales, arguments["train"].rows)
         super().__init__(
             **arguments,

@@ -13,6 +13,7 @@ from expt._base.validation import FractionBelowOne
 from expt.data.folders.classes import folder_splits
 from expt.data.folders.listing import Listing
 from expt.data.folders.store import Contents, prepared
+from expt.data.folds import FoldCount, Folds
 from expt.data.io.image import read_image
 from expt.data.pixels import extent_of, fitting_range, remarks_on
 from expt.data.sample_readers import Fit, ImageReader, ImageSize, PixelRange
@@ -55,11 +56,14 @@ class ImageFolder(Splits):
         balanced: bool = False,
         pixel_range: PixelRange = "auto",
         labelled: bool = True,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         reader = ImageReader(size, channels, fit, pixel_range)
         listing = Listing(path, reader.suffixes, pattern)
         places = listing.keep_files_in_classes(labelled)
-        splitting = places, class_names, (val_fraction, test_fraction), balanced
+        splitting = places, class_names, (val_fraction, test_fraction), balanced, Folds(folds, fold, group_by)
         store = prepared(listing, functools.partial(_read, reader), reader, skip_bad_files)
         arguments = folder_splits(listing, store, *splitting)
         if pixel_range == "auto" and store.extents:

@@ -20,6 +20,7 @@ from expt.data.folders.clouds import describe, settings_of
 from expt.data.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows, suffix_of
 from expt.data.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.data.folders.store import Contents, stored
+from expt.data.folds import FoldCount, Folds
 from expt.data.io import LAS_SUFFIXES
 from expt.data.io.columns import Columns
 from expt.data.io.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
@@ -117,6 +118,9 @@ class Parts(LabelledClouds):
         balanced: bool = False,
         feature_scales: Scales = "auto",
         label_map: LabelMap | None = None,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         check_value("label_map", label_map, LabelMap | None)
         if label_map is not None:
@@ -141,6 +145,7 @@ class Parts(LabelledClouds):
         splits = {file: places[file].split for file in store.files}
         check_splits(listing.tree, splits)
         rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
+        rows = Folds(folds, fold, group_by).applied_to(rows, files=store.files)
         store.standardise(feature_scales, rows["train"])
         _mention_categories(store.files, listing.tree)
         if any(suffix_of(file) in LAS_SUFFIXES for file in store.files):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,13 @@ def _first_refused(parse: Callable[[Sequence[int]], object], indices: Sequence[i
     return indices[0]
 
 
+def _loadtxt(*arguments: Any, **layout: Any) -> NDArray[Any]:
+    """Asked for integers, older releases of NumPy would cut 3.7 down to 3, with only a warning."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float")
+        return np.asarray(np.loadtxt(*arguments, **layout))
+
+
 def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64] | None:
     """The table, if all its numbers have equally many decimals. Read as whole numbers, they take half the time.
 
@@ -60,7 +68,7 @@ def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64]
     if points != text.count("."):
         return None
     try:
-        digits = np.loadtxt(text.replace(".", "").split("\n"), np.int64, delimiter=delimiter, ndmin=2, comments=None)
+        digits = _loadtxt(text.replace(".", "").split("\n"), np.int64, delimiter=delimiter, ndmin=2, comments=None)
     except ValueError:
         return None
     is_exact = digits.size == points and digits.min() > -(2**53) and digits.max() < 2**53
@@ -132,7 +140,7 @@ class Lines:
                 return table.take(columns, axis=1)
             layout: Any = {"delimiter": delimiter, "usecols": columns, "ndmin": 2, "comments": None, "quotechar": '"'}
             try:
-                return np.loadtxt(texts, dtype, **layout)
+                return _loadtxt(texts, dtype, **layout)
             except ValueError:
                 if not gaps:
                     raise

@@ -13,12 +13,13 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
 from expt.data.arrays import LabelledClouds, PointCount, stratified_holdout
 from expt.data.cache import cached_folder, data_root
+from expt.data.folds import FoldCount, Folds
 from expt.data.modelnet.editions import EDITIONS, TEN_CLASSES, find_or_download
 from expt.data.modelnet.packagings import INDEX_FILE, POINTS_FILE, list_files, prepare
 from expt.data.sample_readers import CloudReader
 from expt.data.splits import Splits
 from expt.data.tree import FileTree
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
 _CACHE_VERSION = 2  # raise it whenever the same files would give other points
@@ -68,8 +69,12 @@ class ModelNet(Splits):
         url: str | None = None,
         sha256: str | None = None,
         select_on_test: bool = False,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
     ) -> None:
-        edition = EDITIONS[classes]
+        edition, folding = EDITIONS[classes], Folds(folds, fold)
+        if select_on_test and folds:
+            raise ConfigError("Cross-validation holds out a fold, not the test set. Set data.select_on_test=false.")
         found, tree = find_or_download(data_root(root), classes, packaging, download, url, sha256)
         folder = _prepared_folder(tree, found, classes, num_points)
         index = json.loads((folder / INDEX_FILE).read_text())
@@ -92,11 +97,12 @@ class ModelNet(Splits):
                 *(tree.path, *counts, edition.name, *official),
             )
         held = stratified_holdout(labels[train], 0 if select_on_test else val_fraction)
-        val = test if select_on_test else train[held]
+        train, val = folding.applied_to({"train": train[~held], "val": train[held]}, labels).values()
+        val = test if select_on_test else val
         if select_on_test:
             log.warning("The val split is the test set, so the test score is that of its own best epoch: too high.")
         super().__init__(
-            train=LabelledClouds(points, labels, train[~held]),
+            train=LabelledClouds(points, labels, train),
             val=LabelledClouds(points, labels, val) if len(val) else None,
             test=LabelledClouds(points, labels, test),
             class_names=names.tolist(),

@@ -18,6 +18,7 @@ from expt.data.features import Scales, gap_remarks, scales_from, standardised
 from expt.data.folders.classes import check_labels, numbered_classes
 from expt.data.folders.listing import Listing, check_splits, places_of, split_rows, suffix_of
 from expt.data.folders.point_labels import LABEL_SUFFIX, point_labels
+from expt.data.folds import FoldCount, Folds
 from expt.data.io import LAS_SUFFIXES
 from expt.data.io.columns import Columns
 from expt.data.io.values import NO_LABEL
@@ -136,12 +137,15 @@ def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, 
     return Classes(classes).leaving_free(ignored)
 
 
-def _by_split(listing: Listing, found: Sequence[NamedCloud], *fractions: float) -> dict[str, list[NamedCloud]]:
+def _by_split(
+    listing: Listing, found: Sequence[NamedCloud], folding: Folds, *fractions: float
+) -> dict[str, list[NamedCloud]]:
     places = places_of(listing.files)
     splits = {each.name: places[each.name].split for each in found}
     if None in splits.values():  # held-out folders alone will do for an evaluation
         check_splits(listing.tree, splits)
     rows = split_rows(list(splits.values()), np.zeros(len(found), np.int64), *fractions)
+    rows = folding.applied_to(rows, files=list(splits))
     return {split: [found[row] for row in members] for split, members in rows.items() if len(members)}
 
 
@@ -179,6 +183,9 @@ class Survey(SplitsOfWindows):
         pattern: str = "*",
         skip_bad_files: bool = False,
         feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
     ) -> None:
         check_value("features", features, Sequence[str])
         check_value("feature_scales", feature_scales, Scales)
@@ -192,7 +199,7 @@ class Survey(SplitsOfWindows):
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
         found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
-        clouds = _by_split(listing, found, val_fraction, test_fraction)
+        clouds = _by_split(listing, found, Folds(folds, fold, group_by), val_fraction, test_fraction)
         if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
             raise DataError(
                 f"{listing.tree.path} has a {next(iter(clouds))} split but no train split. Check data.path."

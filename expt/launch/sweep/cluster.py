@@ -21,10 +21,11 @@ from expt.dist import slurm
 from expt.dist.signals import StopSignals
 from expt.errors import ConfigError, Failure
 from expt.launch.sweep.plan import Entry
-from expt.launch.sweep.script import escaped, for_slurm
+from expt.launch.sweep.script import after_job, escaped, for_slurm
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import Submission
 from expt.launch.sweep.submitted import run_submitted
+from expt.runs.identity import starting_points
 from expt.runs.opening import record_death
 
 # The launcher's keys that submitit knows on every cluster. The others take the cluster's name in front.
@@ -78,23 +79,23 @@ class ClusterJobs:
 
     def submit(self, entries: Sequence[Entry], sweep_folder: Path) -> None:
         """One array, unless the jobs ask for different resources, or are more than an array may have."""
-        alike: dict[str, list[Entry]] = {}
+        alike: dict[tuple[str, str | None], list[Entry]] = {}
         for entry in entries:
-            alike.setdefault(repr(entry.request.launcher), []).append(entry)
-        for group in alike.values():
+            stage = entry.stage and self._submissions.get(entry.stage.folder)
+            alike.setdefault((repr(entry.request.launcher), stage.job_id if stage else None), []).append(entry)
+        for (_, stage_job), group in alike.items():
             keys, size = group[0].request.launcher, len(group)
             if self._cluster == "slurm":
-                keys = for_slurm(keys)
+                keys = first_keys = after_job(for_slurm(keys), stage_job)
                 size = slurm.largest_array() if size > 1 and shutil.which("scontrol") else size
             for first in range(0, len(group), size):
                 self._submit_array(array := group[first : first + size], keys, sweep_folder)
                 if keys.get("array_parallelism", len(group)) < len(group):  # SLURM holds that limit for each array
-                    after = f"afterany:{self._submissions[array[0].folder].job_id.partition('_')[0]}"
-                    keys = keys | {"additional_parameters": keys["additional_parameters"] | {"dependency": after}}
+                    keys = after_job(first_keys, self._submissions[array[0].folder].job_id.partition("_")[0])
 
     def _submit_array(self, entries: Sequence[Entry], keys: dict[str, Any], sweep_folder: Path) -> None:
         batch = secrets.token_hex(3)
-        reports = [Report(sweep_folder / f"job-{entry.job.number}-{batch}.json") for entry in entries]
+        reports = [Report(sweep_folder / f"{entry.file_name}-{batch}.json") for entry in entries]
         jobs = [
             dataclasses.replace(entry.job, report=report, requeues=keys.get("max_num_timeout"))
             for entry, report in zip(entries, reports, strict=True)
@@ -109,7 +110,7 @@ class ClusterJobs:
                 self._submissions[entry.folder] = submission = Submission(handle.job_id, report, handle.paths.stdout)
                 self._own[entry.folder], entry.state = handle, "queued"
                 if self._cluster == "slurm":
-                    submission.keep(entry.folder)
+                    submission.keep(entry.folder, starting_points(entry.spec.config))
                 output = short_path(submission.output)
                 say(f"Submitted {entry.name} as job {submission.job_id}, with its output in {output}")
         except (FailedJobError, FailedSubmissionError, ValueError) as error:
@@ -141,7 +142,7 @@ class ClusterJobs:
 
     def _outcome(self, entry: Entry, submission: Submission, cancelled: bool) -> Failure | None:
         report = submission.report.read()
-        if report.get("folder") and not report["failure"] and entry.record.get("status") == "finished":
+        if report.get("folder") and not report["failure"] and entry.record.get("status") in ("finished", "pruned"):
             return None
         if submission.report.failure is None and cancelled:
             record_death(entry.folder, stop := Failure(128 + signal.SIGTERM, "", ""))

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import override_functions, remember_interpolations
 from expt._base.limits import MOST_JOBS
+from expt.config.stages import without_hydra
 from expt.errors import ConfigError
 
 
@@ -57,19 +58,11 @@ def refuse_too_many_jobs(loader: ConfigLoader, config: DictConfig, is_grid: bool
         raise ConfigError(f"The sweep has {factors}, beyond the limit of {MOST_JOBS:,} jobs. Sweep over fewer values.")
 
 
-def _without_hydra(config: DictConfig) -> DictConfig:
-    """What Hydra gives a job."""
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    OmegaConf.set_struct(own, True)
-    OmegaConf.copy_cache(config, own)  # so that ${now:} is the same in every job
-    return own
-
-
 class _Merged:
     """The files of one choice of groups, merged. Jobs set their values in it in turn, as a copy would take too long."""
 
     def __init__(self, config: DictConfig) -> None:
-        self.configs, self._sections = (config, _without_hydra(config)), _without_hydra(config)
+        self.configs, self._sections = (config, without_hydra(config)), without_hydra(config)
         self._changed: set[str] = set()
 
     def _may_reach_further(self, override: Override) -> bool:

@@ -6,9 +6,10 @@ Those run all jobs in one process, or compose a job's config again on the node. 
 import contextlib
 import copy
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -22,13 +23,17 @@ from omegaconf import DictConfig, flag_override
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt.config.compose import resolve
 from expt.config.jobs import freeze
-from expt.errors import ConfigError, ExptError
+from expt.config.stages import Composed, as_current, with_stages
+from expt.errors import ConfigError, ExptError, require
+from expt.launch.freezing import frozen_launch, with_code
 from expt.launch.sweep.grid import JobConfigs, refuse_too_many_jobs
 from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings
 from expt.launch.sweep.script import check_launcher_keys
 from expt.launch.sweep.sweep import Sweep, SweepStopped
+from expt.runs.code import FrozenCode
 
 _STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."
+_SEARCHES = "expt.Search", "hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"
 _CLUSTERS = {"BasicLauncher": None, "LocalLauncher": "local", "SlurmLauncher": "slurm"}  # as submitit calls them
 
 
@@ -63,20 +68,25 @@ class SweepLauncher(Launcher):
         self._searches = not config.hydra.sweeper._target_.endswith(".BasicSweeper")
         refuse_too_many_jobs(hydra_context.config_loader, config, is_grid=not self._searches)
         self._configs = JobConfigs(hydra_context.config_loader, config)
+        self._stages: Composed = {}
+        self._code: FrozenCode | None = None
 
     def _request(self, config: DictConfig, own: DictConfig, number: int, label: str) -> JobRequest:
         """`own` is `config` without Hydra's keys."""
         hydra = config.hydra
-        with _as_current(config), flag_override(hydra, ["struct", "readonly"], [False, False]):
+        with as_current(config), flag_override(hydra, ["struct", "readonly"], [False, False]):
             hydra.job.id = hydra.job.num = number
             hydra.runtime.output_dir = str(Path(str(hydra.sweep.dir), str(hydra.sweep.subdir)).absolute())
-        with _as_current(config), env_override(dict(hydra.job.env_set)):
+        with as_current(config), env_override(dict(hydra.job.env_set)):
             keys = resolve(hydra.launcher)
             if (parallel := self.sweep.status.settings.parallel) > 1 and "array_parallelism" in keys:
                 keys["array_parallelism"] = parallel
             if cluster := _cluster_of(keys["_target_"]):
                 check_launcher_keys(keys, cluster)
-            return JobRequest(freeze(own), label, keys)
+            job = with_stages(freeze(own), self._stages)
+        if self._code is None and not self.sweep.status.settings.dry_run:
+            self._code = self.sweep.resources.enter_context(frozen_launch(job.placement))
+        return JobRequest(with_code(job, self._code), label, keys)
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         setup_globals()
@@ -87,6 +97,7 @@ class SweepLauncher(Launcher):
         fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
         labels = [" ".join(o for o in each if o.partition("=")[0] not in fixed) for each in job_overrides]
         requests, configs = [], []
+        labels = [re.sub(r"(^| )\+\+(?=data\.)", r"\1", label) for label in labels]  # as they were typed
         for number, (overrides, label) in enumerate(zip(job_overrides, labels, strict=True), initial_job_idx):
             config, own = self._configs.compose(overrides)
             requests.append(self._request(config, own, number, label))
@@ -115,15 +126,16 @@ class SweepLauncher(Launcher):
         return answer
 
 
-@contextlib.contextmanager
-def _as_current(config: DictConfig) -> Iterator[None]:
-    """So that `${hydra:...}` resolves to this job's values."""
-    previous = HydraConfig.instance().cfg
-    HydraConfig.instance().cfg = cast(Any, config)  # set_config would copy it
-    try:
-        yield
-    finally:
-        HydraConfig.instance().cfg = previous
+def _sweeper(stock: Callable[..., Sweeper], plugins: Plugins, *, config: DictConfig, **context: Any) -> Sweeper:
+    """Hydra takes a sweeper only from `hydra_plugins`, where it would change every other Hydra app too."""
+    if config.hydra.sweeper is None or config.hydra.sweeper.get("_target_") not in _SEARCHES:
+        return stock(plugins, config=config, **context)
+    require("optuna", "A search", "optuna")
+    from expt.launch.sweep.search import Search
+
+    search = Search()
+    search.setup(config=config, **context)
+    return search
 
 
 def _validate_batch(stock: Callable[..., None], sweeper: Sweeper, batch: Sequence[Sequence[str]]) -> None:
@@ -140,11 +152,7 @@ def sweeping() -> Iterator[None]:
     stock = [each for each in launchers if each.__module__.startswith(_STOCK_PACKAGES) and each.__name__ in _CLUSTERS]
     replace_hydra_launchers(stock, SweepLauncher, Plugins.instance().register)
     wrap_method(Sweeper, "validate_batch_is_legal", _validate_batch)
-    try:
+    wrap_method(Plugins, "instantiate_sweeper", _sweeper)
+    with contextlib.suppress(SweepStopped), sweep.resources:
         yield
-    except SweepStopped:
-        pass
-    except ValueError:  # Optuna's, when it has no best trial to name
-        if not sweep.status.entries or len(sweep.status.failed) < len(sweep.status.entries):
-            raise
     sweep.conclude()

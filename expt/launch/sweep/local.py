@@ -1,4 +1,4 @@
-"""A sweep's jobs on this machine."""
+"""A sweep's jobs, and a single run's stages, on this machine."""
 
 import os
 import signal
@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from expt.launch.supervisor import POLL_SECONDS, JobProcesses, Slot, relaying_signals
-from expt.launch.sweep.plan import Entry
-from expt.launch.sweep.status import SweepStatus, say
+from expt.config.jobs import Job
+from expt.errors import Failure, TrainingError
+from expt.launch.supervisor import POLL_SECONDS, JobProcesses, Slot, relaying_signals, run_apart
+from expt.launch.sweep.plan import Entry, JobRequest, plan
+from expt.launch.sweep.status import SweepStatus, record_failure, say
 
 
 def divide_machine(cores: Sequence[int], gpus: Sequence[str], slots: int, ranks: int) -> list[Slot]:
@@ -45,7 +47,7 @@ def run_here(entries: Sequence[Entry], status: SweepStatus, log_folder: Path) ->
             status.signal = relay()
             while waiting and free and not status.is_stopping:
                 entry, slot = waiting.popleft(), free.popleft()
-                output = None if slot.cores is None else log_folder / f"job-{entry.job.number}.log"
+                output = None if slot.cores is None else log_folder / f"{entry.file_name}.log"
                 status.started(entry, output)
                 running[JobProcesses(entry.job, Slot(slot.cores, slot.gpus, output))] = entry, slot, output
             time.sleep(POLL_SECONDS)
@@ -56,3 +58,17 @@ def run_here(entries: Sequence[Entry], status: SweepStatus, log_folder: Path) ->
                 status.ended(entry, ranks.outcome(), is_shown=output is None)
                 for others in running if status.is_stopping and not status.signal else ():
                     others.send(signal.SIGTERM)
+
+
+def train_stages(job: Job) -> None:
+    """Those that a single run needs, each in a process of its own, once all their configs have been checked."""
+    [entry] = plan([JobRequest(job, "", {})], runs_here=True)
+    for stage in entry.stages_to_train():
+        say(f"== {stage.name}")
+        if failure := run_apart(stage.job):
+            if failure.is_interruption:
+                raise SystemExit(failure.status)
+            cause = Failure.saying(f"The run that it starts from, {stage.name}, has failed: {failure.summary}")
+            record_failure(entry, cause)
+            raise TrainingError(f"This run cannot start. {cause.summary}")
+        say("\n== the run that starts from it")

@@ -2,14 +2,18 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_type_hints
 
+from hydra.core.utils import env_override
+
+from expt._base.limits import MOST_JOBS
 from expt._base.processes import init_worker_process, stop_signals_blocked
-from expt._base.validation import ProcessCount, check_keys, check_value
+from expt._base.validation import ProcessCount, Range, check_keys, check_value
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
@@ -17,7 +21,9 @@ from expt.runs.folder import monitor_of
 from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
+from expt.runs.pruning import Pruning
 from expt.runs.records import read_result
+from expt.runs.sources import edited_code
 
 if TYPE_CHECKING:
     from expt.config.locating import Locator
@@ -31,6 +37,9 @@ class SweepSettings:
     stop_on_failure: bool = False
     dry_run: bool = False
     wait: bool = True
+    prune: Literal["asha"] | None = None
+    prune_factor: Annotated[int, Range(at_least=2, limit=MOST_JOBS)] = 3
+    prune_after: Annotated[float, Range(at_least=1e-6, below=0.9)] = 0.1111
 
     @classmethod
     def of(cls, node: Any) -> "SweepSettings":
@@ -50,7 +59,7 @@ class JobRequest:
 
     @property
     def name(self) -> str:
-        return f"#{self.job.number} {self.label}".rstrip()
+        return f"{'stage' if self.job.is_stage else f'#{self.job.number}'} {self.label}".rstrip()
 
 
 @dataclass
@@ -66,14 +75,37 @@ class Entry:
     state: str = "new"
     failure: Failure | None = None
     twins: list[str] = field(default_factory=list)  # the labels of further jobs that are the same run
+    stage: "Entry | None" = None  # the run that it starts from
+    pruning: Pruning | None = None
 
     @property
     def job(self) -> Job:
-        return dataclasses.replace(self.request.job, sources=self.spec.sources, run=(self.folder, self.spec.id))
+        settled: dict[str, Any] = {"sources": self.spec.sources, "run": (self.folder, self.spec.id)}
+        return dataclasses.replace(
+            self.request.job, **settled, stage=self.stage.job if self.stage else None, pruning=self.pruning
+        )
+
+    @property
+    def needs_stage(self) -> bool:
+        """Whether it has a stage, and may have to load that one's weights."""
+        if self.stage is None:
+            return False
+        goes_on = self.resume != "never" and any(self.folder.glob("checkpoints/*.pt")) and self.record
+        return not (
+            goes_on and self.spec.config["ckpt"].get("save_frozen", True) and not edited_code(self.record, self.spec)
+        )
 
     @property
     def name(self) -> str:
         return self.request.name
+
+    @property
+    def file_name(self) -> str:
+        return f"stage-{self.spec.id}" if self.request.job.is_stage else f"job-{self.request.job.number}"
+
+    def stages_to_train(self) -> list["Entry"]:
+        """The earliest first. Those that have finished already are among them, and will find that out."""
+        return [*self.stage.stages_to_train(), self.stage] if self.stage and self.needs_stage else []
 
     @property
     def record(self) -> dict[str, Any]:
@@ -83,7 +115,7 @@ class Entry:
     def value(self) -> float | None:
         record = self.record
         value: float | None = record.get("metrics", {}).get(monitor_of(record, self.spec))
-        return value if self.state == "finished" else None
+        return value if self.state in ("finished", "pruned") else None
 
     def look(self) -> None:
         refuse_other_run(self.folder, self.spec)
@@ -91,19 +123,27 @@ class Entry:
 
     @property
     def is_done(self) -> bool:
-        return self.state == "finished" and self.resume != "never"
+        return (self.state == "finished" or (self.state == "pruned" and bool(self.pruning))) and self.resume != "never"
 
     @property
     def resume(self) -> str:
         return str(self.spec.config["ckpt"].get("resume", "auto"))
 
 
-def _entry(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
+def entry_of(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
     import torch
 
     from expt.config.build import build_components
     from expt.config.check import checked
 
+    stage = None
+    if (first := request.job.stage) is not None:
+        label = shlex.join(request.job.config["ckpt"]["init"]["run"])
+        try:
+            with env_override(first.environment):
+                stage = entry_of(JobRequest(first, label, request.launcher), runs_here, locator)
+        except ConfigError as error:
+            raise ConfigError(f"In the run that ckpt.init.run names ({label}): {error}") from error
     request.job.enter()
     config = checked(request.job.config)
     # A login node has neither the GPUs nor, perhaps, the compiler of the nodes.
@@ -117,7 +157,9 @@ def _entry(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
     # Paths are spelt out now, since outputs/latest, for one, moves with each job.
     request.job = dataclasses.replace(request.job, config=request.job.config | {"ckpt": config["ckpt"]})
     gpus = torch.cuda.device_count() if components.device.type == "cuda" else 0
-    return Entry(request, found.spec, found.folder, components.monitor.higher_is_better, gpus, found.warnings)
+    return Entry(
+        request, found.spec, found.folder, components.monitor.higher_is_better, gpus, found.warnings, stage=stage
+    )
 
 
 def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connection, parent_pid: int) -> None:
@@ -128,7 +170,7 @@ def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connecti
     found: list[Entry | Failure] = []
     for request in requests:
         try:
-            found.append(_entry(request, runs_here, locator))
+            found.append(entry_of(request, runs_here, locator))
         except Exception as error:  # noqa: BLE001
             found.append(Failure.of(error))
     answer.send(found)

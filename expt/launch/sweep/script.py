@@ -91,6 +91,15 @@ def for_slurm(keys: dict[str, Any]) -> dict[str, Any]:
     return keys | {"additional_parameters": options, "srun_args": [*of_srun, *(keys.get("srun_args") or ())]}
 
 
+def after_job(keys: dict[str, Any], job_id: str | None) -> dict[str, Any]:
+    """To start when that job has ended, in whatever way."""
+    if job_id is None:
+        return keys
+    options = keys["additional_parameters"]
+    conditions = filter(None, [options.get("dependency"), f"afterany:{job_id}"])
+    return keys | {"additional_parameters": options | {"dependency": ",".join(conditions)}}
+
+
 def escaped(value: Any) -> Any:
     """sbatch takes a backslash for an escape even within the quotes that submitit adds."""
     if isinstance(value, dict):

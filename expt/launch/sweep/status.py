@@ -48,7 +48,7 @@ class SweepStatus:
                 f"{first.name} and {entry.name} are different runs, but both go to {entry.folder}. "
                 "Leave hydra.sweep.subdir out, or make it differ between jobs."
             )
-        if first is not entry:
+        if first is not entry and not entry.request.job.is_stage:
             first.twins.append(entry.name)
         return first
 
@@ -69,24 +69,29 @@ class SweepStatus:
 
     def ended(self, entry: Entry, failure: Failure | None, is_shown: bool) -> None:
         """`is_shown` if the job wrote to this console."""
-        if failure is None and rank() == 0 and entry.record.get("status") != "finished":
+        end = "pruned" if entry.record.get("status") == "pruned" else "finished"
+        if failure is None and rank() == 0 and entry.record.get("status") != end:
             failure = Failure.saying("The job ended without finishing its run, and without saying why.")
             is_shown = False
         entry.failure = failure
-        entry.state = "finished" if failure is None else "interrupted" if failure.is_interruption else "failed"
+        entry.state = end if failure is None else "interrupted" if failure.is_interruption else "failed"
         if failure is None or failure.is_interruption:
-            say(printable(f"{entry.name} {'has finished' if failure is None else 'was interrupted'}."))
+            say(printable(f"{entry.name} {'has' if entry.state == 'finished' else 'was'} {entry.state}."))
             return
         say(printable(f"{entry.name} has failed.") + ("" if is_shown else f"\n{failure.text}"), is_problem=True)
         if rank() == 0:
-            _record(entry, failure)
+            record_failure(entry, failure)
 
     def show_table(self) -> None:
         entries = list(self.entries.values())
-        if runs := read_runs([entry.folder for entry in entries if entry.record], lambda text: say(text, True)):
+        folders = [entry.folder for entry in entries if entry.record and not entry.request.job.is_stage]
+        if runs := read_runs(folders, lambda text: say(text, True)):
             say(f"\n{as_table(compare(runs))}")
         counts = Counter("not started" if entry.state == "new" else entry.state for entry in entries)
         say(f"\n{len(entries)} run{'s' * (len(entries) != 1)}: {', '.join(f'{n} {s}' for s, n in counts.items())}.")
+        if self.settings.prune and (whole := sum(run.total_steps or 0 for run in runs)):
+            saved = sum((run.total_steps or 0) - run.step for run in runs if run.status == "pruned")
+            say(f"Pruning has saved {saved:,} of {whole:,} steps ({saved / whole:.0%}).")
         for entry in self.failed:
             cause = entry.failure.summary.splitlines()[0] if entry.failure else ""
             say(printable(f"  {entry.name}: {cause}"), is_problem=True)
@@ -105,7 +110,7 @@ class SweepStatus:
             say(printable(f"{warning} Run that one alone to learn whether its data has changed."), is_problem=True)
 
 
-def _record(entry: Entry, failure: Failure) -> None:
+def record_failure(entry: Entry, failure: Failure) -> None:
     """For a job that was killed, or that failed before it had a folder."""
     record_death(entry.folder, failure)
     with contextlib.suppress(ConfigError):  # the folder is another process's or another run's, which the job has said

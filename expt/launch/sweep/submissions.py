@@ -13,7 +13,7 @@ from expt.config.jobs import Report
 from expt.dist import slurm
 from expt.errors import ConfigError
 from expt.launch.sweep.plan import Entry
-from expt.runs.records import check_format
+from expt.runs.records import check_format, read_result
 
 _FOLDER = ".submitted"  # beside the run folders
 _FORMAT = 1
@@ -25,9 +25,10 @@ class Submission:
     report: Report
     output: Path
 
-    def keep(self, run: Path) -> None:
+    def keep(self, run: Path, starts_from: Sequence[str]) -> None:
+        """`starts_from` are the paths that `expt clean` must spare while the job waits."""
         fields = {"format": _FORMAT, "job_id": self.job_id, "report": str(self.report.path), "output": str(self.output)}
-        write_atomically(_path(run), json.dumps(fields))
+        write_atomically(_path(run), json.dumps(fields | {"starts_from": starts_from}))
 
 
 def _path(run: Path) -> Path:
@@ -45,6 +46,18 @@ def _read_submission(run: Path) -> Submission | None:
         raise ConfigError(
             f"{path} is damaged. Make sure that its run is not in SLURM's queue, and delete it."
         ) from error
+
+
+def waiting_in(parent: Path) -> dict[Path, list[str]]:
+    """The runs of a folder that SLURM may still start, each with the paths that it starts from."""
+    runs = [parent / path.stem for path in (parent / _FOLDER).glob("*.json")]
+    queue = slurm.queue() if runs and shutil.which("squeue") else None
+    waiting = {}
+    for run in runs:
+        submission, status = _read_submission(run), (read_result(run) or {}).get("status")
+        if submission and (status not in ("finished", "pruned") if queue is None else submission.job_id in queue):
+            waiting[run] = json.loads(_path(run).read_bytes()).get("starts_from", [])
+    return waiting
 
 
 @contextlib.contextmanager

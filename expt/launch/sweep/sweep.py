@@ -1,6 +1,9 @@
 """One sweep, over however many batches of jobs its sweeper asks for."""
 
 import contextlib
+import hashlib
+import itertools
+import secrets
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +18,7 @@ from expt.log.messages import messages_to_console
 from expt.runs.attempt import resume_command
 from expt.runs.opening import open_run
 from expt.runs.previous import with_same_code
+from expt.runs.pruning import Pruning
 from expt.runs.sources import edited_code
 
 
@@ -43,9 +47,17 @@ def _check_direction(entries: Sequence[Entry], direction: str | None) -> None:
             )
 
 
+def _cohort_of(entry: Entry) -> str:
+    """Only runs of one seed, fold and metric compete: pruning a config's unlucky seeds would flatter its mean."""
+    config = entry.spec.config
+    alike = config["seed"], config["data"].get("fold"), config["data"].get("test_area"), config["ckpt"].get("monitor")
+    return hashlib.sha256(repr(alike).encode()).hexdigest()[:10]
+
+
 class Sweep:
     def __init__(self) -> None:
-        self.status = SweepStatus()
+        self.status, self.resources = SweepStatus(), contextlib.ExitStack()  # the second lasts as long as the sweep
+        self._board = f"rungs-{secrets.token_hex(3)}"  # the sweep's folder may be that of other sweeps too
 
     def run(
         self, requests: Sequence[JobRequest], cluster: str | None, folder: Path, direction: str | None, searches: bool
@@ -55,29 +67,63 @@ class Sweep:
         _check_settings(settings, cluster, searches)
         planned = plan(requests, runs_here=cluster is None)
         _check_direction(planned, direction)
+        for entry in planned if settings.prune else ():
+            entry.pruning = Pruning(
+                folder / self._board / _cohort_of(entry), settings.prune_factor, settings.prune_after
+            )
         entries = [status.admit(entry) for entry in planned]
         fresh = [entry for entry, first in zip(planned, entries, strict=True) if entry is first]
+        levels = self._with_stages(fresh)
+        fresh = [entry for level in levels for entry in level]
         with submitting(fresh) if cluster == "slurm" and not settings.dry_run else contextlib.nullcontext():
             queued = refresh_states(fresh)
             status.show_plan(fresh)
             if settings.dry_run:
                 raise SweepStopped
-            # Ranks of another launcher may not see the same folders, so there each job finds out for itself.
-            to_run = fresh
-            if environment().size == 1:
-                to_run = [e for e in fresh if e.folder not in queued and self._settle(e)]
+            if environment().size == 1:  # else the ranks may not see the same folders, and each job finds out itself
+                levels = [[e for e in level if e.folder not in queued and self._settle(e)] for level in levels]
+            for entry in fresh:
+                if entry.pruning and entry.record:
+                    entry.pruning.post(entry.folder, entry.record)
             if cluster:
                 from expt.launch.sweep.cluster import ClusterJobs
 
                 jobs = ClusterJobs(cluster, status, queued if cluster == "slurm" else {})
-                jobs.submit([e for e in to_run if e.state != "running" and not status.is_stopping], folder)
-        if not cluster and to_run:
-            run_here(to_run, status, folder)
-        elif cluster and settings.wait:
+            for level in levels if cluster == "slurm" else ():  # SLURM holds a job back until its stage has ended
+                jobs.submit([entry for entry in self._startable(level) if entry.state != "running"], folder)
+        if cluster == "slurm" and settings.wait:
             jobs.wait()
+        for level in () if cluster == "slurm" else levels:
+            if cluster:
+                jobs.submit([entry for entry in self._startable(level) if entry.state != "running"], folder)
+                jobs.wait()
+            elif startable := self._startable(level):
+                run_here(startable, status, folder)
         if status.is_stopping:
             raise SweepStopped
         return entries
+
+    def _with_stages(self, entries: list[Entry]) -> list[list[Entry]]:
+        """With the stages that they need, each once, in levels of which each needs only those before it."""
+        everyone = list(entries)
+        for entry in everyone:  # which grows
+            if entry.stage is not None and entry.needs_stage:
+                own, entry.stage = entry.stage, self.status.admit(entry.stage)
+                everyone += [own] * (entry.stage is own)
+                entry.stage.pruning = None  # it may be a job of the sweep too
+
+        def depth(entry: Entry) -> int:
+            return 0 if entry.stage is None else 1 + depth(entry.stage)
+
+        return [list(level) for _, level in itertools.groupby(sorted(everyone, key=depth), depth)]
+
+    def _startable(self, entries: Sequence[Entry]) -> list[Entry]:
+        """One whose stage has failed fails now, with that cause."""
+        for entry in () if self.status.is_stopping else entries:
+            if entry.stage and (failure := entry.stage.failure):
+                cause = f"The run that it starts from, {entry.stage.name}, has failed: {failure.summary}"
+                self.status.ended(entry, failure if failure.is_interruption else Failure.saying(cause), is_shown=False)
+        return [] if self.status.is_stopping else [entry for entry in entries if not entry.failure]
 
     def _settle(self, entry: Entry) -> bool:
         """Whether it is to run. An earlier attempt is set aside or refused now, and not after a wait in the queue."""
@@ -108,7 +154,7 @@ class Sweep:
             raise Interrupted(
                 f"The sweep was interrupted by {signal.Signals(status.signal).name}. {again}", status.signal
             )
-        unfinished = [entry for entry in status.entries.values() if entry.state != "finished"]
+        unfinished = [entry for entry in status.entries.values() if entry.state not in ("finished", "pruned")]
         if unfinished and status.settings.wait:
             raise ExptError(f"{len(unfinished)} of {len(status.entries)} runs did not finish. {again}")
         if unfinished:

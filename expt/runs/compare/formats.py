@@ -1,4 +1,4 @@
-"""A comparison as a table, Markdown, CSV or JSON."""
+"""A comparison as a table, Markdown, LaTeX, CSV or JSON."""
 
 import io
 from collections.abc import Sequence
@@ -6,21 +6,46 @@ from fnmatch import fnmatchcase
 
 from expt._base import tables
 from expt.errors import ConfigError, suggest
-from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, as_text
+from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, as_text, setting_of
 from expt.runs.records import to_json
 
 
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _all_names(comparison: Comparison) -> list[str]:
+    """A run's own scores come before those of later evaluations."""
+    names = {name for row in comparison.rows for name in row.metrics}
+    return sorted(names, key=lambda name: (name.partition(" (")[2], name[:3] != "val", name))
+
+
+def _usual_patterns(comparison: Comparison) -> list[str]:
+    """The ranking metric, its test score, and the same score of each stored evaluation."""
+    monitor = comparison.monitor
+    return [monitor, monitor.replace("val", "test", 1), f"*/{monitor.rpartition('/')[2]} (*)"]
+
+
+def class_patterns(comparison: Comparison, patterns: Sequence[str]) -> list[str]:
+    """With each class's IoU, where the runs have a mIoU, or else its recall. Of the test split, if there is one."""
+    names = _all_names(comparison)
+    kind = "iou" if any("/miou" in name for name in names) else "recall"
+    choices = (f"{split}/{kind}/*" for split in ("test*", "all", "val*"))
+    if not (found := next((own for each in choices if (own := [n for n in names if _matches(n, each)])), None)):
+        raise ConfigError("No run has scores for each class. Run `expt evaluate` on the runs first, which stores them.")
+    found = [name for name in found if not (name.endswith(" (evaluate)") and name.removesuffix(" (evaluate)") in found)]
+    usual = [name for each in _usual_patterns(comparison) for name in names if _matches(name, each)]
+    return [*(patterns or usual), *found]
+
+
 def metric_names(comparison: Comparison, patterns: Sequence[str], brief: bool) -> list[str]:
-    """If `brief`, the default is the ranking metric and its test score."""
-    names = sorted(
-        {name for row in comparison.rows for name in row.metrics}, key=lambda name: (name[:3] != "val", name)
-    )
+    """Unless `brief`, the default is all of them."""
+    names = _all_names(comparison)
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in names):
+        if not any(_matches(name, pattern) for name in names):
             raise ConfigError(f"No run has a metric {pattern}. {suggest(pattern, names)}")
-    if not patterns:
-        patterns = [comparison.monitor, comparison.monitor.replace("val", "test", 1), *([] if brief else ["*"])]
-    return list(dict.fromkeys(name for pattern in patterns for name in names if fnmatchcase(name, pattern)))
+    patterns = patterns or [*_usual_patterns(comparison), *([] if brief else ["*"])]
+    return list(dict.fromkeys(name for pattern in patterns for name in names if _matches(name, pattern)))
 
 
 def _progress(row: Row) -> str:
@@ -42,7 +67,8 @@ def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], 
     rows = [
         [
             *(as_text(row.setting(key)) for key in comparison.settings),
-            *(",".join(str(run.seed) for run in row.runs) for _ in seeds),
+            *(",".join(row.values_of(key)) for key in comparison.over),
+            *(",".join(dict.fromkeys(str(run.seed) for run in row.runs)) for _ in seeds),
             str(len(row.runs)),
             row.status,
             _progress(row),
@@ -51,7 +77,7 @@ def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], 
         ]
         for row in comparison.rows
     ]
-    return [*comparison.settings, *seeds, "n", "status", "step", *metrics, "run"], rows
+    return [*comparison.settings, *comparison.over, *seeds, "n", "status", "step", *metrics, "run"], rows
 
 
 def as_table(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
@@ -62,9 +88,19 @@ def as_markdown(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     return tables.markdown(*_cells(comparison, patterns))
 
 
+def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
+    """For a paper, so without the columns that only tell how the runs went, unless some have not finished."""
+    header, rows = _cells(comparison, patterns)
+    labels = len(comparison.settings)
+    left_out = {"run", "seed", *comparison.over}
+    left_out |= {"status", "step"} if all(row.status == "finished" for row in comparison.rows) else set()
+    kept = [place for place, name in enumerate(header) if place < labels or name not in left_out]
+    return tables.latex([header[place] for place in kept], ([row[place] for place in kept] for row in rows), labels)
+
+
 def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     metrics = metric_names(comparison, patterns, brief=False)
-    header = [*comparison.settings, "seed", "n", "status", "step", "total_steps"]
+    header = [*comparison.settings, *comparison.over, "seed", "n", "status", "step", "total_steps"]
     header += [column for name in metrics for column in (name, f"{name} std")] + ["run"]
     rows = []
     for row in comparison.rows:
@@ -75,6 +111,7 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                     value if type(value := row.setting(key)) in (int, float) else as_text(value)
                     for key in comparison.settings
                 ),
+                *(" ".join(as_text(setting_of(run, key)) for run in row.runs) for key in comparison.over),
                 " ".join(str(run.seed) for run in row.runs),
                 len(row.runs),
                 row.status,
@@ -100,6 +137,7 @@ def as_json(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                 {
                     "folder": str(run.folder),
                     "seed": run.seed,
+                    **{key: setting_of(run, key) for key in comparison.over},
                     "step": run.step,
                     "total_steps": run.total_steps,
                     "metrics": {name: run.metrics[name] for name in metrics if name in run.metrics},
@@ -112,4 +150,4 @@ def as_json(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     return "[\n" + ",\n".join(to_json(row).rstrip() for row in rows) + "\n]"
 
 
-FORMATS = {"table": as_table, "csv": as_csv, "json": as_json, "markdown": as_markdown}
+FORMATS = {"table": as_table, "csv": as_csv, "json": as_json, "markdown": as_markdown, "latex": as_latex}

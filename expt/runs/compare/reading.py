@@ -1,9 +1,11 @@
 """Finds run folders and reads what a comparison needs, also while they are being written."""
 
+import csv
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ class StoredRun:
     higher_is_better: bool
     data: dict[str, Any]  # digests of what it trained on, which the first release did not record
     weights: dict[str, str]  # those of the files that it started from
+    evaluations: dict[str, Path]  # for each score of `expt evaluate` or `expt probe`, the folder that it wrote
 
 
 def _last_logged_step(folder: Path) -> int:
@@ -43,6 +46,43 @@ def _last_logged_step(folder: Path) -> int:
         return 0
 
 
+def _label_of(facts: dict[str, Any], record: dict[str, Any], folder: Path) -> str:
+    """The same for the same evaluation of another run."""
+    overrides = [str(each) for each in facts["overrides"] if not str(each).lstrip("+").startswith("dist.")]
+    parts = [f"probe {facts['probe']['layer']}" if "probe" in facts else "evaluate", *overrides]
+    parts += [f"votes={facts['votes']}", *[f"seed={facts['seed']}"] * bool(facts["seed"])] if "votes" in facts else []
+    parts += [f"step={facts['step']}"] * (facts["step"] != (record.get("best_step") or record["step"]))
+    digest = folder.name[-8:] if re.search("-[0-9a-f]{8}$", folder.name) else ""
+    return " ".join([*parts, *[digest] * (not overrides and "probe" not in facts and bool(digest))])  # of given objects
+
+
+def _evaluations(run: Path, record: dict[str, Any]) -> tuple[dict[str, Path], dict[str, Any]]:
+    """Their folders by the names of their scores, such as `test/acc (evaluate votes=10)`, and those scores."""
+    folders, scores = dict[str, Path](), dict[str, Any]()
+    for path in sorted(run.glob("evaluations/*/scores.json")):
+        try:
+            facts = json.loads(path.read_bytes())
+            label = _label_of(facts, record, path.parent)
+            own = {f"{name} ({label})": value for name, value in facts["metrics"].items()}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} cannot be read; delete its folder") from error
+        folders |= dict.fromkeys(own, path.parent)
+        scores |= own
+    return folders, scores
+
+
+def with_class_scores(run: StoredRun) -> StoredRun:
+    """Those in its evaluations' tables too, as `test/recall/chair (evaluate)`."""
+    scores: dict[str, float] = {}
+    for name, folder in run.evaluations.items():
+        split, is_loss, label = name.partition("/loss (")
+        path = folder / f"{re.sub('^([a-z]+)_ema', lambda role: role[1], split).replace('/', '-')}-classes.csv"
+        for row in csv.DictReader(path.read_text().splitlines()) if is_loss and path.is_file() else ():
+            kinds = (kind for kind in ("recall", "precision", "iou") if row.get(kind))
+            scores |= {f"{split}/{kind}/{row['class']} ({label}": float(row[kind]) for kind in kinds}
+    return replace(run, metrics=run.metrics | scores)
+
+
 def _read_run(folder: Path) -> StoredRun:
     record = read_result(folder)
     if record is None:
@@ -52,6 +92,11 @@ def _read_run(folder: Path) -> StoredRun:
         raise ValueError(f"its {CONFIG_FILE} is not a whole config")
     monitor = record.get("monitor") or {"name": config["ckpt"]["monitor"], "higher_is_better": True}
     settings = settings_in_id(config) | environment_settings(record.get("environment", {}))
+    weights, (evaluations, later_scores) = dict(record.get("weights", {})), _evaluations(folder, record)
+    if stage := config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed
+        del settings["ckpt.init.path"]
+        settings["ckpt.init.run"] = " ".join(line for line in stage if not line.startswith("seed="))
+        weights["ckpt.init.path"] = weights.get("ckpt.init.path", "").rpartition(":")[2]
     return StoredRun(
         folder,
         status,
@@ -61,11 +106,12 @@ def _read_run(folder: Path) -> StoredRun:
         {key: value for key, value in settings.items() if key != "seed"},
         {group: str(option) for group, option in record.get("choices", {}).items()},
         dict(record.get("imported", {})) | dict(record["sources"]),
-        {name: float(value) for name, value in record["metrics"].items() if value is not None},
+        {name: float(value) for name, value in (record["metrics"] | later_scores).items() if value is not None},
         str(monitor["name"]),
         bool(monitor["higher_is_better"]),
         dict(record.get("data", {})),
-        dict(record.get("weights", {})),
+        weights,
+        evaluations,
     )
 
 
@@ -78,6 +124,14 @@ def find_runs(folder: Path) -> Iterator[Path]:
             folders.clear()
             yield Path(parent)
         folders[:] = sorted(name for name in folders if name == ".sweeps" or not name.startswith("."))
+
+
+def distinct_runs(folders: Sequence[Path]) -> list[Path]:
+    """Each run in or below them once, however many ways lead to it."""
+    for folder in (folder for folder in folders if not folder.is_dir()):
+        raise ConfigError(f"{folder} is not a folder. Name run folders, or a folder that holds them.")
+    found = {run.resolve() if run.is_symlink() else run for folder in folders for run in find_runs(folder)}
+    return list({(status.st_dev, status.st_ino): run for run in sorted(found) if (status := run.stat())}.values())
 
 
 def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[StoredRun]:

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -65,9 +65,18 @@ class Spread:
 
 @dataclass
 class Row:
-    """Runs of one status that differ only in their seed. So an unfinished run is never averaged with finished ones."""
+    """Runs of one status that differ only in their seed, and in the settings `over`.
+
+    So an unfinished run is never averaged with finished ones.
+    """
 
     runs: list[StoredRun]
+    over: Sequence[str] = ()
+
+    def _differs_within_a_setting(self, value_of: Callable[[StoredRun], Any]) -> bool:
+        """None is no value. Another fold has other data, and is meant to."""
+        values = {(_values_over(run, self.over), value) for run in self.runs if (value := value_of(run)) is not None}
+        return len(values) > len(dict(values))
 
     @property
     def status(self) -> str:
@@ -87,12 +96,17 @@ class Row:
     @property
     def may_differ_in_data(self) -> bool:
         """A script's data may differ because it has changed, or because the seed draws it."""
-        return len({run.data.get("whole") for run in self.runs if run.data and not run.data.get("is_drawn")}) > 1
+        return self._differs_within_a_setting(lambda run: None if run.data.get("is_drawn") else run.data.get("whole"))
 
     @property
     def had_data_rewritten(self) -> bool:
         """Between runs whose data the seed draws or splits."""
         return len({run.data["written"] for run in self.runs if "written" in run.data}) > 1
+
+    def values_of(self, key: str) -> list[str]:
+        """Of a setting that the row averages over."""
+        values = {as_text(value := setting_of(run, key)): value for run in self.runs}
+        return sorted(values, key=lambda text: (values[text] if type(values[text]) in (int, float) else math.inf, text))
 
     def setting(self, key: str) -> Any:
         return setting_of(self.runs[0], key)
@@ -103,6 +117,16 @@ class Comparison:
     rows: list[Row]
     settings: list[str]  # those that differ
     monitor: str
+    over: Sequence[str] = ()
+
+
+def _values_over(run: StoredRun, over: Sequence[str]) -> str:
+    return repr([setting_of(run, key) for key in over])
+
+
+def _is_within(key: str, over: Sequence[str]) -> bool:
+    """A group, such as `model`, stands for its keys too."""
+    return any(key == each or key.startswith((each.replace("/", ".") + ".", f"{each} (")) for each in over)
 
 
 def setting_of(run: StoredRun, key: str) -> Any:
@@ -158,13 +182,14 @@ def _told_apart(runs: Sequence[StoredRun]) -> list[StoredRun]:
     return told
 
 
-def _rows(runs: Sequence[StoredRun], each: bool) -> list[Row]:
+def _rows(runs: Sequence[StoredRun], each: bool, over: Sequence[str]) -> list[Row]:
     rows: dict[Any, Row] = {}
     copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
     for run in sorted(runs, key=lambda run: (run.seed, run.folder)):
-        key = repr(sorted(run.settings.items())), run.status, run.folder if each else None
-        copies[key, run.seed] += 1
-        rows.setdefault((key, copies[key, run.seed]), Row([])).runs.append(run)
+        settings = sorted(item for item in run.settings.items() if not _is_within(item[0], over))
+        key = repr(settings), run.status, run.folder if each else None
+        copies[sample := (key, run.seed, _values_over(run, over))] += 1
+        rows.setdefault((key, copies[sample]), Row([], over)).runs.append(run)
     return list(rows.values())
 
 
@@ -193,14 +218,22 @@ def _sort(rows: list[Row], key: str, descending: bool) -> None:
 
 
 def compare(
-    runs: Sequence[StoredRun], each: bool = False, sort: str | None = None, reverse: bool = False
+    runs: Sequence[StoredRun],
+    each: bool = False,
+    sort: str | None = None,
+    reverse: bool = False,
+    over: Sequence[str] = (),
 ) -> Comparison:
     """Ranked by the held-out metric that most of the runs chose their checkpoint by, unless `sort` names a key."""
     monitor, higher_is_better = Counter((run.monitor, run.higher_is_better) for run in runs).most_common(1)[0][0]
-    rows = _rows(runs := _told_apart(runs), each)
+    over = [key for key in dict.fromkeys(over) if key != "seed"]
+    for key in set(over) - (settings := {key for run in runs for key in (*run.settings, *run.choices)}):
+        raise ConfigError(f"No run has the setting {key} to average over. {suggest(key, settings)}")
+    rows = _rows(runs := _told_apart(runs), each, over)
     _sort(rows, monitor, higher_is_better != (reverse and sort is None))
     if sort is not None:
         if sort not in (keys := known_keys(runs)):
             raise ConfigError(f"No run has {sort} to sort by. {suggest(sort, keys)}")
         _sort(rows, sort, reverse)
-    return Comparison(rows, _differing([row.runs[0] for row in rows]), monitor)
+    differing = [key for key in _differing([row.runs[0] for row in rows]) if not _is_within(key, over)]
+    return Comparison(rows, differing, monitor, over)

@@ -1,0 +1,3 @@
+# Every combination, in order.
+_target_: optuna.samplers.GridSampler
+seed: null

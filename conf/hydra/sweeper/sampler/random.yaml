@@ -1,0 +1,3 @@
+# null leaves Optuna's own default.
+_target_: optuna.samplers.RandomSampler
+seed: null

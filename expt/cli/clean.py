@@ -1,0 +1,50 @@
+"""`expt clean`"""
+
+import argparse
+from pathlib import Path
+
+from expt._base.files import short_path
+from expt._base.tables import aligned, printable
+from expt._base.terminal import print_line, print_problem
+from expt.cli.exits import exit_on_error
+from expt.launch.cleaning import KINDS, delete, find_items
+
+
+def parser() -> argparse.ArgumentParser:
+    description = "Show what failed, displaced and pruned runs, spare checkpoints, code copies and caches take up."
+    parser = argparse.ArgumentParser(prog="expt clean", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold them (default: outputs)")
+    add("--only", action="append", choices=KINDS, help="of this kind; caches are deleted only when named here")
+    add("--list", action="store_true", help="name each run and file")
+    add("--delete", action="store_true", help="delete them; without this, nothing is changed")
+    return parser
+
+
+def _size(count: float) -> str:
+    scale, unit = next(((10**n, u) for n, u in ((12, "TB"), (9, "GB"), (6, "MB")) if count >= 10**n), (1000, "kB"))
+    return f"{count / scale:.1f} {unit}"
+
+
+def main() -> None:
+    options = parser().parse_intermixed_args()
+    kinds = options.only or [kind for kind in KINDS if kind != "caches" or not options.delete]
+    with exit_on_error():
+        folders = options.folders or [each for each in [Path("outputs")] if each.is_dir()]
+        items = find_items(folders, kinds, lambda text: print_problem(printable(text)))
+        sizes, counts = dict.fromkeys(kinds, 0), dict.fromkeys(kinds, 0)
+        for item in items:
+            size, place = item.bytes, short_path(item.run or item.paths[0].parent)
+            if not item.kept_because and options.delete and not delete(item):
+                item.kept_because = "it has just been taken up"
+            if item.kept_because:
+                print_line(printable(f"Keeping {place} ({item.kind}, {_size(size)}): {item.kept_because}."))
+                continue
+            sizes[item.kind] += size
+            counts[item.kind] += 1 if item.kind == "failed" else len(item.paths)
+            for path in ([place] if item.kind == "failed" else item.paths) if options.list else ():
+                print_line(printable(f"{item.kind}: {short_path(path)}"))
+        rows = [[kind, f"{counts[kind]:,}", _size(sizes[kind]), KINDS[kind]] for kind in sizes]
+        print_line(aligned(["kind", "count", "size", ""], rows))
+        total = _size(sum(size for kind, size in sizes.items() if kind != "caches" or options.only))
+        print_line(f"Deleted {total}." if options.delete else f"Nothing was deleted. With --delete, {total} would be.")

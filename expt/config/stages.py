@@ -1,0 +1,120 @@
+"""Jobs from overrides, outside Hydra's own entry: those of `expt.train`, and the stages that `ckpt.init.run` names."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override, setup_globals
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override
+
+from expt._base.limits import MOST_DEPTH
+from expt.config.arguments import mend_overrides
+from expt.config.compose import ROOT_CONFIG
+from expt.config.jobs import Job, freeze
+from expt.config.overrides import COMPOSITION_ERRORS, as_override, explain, refuse_dots_for_slashes
+from expt.errors import ConfigError
+
+Composed = dict[tuple[str, ...], Job]  # by their overrides, as the jobs of a sweep mostly share a stage
+
+
+@contextlib.contextmanager
+def as_current(config: DictConfig) -> Iterator[None]:
+    """So that `${hydra:...}` resolves to this job's values."""
+    previous = HydraConfig.instance().cfg
+    HydraConfig.instance().cfg = cast(Any, config)  # set_config would copy it
+    try:
+        yield
+    finally:
+        HydraConfig.instance().cfg = previous
+
+
+def without_hydra(config: DictConfig) -> DictConfig:
+    """What Hydra gives a job."""
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    OmegaConf.set_struct(own, True)
+    OmegaConf.copy_cache(config, own)  # so that ${now:} is the same in every job
+    return own
+
+
+@contextlib.contextmanager
+def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
+    """Within the block, all is as when Hydra calls the command with these overrides. Hydra must be initialised."""
+    setup_globals()
+    refuse_dots_for_slashes(overrides := mend_overrides(overrides))
+    try:
+        config = GlobalHydra.instance().config_loader().load_configuration(ROOT_CONFIG, overrides, RunMode.RUN)
+    except COMPOSITION_ERRORS as error:
+        raise explain(error, overrides) from error
+    with as_current(config):
+        with flag_override(config.hydra, ["struct", "readonly"], [False, False]):
+            config.hydra.mode = RunMode.RUN
+            config.hydra.runtime.output_dir = str(Path(str(config.hydra.run.dir)).absolute())
+        with env_override(dict(config.hydra.job.env_set)):
+            yield without_hydra(config)
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_typed, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_as_typed(each)}" for key, each in value.items()) + "}"
+    return as_override("", value)[1:] if isinstance(value, str) else json.dumps(value)
+
+
+def _overrides_in(node: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(node, list) and all(isinstance(each, str) for each in node):
+        yield from node
+    elif not isinstance(node, dict):
+        raise ConfigError(
+            f"ckpt.init.run is {node!r}. Give the overrides of a run, as in 'ckpt.init.run={{experiment:pretrain}}'; "
+            "a run's folder goes in ckpt.init.path."
+        )
+    else:
+        for key, value in node.items():
+            is_nested = isinstance(value, dict) and value and f"{prefix}{key}" != "ckpt.init.run" and key[0] != "+"
+            yield from _overrides_in(value, f"{prefix}{key}.") if is_nested else [f"{prefix}{key}={_as_typed(value)}"]
+
+
+def _inheriting(stage: Job, job: Job) -> Job:
+    """Where it runs, unless it says so itself; and leave to go on with edited code."""
+    config, dist = copy.deepcopy(stage.config), job.config.get("dist")
+    for key, usual in {"nproc": 1, "device": "auto"}.items():
+        if isinstance(dist, dict) and key in dist and config["dist"].get(key) == usual:
+            config["dist"][key] = dist[key]
+    if job.config["ckpt"].get("resume") == "always" and config["ckpt"].get("resume") == "auto":
+        config["ckpt"]["resume"] = "always"
+    stage = dataclasses.replace(stage, config=config, command=job.command, number=job.number, is_stage=True)
+    return dataclasses.replace(stage, stage=stage.stage and _inheriting(stage.stage, stage))
+
+
+def with_stages(job: Job, known: Composed, above: Sequence[tuple[str, ...]] = ()) -> Job:
+    """Its `ckpt.init.run` becomes a list of overrides, and their job its `stage`."""
+    ckpt = job.config.get("ckpt")
+    if not (isinstance(ckpt, dict) and isinstance(init := ckpt.get("init"), dict)) or init.get("run") is None:
+        return job
+    if init.get("path") is not None:
+        raise ConfigError("ckpt.init.run and ckpt.init.path both name the first weights. Set one of them to null.")
+    if not (overrides := tuple(_overrides_in(init["run"]))):
+        raise ConfigError("ckpt.init.run is empty. Name the run by an override or more, or set it to null.")
+    if overrides in above or len(above) > MOST_DEPTH:
+        circle = " -> ".join(map(shlex.join, [*above, overrides]))
+        raise ConfigError(f"ckpt.init.run goes in a cycle: {circle}. Set it to null in the run that comes first.")
+    if overrides not in known:
+        try:
+            with composed(overrides) as config:
+                stage = freeze(config)
+        except ConfigError as error:
+            raise ConfigError(f"In the run that ckpt.init.run names ({shlex.join(overrides)}): {error}") from error
+        if isinstance(own := stage.config.get("ckpt"), dict) and own.get("resume") == "never":
+            raise ConfigError("A stage is trained once, so it cannot have ckpt.resume=never. Run it alone with that.")
+        known[overrides] = with_stages(stage, known, [*above, overrides])
+    job = dataclasses.replace(job, config=job.config | {"ckpt": ckpt | {"init": init | {"run": list(overrides)}}})
+    return dataclasses.replace(job, stage=_inheriting(known[overrides], job))

@@ -1,0 +1,191 @@
+"""`expt clean`: what can be deleted among the runs, what must stay and why, and the deleting."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from expt._base.files import cache_root
+from expt.dist import slurm
+from expt.errors import ConfigError
+from expt.launch.freezing import JOB_PREFIX, LAUNCH_PREFIX
+from expt.launch.sweep.submissions import waiting_in
+from expt.runs.code import CODE_FOLDER
+from expt.runs.compare.reading import distinct_runs, read_runs
+from expt.runs.folder import code_of
+from expt.runs.identity import starting_points
+from expt.runs.lock import InUse, RunLock, is_any_held, is_held
+from expt.runs.previous import CONTENTS
+from expt.runs.records import RESULT_FILE, read_config, read_result
+
+KINDS = {
+    "failed": "failed runs",
+    "displaced": "earlier attempts, in previous/",
+    "pruned": "the checkpoints of pruned runs",
+    "checkpoints": "spare checkpoints of finished runs",
+    "code": "copies of code that no run needs",
+    "caches": "prepared data, of all your projects",
+}
+_DOOMED = ".deleting-"  # renamed first, so that a kill leaves no half of a run
+
+
+@dataclass
+class Item:
+    kind: str
+    paths: list[Path]
+    run: Path | None = None  # whose lock is taken, and whose record must not have changed
+    record: dict[str, Any] | None = None
+    kept_because: str | None = None
+
+    @property
+    def bytes(self) -> int:
+        """That deleting it frees. A file that has another name elsewhere frees none."""
+        files = (each for path in self.paths for each in (path.rglob("*") if path.is_dir() else [path]))
+        links: dict[int, list[os.stat_result]] = {}
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                if not file.is_dir():
+                    links.setdefault((status := file.lstat()).st_ino, []).append(status)
+        return sum(names[0].st_size for names in links.values() if len(names) >= names[0].st_nlink)
+
+
+@dataclass
+class _Survey:
+    """The runs that are looked at, and all that are known to depend on one."""
+
+    records: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    live: set[Path] = field(default_factory=set)
+    needed: dict[str, str] = field(default_factory=dict)  # by a folder's name, which outlasts a move: who needs it
+
+    def why_kept(self, run: Path) -> str | None:
+        if run in self.live:
+            return "it is running or queued"
+        if run.name in self.needed:
+            return f"{self.needed[run.name]} starts from it"
+        if self.records[run]["status"] != "finished" and any(map(_may_be_finished, run.glob("previous/*"))):
+            return "an earlier attempt is its only finished one"
+        return None
+
+
+def _may_be_finished(attempt: Path) -> bool:
+    try:
+        return (read_result(attempt) or {}).get("status") == "finished"
+    except ConfigError:
+        return True
+
+
+def _survey(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str], None]) -> _Survey:
+    survey = _Survey()
+    starts: dict[Path, list[str]] = {}
+    for stored in read_runs(runs, warn):
+        survey.records[stored.folder] = read_result(stored.folder) or {}
+        starts[stored.folder] = starting_points(read_config(stored.folder))
+    survey.live = {run for run in runs if is_held(run)}
+    for parent in parents:
+        waiting = waiting_in(parent)
+        survey.live |= waiting.keys()
+        starts |= {run: [*starts.get(run, ()), *paths] for run, paths in waiting.items()}
+    for run, paths in starts.items():
+        survey.needed |= {part: run.name for path in paths for part in Path(path).parts if part != run.name}
+    return survey
+
+
+def _spare_checkpoints(run: Path) -> list[Path]:
+    """Numbered and damaged ones, if the run's result has its own name. Milestones were asked for."""
+    folder = run / "checkpoints"
+    if not (folder / "last.pt").is_file() or (
+        (read_result(run) or {}).get("best_step") and not (folder / "best.pt").is_file()
+    ):
+        return []
+    results = [each for each in (folder / "best.pt", folder / "last.pt") if each.is_file()]
+    spare = [*folder.glob("step-*.pt"), *folder.glob("*.damaged"), *folder.glob(".*.partial")]
+    return sorted(path for path in spare if not any(map(path.samefile, results)))
+
+
+def _items_in(run: Path, record: dict[str, Any]) -> Iterator[tuple[str, list[Path]]]:
+    earlier = sorted(each for each in run.glob("previous/*") if each.name.isdecimal())
+    yield "displaced", earlier
+    if record["status"] == "failed":  # only what expt wrote: hydra.run.dir may have named a folder of the user's
+        yield "failed", [run / name for name in reversed(CONTENTS) if (run / name).exists()]
+    elif record["status"] == "pruned":  # its record stays, or its sweep would train it again
+        yield "pruned", list(run.glob("checkpoints"))
+    elif record["status"] == "finished":
+        yield "checkpoints", _spare_checkpoints(run)
+
+
+def _unused_code(store: Path, doomed: set[Path], survey: _Survey) -> Item:
+    """The runs beside the store decide, whichever were named."""
+    used: set[str] = set()
+    for path in (*store.parent.glob(f"*/{RESULT_FILE}"), *store.parent.glob(f"*/previous/*/{RESULT_FILE}")):
+        if path.parent.resolve() == path.parent and not doomed & {path, path.parent}:
+            try:
+                used |= set(code_of(read_result(path.parent) or {"sources": {}})["files"].values())
+            except ConfigError:
+                return Item("code", list(store.glob("*.py")), kept_because=f"{path} cannot be read")
+    notes = list(store.glob(f"{JOB_PREFIX}*.json"))
+    queue = slurm.queue() if notes and shutil.which("squeue") else None
+    waiting = [note for note in notes if queue is None or note.name.split("-")[1] in queue]
+    used |= {digest for note in waiting for digest in json.loads(note.read_bytes())["files"].values()}
+    launches = list(store.glob(f"{LAUNCH_PREFIX}*"))
+    is_busy = any(map(is_held, launches)) or any(run.parent == store.parent for run in survey.live)
+    unused = [*(path for path in store.glob("*.py") if path.stem not in used), *set(notes) - set(waiting), *launches]
+    return Item("code", unused, kept_because="a sweep or a run is live or queued" if is_busy else None)
+
+
+def find_items(folders: Sequence[Path], kinds: Sequence[str], warn: Callable[[str], None]) -> list[Item]:
+    named = [run.resolve() for run in distinct_runs(folders)]
+    parents = {run.parent for run in named} | {folder.resolve() for folder in folders if folder.resolve() not in named}
+    around = [each for each in (*parents, Path("outputs")) if each.is_dir()]
+    beside = [run.resolve() for parent in around for run in parent.iterdir() if (run / RESULT_FILE).is_file()]
+    survey = _survey(list(dict.fromkeys([*named, *beside])), parents, warn)
+    items = [
+        Item(kind, paths, run, record, survey.why_kept(run))
+        for run in named
+        if (record := survey.records.get(run))
+        for kind, paths in _items_in(run, record)
+        if kind in kinds
+    ]
+    if "code" in kinds:
+        doomed = {path for item in items if not item.kept_because for path in item.paths}
+        items += [_unused_code(parent / CODE_FOLDER, doomed, survey) for parent in sorted(parents)]
+    if "caches" in kinds:
+        is_busy = survey.live or is_any_held()
+        paths = sorted(cache_root().glob("prepared/*"))
+        items.append(Item("caches", paths, kept_because="a run is live or queued" if is_busy else None))
+    if "failed" in kinds:
+        items.append(Item("failed", [path for parent in parents for path in parent.glob(f"{_DOOMED}*")]))
+    return [item for item in items if item.paths]
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+
+
+def delete(item: Item) -> bool:
+    """False if its run has been taken up since it was looked at."""
+    if (run := item.run) is None:
+        for path in item.paths:
+            _remove(path)
+        return True
+    try:
+        lock = RunLock(run)
+    except InUse:
+        return False
+    with contextlib.closing(lock):
+        if read_result(run) != item.record:
+            return False
+        (doomed := run.with_name(f"{_DOOMED}{secrets.token_hex(4)}")).mkdir()
+        for number, path in enumerate(reversed(item.paths)):  # a record goes last
+            path.rename(doomed / str(number))
+    _remove(doomed)
+    for folder in (run / "previous", run):
+        with contextlib.suppress(OSError):  # not empty
+            folder.rmdir()
+    if (latest := run.with_name("latest")).is_symlink() and not latest.exists():
+        latest.unlink()
+    return True

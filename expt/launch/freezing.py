@@ -1,0 +1,69 @@
+"""Launched means frozen: later jobs of a sweep, and a job that SLURM requeues, run what was there at the launch."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from expt._base.files import write_atomically
+from expt.config.jobs import Job
+from expt.config.placement import Placement
+from expt.dist import slurm
+from expt.dist.environment import rank
+from expt.runs.attempt import was_requeued
+from expt.runs.code import CODE_FOLDER, FrozenCode
+from expt.runs.lock import RunLock
+
+LAUNCH_PREFIX, JOB_PREFIX = "launch-", "job-"
+
+
+def _store_of(placement: Placement) -> Path:
+    return placement.folder(None, "run").parent / CODE_FOLDER
+
+
+def with_code(job: Job, code: FrozenCode | None) -> Job:
+    return dataclasses.replace(job, code=code, stage=job.stage and with_code(job.stage, code))
+
+
+@contextlib.contextmanager
+def frozen_launch(placement: Placement) -> Iterator[FrozenCode]:
+    """For the length of the block, a lock tells `expt clean` that the code is in use."""
+    folder = (store := _store_of(placement)) / f"{LAUNCH_PREFIX}{secrets.token_hex(4)}"
+    with contextlib.closing(RunLock(folder)):
+        try:
+            yield FrozenCode.of(placement.working_folder, store)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _configs_of(job: Job | None) -> list[dict[str, Any]]:
+    return [] if job is None else [job.config, *_configs_of(job.stage)]
+
+
+def _with_configs(job: Job, configs: list[dict[str, Any]]) -> Job:
+    stage = _with_configs(job.stage, configs[1:]) if job.stage and configs[1:] else None
+    return dataclasses.replace(job, config=configs[0], stage=stage)
+
+
+def as_first_started(job: Job) -> Job:
+    """Of a command in the user's own batch script, which SLURM runs from the top after a requeue."""
+    if (job_id := slurm.own_job()) is None:
+        return job
+    command = hashlib.sha256(os.fsencode(repr([sys.argv[1:], job.config.get("seed")]))).hexdigest()[:10]
+    note = (store := _store_of(job.placement)) / f"{JOB_PREFIX}{job_id}-{command}.json"
+    if was_requeued() and note.is_file():
+        first = json.loads(note.read_bytes())
+        return with_code(_with_configs(job, first["configs"]), FrozenCode(store, first["files"]))
+    if rank():  # it is given rank 0's job
+        return job
+    code = FrozenCode.of(job.placement.working_folder, store)
+    store.mkdir(parents=True, exist_ok=True)
+    write_atomically(note, json.dumps({"configs": _configs_of(job), "files": code.files}, default=repr))
+    return with_code(job, code)

@@ -1,0 +1,204 @@
+"""Searches with Optuna, under the keys of Hydra's plugin, which holds on to Optuna 2.
+
+The study remembers which runs were asked for. A launch first hands those to the launcher again, which skips the
+finished ones and resumes the rest, and only then draws new ones.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import optuna
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, Transformer
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from expt._base.files import short_path, write_atomically
+from expt._base.locks import RUNS_ELSEWHERE, exclusively
+from expt._base.validation import PositiveInt, check_value
+from expt.config.build import build
+from expt.config.compose import resolve
+from expt.config.placement import runs_folder_of_sweep
+from expt.config.stages import without_hydra
+from expt.config.targets import locate
+from expt.errors import ConfigError
+from expt.launch.sweep.status import say
+from expt.runs.identity import settings_in_id
+from expt.runs.records import read_result
+
+Space = dict[str, BaseDistribution]
+_GRID = "optuna.samplers.GridSampler"
+
+
+def _distribution(override: Override) -> BaseDistribution:
+    sweep = override.value()
+    if isinstance(sweep, IntervalSweep):
+        ends: Any = sweep.start, sweep.end
+        kind: Any = IntDistribution if all(isinstance(each, int) for each in ends) else FloatDistribution
+        return cast(BaseDistribution, kind(*ends, log="log" in sweep.tags))
+    if isinstance(sweep, RangeSweep) and not sweep.shuffle:  # with its end, as in Hydra's plugin
+        numbers: Any = sweep.start, sweep.stop, sweep.step
+        kind = IntDistribution if all(isinstance(each, int) for each in numbers) else FloatDistribution
+        return cast(BaseDistribution, kind(*numbers[:2], step=numbers[2]))
+    return CategoricalDistribution(list(cast(Any, override.sweep_iterator(transformer=Transformer.encode))))
+
+
+def _described(node: dict[str, Any]) -> BaseDistribution:
+    if node["type"] == "categorical":
+        return CategoricalDistribution(node["choices"])
+    if node["type"] == "int":
+        return IntDistribution(int(node["low"]), int(node["high"]), node.get("log", False), int(node.get("step") or 1))
+    return FloatDistribution(node["low"], node["high"], node.get("log", False), node.get("step"))
+
+
+def _suggest(trial: optuna.Trial, key: str, kind: Any) -> None:
+    if isinstance(kind, CategoricalDistribution):
+        trial.suggest_categorical(key, kind.choices)
+    else:
+        suggest: Any = trial.suggest_int if isinstance(kind, IntDistribution) else trial.suggest_float
+        suggest(key, kind.low, kind.high, step=kind.step, log=kind.log)
+
+
+def _values_in_grid(key: str, kind: Any) -> Sequence[Any]:
+    """A range is without its end here, again as in the plugin."""
+    if isinstance(kind, CategoricalDistribution):
+        return kind.choices
+    if kind.step is None or kind.log:
+        raise ConfigError(f"The grid sampler cannot list an interval. Give {key} a range or a list of values.")
+    return [kind.low + place * kind.step for place in range(round((kind.high - kind.low) / kind.step))]
+
+
+@contextlib.contextmanager
+def _journal(path: Path, starts_afresh: bool) -> Iterator[JournalStorage]:
+    """A file that is only appended to, which unlike SQLite is safe on a shared file system. One search writes it."""
+    with exclusively(path.with_suffix(".turn"), "running this search", RUNS_ELSEWHERE):
+        Path(f"{path}.lock").unlink(missing_ok=True)  # Optuna's own, which a kill leaves behind
+        if path.exists() and starts_afresh:
+            path.replace(path.with_suffix(".previous"))
+        with path.open("a+b") as file:  # a kill may have cut the last line off
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
+        yield JournalStorage(JournalFileBackend(str(path)))
+
+
+class Search(Sweeper):
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._config, self._keys = config, resolve(config.hydra.sweeper)
+        self._parser = OverridesParser.create(hydra_context.config_loader)
+        for name in ("n_trials", "n_jobs"):
+            check_value(f"hydra.sweeper.{name}", self._keys[name], PositiveInt)
+        if self._keys["direction"] not in ("minimize", "maximize"):
+            raise ConfigError(
+                "A search follows one score, ckpt.monitor. Set hydra.sweeper.direction to minimize or maximize."
+            )
+        self._launcher = self.launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
+        self._launched = 0
+
+    def _space(self, arguments: Sequence[str]) -> tuple[Space, list[str]]:
+        """And the overrides that all trials share."""
+        lines = [*(f"{key}={value}" for key, value in (self._keys["params"] or {}).items()), *arguments]
+        overrides = {each.get_key_element(): each for each in self._parser.parse_overrides(lines)}
+        try:
+            space = {
+                key: _described(node)
+                for key, node in (self._keys["search_space"] or {}).items()
+                if key not in overrides
+            }
+            space |= {key: _distribution(each) for key, each in overrides.items() if each.is_sweep_override()}
+        except (ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"Optuna cannot search this space: {error}. Correct that sweep.") from error
+        return space, [str(each.input_line) for each in overrides.values() if not each.is_sweep_override()]
+
+    def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
+        """Seeded anew for each trial, so that a search which was stopped draws what an unbroken one does."""
+        node = {name: value for name, value in self._keys["sampler"].items() if value is not None}
+        node |= {"seed": (node["seed"] + 1_000_003 * number) % 2**32} if "seed" in node else {}
+        try:
+            return cast(optuna.samplers.BaseSampler, build(node, "hydra.sweeper.sampler"))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Optuna {optuna.__version__} refuses hydra.sweeper.sampler: {error}.") from error
+
+    def _name(self, space: Space) -> str:
+        """Of all that gives a trial its meaning. More trials, or more at once, are the same search."""
+        config = cast(dict[str, Any], OmegaConf.to_container(without_hydra(self._config)))
+        settings = settings_in_id({name: node for name, node in config.items() if name != "sweep"})
+        keys = [self._keys[name] for name in ("sampler", "direction", "custom_search_space")]
+        parts = settings, OmegaConf.to_container(self._config.hydra.job.env_set), space, keys
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:10]
+
+    def _ask(self, study: optuna.Study, name: str, space: Space, number: int, grid: Sequence[Any]) -> int:
+        if grid:
+            study.enqueue_trial(dict(zip(space, grid[number], strict=True)))
+        else:
+            study.sampler = self._sampler(number)
+        trial = study.ask()
+        for key, kind in space.items():
+            _suggest(trial, key, kind)
+        if custom := self._keys["custom_search_space"]:
+            locate(custom, "hydra.sweeper.custom_search_space")(self._config, trial)
+        trial.set_user_attr("search", name)  # last, as only then does the trial count
+        return trial.number
+
+    def _run(self, study: optuna.Study, numbers: Sequence[int], fixed: Sequence[str]) -> list[tuple[Any, JobReturn]]:
+        everyone = study.get_trials(deepcopy=False)
+        trials = [everyone[number] for number in numbers]
+        jobs = [[*(f"{key}={value}" for key, value in trial.params.items()), *fixed] for trial in trials]
+        answers = self._launcher.launch(jobs, initial_job_idx=self._launched)
+        self._launched += len(jobs)
+        for trial, answer in zip(trials, answers, strict=True):
+            if trial.state == TrialState.RUNNING:  # a pruned run counts with its best score so far
+                state = TrialState.FAIL if answer.return_value is None else TrialState.COMPLETE
+                study.tell(trial.number, answer.return_value, state)
+        return [(trial.params, answer) for trial, answer in zip(trials, answers, strict=True)]
+
+    def sweep(self, arguments: list[str]) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        keys, (space, fixed) = self._keys, self._space(arguments)
+        name, count, grid = self._name(space), keys["n_trials"], []
+        if keys["sampler"]["_target_"] == _GRID:
+            grid = list(itertools.islice(itertools.product(*itertools.starmap(_values_in_grid, space.items())), count))
+            count = len(grid)
+        path = runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal"
+        starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
+        with contextlib.nullcontext(keys["storage"]) if keys["storage"] else _journal(path, starts_afresh) as storage:
+            naming = {"study_name": keys["study_name"] or name, "direction": keys["direction"]}
+            study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
+            known = [trial.number for trial in study.trials if trial.user_attrs.get("search") == name][:count]
+            if known:
+                place = "its storage" if keys["storage"] else short_path(path)
+                say(f"Going on with the {len(known)} trials of this search in {place}.")
+            done = self._run(study, known, fixed) if known else []
+            while len(done) < count:
+                batch = range(len(done), min(count, len(done) + keys["n_jobs"]))
+                done += self._run(study, [self._ask(study, name, space, number, grid) for number in batch], fixed)
+        self._report(done)
+
+    def _report(self, done: Sequence[tuple[Any, JobReturn]]) -> None:
+        """From the runs, not from the study: a trial that had failed may have finished since."""
+
+        def is_pruned(answer: JobReturn) -> bool:
+            return (read_result(Path(answer.working_dir or "")) or {}).get("status") == "pruned"
+
+        if scored := [
+            (each.return_value, params)
+            for params, each in done
+            if each.return_value is not None and not is_pruned(each)
+        ]:
+            value, params = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda pair: pair[0])
+            best = {"name": "optuna", "best_params": params, "best_value": value}
+            write_atomically(
+                Path(self._config.hydra.sweep.dir, "optimization_results.yaml"), yaml.safe_dump(best, sort_keys=False)
+            )
+            say(f"\nThe best trial, with {value:.4g}: {' '.join(f'{key}={each}' for key, each in params.items())}")

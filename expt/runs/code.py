@@ -1,0 +1,148 @@
+"""The user's code as it was: kept in `.code` beside the runs, and imported from there in place of today's files.
+
+Each version of a file is kept once, under its hash. A run's record and a launch's job list the hashes that they need.
+"""
+
+import contextlib
+import hashlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import secrets
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from expt.errors import DataError
+
+CODE_FOLDER = ".code"
+_MOST_BYTES = 50_000_000  # of a project's Python files
+_MOST_OTHER_ENTRIES = 20_000  # that are looked at in folders which are no packages, and may hold data
+_FRAMEWORK = Path(__file__).parent.parent
+
+
+def hash_of(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+def keep_source(store: Path, source: bytes) -> str:
+    """Returns its hash. Several jobs may do this at once."""
+    if not (path := store / f"{hash_of(source)}.py").is_file() or path.read_bytes() != source:
+        store.mkdir(parents=True, exist_ok=True)
+        (partial := store / f".{secrets.token_hex(8)}.partial").write_bytes(source)
+        partial.replace(path)
+    return path.stem
+
+
+def kept_source(store: Path, digest: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if hash_of(source := (store / Path(f"{digest}.py").name).read_bytes()) == digest:
+            return source
+    return None
+
+
+def _python_files(project: Path) -> Iterator[Path]:
+    """Those that an import could reach, the nearest first. Environments and runs are passed over."""
+    waiting, others = deque([project]), 0
+    while waiting:
+        folder = waiting.popleft()
+        is_code = folder == project or (folder / "__init__.py").exists()
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:  # it is closed to us, and so to an import
+            for entry in entries:
+                if (others := others + (not is_code)) > _MOST_OTHER_ENTRIES and not is_code:
+                    break
+                path = Path(entry.path)
+                if entry.name.endswith(".py") and entry.is_file():
+                    yield path
+                elif entry.name.isidentifier() and entry.name != "outputs" and entry.is_dir(follow_symlinks=False):
+                    is_foreign = any((path / name).exists() for name in ("pyvenv.cfg", "conda-meta", "result.json"))
+                    waiting += [path] * (not is_foreign and path != _FRAMEWORK)
+
+
+@dataclass(frozen=True)
+class FrozenCode:
+    """`files` has the hash of each, by its absolute path."""
+
+    store: Path
+    files: dict[str, str]
+
+    @classmethod
+    def of(cls, project: Path, store: Path) -> "FrozenCode":
+        """The project's Python files as they are now, as far as the limit goes."""
+        sources, size = {}, 0
+        for path in _python_files(project):
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # an import would not find it either
+                sources[str(path)] = path.read_bytes()
+                if (size := size + len(sources[str(path)])) > _MOST_BYTES:
+                    break
+        files = {path: keep_source(store, source) for path, source in sources.items()}
+        return cls(store, files)
+
+    def install(self) -> None:
+        """From now on, in this process and those forked from it."""
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Finder)]
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(self))
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+    """A module keeps its own `__file__`, so that it still finds the data beside it."""
+
+    def __init__(self, code: FrozenCode) -> None:
+        self.code, self._paths = code, dict[str, str]()
+        self._folders = {str(folder) for file in code.files for folder in Path(file).parents}
+        self._names = {Path(each).stem for each in (*code.files, *self._folders)}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if (last := name.rpartition(".")[2]) not in self._names:
+            return None
+        places = [Path(folder).absolute() / last for folder in (sys.path if path is None else path)]
+        for place in places:
+            for file, inner in ((place / "__init__.py", [str(place)]), (place.with_name(f"{last}.py"), None)):
+                if str(file) in self.code.files:
+                    self._paths[name] = str(file)
+                    return importlib.util.spec_from_file_location(
+                        name, file, loader=self, submodule_search_locations=inner
+                    )
+            if (earlier := importlib.machinery.PathFinder.find_spec(last, [str(place.parent)])) and earlier.loader:
+                return None
+        if gone := [str(place) for place in places if str(place) in self._folders and not place.is_dir()]:
+            spec = importlib.machinery.ModuleSpec(name, None, is_package=True)  # a folder without __init__.py
+            spec.submodule_search_locations = gone
+            return spec
+        return None
+
+    def get_filename(self, fullname: str) -> str:
+        return self._paths[fullname]
+
+    def get_data(self, path: str) -> bytes:
+        if path not in self.code.files:
+            return Path(path).read_bytes()
+        if (source := kept_source(self.code.store, self.code.files[path])) is None:
+            raise DataError(f"The copy of {path} in {self.code.store} is gone or damaged. Launch the job again.")
+        with contextlib.suppress(SyntaxError, UnicodeDecodeError):  # which compiling it will report
+            lines = importlib.util.decode_source(source).splitlines(keepends=True)
+            linecache.cache[path] = len(source), None, lines, path  # for tracebacks; without a time it is never renewed
+        return source
+
+
+def source_at(path: Path) -> bytes | None:
+    """What importing that file gives now, if anything."""
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder) and str(path) in finder.code.files:
+            return finder.get_data(str(path))
+    return path.read_bytes() if path.is_file() else None
+
+
+def find_below(name: str, folders: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
+    """As an import would, but without importing the package."""
+    frozen = (each.find_spec(name, folders) for each in sys.meta_path if isinstance(each, _Finder))
+    return next(filter(None, frozen), None) or importlib.machinery.PathFinder.find_spec(
+        name.rpartition(".")[2], folders
+    )

@@ -1,0 +1,65 @@
+"""Stored runs as plain dicts, for Python and notebooks. Nothing here imports torch."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from expt._base.files import expanded
+from expt.errors import ConfigError
+from expt.runs.compare.reading import distinct_runs, read_runs
+from expt.runs.folder import Result
+from expt.runs.records import MetricsFile, read_config, read_result
+
+log = logging.getLogger(__name__)
+
+
+def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in node.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(prefix + name, value)]
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One flat dict for each run, ready for `pandas.DataFrame`.
+
+    Args:
+        *folders: Runs, or folders that hold them at any depth. By default `outputs`.
+
+    Returns:
+        For each run: its `folder`, `id`, `status` and `step`; the option of each config group, such as `model`; every
+        key of its config, such as `optim.lr`; and its scores, such as `val/acc`. A damaged run is skipped, with a
+        warning.
+
+    Raises:
+        ConfigError: One of `folders` is no folder.
+    """
+    if not (folders or Path("outputs").is_dir()):
+        return []
+    found = distinct_runs([expanded(os.fspath(each)) for each in folders or ["outputs"]])
+    rows = []
+    for run in read_runs(found, lambda text: log.warning("%s", text.removeprefix("Warning: "))):
+        record = read_result(run.folder) or {}
+        facts = {"folder": str(run.folder), "id": record.get("id"), "status": run.status, "step": run.step}
+        facts |= {"best_step": record.get("best_step"), "total_steps": run.total_steps}
+        rows.append(facts | dict(_flat(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics)
+    return rows
+
+
+def load_history(run: str | os.PathLike[str] | Result | Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What a run has logged so far.
+
+    Args:
+        run: Its folder, its `Result`, or its dict from `load_runs`.
+
+    Returns:
+        A dict for each logged step, with `step`, `epoch`, `time` and values such as `train/loss`. Those of the steps
+        that were evaluated also have scores, such as `val/acc`.
+
+    Raises:
+        ConfigError: There is no run in that folder.
+    """
+    named = run.folder if isinstance(run, Result) else run["folder"] if isinstance(run, Mapping) else run
+    if read_result(folder := expanded(os.fspath(named))) is None:
+        raise ConfigError(f"{folder} holds no run. Give a run's folder, such as outputs/latest.")
+    return MetricsFile(folder).rows()

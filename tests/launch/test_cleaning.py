@@ -1,0 +1,79 @@
+"""`expt clean`."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.dist.cluster import ask
+from tests.harness import contents, result, wait_until
+
+RUN = "experiment=mine"
+
+
+def failed(project, *overrides):
+    project.run(RUN, *overrides, FAULT="train:9:raise", expect=1)
+    return project.latest
+
+
+def test_it_only_shows_until_told_and_then_spares_all_that_is_needed(project):
+    project.run(RUN, "ckpt.milestone_epochs=[1]", "ckpt.every_steps=1", "ckpt.keep=4")
+    old_code = (project.folder / "activations.py").read_bytes()
+    (project.folder / "activations.py").write_text("from torch.nn import Sigmoid as activation")
+    project.run(RUN, "ckpt.milestone_epochs=[1]", "ckpt.every_steps=1", "ckpt.keep=4")
+    finished, source, pruned = project.latest, failed(project, "seed=1"), failed(project, "seed=2")
+    (pruned / "result.json").write_text(json.dumps(result(pruned) | {"status": "pruned"}))
+    project.run(RUN, f"ckpt.init.path={source}", "name=tuned")
+    project.run(RUN, "name=redone")
+    redone, useless = failed(project, "name=redone", "ckpt.resume=never"), failed(project, "seed=3")
+    (cache := Path(os.environ["EXPT_CACHE"], "prepared", "shapes")).mkdir(parents=True)
+    live = project.start(RUN, "seed=4", FAULT="train:9:hang")
+    wait_until((project.folder / "hanging").exists)
+    before = contents(project.folder)
+    shown = project.run("clean", "--list").out
+    assert (contents(project.folder), f"failed: outputs/{useless.name}\n" in shown) == (before, True)
+    assert all(why in shown for why in ("starts from it", "its only finished one", "a run is live or queued"))
+
+    project.run("clean", "--delete")
+    gone = before.keys() - contents(project.folder).keys()
+    spare = {path for path in gone if path.parent == finished / "checkpoints"}
+    assert all(
+        any(map(path.is_relative_to, (useless, finished / "previous", pruned / "checkpoints")))
+        for path in gone - spare
+        if "tuned" not in str(path)
+    )
+    assert (useless.exists(), (finished / "previous").exists(), (pruned / "checkpoints").exists()) == (False,) * 3
+    assert (len(spare) >= 2, {path.name[:5] for path in spare}) == (True, {"step-"})
+    assert (result(pruned)["status"], (redone / "previous").exists()) == ("pruned", True)
+
+    live.kill()
+    live.wait()
+    project.run("clean", "--delete")
+    assert (old_code in contents(project.folder / "outputs").values(), cache.exists()) == (False, True)
+    project.run("clean", "--delete", "--only", "caches")
+    assert not cache.exists()
+    assert "The result is the same" in project.run("rerun", finished).out
+    assert "Resuming from step 6" in project.run(RUN, "seed=4").out
+
+
+def test_the_users_own_files_in_a_failed_runs_folder_stay(project):
+    project.run(RUN, "hydra.run.dir=work/here", FAULT="train:9:raise", expect=1)
+    (project.folder / "work" / "here" / "notes.txt").write_text("mine")
+    project.run("clean", "work", "--delete")
+    assert [path.name for path in contents(project.folder / "work")] == ["notes.txt"]
+
+
+@pytest.mark.slow
+def test_a_queued_job_keeps_its_run_its_code_and_what_it_starts_from(project, cluster):
+    again, source = failed(project), failed(project, "seed=1")
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        sweep = "-m", RUN, "dist=slurm", "dist.gpus_per_node=0", "sweep.wait=false"
+        project.run(*sweep, f"ckpt.init.path=null,{source}")
+        before = contents(project.folder)
+        assert f"{again.name} (failed" in project.run("clean", "--delete").out
+        assert contents(project.folder) == before
+        ask("scancel", f"--user={os.getuid()}")
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")

@@ -1,0 +1,95 @@
+"""Jobs run the code of their launch, and `expt rerun` that of a stored run."""
+
+import json
+import shutil
+
+import pytest
+
+from benchmarks.run_comparison import differences
+from expt.runs.code import hash_of
+from tests.harness import result
+
+RUN = "experiment=mine"
+OTHER_CODE = "from torch.nn import Sigmoid as activation\n"
+VANDAL = """
+import importlib, pathlib, shutil
+class Edit:
+    def on_start(self, run):
+        late = importlib.import_module("parts.late")
+        run.log("late", late.VALUE + int(pathlib.Path(__file__).with_name("beside.txt").read_text()))
+    def on_end(self, run, metrics):
+        pathlib.Path("conf/model/mine.yaml").write_text("_target_: mine.Net\\nwidth: 3")
+        pathlib.Path("activations.py").write_text("syntax error")
+        shutil.rmtree("parts", ignore_errors=True)
+"""
+
+
+def copies_of(project, text):
+    return [path for path in project.folder.glob("outputs/**/*") if path.is_file() and path.read_bytes() == text]
+
+
+def test_later_jobs_of_a_sweep_run_what_was_launched(project):
+    (project.folder / "parts").mkdir()
+    for name, text in {"editor.py": VANDAL, "parts/late.py": "VALUE = 7", "beside.txt": "1"}.items():
+        (project.folder / name).write_text(text)
+    code, edit = (project.folder / "activations.py").read_bytes(), "+callbacks.edit._target_=editor.Edit"
+    project.run("-m", RUN, "name=a,b", edit)
+    first, second = project.runs()
+    assert [name for name in differences(first, second) if not name.endswith(": id")] == []
+    assert result(second)["sources"]["activations.py"] == hash_of(code)
+    assert len(copies_of(project, code)) == 1
+    assert "The result is the same" in project.run("rerun", second).out
+
+
+def test_a_requeued_batch_script_runs_its_first_code_and_config(project):
+    project.run(RUN, "hydra.run.dir=unbroken")
+    project.run(RUN, SLURM_JOB_ID="7", PATH="", FAULT="train:9:SIGKILL", expect=-9)
+    (project.folder / "activations.py").write_text(OTHER_CODE)
+    (project.folder / "conf" / "model" / "mine.yaml").write_text("_target_: mine.Net\nwidth: 3")
+    assert "Code has changed" not in project.run(RUN, SLURM_JOB_ID="7", SLURM_RESTART_COUNT="1", PATH="").err
+    assert differences(project.folder / "unbroken", project.latest) == []
+
+
+def test_rerun_uses_the_stored_code_goes_on_after_a_kill_and_names_what_differs(project):
+    project.run(RUN, "seed=null")
+    run, record = project.latest, result(project.latest)
+    (project.folder / "activations.py").write_text(OTHER_CODE)
+    project.run("rerun", run, FAULT="train:9:SIGKILL", expect=-9)
+    out = project.run("rerun", run).out
+    assert all(text in out for text in ("Resuming from step 6", "The result is the same", "No library's version"))
+    record["attempts"][-1]["versions"]["numpy"] = "1.0"
+    record["metrics"]["test/acc"] = 2.0
+    (run / "result.json").write_text(json.dumps(record))
+    out = project.run("rerun", "outputs/latest").out
+    assert all(text in out for text in ("The result differs", "test/acc: 2.0 -> ", "numpy: 1.0 -> 2."))
+    assert [each.name.removeprefix(run.name) for each in project.runs()] == ["", "-rerun-1", "-rerun-2"]
+    assert "it would be another run" in project.refuse("rerun", run, "model.width=3")
+    shutil.rmtree(project.folder / "outputs" / ".code")
+    assert "activations.py is not here as the run had it" in project.refuse("rerun", run)
+
+
+@pytest.mark.parametrize("what", ["code", "variable", "target"])
+def test_rerun_runs_nothing_of_someone_elses_unless_trusted(project, what):
+    project.run(RUN)
+    run, record, marker = project.latest, result(project.latest), project.folder / "ran"
+    source = (project.folder / "activations.py").read_bytes() + b"\nopen('ran', 'w')"
+    if what == "code":
+        (project.folder / "outputs" / ".code" / f"{hash_of(source)}.py").write_bytes(source)
+        record["sources"]["activations.py"] = hash_of(source)
+    elif what == "variable":
+        record["environment"] = {"LD_PRELOAD": "theirs.so"}
+    else:
+        text = (run / "config.yaml").read_text()
+        (run / "config.yaml").write_text(
+            text.replace("callbacks: {}", "callbacks: {a: {_target_: os.mkdir, path: ran}}")
+        )
+    (run / "result.json").write_text(json.dumps(record))
+    assert ("add --trust" in project.refuse("rerun", run), marker.exists()) == (True, False)
+    if what == "code":
+        project.run("rerun", run, "--trust")
+        assert marker.exists()
+
+
+def test_a_run_of_built_in_parts_needs_no_trust(project, tmp_path):
+    project.run("experiment=smoke", "data.num_points=8", "callbacks=early_stopping")
+    assert "The result is the same" in project.run("rerun", project.latest, XDG_STATE_HOME=str(tmp_path / "new")).out

@@ -1,0 +1,66 @@
+"""Searches with Optuna."""
+
+import optuna
+import pytest
+import yaml
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+from expt.runs.records import read_config
+from tests.harness import result
+
+RUN = "-m", "experiment=mine", "engine.epochs=1"
+SEARCH = *RUN, "hydra/sweeper=search", "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=2"
+RATES = "optim.lr=tag(log,interval(0.0001,0.1))"
+
+
+def best(project, name):
+    return yaml.safe_load((project.folder / name / "optimization_results.yaml").read_text())
+
+
+def test_a_killed_search_goes_on_to_the_same_trials(project):
+    third = "+hydra.job.env_set.FAULT_IF='${hydra:job.num}=2'"
+    project.run(*SEARCH, RATES, third, "hydra.sweep.dir=unbroken")
+    scores = [result(path.parent)["metrics"]["val/acc"] for path in project.folder.glob("unbroken/mine*/result.json")]
+    assert (len(scores), best(project, "unbroken")["best_value"]) == (5, max(scores))
+    project.run(*SEARCH, RATES, third, "hydra.sweep.dir=broken", FAULT="train:3:SIGINT", expect=130)
+    [journal] = project.folder.glob("broken/.searches/*.journal")
+    journal.write_bytes(journal.read_bytes() + b'{"op_code":4,"wor')  # as a kill within a write leaves it
+    journal.with_suffix(".journal.lock").symlink_to(journal)
+    assert project.run(*SEARCH, RATES, third, "hydra.sweep.dir=broken").out.count("Finished after") == 3
+    assert best(project, "broken") == best(project, "unbroken")
+    more = project.run(*SEARCH, RATES, third, "hydra.sweep.dir=broken", "hydra.sweeper.n_trials=6").out
+    study = optuna.load_study(study_name=None, storage=JournalStorage(JournalFileBackend(str(journal))))
+    assert (more.count("Finished after"), [trial.state.name for trial in study.trials]) == (1, ["COMPLETE"] * 6)
+
+
+def test_what_a_search_refuses(project):
+    assert "direction=minimize" in project.refuse(*SEARCH, RATES, "ckpt.monitor=val/loss")
+    assert "cannot search this space" in project.refuse(*SEARCH, "optim.lr=tag(log,interval(0,1))")
+    assert "cannot list an interval" in project.refuse(
+        *RUN, "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", RATES
+    )
+
+
+@pytest.mark.slow
+def test_failed_trials_fail_the_search_and_are_tried_again(project):
+    assert "5 failed" in project.run(*SEARCH, RATES, FAULT="train:1:raise", expect=1).out
+    assert "5 runs: 5 finished" in project.run(*SEARCH, RATES).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["tpe", "random", "nsgaii", "motpe", "grid"])
+def test_the_keys_of_hydras_plugin(project, sampler):
+    keys = "direction=maximize", "n_trials=2", "sampler.seed=3", "params={model.width:'range(8,24,8)'}"
+    keys += ("storage='sqlite:///study.db'", "study_name=mine") * (sampler == "tpe")
+    command = *RUN, "hydra/sweeper=optuna", f"hydra/sweeper/sampler={sampler}", *(f"hydra.sweeper.{k}" for k in keys)
+    project.run(*command, "hydra.sweep.dir=outputs", "engine.precision=fp32,bf16")
+    assert best(project, "outputs")["best_params"].keys() == {"model.width", "engine.precision"}
+    assert {read_config(run)["model"]["width"] for run in project.runs()} <= {8, 16, 24}
+
+
+@pytest.mark.slow
+def test_a_search_with_pruning_names_a_finished_run(project):
+    search = *SEARCH, RATES, "engine.epochs=9", "sweep.prune=asha", "sweep.parallel=2", "hydra.sweep.dir=outputs"
+    project.run(*search)
+    finished = [result(run)["metrics"]["val/acc"] for run in project.runs() if result(run)["status"] == "finished"]
+    assert (len(finished) < 5, best(project, "outputs")["best_value"]) == (True, max(finished))

@@ -1,0 +1,50 @@
+"""`log=mlflow`, against a real store."""
+
+import os
+
+import pytest
+
+from tests.harness import free_port, result, rows
+
+pytestmark = pytest.mark.slow
+RUN = "experiment=mine", "log=mlflow", "log.every_steps=1"
+
+
+def stored(project):
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{project.folder / 'mlflow.db'}")
+    return client, client.search_runs([client.get_experiment_by_name("expt").experiment_id])
+
+
+def test_one_run_has_each_step_once_through_an_outage_and_a_kill(project):
+    down = f"log.mlflow.tracking_uri='http://127.0.0.1:{free_port()}'"
+    assert "MLflow failed" in project.run(*RUN, down, FAULT="train:4:SIGTERM", expect=143).err
+    project.run(*RUN, FAULT="train:7:SIGTERM", expect=143)
+    for later in [path for path in project.latest.glob("checkpoints/*.pt") if path.name != "step-00000006.pt"]:
+        if not later.samefile(project.latest / "checkpoints" / "step-00000006.pt"):
+            later.unlink()  # as after a kill, steps that MLflow has are taken again
+    assert "Resuming from step 6" in project.run(*RUN).out
+    client, [run] = stored(project)
+    assert (run.info.status, run.info.run_name, run.data.params["model.width"]) == (
+        "FINISHED",
+        project.latest.name,
+        "16",
+    )
+    for name in ("train/loss", "val/acc", "test/acc"):
+        history = sorted((each.step, each.value) for each in client.get_metric_history(run.info.run_id, name))
+        assert history == [(row["step"], row[name]) for row in rows(project.latest) if name in row]
+    assert client.list_artifacts(run.info.run_id, "val/confusion")
+    project.run(*RUN, "ckpt.resume=never")
+    assert len(stored(project)[1]) == 2
+
+
+def test_a_server_that_is_down_stops_nothing(project):
+    job = project.run(*RUN, f"log.mlflow.tracking_uri='http://127.0.0.1:{free_port()}'")
+    assert (result(project.latest)["status"], "MLflow failed" in job.err) == ("finished", True)
+
+
+def test_the_jobs_of_a_sweep_share_a_new_store(project):
+    project.run("-m", *RUN, "seed=0,1", "sweep.parallel=2")
+    assert [run.info.status for run in stored(project)[1]] == ["FINISHED"] * 2
