@@ -20,7 +20,7 @@ template: |
     engine.epochs=3                 the length; engine.max_steps wins over it
     engine.batch_size=64            samples in one optimizer step
     engine.micro_batch=16           samples in one forward pass
-    engine.precision=bf16           auto, fp32, bf16 or fp16
+    engine.precision=bf16           auto, fp32, tf32, bf16 or fp16
     engine.ema=0.999                also evaluate averaged weights
     engine.workers=2                loader processes
     sched.warmup_epochs=5           warm the rate up
