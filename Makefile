@@ -1,14 +1,25 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# Hydra 1.3 does not start on Python 3.14.
+SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null
+PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11; do $$each $(SUPPORTED) && echo $$each && break; done)
 
 .PHONY: setup run test test-slow test-lowest lint gpu-check bench
 
 setup: .venv/.installed
 
+# A .venv that has no supported Python or no pip is made anew. pip shows what it fetches, as torch takes minutes.
 .venv/.installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	@if ! { $(BIN)/python $(SUPPORTED) && $(BIN)/python -m pip --version >/dev/null 2>&1; }; then \
+	    if ! $(or $(PYTHON),false) $(SUPPORTED); then \
+	        echo "expt needs Python 3.11, 3.12 or 3.13, and $(if $(PYTHON),$(PYTHON) is not one,there is none on the PATH)." >&2; \
+	        echo "Install Python 3.13. If it has another name than python3.13, run: make PYTHON=/path/to/python" >&2; \
+	        exit 1; \
+	    fi; \
+	    echo "Making .venv with $(PYTHON)"; \
+	    $(PYTHON) -m venv --clear .venv; \
+	fi
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
 
 # The libraries that the benchmarks compare with.
 .venv/.peers: .venv/.installed

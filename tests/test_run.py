@@ -144,3 +144,14 @@ def test_the_wheel_carries_the_configs(tmp_path):
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, text=True
     )
     assert str(tmp_path / "site" / "expt" / "conf") in out
+
+
+def test_a_run_prints_only_what_differs_from_the_defaults(project):
+    recipe = "# @package _global_\ndefaults: [mine]\noptim: {lr: 0.25}\nengine: {max_bad_steps: 10}\n"
+    (project.folder / "conf" / "experiment" / "bolder.yaml").write_text(recipe)
+    out = project.run("experiment=bolder", "optim=sgd", "seed=0", "model.width=5", "~optim.momentum").out
+    shown = dict(line.strip().split("=") for line in out.partition("\n\n")[0].splitlines()[1:])
+    expected = {"experiment": "bolder", "optim": "sgd", "model": "mine", "optim.lr": "0.25", "model.width": "5"}
+    assert shown.items() >= (expected | {"engine.batch_size": "8", "optim.momentum": "(removed)"}).items()
+    assert not shown.keys() & {"seed", "sched", "engine.max_bad_steps", "ckpt.keep"}
+    assert "max_bad_steps: 10" in (project.latest / "logs" / "rank0.log").read_text()

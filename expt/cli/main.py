@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+from typing import Any
 
 COMMANDS = {
     "run": ("expt.run", "train, resume or sweep; see `expt run --help`"),
@@ -16,6 +17,14 @@ COMMANDS = {
     "clean": ("expt.cli.clean", "show what can be deleted among the runs, and delete it if told to"),
     "completion": ("expt.cli.completion", "tab completion for bash and zsh"),
 }
+_DESCRIPTION = """Experiments in which a run is a function of its config.
+
+examples:
+  expt run                                 train a small network; again, to resume it or see its result
+  expt run data=modelnet optim.lr=0.01     choose the data, and set a key
+  expt compare                             the runs side by side
+  expt predict outputs/latest chair.ply    classify a file
+  expt COMMAND --help                      what a command takes"""
 
 
 def main() -> None:
@@ -28,10 +37,10 @@ def main() -> None:
 def _parser() -> argparse.ArgumentParser:
     from importlib.metadata import version
 
-    description = "Experiments in which a run is a function of its config."
-    parser = argparse.ArgumentParser(prog="expt", description=description, allow_abbrev=False)
+    layout: dict[str, Any] = {"usage": argparse.SUPPRESS, "formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser(prog="expt", description=_DESCRIPTION, allow_abbrev=False, **layout)
     parser.add_argument("--version", action="version", version=f"expt {version('expt')}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser

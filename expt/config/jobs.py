@@ -3,17 +3,18 @@
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from expt._base.files import write_atomically
 from expt._base.limits import MOST_PROCESSES
+from expt.config.changes import changed_keys
 from expt.config.compose import resolve
 from expt.config.placement import Placement, current_placement
 from expt.config.targets import import_from
@@ -56,6 +57,7 @@ class Job:
     stage: "Job | None" = None  # the run that `ckpt.init.run` names
     is_stage: bool = False
     pruning: Pruning | None = None
+    changed_keys: Sequence[str] = ()  # those that the experiment or the command line sets
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
@@ -89,4 +91,7 @@ def freeze(composed: DictConfig) -> Job:
     environment = {name: str(value) for name, value in hydra.job.env_set.items()}
     number = hydra.job.num if hydra.mode == RunMode.MULTIRUN else 0
     directory = Path(hydra.runtime.output_dir) if hydra.job.chdir else None
-    return Job(config, current_placement(), number, environment=environment, directory=directory)
+    placement, sources = current_placement(), hydra.runtime.config_sources
+    folders = [Path(source.path) for source in sources if source.schema == "file"]
+    keys = changed_keys(cast(list[str], OmegaConf.to_container(hydra.overrides.task)), placement.choices, folders)
+    return Job(config, placement, number, environment=environment, directory=directory, changed_keys=keys)

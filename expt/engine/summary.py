@@ -5,6 +5,7 @@ import logging
 from torch import Tensor
 
 from expt._base.files import short_path
+from expt._base.tables import printable
 from expt.ckpt.frozen import Base
 from expt.ckpt.pretrained.loading import Loaded, show_initial
 from expt.ckpt.resume import Resume
@@ -14,7 +15,10 @@ from expt.dist.environment import environment, rank, world_size
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
 from expt.engine.modules import mention_untrained, named_parameters
+from expt.engine.settings import Settings
 from expt.engine.train_module import TrainModule
+from expt.log.messages import FILE_ONLY
+from expt.runs.compare.rows import as_text
 from expt.runs.folder import RunFolder, config_text
 from expt.sched import Constant
 
@@ -60,7 +64,8 @@ def show_summary(
     if base is not None:
         drawn = f"; {base.drawn_bytes / 1e6:.1f} MB that were drawn at random stay in" * bool(base.drawn_bytes)
         facts["checkpoints"] = f"leave out {base.bytes / 1e6:.1f} MB of frozen weights{drawn}"
-    log.info("Config:\n%s", config_text(run.spec.config))
+    log.info("The whole config:\n%s", config_text(run.spec.config), extra=FILE_ONLY)
+    log.info("%s\n", _changes(experiment))
     log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
     mention_untrained(components.task, parameters)
     if base is not None and experiment.build_other is None:
@@ -74,6 +79,14 @@ def show_summary(
     show_initial(components.ckpt.init, initial)
     for notice in run.notices + ([resume.notice] if resume else []):
         log.info("%s", notice)
+
+
+def _changes(experiment: Experiment) -> str:
+    usual = vars(Settings())
+    of_engine = {f"engine.{name}": value for name, value in vars(experiment.settings).items() if value != usual[name]}
+    changes = dict(experiment.changes) | {key: as_text(value) for key, value in of_engine.items()}
+    lines = [printable(f"  {key}={value}") for key, value in changes.items()]
+    return "\n".join([f"Config: the defaults{', but for these' * bool(lines)} (all of it is in config.yaml)", *lines])
 
 
 def _warn(experiment: Experiment) -> None:

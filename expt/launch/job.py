@@ -16,6 +16,7 @@ from expt._base.terminal import print_line
 from expt.ckpt.resume import last_checkpoint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_components, build_data, build_model
+from expt.config.changes import describe_changes
 from expt.config.check import checked, checked_dist
 from expt.config.jobs import Job
 from expt.config.locating import Locator, as_begun
@@ -116,6 +117,7 @@ def plan_run(job: Job) -> RunPlan:
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
         experiment.data_is_drawn = is_drawn
+        experiment.changes = describe_changes(config, job.changed_keys, placement.choices)
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.attempts or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, experiment.timeline.total_steps)

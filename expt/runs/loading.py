@@ -15,9 +15,12 @@ from expt.runs.records import MetricsFile, read_config, read_result
 log = logging.getLogger(__name__)
 
 
-def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of a config by their dotted keys."""
     for name, value in node.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(prefix + name, value)]
+        yield from (
+            flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(f"{prefix}{name}", value)]
+        )
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -42,7 +45,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
         record = read_result(run.folder) or {}
         facts = {"folder": str(run.folder), "id": record.get("id"), "status": run.status, "step": run.step}
         facts |= {"best_step": record.get("best_step"), "total_steps": run.total_steps}
-        rows.append(facts | dict(_flat(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics)
+        rows.append(facts | dict(flat(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics)
     return rows
 
 

@@ -4,17 +4,20 @@ footer: "Hydra's own flags: --hydra-help"
 template: |
   ${hydra.help.header}
 
-  Usage: python -m expt.run [-m] [GROUP=OPTION ...] [KEY=VALUE ...]
+  Examples:
 
-  With no arguments, it trains a small point network on generated shapes.
+    expt run                                    a small network on generated shapes, in seconds
+    expt run data=modelnet optim.lr=0.01        choose an option of a group, and set a key
+    expt run data=image_folder data.path=DIR    your own images; also cloud_folder, parts, lidar
+    expt run model=mine data=mine               your own model and data, from ./conf
+    expt run -m optim.lr=0.001,0.01 seed=0,1    a sweep
+
   The same command again resumes the run, or shows its result.
 
-  Groups (./conf is searched before the built-in ones):
+  Usage: python -m expt.run [-m] [GROUP=OPTION ...] [KEY=VALUE ...]    (or: expt run)
 
-  $APP_CONFIG_GROUPS
   Common overrides:
 
-    data=modelnet optim.lr=0.01     choose an option of a group; set a key
     data/transforms=none            a nested group takes a slash
     data.root=DIR                   where standard data sets live (or set EXPT_DATA)
     engine.epochs=3                 the length; engine.max_steps wins over it
@@ -28,10 +31,13 @@ template: |
     ckpt.resume=never               start afresh, keeping the old attempt aside
     experiment=smoke                try a few batches of every split
     +optim.betas=[0.9,0.95]         add an argument that the config leaves out
-    -m optim.lr=0.001,0.01          one run for each value; again, only what is not done
     -m ... sweep.parallel=2         jobs at once; sweep.dry_run=true only lists them
+    -m ... sweep.prune=asha         stop poor jobs early
     dist.nproc=4                    ranks on this machine, one for each GPU
     -m dist=slurm dist.nodes=2      submit; also dist.partition, dist.time, dist.gpus_per_node
 
+  Groups (./conf is searched before the built-in ones):
+
+  $APP_CONFIG_GROUPS
   Every key, with its value: --cfg job
   ${hydra.help.footer}

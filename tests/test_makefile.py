@@ -1,0 +1,45 @@
+"""`make setup` on a machine whose usual Python is not supported."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# As a supported Python, it makes a .venv that holds itself and accepts any call of pip.
+SUPPORTED = """#!/bin/sh
+if [ "$2" = venv ]; then PATH=/bin:/usr/bin; rm -rf .venv; mkdir -p .venv/bin; cp "$0" .venv/bin/python; fi
+"""
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def make(tmp_path):
+    if not shutil.which("make"):
+        pytest.skip("needs make")
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    program(tmp_path / "bin" / "python3", "#!/bin/sh\nexit 1\n")
+    (tmp_path / "bin" / "touch").symlink_to(shutil.which("touch"))
+    options = {"cwd": tmp_path, "env": {"PATH": str(tmp_path / "bin")}, "capture_output": True, "text": True}
+    return lambda *arguments: subprocess.run([shutil.which("make"), "setup", *arguments], check=False, **options)
+
+
+@pytest.mark.parametrize("arguments", [[], ["PYTHON=python3"]])
+def test_it_says_which_python_to_install_and_leaves_nothing(make, tmp_path, arguments):
+    done = make(*arguments)
+    assert (done.returncode, "Install Python 3.13" in done.stderr, (tmp_path / ".venv").exists()) == (2, True, False)
+
+
+def test_it_takes_a_supported_python_and_replaces_a_broken_venv(make, tmp_path):
+    program(tmp_path / ".venv" / "bin" / "python", "#!/bin/sh\nexit 1\n")
+    program(tmp_path / "bin" / "python3.12", SUPPORTED)
+    done = make()
+    assert (done.returncode, "Making .venv with python3.12" in done.stdout) == (0, True)
+    assert (tmp_path / ".venv" / "bin" / "python").read_text() == SUPPORTED
