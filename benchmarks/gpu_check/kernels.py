@@ -80,5 +80,11 @@ def networks_match_the_cpu(device):
             ours = _answer(copy.deepcopy(model).to(device).eval(), pos.to(device), contextlib.nullcontext())
             pairs = zip(ours, _answer(model.eval(), pos, ops.reference_kernels()), strict=True)
             errors[name] = max(float((a - b).norm() / b.norm()) for a, b in pairs)
+    with Precision("tf32", device).float32_products():  # as under `auto`: its plane fits must not feel that
+        model, slope = models.TerrainNet(4, 3).eval(), torch.rand(1, 20000, 3) * torch.tensor([40, 40, 0.1]) - 20
+        slope[..., 2] += 0.3 * slope[..., 0] + 20
+        with torch.no_grad():
+            ours, expected = copy.deepcopy(model).to(device)(slope.to(device)).cpu(), model(slope)
+        errors["TerrainNet"] = float((ours - expected).norm() / expected.norm())
     assert all(error < 1e-2 for error in errors.values()), errors
     return "relative error of outputs and gradients: " + ", ".join(f"{name} {e:.0e}" for name, e in errors.items())

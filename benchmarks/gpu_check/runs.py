@@ -55,9 +55,16 @@ def _assert_close(losses, expected, tolerance):
 @in_scratch
 def precisions(device, scratch):
     names = [name for name in ("fp32", "tf32", "bf16", "fp16") if name in native_precisions(device)]
-    losses = {name: train(device, scratch / name, precision=name, workers="auto")[0][-1] for name in names}
-    _assert_close(losses, dict.fromkeys(losses, train(torch.device("cpu"), scratch / "cpu")[0][-1]), 0.1)
-    return "the last loss is within 10% of the CPU's: " + ", ".join(f"{name} {x:.3f}" for name, x in losses.items())
+    long = {"max_steps": 4 * STEPS, "log": expt.Log(every_steps=STEPS, level="warning", tensorboard=False)}
+    first, *_, last = filter(None, train(torch.device("cpu"), scratch / "cpu", **long)[0])
+    losses = {}
+    for name in names:
+        found, end = train(device, scratch / name, precision=name, workers="auto", **long)
+        losses[name] = [*filter(None, found)][-1]
+        assert abs(losses[name] - last) < (first - last) / 3, f"{name} ends at {losses[name]}, the CPU at {last}"
+        assert end["progress"]["skipped_steps"] <= (6 if name == "fp16" else 0), f"{name} skips too many steps"
+    ends = ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items())
+    return f"the loss falls as the CPU's does, from {first:.3f} to {last:.3f}: {ends}"
 
 
 def _rows(bad_label=0, bad_value=0.0):

@@ -4,8 +4,8 @@ Each save writes one `step-N.pt`. `best.pt`, a milestone and `last.pt` then beco
 that file, in this order, and only after that are old files removed.
 """
 
-import contextlib
 import copy
+import errno
 import itertools
 import logging
 import os
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 3  # the newest, of a sharded checkpoint. One that leaves out frozen weights has 2, and the others stay at 1
 LAST, BEST = "last.pt", "best.pt"
+_SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError
 
 
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
@@ -55,6 +56,14 @@ def _verify(path: Path) -> None:
             raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
 
 
+def _is_damaged(path: Path) -> bool:
+    try:
+        _verify(path)
+    except _SIGNS_OF_DAMAGE as error:
+        return not isinstance(error, OSError) or error.errno == errno.EINVAL  # a seek to before the file's start
+    return False
+
+
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """Raises DamagedCheckpoint unless every byte of content is as it was written. Shards are checked, but not read."""
     try:
@@ -66,7 +75,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise DataError(f"{path} holds more than tensors and plain data, so expt did not write it.") from error
-    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError) as error:
+    except _SIGNS_OF_DAMAGE as error:
         raise DamagedCheckpoint(
             f"{path} is cut off or damaged ({str(error).splitlines()[0] if str(error) else 'no end'})"
         ) from error
@@ -178,19 +187,20 @@ class CheckpointStore:
         self._remove_unused_shards()
 
     def _shards_of(self, path: Path) -> str | None:
-        """The name of their folder, if it has any."""
+        """The name of their folder, if it has any. A file that merely cannot be read now must not lose them."""
         if (stamp := ((status := path.stat()).st_ino, status.st_mtime_ns)) not in self._shards:
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            try:
+                content = torch.load(path, map_location="meta", weights_only=True)
+            except (pickle.UnpicklingError, *_SIGNS_OF_DAMAGE) as error:
+                if not (isinstance(error, pickle.UnpicklingError) or _is_damaged(path)):
+                    raise
+                content = None
             self._shards[stamp] = content[SHARDS]["folder"] if is_index(content) else None
         return self._shards[stamp]
 
     def _sharded_files(self, pattern: str) -> dict[Path, str]:
-        found = {}
-        for path in self.folder.glob(pattern) if (self.folder / SHARDS).exists() else ():
-            with contextlib.suppress(pickle.UnpicklingError, RuntimeError, ValueError, EOFError):  # nothing can use it
-                if name := self._shards_of(path):
-                    found[path] = name
-        return found
+        paths = self.folder.glob(pattern) if (self.folder / SHARDS).exists() else ()
+        return {path: name for path in paths if (name := self._shards_of(path))}
 
     def _remove_unused_shards(self) -> None:
         """Those of a killed save too. A damaged checkpoint keeps its own."""
@@ -199,18 +209,20 @@ class CheckpointStore:
 
     def make_plain(self, change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """Replace each sharded checkpoint by a whole one, which goes through `change`. A kill leaves each as either."""
-        plain: dict[str, Path] = {}
-        for path, shards in sorted(self._sharded_files("*.pt").items()):
-            if shards in plain:
-                link_atomically(plain[shards], path)
-                continue
+        files = self._sharded_files("*.pt")
+        for shards in sorted(set(files.values())):
+            first, *others = sorted(path for path, name in files.items() if name == shards)
             try:
-                whole = with_tensors(read_checkpoint(path), path)
+                whole = with_tensors(read_checkpoint(first), first)
             except DamagedCheckpoint as error:
                 log.warning("%s, so it stays sharded.", error)
                 continue
             del whole["format"]
-            write_checkpoint(change(whole), plain.setdefault(shards, path))
+            write_checkpoint(change(whole), first)
+            del whole
+            for path in others:
+                link_atomically(first, path)
+            self._remove_unused_shards()  # now, so that the disk holds only one checkpoint twice
         self._remove_unused_shards()
 
     def wait(self) -> None:

@@ -26,6 +26,7 @@ from expt.data.surveys.own import split_fields
 from expt.data.surveys.reader import Units
 from expt.data.surveys.windows import Windows
 from expt.dist.settings import Dist
+from expt.engine.precision import Precision
 from expt.errors import ConfigError, DataError
 from expt.inference.exported_run import ExportedRun
 from expt.inference.passes import Passes, Tap
@@ -225,7 +226,8 @@ class Predictor:
 
     @contextlib.contextmanager
     def _predicting(self, source: Source) -> Iterator[str]:
-        with naming_input(source) as name, own_random_state(self._device), torch.no_grad():
+        in_float32 = Precision("fp32", self._device).float32_products()
+        with naming_input(source) as name, own_random_state(self._device), torch.no_grad(), in_float32:
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
             yield name
 

@@ -57,6 +57,8 @@ class Raster:
         """Sums under a Gaussian of height 1 and deviation `sigma` cells."""
         distance = (self.centres[:, None] - self.centres) / (sigma * self.cell)
         kernel = torch.exp(-0.5 * distance.square().clamp(max=16)) * (distance.abs() < 4)
+        if maps.is_cuda:  # float32 products may be TF32 there, with which the moments of a plane fit are metres off
+            return (kernel.double() @ maps.double() @ kernel.double()).to(maps.dtype)
         return kernel @ maps @ kernel
 
 

@@ -90,7 +90,8 @@ class SharedMLP(nn.Module):
         """
         first = self.linears[0]
         is_plain = type(first) is nn.Linear and first.bias is None and type(self).forward is SharedMLP.forward
-        if not (is_plain and use_gpu_kernels(to_neighbours)) or may_have_hooks(first) or may_have_hooks(self):
+        fits = is_plain and first.in_features == 3 + (0 if features is None else features.shape[-1])
+        if not (fits and use_gpu_kernels(to_neighbours)) or may_have_hooks(first) or may_have_hooks(self):
             given = [] if features is None else [gather_points(features, found)]
             return cast(Tensor, self(torch.cat([to_neighbours, *given], dim=3)))
         weight = cast(Tensor, first.weight)

@@ -5,9 +5,9 @@ pass finds everything as the first did, and leaves no trace.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -53,8 +53,10 @@ class _Recomputed:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.forward(*arguments, **keywords)
-        if torch.compiler.is_compiling():  # the compiler itself repeats the draws, and no change to a buffer
-            return checkpoint(self.forward, *arguments, use_reentrant=False, **keywords)
+        # Compiled, it would be torch's own checkpointing as soon as the graph breaks in the module.
+        return torch.compiler.disable(self._checkpointed)(arguments, keywords)
+
+    def _checkpointed(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         as_then, passes = _as_it_is_now(self.module, self.device), 0
 
         def run(*given: Any) -> Any:
@@ -99,4 +101,8 @@ def recomputing(model: nn.Module, patterns: Sequence[str], device: torch.device)
         for module in _chosen(model, patterns):
             module.forward = stand_in = _Recomputed(module, device)
             undo.callback(stand_in.remove)
+        for config in (getattr(module, "config", None) for module in model.modules() if patterns):
+            if getattr(config, "use_cache", None) is True:  # a Hugging Face block would add to its cache in both passes
+                undo.callback(setattr, config, "use_cache", True)
+                cast(Any, config).use_cache = False
         yield

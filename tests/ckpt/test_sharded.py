@@ -1,8 +1,10 @@
 """`ckpt.sharded=true`."""
 
+import errno
 import os
 import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -81,6 +83,30 @@ def test_a_damaged_shard_sends_it_back_one_checkpoint(tmp_path, plain, capfd, ha
     run(folder)
     assert "Resuming from step 12" in capfd.readouterr().out
     assert differences(plain, folder) == []
+
+
+@pytest.mark.parametrize("share", [0.1, 0.67, 0.99])
+def test_a_cut_off_index_sends_it_back_one_checkpoint(tmp_path, plain, share):
+    last = stopped(folder := tmp_path / "run", 13) / "last.pt"
+    os.truncate(last, int(last.stat().st_size * share))
+    run(folder)
+    assert differences(plain, folder) == []
+
+
+@pytest.mark.parametrize("error", [RuntimeError("unable to read"), OSError(errno.EIO, "Input/output error")])
+def test_an_index_that_cannot_be_read_just_now_keeps_its_shards(tmp_path, monkeypatch, error):
+    files = stopped(tmp_path / "run", 13)
+    before = sorted(files.rglob("*"))
+    monkeypatch.setattr(torch, "load", mock.Mock(side_effect=error))
+    with pytest.raises(type(error)):
+        store.CheckpointStore(files, 2).make_plain(dict)
+    assert sorted(files.rglob("*")) == before
+
+
+def test_the_disk_holds_only_one_checkpoint_twice(tmp_path):
+    files, left = stopped(tmp_path / "run", 13), []
+    store.CheckpointStore(files, 2).make_plain(lambda whole: left.append(len(list(files.glob("shards/*")))) or whole)
+    assert left == [4, 3, 2, 1]
 
 
 def test_an_unfinished_run_gives_its_weights(tmp_path):

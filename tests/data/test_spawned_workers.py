@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,14 @@ def test_large_arrays_travel_by_name_and_keep_their_values(tmp_path):
         np.testing.assert_array_equal(theirs, ours, strict=True)
     received[0][0] = received[2][0] = 5
     assert [each[0, 0] for each in pickle.loads(content)[:3]] == [0, 0, 0]
+
+
+def test_many_arrays_take_few_descriptors():
+    given, before = [np.full(2**20 + 1, index, "u1") for index in range(20)], len(list(Path("/dev/fd").iterdir()))
+    received = pickle.loads((arrays := MappedArrays()).pickled(given))
+    assert len(list(Path("/dev/fd").iterdir())) - before <= 2
+    assert [(each.min(), each.max(), each.ctypes.data % 64) for each in received] == [(i, i, 0) for i in range(20)]
+    del arrays
 
 
 SCRIPT = """

@@ -71,6 +71,29 @@ def test_a_point_network_keeps_less_and_gets_the_same_gradients(model):
     assert kept[1] < kept[0]
 
 
+def test_compiled_with_a_break_in_the_graph_a_batch_counts_once():
+    model = Net()
+    model.blocks[1].linear.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    with recomputing(model, ["Block"], torch.device("cpu")):
+        torch.compile(model, backend="eager")(torch.randn(6, 5)).sum().backward()
+    assert [int(block.norm.num_batches_tracked) for block in model.blocks] == [2, 1]
+
+
+def test_a_language_model_with_padding_gets_the_same_gradients():
+    import transformers
+
+    model = transformers.GPT2Model(transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2)).eval()
+
+    def gradients():
+        tokens = torch.arange(16).view(2, 8) % 9
+        return torch.autograd.grad(model(tokens, attention_mask=tokens > 0)[0][..., 0].sum(), list(model.parameters()))
+
+    with recomputing(model, ["GPT2Block"], torch.device("cpu")):
+        again = gradients()
+    assert model.config.use_cache
+    torch.testing.assert_close(again, gradients())
+
+
 def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
     with pytest.raises(expt.ConfigError, match=r"checkpoint_activations=block matches no module.*Did you mean Block"):
         fit(tmp_path, Net(), checkpoint_activations="block")
