@@ -12,29 +12,35 @@ _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)  # which are no mistake
 
 
 class ExptError(Exception):
-    """A failure whose message names both cause and remedy."""
+    """The base class of expt's errors. The message names both the cause and the remedy.
+
+    A command prints the message without a traceback.
+    """
 
     exit_status = 1
 
 
 class ConfigError(ExptError):
-    """The config, or an argument given from Python, is not valid."""
+    """The config, or an argument given from Python, is not valid. A command exits with status 2."""
 
     exit_status = 2
 
 
 class DataError(ExptError):
-    """A file or a data set cannot be used."""
+    """A file or a data set cannot be used. A command exits with status 2."""
 
     exit_status = 2
 
 
 class TrainingError(ExptError):
-    """Training began but cannot go on."""
+    """Training began but cannot go on. A command exits with status 1."""
 
 
 class Interrupted(ExptError):
-    """A signal stopped the run, which was saved first."""
+    """A signal stopped the run, which was saved first. The same call or command resumes it.
+
+    A command exits with status 128 plus the signal's number.
+    """
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message, signal_number)

@@ -32,15 +32,37 @@ Factor = Annotated[float, Range(above=0, at_most=1)]
 
 
 class Schedule(Protocol):
-    """May also be Stateful, and may have `observe(monitor, value)`, called after each evaluation."""
+    """What a schedule of your own must be: any callable that gives the learning rate of a step.
+
+    It may also be `Stateful`, and may have `observe(monitor, value)`, which is called after each evaluation.
+
+    Example:
+        def inverse_root(peak, step, timeline):
+            return peak / step**0.5
+    """
 
     def __call__(self, peak: float, step: int, timeline: Timeline, /) -> float:
-        """The rate of `step`, which counts from 1. `peak` is `optim.lr`."""
+        """Compute the learning rate of one step.
+
+        Args:
+            peak: The optimizer's configured rate, `optim.lr`.
+            step: The step, counted from 1.
+            timeline: The length of the run.
+
+        Returns:
+            The rate.
+        """
 
 
 @dataclass(kw_only=True)
 class Constant(Checked):
-    """The rate rises in a line from `warmup_start_lr`, reaches its peak just after the warm-up, and stays."""
+    """Keeps the learning rate at its peak, after an optional warm-up.
+
+    Args:
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+    """
 
     warmup_epochs: Annotated[float, Range(at_least=0, limit=MOST_STEPS)] = 0
     warmup_steps: NonNegativeInt | None = None  # wins over warmup_epochs
@@ -81,7 +103,14 @@ class _ToFloor(Constant):
 
 @dataclass(kw_only=True)
 class Cosine(_ToFloor):
-    """Half a cosine, down to `min_lr` at the last step."""
+    """Lowers the learning rate along half a cosine, after an optional warm-up.
+
+    Args:
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+        min_lr: The rate of the last step. If the peak is lower, the rate stays at the peak.
+    """
 
     def _remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
@@ -89,7 +118,15 @@ class Cosine(_ToFloor):
 
 @dataclass(kw_only=True)
 class Polynomial(_ToFloor):
-    """Down to `min_lr` at the last step; in a line when `power` is 1."""
+    """Lowers the learning rate with a power of the share of the run that remains, after an optional warm-up.
+
+    Args:
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+        min_lr: The rate of the last step. If the peak is lower, the rate stays at the peak.
+        power: The exponent. With 1 the rate falls in a line.
+    """
 
     power: PositiveFloat = 1.0
 
@@ -99,7 +136,15 @@ class Polynomial(_ToFloor):
 
 @dataclass(kw_only=True)
 class Steps(Constant):
-    """Multiplies by `factor` once each of the `milestones`, fractions of the whole run, is done."""
+    """Lowers the learning rate by a factor at fixed points of the run, after an optional warm-up.
+
+    Args:
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+        milestones: The points at which the rate drops, as fractions of the whole run.
+        factor: What the rate is multiplied by at each milestone.
+    """
 
     milestones: Sequence[Fraction] = (0.5, 0.75)
     factor: Factor = 0.1
@@ -111,7 +156,17 @@ class Steps(Constant):
 
 @dataclass(kw_only=True)
 class Plateau(Constant):
-    """Multiplies by `factor` each time `patience` evaluations in a row fail to improve `ckpt.monitor`."""
+    """Lowers the learning rate whenever the score of `ckpt.monitor` stops improving, after an optional warm-up.
+
+    Args:
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+        factor: What the rate is multiplied by each time.
+        patience: How many evaluations in a row must fail to improve the score before the rate drops.
+        min_delta: A score must beat the best so far by more than this to count as an improvement.
+        min_lr: The rate never drops below this.
+    """
 
     factor: Factor = 0.1
     patience: PositiveInt = 5
@@ -179,12 +234,19 @@ def _is_plateau(factory: Any) -> bool:
 
 @dataclass(kw_only=True)
 class Torch(Constant):
-    """Any of torch's schedulers, after the warm-up. It is stepped anew up to the step, so it too needs no saving.
+    """Follows any of torch's learning-rate schedulers, after an optional warm-up.
+
+    On a resume the scheduler is stepped anew up to the current step, so it needs no saving.
 
     Args:
-        scheduler: Makes it from an optimizer: `functools.partial(OneCycleLR, pct_start=0.1)`. The run's length is
-            filled in for `total_steps`, `T_max`, `total_iters` or `num_training_steps`, and `optim.lr` for `max_lr`.
-        interval: How often it is stepped. ReduceLROnPlateau is stepped with `ckpt.monitor` at each evaluation.
+        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
+        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
+        scheduler: Makes the scheduler from an optimizer, as `functools.partial(OneCycleLR, pct_start=0.1)` does. The
+            run's length is filled in for `total_steps`, `T_max`, `total_iters` or `num_training_steps`, and `optim.lr`
+            for `max_lr`.
+        interval: Whether it is stepped after each `step` or each `epoch`. ReduceLROnPlateau is stepped with
+            `ckpt.monitor` at each evaluation.
     """
 
     scheduler: Any

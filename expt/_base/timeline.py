@@ -17,6 +17,16 @@ def count_chunks(total: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Timeline:
+    """How long a run is, in steps and epochs. Both count from 1.
+
+    A schedule is given it, and a callback finds it as `run.timeline`.
+
+    Attributes:
+        samples: How many samples an epoch has.
+        batch_size: How many samples an optimizer step has, over all ranks.
+        total_steps: How many optimizer steps the whole run has.
+    """
+
     samples: int  # in one epoch
     batch_size: int
     total_steps: int
@@ -24,13 +34,23 @@ class Timeline:
 
     @cached_property
     def steps_per_epoch(self) -> int:
+        """The number of optimizer steps in an epoch."""
         return self.batches or count_chunks(self.samples, self.batch_size)
 
     @property
     def epochs(self) -> int:
+        """The number of epochs of the run. The last may be incomplete."""
         return self.epoch_of(self.total_steps)
 
     def epoch_of(self, step: int) -> int:
+        """Find the epoch that a step belongs to.
+
+        Args:
+            step: A step, counted from 1.
+
+        Returns:
+            The epoch, counted from 1.
+        """
         return (step - 1) // self.steps_per_epoch + 1
 
     def positions(self, step: int) -> range:
@@ -42,7 +62,16 @@ class Timeline:
         return step % self.steps_per_epoch == 0
 
     def ramp(self, start: float, end: float, step: int) -> float:
-        """Half a cosine, from `start` at the first step to `end` at the last."""
+        """Move a value from `start` to `end` over the run, along half a cosine.
+
+        Args:
+            start: The value at the first step.
+            end: The value at the last step.
+            step: A step, counted from 1.
+
+        Returns:
+            The value at that step.
+        """
         return end + (start - end) * (1 + math.cos(math.pi * (step - 1) / max(1, self.total_steps - 1))) / 2
 
     def is_due(self, step: int, every_steps: int | None, every_epochs: int | None) -> bool:

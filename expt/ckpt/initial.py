@@ -62,7 +62,29 @@ def as_list(value: str | int | Sequence[str | int]) -> list[str]:
 
 @dataclass(frozen=True)
 class InitialWeights(Checked):
-    """Start from anyone's weights. conf/ckpt/default.yaml says what each key means."""
+    """The pretrained weights that a new run starts from. These are the `ckpt.init` keys.
+
+    Args:
+        path: A run folder, a torch or safetensors file, a model's folder, or `hf://owner/name`. None loads nothing.
+        entry: Which weights of the file to take, such as `ema`. None takes those that fit the model best.
+        submodule: Take only this part of the file, such as `encoder`.
+        into: Load into this part of the model.
+        rule_sets: Built-in renamings to apply, of `bert_to_vit` and `vit_to_reversible`.
+        rules: Your own renamings by name, applied in order. Each is `{"rename": PATTERN, "to": NAME}` or `{"drop":
+            PATTERN}`. With `"regex": True` in a rule, the pattern is a regular expression.
+        heads: The layers that keep the model's own values if their size differs from the file's. By default the last.
+        input_layer: What to do if the first layer has other input channels than the file's. `exact` refuses, `adapt`
+            converts the weights, and `reset` keeps the model's own.
+        strict: Whether to refuse missing and unexpected keys.
+        freeze: The parts that do not train, as names of modules or as globs on the names of parameters.
+        optimizer: Whether to take the file's optimizer state too.
+        epoch: True goes on after the file's epoch. A number says how many epochs count as finished.
+        run: In a config only, the overrides of another run, such as `{experiment: pretrain}`. That run is trained first
+            if need be, and gives the weights.
+
+    Raises:
+        ConfigError: A rule is not valid.
+    """
 
     path: str | None = None
     _: KW_ONLY

@@ -22,7 +22,27 @@ USUAL_MONITOR = _Unchosen("val/acc")  # it gives way to a task's `default_monito
 
 @dataclass(frozen=True)
 class Checkpoints(Checked):
-    """Besides this cadence, a run saves at each new best, when it is interrupted, and at its end."""
+    """When a run saves, which checkpoints it keeps, and where it starts from. These are the `ckpt` keys.
+
+    Besides the intervals given here, a run saves at each new best score, when it is interrupted, and at its end.
+
+    Args:
+        monitor: The validation score that picks `best.pt`, such as `val/loss`. Unless you give one, a built-in task's
+            own choice is taken, such as `val/mae` for regression.
+        resume: `auto` resumes the run if it has a checkpoint. `never` starts afresh. `always` resumes even if your code
+            has changed. The path of another run or checkpoint continues that as a new run.
+        every_steps: Save every so many steps. None switches this off.
+        every_epochs: Save every so many epochs. None switches this off.
+        every_minutes: Save every so many minutes. None switches this off.
+        keep: How many of the latest checkpoints to keep, beside `best.pt` and the milestones.
+        milestone_epochs: The epochs whose checkpoints are kept for good: an interval, or a list.
+        save_frozen: False leaves out of the checkpoints those frozen weights that building the model gives again.
+        sharded: Whether each rank saves its own part of a checkpoint. A finished run has whole files all the same.
+        init: The weights that a new run starts from.
+
+    Raises:
+        ConfigError: `resume` is neither a mode nor a path.
+    """
 
     monitor: str = USUAL_MONITOR
     _: KW_ONLY

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 @runtime_checkable
 class Stateful(Protocol):
-    """Anything with these two methods is saved and restored. Its state is tensors and plain data."""
+    """What a task, a schedule, a callback or a stream must have to be saved with the run and restored.
+
+    It has two methods. `state_dict()` returns a dict of tensors and plain data, and goes into each checkpoint.
+    `load_state_dict(state)` is given that dict when the run resumes.
+    """
 
     def state_dict(self) -> dict[str, Any]: ...
 

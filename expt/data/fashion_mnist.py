@@ -71,9 +71,22 @@ class _Reader(ImageReader):
 
 @records_arguments
 class FashionMNIST(Splits):
-    """Grey images of 28 x 28 pixels. `train_size` keeps that many training images, the same number of each class.
+    """Fashion-MNIST: grey images of ten kinds of clothing. This is `data=fashion_mnist`.
 
-    `url` names a mirror of the folder that holds the four files.
+    A sample is a dict with `x` (1, 28, 28), from 0 to 1, and the class number `y`.
+
+    Args:
+        root: The folder that holds the data set, or that it is downloaded into. None is `$EXPT_DATA`, or else `data` in
+            expt's cache folder.
+        val_fraction: The share of each training class that is held out for validation.
+        train_size: Keep only this many training images, the same number of each class. None keeps all.
+        download: Whether to download the data set if it is not found.
+        url: A mirror of the folder that holds the four files.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+
+    Raises:
+        DataError: The files are damaged, or are missing and cannot be downloaded.
     """
 
     file_reader = _Reader

@@ -53,21 +53,25 @@ def _folds_of_groups(classes: Rows, groups: Rows, folds: int) -> Rows:
 def split_fold(
     labels: int | ArrayLike, folds: int, fold: int, groups: ArrayLike | None = None
 ) -> tuple[list[int], list[int]]:
-    """The samples to train on, and those to hold out, in one fold of a cross-validation.
+    """Split samples into those to train on and those to hold out, for one fold of a cross-validation.
 
     Over the folds, every sample is held out exactly once. Leave the test split out of what you pass.
 
     Args:
         labels: The class of each sample, so that each fold gets its share of each class. Or the number of samples.
-        folds: How many folds there are.
-        fold: The one to hold out, from 0.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
         groups: For each sample, its scene or subject. A group is never divided.
 
     Returns:
-        Two lists of indices, each for `torch.utils.data.Subset`.
+        The indices to train on and those to hold out, as two lists for `torch.utils.data.Subset`.
 
     Raises:
+        ConfigError: `fold` is not among the folds, or `labels` and `groups` differ in length.
         DataError: There are fewer samples, or groups, than folds.
+
+    Example:
+        train, val = expt.data.split_fold([0, 1, 0, 1, 0, 1], folds=3, fold=0)
     """
     _check_fold(folds, fold)
     classes = np.zeros(labels, np.intp) if isinstance(labels, int | np.integer) else _numbered("labels", labels)

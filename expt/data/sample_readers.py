@@ -240,9 +240,17 @@ def _reader_class(data: Mapping[str, Any]) -> Any:
 
 
 def sample_reader(data: Mapping[str, Any]) -> SampleReader:
-    """The reader of the built-in data set that the `data` section of a config describes. It needs no training data.
+    """Make the reader with which a built-in data set turns a file into a sample. It needs no training data.
 
-    For a trained model, pass `config["data"] | checkpoint["data_settings"]`, in which `auto` has been settled.
+    Args:
+        data: The `data` section of a config. For a trained model, pass `config["data"] | checkpoint["data_settings"]`,
+            in which each `auto` has its final value.
+
+    Returns:
+        A reader, whose `read(path).sample` is the file's sample before any transform, without a label.
+
+    Raises:
+        ConfigError: The section's `_target_` is no data set of `expt.data`.
     """
     if (kind := _reader_class(data)) is None:
         raise ConfigError(

@@ -131,9 +131,22 @@ def _stacked_or_listed(values: list[Any]) -> Any:
 
 
 def pack_clouds(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Concatenate the fields that have a row for each point, and stack the others, or else list them.
+    """Make one batch of clouds that differ in size, by concatenating them. Give it to `Splits` as `collate`.
 
-    `offsets` says where each cloud ends. `inverse` is renumbered through the batch, and ends at `original_offsets`.
+    Args:
+        samples: Dicts with the same fields, among them `pos` (points, 3).
+
+    Returns:
+        A dict in which the fields with a row for each point are concatenated, and the others are stacked or else
+        listed. Its `offsets` (clouds,) say where each cloud ends. An `inverse` is renumbered through the batch, and its
+        clouds end at `original_offsets`.
+
+    Raises:
+        DataError: A sample is no dict with `pos`, or the samples' fields differ.
+
+    Example:
+        batch = expt.data.pack_clouds([{"pos": torch.rand(3, 3)}, {"pos": torch.rand(5, 3)}])
+        assert batch["offsets"].tolist() == [3, 8]
     """
     if not all(isinstance(s, Mapping) and "pos" in s and s.keys() == samples[0].keys() for s in samples):
         raise DataError("Clouds can be concatenated only if each is a dict with 'pos', and all have the same fields.")

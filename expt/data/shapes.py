@@ -60,7 +60,19 @@ def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int
 
 @records_arguments
 class GeneratedShapes(Splits):
-    """Eight solids, each stretched, turned and made noisy. The run's seed does not change them."""
+    """Generated clouds of eight solids, for trying expt without a download. This is `data=shapes`.
+
+    Each solid is stretched, turned and made noisy. The run's seed does not change them. A sample is a dict with `pos`
+    (points, 3) and the class number `y`.
+
+    Args:
+        train_size: The number of training clouds.
+        val_size: The number of validation clouds.
+        test_size: The number of test clouds.
+        num_points: The number of points in each cloud.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+    """
 
     file_reader = CloudReader
 

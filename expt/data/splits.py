@@ -58,17 +58,38 @@ def role_of(split: str) -> str:
 
 
 class Splits:
-    """Training data, with optional held-out and test data.
+    """The data of a run: a training set, with optional validation and test sets.
 
     Args:
-        train: A data set or a stream.
-        val: The same, or a dict of them by name. The set `clean` is scored as `val/clean/acc`.
-        test: Like `val`.
+        train: Anything with `__len__` and `__getitem__`, or an `IterableDataset`. The built-in tasks take samples that
+            are `(x, y)` pairs or dicts.
+        val: The data that picks the best checkpoint. It may be a dict of data sets, of which the one called `clean` is
+            scored as `val/clean/acc`.
+        test: The data that is scored once, at the end. It too may be a dict.
+        num_classes: How many classes there are. A model that takes `num_classes` is given it.
+        class_names: The names of the classes, in the order of their numbers. They also give `num_classes`.
+        in_channels: How many channels a sample has, for a model that takes `in_channels`. By default a sample tells.
         collate: Makes a batch from a list of samples. The default also stacks dataclasses and PyG's graphs.
+        description: A few words on the data, for the summary at the start of a run.
         fingerprint: Any text that changes when the data does. It replaces the engine's look at the data.
-        sampler: Gives the indices of an epoch, as in torch, for all ranks together. Or it makes such a sampler when
-            called with `train`.
+        sampler: Gives the indices of an epoch, as in torch, for all ranks together. Or a function that makes such a
+            sampler from `train`.
         batch_sampler: The same for whole batches, which `engine.batch_size` then does not size.
+
+    Attributes:
+        datasets: The data sets by split, under keys such as `train`, `val` and `val/clean`.
+        num_classes: The number of classes, or None.
+        class_names: The names of the classes. Where none were given, they are the classes' numbers as text.
+        sampler: The sampler, or None.
+        batch_sampler: The batch sampler, or None.
+
+    Raises:
+        ConfigError: A split is no data set, `num_classes` and `class_names` disagree, or both samplers are given.
+        DataError: A split has no samples.
+
+    Example:
+        rows = [(torch.randn(8), number % 2) for number in range(100)]
+        data = expt.Splits(rows[:80], val=rows[80:], class_names=["even", "odd"])
     """
 
     sampler: Any = None
@@ -198,11 +219,23 @@ def _applied(steps: Sequence[Any], sample: Any, partner: Callable[[], Any] | Non
 
 
 class Transforms:
-    """Named steps for each split, applied in order. `test` defaults to the steps of `val`.
+    """The steps that samples go through before the model sees them. These are the `data.transforms` keys.
 
-    A step gets the whole of a dict sample, and the `x` of an `(x, y)` pair. A step of None is skipped.
-    The steps of `vote` follow those of `test`, once for each vote. Those of `batch` are called on each training
-    micro-batch, as `step(batch, num_classes)`.
+    Each argument is a dict of named steps, which are applied in order. A step is any callable. It gets the whole of a
+    dict sample, and the `x` of an `(x, y)` pair. A step of None is skipped.
+
+    Args:
+        train: The steps for each training sample.
+        val: The steps for each validation sample.
+        test: The steps for each test sample, and for predictions. By default those of `val`.
+        vote: Random steps that follow those of `test`, anew for each vote, when several passes are averaged.
+        batch: The steps for each training micro-batch. They are called as `step(batch, num_classes)`.
+
+    Raises:
+        ConfigError: A step is not callable, or a step that mixes two samples stands twice or outside `train`.
+
+    Example:
+        steps = expt.Transforms(train={"rotate": expt.transforms.Rotate(), "jitter": expt.transforms.Jitter()})
     """
 
     mixing_step: str | None = None  # the key of the step that joins two samples, such as Mix3D

@@ -27,7 +27,14 @@ def _group_for(tensor: Tensor) -> Any:
 
 
 def all_sum(value: Number) -> Number:
-    """The sum over the ranks of a number or a tensor, which is left as it is."""
+    """Add up a number or a tensor over the ranks. Every rank must call it.
+
+    Args:
+        value: This rank's number or tensor, which is left as it is.
+
+    Returns:
+        The sum, on every rank. It has no gradient.
+    """
     if not isinstance(value, Tensor):
         return sum(all_gather_objects(value))
     total = value.detach().clone(memory_format=torch.contiguous_format)
@@ -37,6 +44,14 @@ def all_sum(value: Number) -> Number:
 
 
 def all_mean(value: Number) -> Number:
+    """Average a number or a tensor over the ranks. Every rank must call it.
+
+    Args:
+        value: This rank's number or tensor, which is left as it is.
+
+    Returns:
+        The mean, on every rank. Each rank weighs the same, and there is no gradient.
+    """
     return all_sum(value) / world_size()
 
 
@@ -55,11 +70,19 @@ class SumOverRanks(torch.autograd.Function):
 
 
 def all_gather(tensor: Tensor, grad: bool = False) -> Tensor:
-    """The ranks' tensors joined along their first axis, whose length may differ and may be zero.
+    """Join the ranks' tensors along their first axis. Every rank must call it.
 
     Args:
-        grad: Keep the result in the graph, so that each rank's loss sends gradients to every rank's rows. Within a
-            task this needs `whole_batch = True`.
+        tensor: This rank's rows, as (rows, ...). Their number may differ between ranks, and may be zero.
+        grad: Keep the result in the graph, so that each rank's loss sends gradients to every rank's rows. Within a task
+            this needs `whole_batch = True`.
+
+    Returns:
+        The rows of all ranks in the order of the ranks, on the device of `tensor`.
+
+    Raises:
+        ConfigError: With `grad`, the task lacks `whole_batch = True`, or the tensors differ in more than their first
+            axis.
     """
     tensor = torch.atleast_1d(tensor)
     if not grad:
@@ -88,7 +111,14 @@ def all_gather(tensor: Tensor, grad: bool = False) -> Tensor:
 
 
 def all_gather_objects(item: Item) -> list[Item]:
-    """Each rank's `item`, which must pickle, in the order of the ranks."""
+    """Collect one Python object from each rank. Every rank must call it.
+
+    Args:
+        item: This rank's object, which must pickle.
+
+    Returns:
+        The objects in the order of the ranks, on every rank.
+    """
     items = [item] * environment().size
     if group := init_group():
         c10d.all_gather_object(items, item, group.control)
@@ -104,13 +134,20 @@ def gather_on_rank_zero(item: Item) -> list[Item]:
 
 
 def barrier() -> None:
+    """Wait until every rank has reached this call."""
     if group := init_group():
         c10d.barrier(group.control)
 
 
 @contextlib.contextmanager
 def rank_zero_first() -> Iterator[None]:
-    """The other ranks enter the block when rank 0 has left it, however long that takes. It may hold no collective."""
+    """Let rank 0 run a `with` block before the other ranks do, as for a download or a cache.
+
+    The others wait for however long that takes. The block may hold no collective, such as `all_sum` or `barrier`.
+
+    Returns:
+        A context manager.
+    """
     global _in_turn
     if _in_turn or not init_group():
         yield

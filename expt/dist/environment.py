@@ -133,19 +133,39 @@ def is_standing_in() -> bool:
 
 
 def rank() -> int:
+    """Tell which of the run's processes, or ranks, this one is.
+
+    Returns:
+        A number from 0 to `world_size() - 1`.
+    """
     if (ranks := current_pass.ranks) is None:
         return environment().rank
     return 0 if is_standing_in() else ranks.index(environment().rank)
 
 
 def world_size() -> int:
+    """Tell how many ranks the run has, over all machines.
+
+    Returns:
+        Their number, which is 1 in a single process. Within a task with `whole_batch`, only the ranks that have samples
+        count.
+    """
     return environment().size if current_pass.ranks is None else len(current_pass.ranks)
 
 
 def local_rank() -> int:
-    """Among the ranks on this machine."""
+    """Tell which of the ranks on this machine this process is.
+
+    Returns:
+        A number from 0 to `local_world_size() - 1`.
+    """
     return environment().local_rank
 
 
 def local_world_size() -> int:
+    """Tell how many ranks run on this machine.
+
+    Returns:
+        Their number, which is 1 in a single process.
+    """
     return environment().local_size

@@ -25,13 +25,19 @@ def scores_of(callback: Any) -> Mapping[str, bool]:
 
 
 class Run:
-    """What a callback sees of the run.
+    """What a callback sees of the run. Each method of a callback is given one.
 
     Attributes:
-        optimizers: torch's optimizers by name; `optim` is `main`. Each step sets a group's rate anew, to the schedule's
-            times the group's `lr_scale`.
+        model: The model that is being trained.
+        task: The run's task.
         data: The `Splits`, whose `datasets` give samples before the transforms.
-        config: A copy of the resolved config.
+        optimizers: torch's optimizers by name. The one of `optim` is called `main`. Each step sets a group's rate anew,
+            to the schedule's rate times the group's `lr_scale`, so change that and not `lr`.
+        config: A copy of the resolved config, as a dict.
+        device: The device that this process trains on.
+        folder: The run folder.
+        monitor: The `Monitor`, which names the score that picks the best checkpoint.
+        timeline: The `Timeline`, which tells how long the run is.
     """
 
     def __init__(self, loop: "Loop") -> None:
@@ -44,15 +50,24 @@ class Run:
 
     @property
     def step(self) -> int:
-        """How many steps are done."""
+        """The number of optimizer steps that are done."""
         return self._progress.step
 
     @property
     def epoch(self) -> int:
+        """The epoch of the latest step, counted from 1. Before the first step it is 0."""
         return self.timeline.epoch_of(self.step)
 
     def log(self, name: str, value: float | Tensor) -> None:
-        """Put `value` in the next record. Logging a name again before then replaces its value."""
+        """Add a number to the next line of `metrics.jsonl`, and to every tracker.
+
+        Args:
+            name: Its name in the logs. Logging a name again before the line is written replaces its value.
+            value: A number, or a tensor of one element.
+
+        Raises:
+            ConfigError: The name is `step`, `epoch`, `time` or `lr`, which the engine logs itself.
+        """
         if name in ("step", "epoch", "time", "lr"):
             raise ConfigError(f"A callback logged {name!r}, which the engine logs itself. Choose another name.")
         self._progress.logged[name] = value.detach().clone() if isinstance(value, Tensor) else float(value)
@@ -61,6 +76,7 @@ class Run:
         """Show an image in every tracker.
 
         Args:
+            name: Its name in the tracker.
             image: An array (height, width), (channels, height, width) or (height, width, channels), a batch of those,
                 which becomes a grid, a PIL image or a Matplotlib figure. Values outside 0 to 1 are stretched to fit,
                 unless they are bytes.
@@ -68,21 +84,34 @@ class Run:
         self._progress.media.append((name, media.image(name, image)))
 
     def log_histogram(self, name: str, values: Any) -> None:
-        """Of an array's finite values. All ranks must call it for a parameter that FSDP has sharded."""
+        """Show a histogram in every tracker.
+
+        Args:
+            name: Its name in the tracker.
+            values: An array or a tensor, of which the finite values count. For a parameter that FSDP has sharded, all
+                ranks must make the call.
+        """
         self._progress.media.append((name, media.histogram(values)))
 
     def log_text(self, name: str, text: str) -> None:
+        """Show a text in every tracker.
+
+        Args:
+            name: Its name in the tracker.
+            text: The text.
+        """
         self._progress.media.append((name, {"text": str(text)}))
 
     def collect(self, function: Callable[[nn.Module, Any], Any], split: str = "val", limit: int | None = None) -> Any:
         """Call `function(model, batch)` on a split's batches as evaluation would. The ranks share the work.
 
         Args:
+            function: Takes the model and a batch, and returns a tensor, or a tuple or a dict of tensors.
             split: A key of `data.datasets`. `train` too is read in order, with the transforms of `test`.
             limit: Use only that many samples, the same ones each time.
 
-        Returns:
-            The results of all ranks, joined along their first axis on the CPU. A tuple or a dict is joined by member.
+        Raises:
+            ConfigError: The data has no such split, or it is the train split and that is a stream.
         """
         check_value("limit", limit, PositiveInt | None)
         if split not in self.data.datasets:
@@ -92,32 +121,66 @@ class Run:
         return self._collect(function, split, limit)
 
     def stop(self, reason: str) -> None:
-        """Make this step the last. The run is evaluated, saved and tested, and counts as finished."""
+        """Make this step the last. The run is evaluated, saved and tested, and counts as finished.
+
+        Args:
+            reason: Why the run stops, in words for the log.
+        """
         self._progress.stop_reason = reason
 
 
 class Callback:
-    """Any object with some of these methods will do. One that is Stateful is saved with the run.
+    """The base class of objects that watch a run, log values, or stop it.
 
-    One that gives scores declares them, as `higher_is_better = {"val/knn": True}`, and logs them in `on_evaluation` or
-    `on_end`. They join the run's scores, and `ckpt.monitor` can follow them.
+    Any object with some of these methods will do. One that is `Stateful` is saved with the run.
+
+    A callback can give scores of its own. It declares them, as `higher_is_better = {"val/knn": True}`, and logs them in
+    `on_evaluation` or `on_end`. They join the run's scores, and `ckpt.monitor` can follow them.
+
+    Example:
+        class WeightNorm(expt.Callback):
+            def on_evaluation(self, run, metrics):
+                run.log("weight_norm", next(run.model.parameters()).norm())
     """
 
     def on_start(self, run: Run) -> None:
-        """Before the first step of every attempt, once any saved state is restored."""
+        """Called before the first step, and again at each resume, once the saved state is restored.
+
+        Args:
+            run: The run.
+        """
 
     def on_step(self, run: Run) -> None:
-        """After each step."""
+        """Called after each optimizer step.
+
+        Args:
+            run: The run.
+        """
 
     def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """After each evaluation of the held-out data. The model is in evaluation mode."""
+        """Called after each evaluation of the validation data, with the model in evaluation mode.
+
+        Args:
+            run: The run.
+            metrics: The scores of this evaluation, by names such as `val/acc`.
+        """
 
     def on_end(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """After the final test, with the run's scores. The model holds the best weights."""
+        """Called after the final test, when the model holds the best weights.
+
+        Args:
+            run: The run.
+            metrics: The run's final scores, by names such as `val/acc` and `test/acc`.
+        """
 
 
 class EarlyStopping(Callback):
-    """Stops once `patience` evaluations in a row fail to improve `ckpt.monitor` by more than `min_delta`."""
+    """A callback that ends the run once the score of `ckpt.monitor` has stopped improving.
+
+    Args:
+        patience: How many evaluations in a row may fail to improve the score before the run stops.
+        min_delta: A score must beat the best so far by more than this to count as an improvement.
+    """
 
     def __init__(self, patience: PositiveInt = 10, min_delta: NonNegativeFloat = 0.0) -> None:
         check_value("patience", patience, PositiveInt)

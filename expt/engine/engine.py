@@ -77,11 +77,37 @@ class RunPlan:
 
 
 class Engine:
-    """Trains `model` on `data`. `settings` are the `engine` keys, such as `epochs` and `batch_size`.
+    """Trains a model from a Python script, with your own objects in place of a config.
 
-    `optim` makes the optimizer from parameter groups: `functools.partial(torch.optim.SGD, lr=0.1)`.
-    `extra_optim` has further ones by name, like `optim.extra`.
-    A run in `folder` is resumed; without one, each `fit` makes a new folder under `outputs`.
+    Args:
+        model: The network to train.
+        data: The training, validation and test data.
+        transforms: The steps that each sample goes through. By default there are none.
+        task: Computes the loss and the metrics. By default `expt.tasks.Classification()`.
+        optim: Makes the optimizer from parameter groups, as `functools.partial(torch.optim.SGD, lr=0.1)` does. By
+            default AdamW.
+        groups: Which parameters get which learning rate and weight decay.
+        sched: The learning-rate schedule. By default `expt.sched.Cosine()`.
+        dist: The device, and how several ranks share the work. Start the ranks with a launcher such as torchrun.
+        ckpt: When to save, and which weights to start from.
+        log: What is logged, and where.
+        callbacks: Callbacks by name.
+        seed: The seed of the data order, the augmentation and dropout. None draws one. The model is built already, so
+            seed torch yourself before you build it.
+        folder: The run folder. A run that is there is resumed. Without one, each `fit` makes a new folder under
+            `outputs`.
+        extra_optim: Further optimizers by name, like the key `optim.extra`.
+        **settings: Any of the `engine` keys of the config, such as `epochs` and `batch_size`.
+
+    Raises:
+        ConfigError: A setting is unknown or not valid, or `data` is no `Splits`.
+
+    Example:
+        x = torch.randn(200, 8)
+        rows = torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+        data = expt.Splits(*torch.utils.data.random_split(rows, [160, 40]), num_classes=2)
+        result = expt.Engine(torch.nn.Linear(8, 2), data, epochs=2).fit()
+        print(result.metrics["val/acc"])
     """
 
     def __init__(
@@ -152,7 +178,19 @@ class Engine:
         return engine
 
     def fit(self) -> Result:
-        """Train, resume or, if the run is finished, only load it. Afterwards the model holds the best weights."""
+        """Train the model, or resume its run. A run that has finished is only loaded.
+
+        Afterwards the model holds the best weights.
+
+        Returns:
+            The run's folder and scores.
+
+        Raises:
+            ConfigError: The settings do not fit the model or the data, or the folder holds a run with other settings.
+            DataError: The data cannot be used.
+            TrainingError: Training cannot go on.
+            Interrupted: A signal has stopped the run, which was saved first.
+        """
         plan, components = self._plan, self._plan.components
         init_group(components.dist)
         with failing_together(), rank_zero_console(), messages_to_console(components.log.level), ExitStack() as stack:

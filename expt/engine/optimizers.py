@@ -34,14 +34,16 @@ _FUSED_ON: dict[type, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class ExtraOptim(Checked):
-    """A further optimizer, as under `optim.extra`.
+    """A further optimizer for some of the parameters, like an entry of `optim.extra`.
 
     Args:
-        optim: Makes it from parameter groups: `functools.partial(torch.optim.Adam, lr=2e-4)`.
-        match: Its parameters: names of modules, or globs on the names of parameters. The task's begin with `task.`.
-        sched: By default, a copy of the run's schedule.
-        clip_norm: By default, `engine.clip_norm`. Infinity switches that off.
-        weight_decay_end: Its weight decay goes to this by the last step.
+        optim: Makes the optimizer from parameter groups, as `functools.partial(torch.optim.Adam, lr=2e-4)` does.
+        match: Its parameters, as names of modules or as globs on the names of parameters. The task's begin with
+            `task.`.
+        sched: Its schedule. By default, a copy of the run's.
+        clip_norm: The norm that its gradients are clipped to. By default `engine.clip_norm`. Infinity switches that
+            off.
+        weight_decay_end: Its weight decay goes to this value by the last step, along half a cosine.
     """
 
     optim: OptimizerFactory

@@ -59,10 +59,23 @@ def _distances_from_output(model: nn.Module, backbones: Collection[nn.Module]) -
 
 @dataclass(frozen=True)
 class ParamGroups(Checked):
-    """Each rule has `match`, a glob on parameter names or a module's name, and `lr_scale`, `weight_decay` or both.
+    """Which parameters get which learning rate and weight decay. These are the `optim.groups` keys.
 
-    The first rule that matches a parameter applies. Its scale multiplies that of `layer_decay`, for which the
-    blocks of `backbones` count as layers, as do those of Hugging Face's and timm's networks.
+    Args:
+        decay_norms_and_biases: Whether biases and the parameters of norms get weight decay too.
+        layer_decay: Each layer's rate, as a share of the next layer's. None gives all layers the same rate.
+        rules: Rules by name. Each has `match`, a module's name or a glob on parameter names, and `lr_scale`,
+            `weight_decay` or both. The first rule that matches a parameter applies. Its scale multiplies that of
+            `layer_decay`.
+        backbones: Modules of your own whose blocks count as layers for `layer_decay`, as those of Hugging Face's and
+            timm's networks do.
+        weight_decay_end: The optimizer's weight decay goes to this value by the last step, along half a cosine.
+
+    Raises:
+        ConfigError: A rule has no `match`, or has an unknown key.
+
+    Example:
+        groups = expt.ParamGroups(layer_decay=0.75, rules={"head": {"match": "head", "lr_scale": 10}})
     """
 
     decay_norms_and_biases: bool = False

@@ -84,9 +84,32 @@ def evaluate(
     task: Task | None = None,
     transforms: Transforms | None = None,
 ) -> Evaluation:
-    """What `expt evaluate` does, with the same options.
+    """Score a trained run, on its own data or on other data, as the command `expt evaluate` does.
 
-    `model`, `data`, `task` and `transforms` take the place of the run's own; the model receives the run's weights.
+    Args:
+        run: A run folder, whose best checkpoint is taken, or a checkpoint file.
+        *overrides: Changes to the run's config, such as `"data=cloud_folder", "data.path=scans"` for other data.
+        split: `train`, `val`, `test`, `all`, or a named set such as `val/clean`. By default the held-out splits.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
+        votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.
+        seed: The seed of the votes.
+        out: The folder for the scores. By default it is under the run's `evaluations/`.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from the run's config.
+        data: A `Splits` that takes the place of the run's own data.
+        task: A task that takes the place of the run's own.
+        transforms: A `Transforms` that takes the place of the run's own.
+
+    Returns:
+        The scores, and the folder that they were written to.
+
+    Raises:
+        ConfigError: There is no checkpoint there, an option does not fit the run, or the run names code that is not
+            trusted.
+        DataError: The checkpoint or the data cannot be used.
+
+    Example:
+        print(expt.evaluate("outputs/latest", split="test").metrics["test/acc"])
     """
     given = Given(model, data, task, transforms)
     with messages_to_console("warning"):

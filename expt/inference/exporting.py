@@ -104,10 +104,29 @@ def export(
     trust: bool = False,
     model: nn.Module | None = None,
 ) -> Path:
-    """`format` is by default that of `out`'s suffix. `shape` is that of one ONNX input, if not the data's.
+    """Write a run's model as a file for other programs, as the command `expt export` does.
 
-    `huggingface` writes the folder `out` with the model's `save_pretrained`.
-    `model` receives the run's weights, in place of a model built from its config.
+    A safetensors or ONNX file is checked against the model before it is written.
+
+    Args:
+        run: A run folder, whose best checkpoint is taken, or a checkpoint file.
+        out: The file to write, or for `huggingface` the folder.
+        format: `safetensors`, `onnx`, or `huggingface` for what the model's `save_pretrained` writes. By default it
+            follows from the suffix of `out`.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
+        shape: For ONNX, the shape of one input without the batch axis, if it is not the training data's.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from the run's config.
+
+    Returns:
+        The path that was written.
+
+    Raises:
+        ConfigError: The run cannot be found, the format does not fit the model, or `out` cannot be written.
+        ExptError: The file fails its check.
+
+    Example:
+        expt.export("outputs/latest", "model.safetensors")
     """
     out = expanded(out)
     chosen = format or out.suffix.lower().removeprefix(".")

@@ -53,7 +53,17 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """For segmentation, the score of a class is the share of the points that have it as their label."""
+    """What a `Predictor` returns for one input.
+
+    Attributes:
+        output: The model's own output, as an array. For segmentation it is (points, classes), with a row for each
+            original point.
+        scores: The probability of each class by its name, the answer first. For segmentation, a class's score is its
+            share of the points. It is empty unless the task has classes.
+        labels: For segmentation, the class number of each original point, as (points,). Otherwise None.
+        points: For segmentation, those points as the file has them, as (points, 3). Otherwise None.
+        chosen: For `task=multilabel`, the names of the classes above its threshold. Otherwise None.
+    """
 
     output: NDArray[np.float32]  # the model's own; for segmentation, a row for each original point
     scores: dict[str, float]  # by class name, the answer first; empty unless the task has classes
@@ -63,10 +73,12 @@ class Prediction:
 
     @property
     def class_name(self) -> str | None:
+        """The name of the predicted class, or None if the task has no classes."""
         return next(iter(self.scores), None)
 
     @property
     def score(self) -> float | None:
+        """The score of the predicted class, or None if the task has no classes."""
         return next(iter(self.scores.values()), None)
 
 
@@ -84,13 +96,38 @@ class PredictedPoints:
 class Predictor:
     """A trained model with the preprocessing of its run. Call it with a file's path, or with an array.
 
-    Each input goes through the model alone, in float32 and with fixed draws, so nothing else affects its result.
-    `up` and `columns` describe point files that are laid out in another way than the training data's. `reader` reads
-    files in expt's place: given a path, it returns an array, or a sample as the data set would give it.
-    `model`, `data`, `task` and `transforms` take the place of the run's own.
-    The model receives the run's weights, so give each Predictor one of its own.
-    `votes` averages that many passes through `data.transforms.vote`. `units` are those of a survey that states none.
-    `run` may also be an ONNX file of `expt export`.
+    Each input goes through the model alone, in float32 and with fixed random draws, so nothing else affects its result.
+    The training data is not needed.
+
+    Args:
+        run: A run folder, a checkpoint, or an ONNX file that `expt export` wrote.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
+        device: `cpu`, `cuda` or `mps`. `auto` chooses among those that the machine has.
+        up: The vertical axis of the point files, if it is not that of the training data.
+        columns: The names of the columns of tables without a header, if they are not those of the training data.
+        reader: Reads files in expt's place. Given a path, it returns an array, or a sample as the data set would give
+            it.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from its config. Give each Predictor its own.
+        data: A `Splits` that takes the place of the run's own data.
+        task: A task that takes the place of the run's own.
+        transforms: A `Transforms` that takes the place of the run's own.
+        votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.
+        units: The units of a survey that states none, of `m`, `cm`, `mm`, `ft` and `us_ft`.
+
+    Attributes:
+        model: The network, with the run's weights and in evaluation mode.
+        class_names: The names of the classes, in the order of their numbers.
+
+    Raises:
+        ConfigError: There is no checkpoint there, an option does not fit the run, or the run names code that is not
+            trusted.
+        DataError: The file is no checkpoint of an expt run.
+
+    Example:
+        predict = expt.Predictor("outputs/latest")
+        prediction = predict(np.random.rand(256, 3))  # or a path, such as "chair.ply"
+        print(prediction.class_name, prediction.score)
     """
 
     def __init__(
@@ -168,7 +205,18 @@ class Predictor:
         return self._label_map.first_codes if self._label_map else list(range(len(self.class_names)))
 
     def __call__(self, source: Source) -> Prediction:
-        """An array is a cloud's points, or an image's pixels. A dict, a dataclass or a graph is a whole sample."""
+        """Predict on one input.
+
+        Args:
+            source: A file's path, a cloud's points (points, 3 or more), or an image's pixels. A dict, a dataclass or a
+                graph is taken as a whole sample.
+
+        Returns:
+            The model's output, with its classes and their scores.
+
+        Raises:
+            DataError: The input cannot be read, or does not fit the model.
+        """
         with self._predicting(source) as name:
             source = self._read_by_user(source)
             if self.windows:
@@ -178,10 +226,20 @@ class Predictor:
             return self._predict_reading(next(self._chunks(source, name)))
 
     def embed(self, source: Source, layer: str = "auto") -> NDArray[np.float32]:
-        """What a layer of the model makes of the input; for a segmentation, a row for each original point.
+        """Compute what a layer of the model makes of one input.
 
         Args:
-            layer: A name in `model.named_modules()`. `auto` takes what goes into the model's head.
+            source: A file's path, a cloud's points (points, 3 or more), or an image's pixels. A dict, a dataclass or a
+                graph is taken as a whole sample.
+            layer: A name in `model.named_modules()`, or `output`. `auto` takes what goes into the model's head.
+
+        Returns:
+            The layer's output, usually one vector. For segmentation it is (points, channels), with a row for each
+            original point.
+
+        Raises:
+            ConfigError: The model has no such layer.
+            DataError: The input cannot be read, or does not fit the model.
         """
         return copy.copy(self)._tapped_at(layer)(source).output
 
@@ -203,7 +261,19 @@ class Predictor:
             yield classes
 
     def points(self, path: str | Path) -> Iterator[PredictedPoints]:
-        """A cloud's points with their fields and predictions, in chunks, so that a survey need not fit in memory."""
+        """Go through a cloud's points and their predictions in chunks, so that a survey need not fit in memory.
+
+        Args:
+            path: The cloud's file.
+
+        Returns:
+            An iterator of chunks, in the file's order. Each has `pos` (points, 3), a dict of further `fields`, the
+            file's own `labels`, the `predicted` class numbers and their `confidence`. The last three are None unless
+            the run segments, and `labels` also if the file has none.
+
+        Raises:
+            DataError: The file cannot be read.
+        """
         path, reader = Path(path), self._source.reader
         with contextlib.ExitStack() as stack:
             classes = stack.enter_context(self.point_classes(path)) if self.segments else None

@@ -180,19 +180,26 @@ def probe(
     data: Splits | None = None,
     transforms: Transforms | None = None,
 ) -> Evaluation:
-    """What `expt probe` does: fit a linear classifier to a frozen run's embeddings, and score it on held-out data.
+    """Fit a linear classifier to a frozen run's embeddings and score it, as the command `expt probe` does.
 
     Args:
-        run: A run folder or a checkpoint.
-        overrides: Changes to its config, such as other data.
+        run: A run folder, whose best checkpoint is taken, or a checkpoint file.
+        *overrides: Changes to the run's config, such as `"data=cloud_folder", "data.path=scans"` for other data.
         layer: A name in `model.named_modules()`, `output`, or `auto` for what goes into the model's head.
-        rows: The most samples or points that the classifier is fitted on. Scores count all.
-        weights: The raw ones, or the averaged.
+        rows: The most samples or points that the classifier is fitted on. The scores count all of them.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
         out: The folder for the scores. By default it is under the run's `evaluations/`.
-        trust: Lets someone else's checkpoint run the code that it names.
-        model: Receives the run's weights, in place of a model built from its config.
-        data: Takes the place of the run's own.
-        transforms: Likewise.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from the run's config.
+        data: A `Splits` that takes the place of the run's own data.
+        transforms: A `Transforms` that takes the place of the run's own.
+
+    Returns:
+        The classifier's scores on the held-out splits, and the folder that they were written to.
+
+    Raises:
+        ConfigError: The run or the layer cannot be found, the data has no classes, or there are several ranks.
+        DataError: The labels are no class numbers, or the training samples have fewer than two classes.
     """
     given = Given(model, data, transforms=transforms)
     options = EvaluationOptions(run, overrides, weights=weights, out=out, trust=trust, given=given)

@@ -134,7 +134,13 @@ class SplitScores:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """`folder` holds scores.json and, for each split, its predictions, its classes and its confusion matrix."""
+    """The scores that `evaluate` and `probe` return. Printing it shows them as tables.
+
+    Attributes:
+        folder: Holds `scores.json` and, for each split, its predictions, its classes and its confusion matrix.
+        splits: The details of each split, by its name. Each has its `metrics`, a dict for each sample in `samples`, a
+            dict for each class in `classes`, and the `confusion` matrix or None.
+    """
 
     folder: Path
     splits: dict[str, SplitScores]
@@ -142,6 +148,7 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, float]:
+        """The scores of all splits, by names such as `test/acc`."""
         return {name: value for split in self.splits.values() for name, value in split.metrics.items()}
 
     def as_json(self) -> str:

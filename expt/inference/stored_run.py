@@ -224,9 +224,20 @@ def _forget_other_machine(config: dict[str, Any]) -> None:
 def load_model(
     run: str | Path, *, weights: Weights = "auto", trust: bool = False, model: nn.Module | None = None
 ) -> nn.Module:
-    """The model of a run folder or a checkpoint, with its weights, on the CPU and in evaluation mode.
+    """Load the bare model of a trained run, without its preprocessing.
 
     Args:
-        model: Receives the weights, in place of a model built from the run's config.
+        run: A run folder, whose best checkpoint is taken, or a checkpoint file.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from the run's config.
+
+    Returns:
+        The model with its weights, on the CPU and in evaluation mode.
+
+    Raises:
+        ConfigError: There is no checkpoint there, an option does not fit the run, or the run names code that is not
+            trusted.
+        DataError: The file is no checkpoint of an expt run.
     """
     return StoredRun(run, trust, weights, Given(model)).model()

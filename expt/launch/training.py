@@ -81,13 +81,13 @@ def _fit(job: Job) -> Result:
 
 
 def train(*overrides: str) -> Result:
-    """What `python -m expt.run` does with the same overrides: the same config, id and folder.
+    """Train a run from Python, with the same config, id and folder as `python -m expt.run` would give it.
 
     A finished run is only looked up, and an unfinished one is resumed. A target may name a class of the notebook or
     script, as `__main__.Net`. Modules of the project that were edited since the last call are imported anew.
 
     Args:
-        *overrides: One for each argument, as in `expt.train("data=modelnet", "optim.lr=0.01")`.
+        *overrides: The words of the command line, one in each argument.
 
     Returns:
         The run's folder and scores.
@@ -97,6 +97,10 @@ def train(*overrides: str) -> Result:
         DataError: The data cannot be used.
         TrainingError: Training cannot go on.
         Interrupted: A signal has stopped the run, which was saved first.
+
+    Example:
+        result = expt.train("experiment=smoke", "optim.lr=0.01")
+        print(result.folder, result.metrics["val/acc"])
     """
     global _modules_are_from
     for each in overrides:

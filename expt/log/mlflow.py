@@ -36,12 +36,16 @@ _TAG = "expt.run"
 
 @dataclass(frozen=True, kw_only=True)
 class MLflow(Checked):
-    """The keys under `log.mlflow`.
+    """Settings for logging to MLflow, which `Log` takes. These are the `log.mlflow` keys.
 
     Args:
-        tracking_uri: By default as MLFLOW_TRACKING_URI says, or else `mlflow.db` in the working folder.
+        tracking_uri: Where MLflow keeps its runs. By default as `MLFLOW_TRACKING_URI` says, or else `mlflow.db` in the
+            working folder.
         experiment: MLflow's experiment, which is made if need be.
-        tags: For the MLflow run.
+        tags: Tags for the MLflow run, by name.
+
+    Raises:
+        ConfigError: The extra `mlflow` is not installed.
     """
 
     tracking_uri: str | None = None

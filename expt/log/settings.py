@@ -10,7 +10,17 @@ from expt.log.wandb import WandB
 
 @dataclass(frozen=True, kw_only=True)
 class Log(Checked):
-    """Training values are averaged over `every_steps`. A log file and its one predecessor share `max_file_mb`."""
+    """What a run logs, and where. These are the `log` keys.
+
+    Args:
+        every_steps: Training values are averaged over this many steps, and then written.
+        level: The least important messages that are shown, of `debug`, `info`, `warning` and `error`.
+        max_file_mb: How many megabytes a log file and its one predecessor may take together.
+        profile_steps: Time and trace this many steps, after a warm-up. None profiles nothing.
+        tensorboard: Whether to write TensorBoard's files into the run folder.
+        wandb: Settings for logging to Weights & Biases too. In a config, choose `log=wandb`.
+        mlflow: Settings for logging to MLflow too. In a config, choose `log=mlflow`.
+    """
 
     every_steps: PositiveInt = 20
     level: Literal["debug", "info", "warning", "error", "DEBUG", "INFO", "WARNING", "ERROR"] = "info"

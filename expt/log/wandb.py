@@ -23,6 +23,19 @@ _SECONDS_TO_STOP = 8  # a requeue may be waiting
 
 @dataclass(frozen=True, kw_only=True)
 class WandB(Checked):
+    """Settings for logging to Weights & Biases, which `Log` takes. These are the `log.wandb` keys.
+
+    Args:
+        project: The W&B project.
+        entity: The user or team that owns it. None leaves that to W&B.
+        group: The W&B group. By default, runs that differ only in their seed share one.
+        tags: Tags for the W&B run.
+        mode: `online` or `offline`. By default as `WANDB_MODE` says.
+
+    Raises:
+        ConfigError: The package `wandb` is not installed.
+    """
+
     project: str = "expt"
     entity: str | None = None
     group: str | None = None

@@ -17,7 +17,21 @@ from expt.nn.points import each_cloud
 
 @records_arguments
 class DGCNN(nn.Module):
-    """Each layer compares all pairs of a cloud's points, so its time grows with the square of their number."""
+    """DGCNN, a classifier of point clouds that convolves over each point's most similar points (Wang et al., 2019).
+
+    Each layer compares all pairs of a cloud's points, so its time grows with the square of their number.
+
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        widths: The channels of each edge convolution.
+        global_width: The channels of each point before the cloud is pooled.
+        neighbours: How many nearest points in feature space each point is joined with.
+        dropout: The share of the head's hidden channels that is dropped in training.
+
+    Raises:
+        ConfigError: `widths` is empty.
+    """
 
     def __init__(
         self,
@@ -37,6 +51,19 @@ class DGCNN(nn.Module):
         self.head = dense_head([2 * global_width, 512, 256], num_classes, dropout, lambda: nn.LeakyReLU(SLOPE))
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each cloud.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits of shape (clouds, num_classes).
+
+        Raises:
+            DataError: The input does not have that shape.
+        """
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         levels = [Points(inputs[..., :3], inputs, offsets)]
         for block in self.blocks:

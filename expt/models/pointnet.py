@@ -35,6 +35,23 @@ class _TNet(nn.Module):
 
 @records_arguments
 class PointNet(nn.Module):
+    """PointNet, a classifier of point clouds that takes the maximum of an MLP over the points (Qi et al., 2017).
+
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        local_widths: The channels of the first layers on each point.
+        global_widths: The channels of the further layers on each point, before the maximum.
+        head_widths: The channels of the hidden layers after the maximum.
+        input_transform: Whether a small network, the T-Net, first multiplies the coordinates by a 3 x 3 matrix.
+        feature_transform: Whether another T-Net does the same to the features after the first layers. Train it with
+            `task=orthogonal`.
+        dropout: The share of the head's hidden channels that is dropped in training.
+
+    Raises:
+        ConfigError: `local_widths` or `global_widths` is empty.
+    """
+
     def __init__(
         self,
         num_classes: ClassCount,
@@ -59,7 +76,21 @@ class PointNet(nn.Module):
     def forward(
         self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None, *, with_matrices: bool = False
     ) -> Tensor | tuple[Tensor, Tensor | None]:
-        """`with_matrices` also returns those of the feature T-Net, for `expt.tasks.OrthogonalClassification`."""
+        """Score each cloud.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+            with_matrices: Also return the matrices of the feature T-Net, for `expt.tasks.OrthogonalClassification`.
+
+        Returns:
+            Logits of shape (clouds, num_classes). With `with_matrices`, a pair of those and the matrices (clouds,
+            width, width), which are None without `feature_transform`.
+
+        Raises:
+            DataError: The input does not have that shape.
+        """
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         if self.input_transform is not None:
             inputs = torch.cat([self.input_transform(inputs[..., :3], offsets)[0], inputs[..., 3:]], dim=2)

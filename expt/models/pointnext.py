@@ -45,9 +45,27 @@ def _encoder(
 
 @records_arguments
 class PointNeXt(nn.Module):
-    """`depths` is the number of inverted-residual blocks in each stage. None gives the S size's blocks instead.
+    """PointNeXt, a classifier of point clouds (Qian et al., 2022). By default it is PointNeXt-S.
 
-    `initial_values="torch"` starts the S size as the paper does. The other sizes always start so.
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        width: The channels before the first stage. Each stage doubles them.
+        stages: How many times the points are thinned.
+        radius: The radius of the first stage's balls, in the clouds' units.
+        radius_growth: What each further stage multiplies the radius by.
+        neighbours: The most points that are taken from a ball.
+        dropout: The share of the head's hidden channels that is dropped in training.
+        depths: The number of inverted-residual blocks in each stage. None gives the blocks of the S size instead.
+        stride: Each stage keeps one point in so many.
+        initial_values: How the S size's weights start. `geometric` learns faster, and `torch` is the paper's way. The
+            other sizes always start as in the paper.
+
+    Raises:
+        ConfigError: `depths` does not have one entry for each stage.
+
+    Example:
+        logits = expt.models.PointNeXt(num_classes=10)(torch.rand(2, 256, 3))  # (2, 10)
     """
 
     def __init__(
@@ -89,6 +107,19 @@ class PointNeXt(nn.Module):
             block.get_buffer("mlp.norms.1.running_mean").fill_(-1.0)  # or, untrained, it would evaluate to all zeros
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each cloud.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits of shape (clouds, num_classes).
+
+        Raises:
+            DataError: The input does not have that shape.
+        """
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         level = Points(inputs[..., :3], self.stem(inputs), offsets)
         for block in self.blocks:
@@ -99,9 +130,24 @@ class PointNeXt(nn.Module):
 
 @records_arguments
 class PointNeXtSegmenter(nn.Module):
-    """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`.
+    """PointNeXt with a decoder, which gives scores for each point of a cloud (Qian et al., 2022).
 
-    With `global_context` the decoder also sees the maximum over the whole cloud, which tells what object it is.
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        width: The channels before the first stage. Each stage doubles them.
+        stages: How many times the points are thinned.
+        radius: The radius of the first stage's balls, in the clouds' units.
+        radius_growth: What each further stage multiplies the radius by.
+        neighbours: The most points that are taken from a ball.
+        dropout: The share of the head's hidden channels that is dropped in training.
+        depths: The number of inverted-residual blocks in each stage. None gives the blocks of the S size instead.
+        stride: Each stage keeps one point in so many.
+        global_context: Whether the decoder also sees the maximum over the whole cloud, which tells what object it is.
+            It suits whole objects, not cropped scenes.
+
+    Raises:
+        ConfigError: `depths` does not have one entry for each stage.
     """
 
     def __init__(
@@ -130,6 +176,19 @@ class PointNeXtSegmenter(nn.Module):
         self.head = dense_head([width, width], num_classes, dropout)
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each point.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits of shape (clouds, points, num_classes), or (points, num_classes) with `offsets`.
+
+        Raises:
+            DataError: The input does not have that shape.
+        """
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         levels = [Points(inputs[..., :3], self.stem(inputs), offsets)]
         for block in self.blocks:

@@ -24,26 +24,33 @@ from expt.nn import Voxels
 
 @records_arguments
 class PointTransformerV3(VoxelSegmenter):
-    """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`.
+    """Point Transformer V3, which gives scores for each point by attention among voxels (Wu et al., 2024).
+
+    A voxel's input is the mean of its points' inputs, and they all get its scores.
 
     Args:
-        num_classes: How many scores each point gets.
-        in_channels: Three coordinates, and any features.
-        voxel_size: In the clouds' units. None is a 256th of `window`, or without one 0.03.
-        window: The edge of a survey's windows.
-        coordinates: The first three inputs: a point's place within its voxel, its coordinates, or none.
-        feature_order: Which features follow those, by their numbers from 0. None is all.
-        variant: Pointcept's `m1` of today, that of its `v1.5.1`, or the `m2` of Sonata and Concerto. The first two have
-            equal keys. None computes as `m1`, and refuses to load a file that does not say which it is.
-        widths: Channels of the encoder's levels, the finest first.
-        depths: Blocks in each of those.
-        decoder_widths: Channels of the decoder's levels, the finest first. It has one fewer.
-        decoder_depths: Blocks in each of those.
-        head_width: Channels of each head of attention.
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        voxel_size: The edge of a voxel, in the clouds' units. None is a 256th of `window`, or without one 0.03.
+        window: The edge of a survey's windows. It only sets the default of `voxel_size`.
+        coordinates: What the first three inputs are. `within_voxel` is a point's place in its voxel, `absolute` its
+            coordinates, and `none` leaves them out.
+        feature_order: Which features follow the coordinates, by their numbers from 0. None is all of them.
+        variant: Which of Pointcept's versions to compute: `m1`, the earlier `v1.5.1`, or the `m2` of Sonata and
+            Concerto. The first two have equal keys. None computes as `m1`, and refuses to load a file that does not say
+            which it is.
+        widths: The channels of the encoder's levels, the finest first. The decoder has one level fewer.
+        depths: The number of blocks in each level of the encoder.
+        decoder_widths: The channels of the decoder's levels, the finest first.
+        decoder_depths: The number of blocks in each level of the decoder.
+        head_width: The channels of each head of attention.
         patch_size: How many voxels attend to each other.
         relative_positions: Whether attention has a learned bias by the voxels' distances.
-        drop_path: How often the deepest blocks' branches are left out for a voxel.
-        norm_momentum: Of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
+        drop_path: How often, in training, a voxel skips a branch of the deepest blocks.
+        norm_momentum: The momentum of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
+
+    Raises:
+        ConfigError: The lists disagree on the number of levels, or a width is no multiple of `head_width`.
     """
 
     def __init__(

@@ -44,7 +44,20 @@ class _Block(nn.Module):
 
 @records_arguments
 class ResNet(nn.Module):
-    """`depths` is the number of blocks in each stage. `stem="small"` keeps the resolution, for tiny images."""
+    """ResNet, a classifier of images, with timm's parameter names (He et al., 2016). By default it is ResNet-18.
+
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The channels of an image. In a config, the data supplies it unless you do.
+        depths: The number of blocks in each stage.
+        block: `basic` has two convolutions. `bottleneck` has three, as in ResNet-50.
+        width: The channels of the first stage. Each further stage doubles them.
+        stem: `imagenet` first shrinks the image fourfold. `small` keeps the resolution, for tiny images.
+        dropout: The share of the channels that is dropped in training before the last layer.
+
+    Raises:
+        ConfigError: `depths` is empty.
+    """
 
     def __init__(
         self,
@@ -76,6 +89,17 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(channels, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Score each image.
+
+        Args:
+            x: Images, as (images, in_channels, height, width).
+
+        Returns:
+            Logits of shape (images, num_classes).
+
+        Raises:
+            DataError: The input does not have that shape.
+        """
         check_images(x, self.in_channels)
         # Channels last is faster. It is set after the stem, because one input channel has no layout.
         x = self.maxpool(self.bn1(channels_last(self.conv1(x))).relu())

@@ -96,20 +96,26 @@ class _UNet(nn.Module):
 
 @records_arguments
 class SpUNet(VoxelSegmenter):
-    """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`. By default SpUNet-34.
+    """SpUNet, a U-Net of sparse convolutions that gives scores for each point (Choy et al., 2019).
+
+    By default it is SpUNet-34. A voxel's input is the mean of its points' inputs, and they all get its scores.
 
     Args:
-        num_classes: How many scores each point gets.
-        in_channels: Three coordinates, and any features.
-        voxel_size: In the clouds' units. None is a 256th of `window`, or without one 0.03.
-        window: The edge of a survey's windows.
-        coordinates: The first three inputs: a point's place within its voxel, its coordinates, or none.
-        feature_order: Which features follow those, by their numbers from 0. None is all.
-        widths: Channels of the stem, and of each level of the encoder.
-        depths: Blocks in each level of the encoder.
-        decoder_widths: Channels of the decoder's levels, the finest first.
-        decoder_depths: Blocks in each of those.
-        norm_momentum: Of the norms' running statistics. Pointcept's 0.01 lags in a short run.
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        voxel_size: The edge of a voxel, in the clouds' units. None is a 256th of `window`, or without one 0.03.
+        window: The edge of a survey's windows. It only sets the default of `voxel_size`.
+        coordinates: What the first three inputs are. `within_voxel` is a point's place in its voxel, `absolute` its
+            coordinates, and `none` leaves them out.
+        feature_order: Which features follow the coordinates, by their numbers from 0. None is all of them.
+        widths: The channels of the stem, and then of each level of the encoder.
+        depths: The number of blocks in each level of the encoder.
+        decoder_widths: The channels of the decoder's levels, the finest first.
+        decoder_depths: The number of blocks in each level of the decoder.
+        norm_momentum: The momentum of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
+
+    Raises:
+        ConfigError: The lists disagree on the number of levels.
     """
 
     def __init__(

@@ -89,19 +89,22 @@ def _shape(plane: Tensor) -> Tensor:
 
 @records_arguments
 class TerrainNet(nn.Module):
-    """Scores for each point of a window in metres: (clouds, points, classes), or (points, classes) with `offsets`.
+    """A network for airborne LiDAR, which gives scores for each point of a window in metres.
 
-    Each point is described by its heights above the scan's envelopes, and a U-Net adds what lies around it. From
-    that the network weighs how much the point counts as terrain, fits the terrain, and labels the point by its
-    height above it. It sees only differences of height, and its cost is linear in the points.
+    Each point is described by its heights above the scan's envelopes, and a U-Net adds what lies around it. From that
+    the network weighs how much the point counts as terrain, fits the terrain, and labels the point by its height above
+    it. It sees only differences of height, and its cost is linear in the points.
 
     Args:
-        num_classes: How many scores each point gets.
-        in_channels: Three coordinates, and any features.
-        window: The edge of the square around x = y = 0 that holds the points.
-        cell: The edge of the finest grid's cells. The U-Net starts at twice that.
-        width: Channels of each point.
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+        window: The edge of the square around x = y = 0 that holds the points, in metres.
+        cell: The edge of the finest grid's cells, in metres. The U-Net starts at twice that.
+        width: The channels of each point.
         widths: Channels of the U-Net's levels, each with cells twice as wide as the one before.
+
+    Raises:
+        ConfigError: `widths` is empty, or the window needs more than 1,024 cells along its edge.
     """
 
     def __init__(
@@ -138,6 +141,19 @@ class TerrainNet(nn.Module):
             self.head[-1].get_parameter("weight").mul_(0.01)
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each point.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits of shape (clouds, points, num_classes), or (points, num_classes) with `offsets`.
+
+        Raises:
+            DataError: The input does not have that shape, or a point is not finite or lies outside the window.
+        """
         if torch.is_autocast_enabled(pos.device.type):  # half precision cannot hold centimetres across a window
             with torch.autocast(pos.device.type, enabled=False):
                 return self.forward(pos.float(), None if x is None else x.float(), offsets)

@@ -66,9 +66,23 @@ class _Block(nn.Module):
 
 @records_arguments
 class ViT(nn.Module):
-    """The position embeddings are learned for `image_size`, and resized for images of another size.
+    """The vision transformer, a classifier of images, with timm's parameter names (Dosovitskiy et al., 2021).
 
-    `drop_path` is the chance that a sample skips a branch of the last block; it rises from 0 at the first.
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The channels of an image. In a config, the data supplies it unless you do.
+        image_size: The size in pixels that the position embeddings are learned for. They are resized for other images.
+        patch_size: The edge of a patch, in pixels.
+        width: The channels of each token.
+        depth: The number of blocks.
+        heads: The number of heads of attention.
+        mlp_ratio: How many times wider than `width` each block's hidden layer is.
+        norm_eps: The epsilon of the layer norms.
+        dropout: The share of each branch's output that is dropped in training.
+        drop_path: The chance that a sample skips a branch of the last block. It rises from 0 at the first block.
+
+    Raises:
+        ConfigError: `width` is no multiple of `heads`, or `image_size` no multiple of `patch_size`.
     """
 
     def __init__(
@@ -114,6 +128,17 @@ class ViT(nn.Module):
         return torch.cat([self.pos_embed[:, :1], grid.flatten(2).transpose(1, 2)], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Score each image.
+
+        Args:
+            x: Images, as (images, in_channels, height, width).
+
+        Returns:
+            Logits of shape (images, num_classes).
+
+        Raises:
+            DataError: The input does not have that shape, or its sides are no multiples of `patch_size`.
+        """
         check_images(x, self.in_channels)
         height, width = x.shape[2:]
         if height % self.patch_size or width % self.patch_size:

@@ -80,6 +80,19 @@ class VoxelSegmenter(nn.Module):
         raise NotImplementedError
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each point.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits of shape (clouds, points, num_classes), or (points, num_classes) with `offsets`.
+
+        Raises:
+            DataError: The input does not have that shape, is not finite, or spans too many voxels.
+        """
         refuse_export()
         inputs = point_inputs(pos, x, self.in_channels, offsets)
         if offsets is None:

@@ -34,10 +34,16 @@ def _similar(features: Tensor, count: int, offsets: Tensor | None) -> Tensor:
 
 
 class EdgeConvolution(nn.Module):
-    """DGCNN's layer (Wang et al., 2019): the maximum of Linear, BatchNorm and LeakyReLU over each point's edges.
+    """DGCNN's layer, which pools over the edges from each point to its most similar points (Wang et al., 2019).
 
-    An edge is (neighbour - point, point), and neighbours are nearest in feature space. It maps `Points` to `Points`.
-    All pairs of a cloud's points are compared, so its time grows with the square of their number.
+    An edge is (neighbour - point, point), and neighbours are nearest in feature space. The layer takes the maximum of
+    Linear, BatchNorm and LeakyReLU over a point's edges. All pairs of a cloud's points are compared, so its time grows
+    with the square of their number.
+
+    Args:
+        in_channels: The channels of the input's features.
+        out_channels: The channels of the output's features.
+        neighbours: How many edges each point has.
     """
 
     prefers_cpu_to_mps = True
@@ -52,6 +58,14 @@ class EdgeConvolution(nn.Module):
         return {"linear": "norm"}
 
     def forward(self, points: Points) -> Points:
+        """Compute new features for each point.
+
+        Args:
+            points: The clouds, with features of the layer's input channels.
+
+        Returns:
+            The same `Points`, with features of `out_channels`.
+        """
         _, features, offsets = points
         # The map of an edge, (neighbour - point, point), is a sum of two maps that run once for each point.
         zeros = torch.zeros_like(features)

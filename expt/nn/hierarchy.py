@@ -20,16 +20,24 @@ def _check_channels(layer: nn.Module, points: Points, expected: int) -> None:
 
 
 class SetAbstraction(nn.Module):
-    """Picks the farthest points as centres, and pools each one's neighbours. It maps `Points` to fewer `Points`.
+    """Thins a cloud: it picks the farthest points as centres, and pools each centre's neighbours.
 
     Args:
         widths: The channels of the points' features, which may be 0, and then those of each layer of the MLP. The MLP
             also gets each neighbour's offset from its centre.
-        radius: Of the ball in which the first `neighbours` points are taken.
+        radius: The radius of the ball around each centre, in the clouds' units.
+        neighbours: How many points are taken from a ball. They are the first that lie in it, not the nearest.
         stride: One point in so many becomes a centre.
-        centres: The most centres that a cloud gets.
+        centres: The most centres that a cloud gets. None sets no limit.
         residual: Adds a linear map of the centre's own features before the last ReLU.
         scale_offsets: Measures the offsets in radii, and not in the clouds' units.
+
+    Raises:
+        ConfigError: The radius or a count is not positive.
+
+    Example:
+        points = expt.nn.Points.of(torch.rand(2, 256, 3))
+        fewer = expt.nn.SetAbstraction([3, 32, 64], radius=0.2, stride=4)(points)  # features (2, 64, 64)
     """
 
     def __init__(
@@ -53,6 +61,17 @@ class SetAbstraction(nn.Module):
         self.skip = nn.Linear(widths[0], widths[-1]) if residual else None
 
     def forward(self, points: Points) -> Points:
+        """Pick the centres and pool their neighbours.
+
+        Args:
+            points: The clouds, with features of the layer's input channels.
+
+        Returns:
+            The centres as `Points`, with features of `widths[-1]` channels.
+
+        Raises:
+            DataError: The features have another number of channels.
+        """
         _check_channels(self, points, self._channels)
         pos, features, offsets = points
         chosen, ends = sample_centres(pos, offsets, self.stride, self.centres)
@@ -67,7 +86,17 @@ class SetAbstraction(nn.Module):
 
 
 class InvertedResidual(nn.Module):
-    """Pools each point's neighbours, widens and narrows again, and adds the input. It maps `Points` to `Points`."""
+    """PointNeXt's block: it pools each point's neighbours, widens and narrows the result, and adds the input.
+
+    Args:
+        width: The channels of the input and of the output.
+        radius: The radius of the ball around each point, in the clouds' units.
+        neighbours: How many points are taken from a ball.
+        expansion: How many times wider than `width` the hidden layer is.
+
+    Raises:
+        ConfigError: `radius` or `neighbours` is not positive.
+    """
 
     def __init__(self, width: int, radius: float, neighbours: int = 32, expansion: int = 4) -> None:
         super().__init__()
@@ -78,6 +107,17 @@ class InvertedResidual(nn.Module):
         self.mlp = SharedMLP([width, expansion * width, width])
 
     def forward(self, points: Points) -> Points:
+        """Compute new features for each point.
+
+        Args:
+            points: The clouds, with features of the layer's input channels.
+
+        Returns:
+            The same `Points`, with new features of the same shape.
+
+        Raises:
+            DataError: The features have another number of channels.
+        """
         _check_channels(self, points, self._channels)
         pos, features, offsets = points
         pooled = self.pool.max_over_balls(
@@ -87,23 +127,35 @@ class InvertedResidual(nn.Module):
 
 
 class FeaturePropagation(SharedMLP):
-    """Interpolates the features of `coarse` at the points of `fine`, and mixes them with those points' own.
+    """Carries features from a thinned cloud back to a finer one, as a segmenter's decoder does.
+
+    It interpolates the coarse features from three neighbours, and mixes them with the fine points' own in an MLP.
 
     Args:
-        widths: The channels of both together, and then those of each layer. A ReLU follows each.
+        widths: The channels of the coarse and the fine features together, and then those of each layer. A ReLU follows
+            each.
     """
 
     def forward(self, coarse: Points, fine: Points) -> Points:  # type: ignore[override]
+        """Compute new features for the fine points.
+
+        Args:
+            coarse: The thinned clouds.
+            fine: The same clouds with more points.
+
+        Returns:
+            The `Points` of `fine`, with features of `widths[-1]` channels.
+        """
         carried = carry_over(coarse.features, coarse.pos, coarse.offsets, fine.pos, fine.offsets)
         return fine.with_features(super().forward(torch.cat([fine.features, carried], dim=2)).relu())
 
 
 class GlobalPooling(SharedMLP):
-    """An MLP on each point, and the maximum over each cloud. It maps `Points` to (clouds, channels).
+    """Turns each cloud into one row: it applies an MLP to each point, and takes the maximum over the cloud.
 
     Args:
         widths: The channels of the features, and then those of each layer. A ReLU follows each.
-        with_pos: The MLP gets the coordinates too.
+        with_pos: Whether the MLP gets the coordinates too. Do not count them in `widths`.
     """
 
     def __init__(self, widths: Sequence[int], with_pos: bool = False) -> None:
@@ -111,6 +163,17 @@ class GlobalPooling(SharedMLP):
         self.with_pos, self._channels = with_pos, widths[0]
 
     def forward(self, points: Points) -> Tensor:  # type: ignore[override]
+        """Pool each cloud.
+
+        Args:
+            points: The clouds, with features of the layer's input channels.
+
+        Returns:
+            A tensor (clouds, widths[-1]).
+
+        Raises:
+            DataError: The features have another number of channels.
+        """
         _check_channels(self, points, self._channels)
         x = torch.cat([points.pos, points.features], dim=2) if self.with_pos else points.features
         return self.max_over_clouds(x, points.offsets).relu()

@@ -16,10 +16,13 @@ from expt.ops.offsets import sizes_of
 
 
 class SharedMLP(nn.Module):
-    """Linear, BatchNorm and ReLU layers applied to every point of (..., channels). The last has no ReLU.
+    """Layers of Linear, BatchNorm and ReLU that are applied to every point alike. The last has no ReLU.
 
     Args:
         widths: The channels of the input, and then those of each layer.
+
+    Raises:
+        ConfigError: There are fewer than two widths, or one is below 1.
     """
 
     prefers_cpu_to_mps = True
@@ -32,6 +35,14 @@ class SharedMLP(nn.Module):
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths[1:])
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layers to each point.
+
+        Args:
+            x: Features, as (..., widths[0]).
+
+        Returns:
+            A tensor (..., widths[-1]).
+        """
         return self._after_first_linear(self.linears[0](x.flatten(0, -2))).view(*x.shape[:-1], -1)
 
     def _after_first_linear(self, rows: Tensor) -> Tensor:
@@ -131,7 +142,18 @@ def _is_ordinary(linear: nn.Linear, norm: nn.BatchNorm1d) -> bool:
 def dense_head(
     widths: Sequence[int], outputs: int, dropout: float, activation: Callable[[], nn.Module] = nn.ReLU
 ) -> nn.Sequential:
-    """For rows (samples, widths[0]): Linear, BatchNorm, `activation` and dropout to each further width, then Linear."""
+    """Build the last layers of a classifier.
+
+    Args:
+        widths: The channels of the input, and then those of each hidden layer. Each of these is Linear, BatchNorm,
+            `activation` and dropout.
+        outputs: The channels of the final Linear layer, such as the number of classes.
+        dropout: The share of each hidden layer's channels that is dropped in training.
+        activation: Makes the activation module.
+
+    Returns:
+        A module that maps (samples, widths[0]) to (samples, outputs).
+    """
     layers: list[nn.Module] = []
     for a, b in pairwise(widths):
         layers += [nn.Linear(a, b, bias=False), nn.BatchNorm1d(b), activation(), nn.Dropout(dropout)]

@@ -13,14 +13,14 @@ from expt.ops.reference import take_rows
 
 
 class Points(NamedTuple):
-    """Clouds with a row of features for each point. Channels come last.
+    """A batch of clouds with a row of features for each point, as the layers pass it on. Channels come last.
 
     Clouds of varying size are held as one long cloud, so that a layer has one form for both kinds of batch.
 
-    Attributes:
-        pos: (clouds, points, 3); with `offsets`, (1, points of all clouds, 3).
-        features: Likewise, with any number of channels.
-        offsets: Where each cloud of a packed batch ends.
+    Args:
+        pos: The coordinates, as (clouds, points, 3). With `offsets`, as (1, points of all clouds, 3).
+        features: The features, shaped like `pos` but with any number of channels.
+        offsets: For clouds of varying size, where each one ends, as (clouds,).
     """
 
     pos: Tensor
@@ -29,7 +29,19 @@ class Points(NamedTuple):
 
     @classmethod
     def of(cls, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> "Points":
-        """From a model's arguments. The features are the coordinates and `x` side by side."""
+        """Make `Points` from a model's arguments.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, as (points, 3).
+            x: Further features, with a row for each point.
+            offsets: For clouds of varying size, where each one ends.
+
+        Returns:
+            Points whose features are the coordinates and `x` side by side.
+
+        Raises:
+            DataError: `pos` does not have that shape.
+        """
         inputs = pos if x is None else torch.cat([pos, x], dim=-1)
         if inputs.ndim != (3 if offsets is None else 2) or pos.shape[-1] < 3:
             raise DataError(
@@ -40,14 +52,33 @@ class Points(NamedTuple):
         return cls(inputs[..., :3], inputs, offsets)
 
     def with_features(self, features: Tensor) -> "Points":
+        """Give the same points other features.
+
+        Args:
+            features: The new features, with a row for each point.
+
+        Returns:
+            New `Points`.
+        """
         return Points(self.pos, features, self.offsets)
 
     def for_each_point(self, of_clouds: Tensor) -> Tensor:
-        """Repeats each row of (clouds, channels) for the points of its cloud."""
+        """Repeat each cloud's row for all the points of that cloud.
+
+        Args:
+            of_clouds: A tensor (clouds, channels).
+
+        Returns:
+            A tensor shaped like `features`, with these channels.
+        """
         return for_each_point(of_clouds, self.pos.shape[1], self.offsets)
 
     def as_output(self) -> Tensor:
-        """The features as a segmenter returns them: without the first axis, if the batch is packed."""
+        """Give the features in the shape that a segmenter returns.
+
+        Returns:
+            A tensor (clouds, points, channels), or (points, channels) with `offsets`.
+        """
         return self.features if self.offsets is None else self.features[0]
 
 

@@ -52,7 +52,11 @@ def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Functi
 
 @contextlib.contextmanager
 def reference_kernels() -> Iterator[None]:
-    """Use plain PyTorch on every device. Gradients of gradients need this."""
+    """Use plain PyTorch in place of expt's fast kernels within a `with` block. Gradients of gradients need this.
+
+    Returns:
+        A context manager.
+    """
     global _reference_only
     previous, _reference_only = _reference_only, True
     try:

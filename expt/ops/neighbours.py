@@ -36,7 +36,22 @@ def empty_indices(queries: Tensor, count: int) -> Tensor:
 
 
 def farthest_point_sample(points: Tensor, count: int) -> Tensor:
-    """Indices (clouds, count): point 0, then each time the point farthest from those chosen."""
+    """Pick points that are spread evenly: first point 0, then each time the point farthest from those picked.
+
+    Args:
+        points: The coordinates, as (clouds, points, 3).
+        count: How many to pick from each cloud.
+
+    Returns:
+        Indices (clouds, count).
+
+    Raises:
+        ValueError: `points` has another shape or is empty, or `count` is not between 1 and the number of points.
+
+    Example:
+        points = torch.rand(2, 1024, 3)
+        centres = expt.ops.gather_points(points, expt.ops.farthest_point_sample(points, 128))  # (2, 128, 3)
+    """
     (points,) = as_coordinates(points)
     return _sample(points, count)
 
@@ -54,9 +69,20 @@ def _sample(points: Tensor, count: int) -> Tensor:
 
 
 def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Tensor:
-    """Indices (clouds, centres, count) of the first points closer than `radius` to each centre.
+    """Find the first points, in the cloud's order, that lie within a radius of each centre.
 
-    Rows with fewer hits are padded with their first hit. A row with no hit is all 0.
+    Args:
+        points: The coordinates, as (clouds, points, 3).
+        centres: The centres of the balls, as (clouds, centres, 3).
+        radius: A point counts if it is closer to the centre than this.
+        count: How many points to find for each centre.
+
+    Returns:
+        Indices (clouds, centres, count). A row with fewer hits is padded with its first hit. A row with no hit is all
+        0.
+
+    Raises:
+        ValueError: The shapes or devices do not fit, or `radius` or `count` is not positive.
     """
     points, centres = as_coordinates(points, centres)
     check_ball(radius, count)
@@ -75,7 +101,19 @@ def _ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> T
 
 
 def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
-    """Indices (clouds, queries, count) of the nearest points, nearest first; ties go to the lower index."""
+    """Find the nearest points to each query.
+
+    Args:
+        points: The coordinates, as (clouds, points, 3).
+        queries: The places to search from, as (clouds, queries, 3).
+        count: How many points to find for each query.
+
+    Returns:
+        Indices (clouds, queries, count), the nearest first. Ties go to the lower index.
+
+    Raises:
+        ValueError: The shapes or devices do not fit, or `count` is not between 1 and the number of points.
+    """
     points, queries = as_coordinates(points, queries)
     return (traced.knn if torch.compiler.is_exporting() else _knn)(points, queries, count)
 
@@ -93,6 +131,18 @@ def _knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
 
 
 def interpolate(values: Tensor, points: Tensor, queries: Tensor) -> Tensor:
-    """(clouds, queries, channels) from the `values` of the three nearest points. Only `values` gets a gradient."""
+    """Give each query the mean of the values at its three nearest points, weighted by inverse distance.
+
+    Args:
+        values: A row for each point, as (clouds, points, channels). Only these get a gradient.
+        points: The coordinates, as (clouds, points, 3).
+        queries: The places to search from, as (clouds, queries, 3).
+
+    Returns:
+        A tensor (clouds, queries, channels).
+
+    Raises:
+        ValueError: The shapes or devices of `points` and `queries` do not fit.
+    """
     count = 3 if torch.compiler.is_exporting() else min(3, points.shape[1])  # a graph serves clouds of any size
     return weighted_by_nearness(values, points, queries, knn(points, queries, count))

@@ -39,7 +39,19 @@ def _clouds(points: Tensor, others: Tensor, sizes: _Sizes) -> Iterator[tuple[int
 
 
 def farthest_point_sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
-    """Indices (samples,), of which each cloud's end at its entry of `sample_offsets`."""
+    """Pick points that are spread evenly over each cloud, as `expt.ops.farthest_point_sample` does.
+
+    Args:
+        points: The coordinates of all clouds, as (points, 3).
+        offsets: Where each cloud ends in `points`, as (clouds,). No cloud may be empty.
+        sample_offsets: Where each cloud's picks are to end in the result, as (clouds,).
+
+    Returns:
+        Indices (samples,) into `points`.
+
+    Raises:
+        ValueError: The shapes or offsets do not fit, or a cloud has fewer points than are asked of it.
+    """
     return _sample(points.detach(), offsets, sample_offsets)
 
 
@@ -74,7 +86,23 @@ def _sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
 def ball_query(
     points: Tensor, offsets: Tensor, centres: Tensor, centre_offsets: Tensor, radius: float, count: int
 ) -> Tensor:
-    """Indices (centres, count). A row with no hit holds its cloud's first point."""
+    """Find the first points of the same cloud that lie within a radius of each centre.
+
+    Args:
+        points: The coordinates of all clouds, as (points, 3).
+        offsets: Where each cloud ends in `points`, as (clouds,). No cloud may be empty.
+        centres: The centres of the balls, of all clouds, as (centres, 3).
+        centre_offsets: Where each cloud ends in `centres`, as (clouds,).
+        radius: A point counts if it is closer to the centre than this.
+        count: How many points to find for each centre.
+
+    Returns:
+        Indices (centres, count) into `points`. A row with fewer hits is padded with its first hit. A row with no hit
+        holds its cloud's first point.
+
+    Raises:
+        ValueError: The shapes or offsets do not fit, or `radius` or `count` is not positive.
+    """
     neighbours.check_ball(radius, count)
     return _ball_query(points.detach(), offsets, centres.detach(), centre_offsets, radius, count)
 
@@ -96,7 +124,22 @@ def _ball_query(
 
 
 def knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor, count: int) -> Tensor:
-    """Indices (queries, count). In a cloud of fewer than `count` points, rows are padded with their nearest."""
+    """Find the nearest points of the same cloud to each query.
+
+    Args:
+        points: The coordinates of all clouds, as (points, 3).
+        offsets: Where each cloud ends in `points`, as (clouds,). No cloud may be empty.
+        queries: The places to search from, of all clouds, as (queries, 3).
+        query_offsets: Where each cloud ends in `queries`, as (clouds,).
+        count: How many points to find for each query.
+
+    Returns:
+        Indices (queries, count) into `points`, the nearest first. In a cloud of fewer than `count` points, a row is
+        padded with its nearest.
+
+    Raises:
+        ValueError: The shapes or offsets do not fit, or `count` is not positive.
+    """
     if count < 1:
         raise ValueError(f"count must be positive, got {count}")
     return _knn(points.detach(), offsets, queries.detach(), query_offsets, count)
@@ -116,6 +159,20 @@ def _knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor
 
 
 def interpolate(values: Tensor, points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor) -> Tensor:
-    """(queries, channels) from `values` (points, channels)."""
+    """Give each query the mean of the values at its cloud's three nearest points, weighted by inverse distance.
+
+    Args:
+        values: A row for each point, as (points, channels). Only these get a gradient.
+        points: The coordinates of all clouds, as (points, 3).
+        offsets: Where each cloud ends in `points`, as (clouds,). No cloud may be empty.
+        queries: The places to search from, of all clouds, as (queries, 3).
+        query_offsets: Where each cloud ends in `queries`, as (clouds,).
+
+    Returns:
+        A tensor (queries, channels).
+
+    Raises:
+        ValueError: The shapes or offsets do not fit.
+    """
     found = knn(points, offsets, queries, query_offsets, 3)
     return weighted_by_nearness(values[None], points[None], queries[None], found[None])[0]

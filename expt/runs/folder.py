@@ -30,7 +30,15 @@ _recording = threading.RLock()  # another rank's failure is recorded from anothe
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. `metrics` are those of the best checkpoint: held-out, and test if there is a test split."""
+    """The outcome of a run, as `train` and `Engine.fit` return it.
+
+    Attributes:
+        folder: The run folder.
+        step: How many optimizer steps the run took.
+        best_step: The step of the best checkpoint, or None if no score picked one.
+        metrics: The scores of the best checkpoint, by names such as `val/acc` and, with a test split, `test/acc`.
+        monitor: The name of the score that picked that checkpoint.
+    """
 
     folder: Path
     step: int

@@ -73,12 +73,14 @@ def _ranking(area: Callable[[Tensor, Tensor], Tensor], has_labels: bool, predict
 
 
 class Binary:
-    """One logit for each answer, or two, of no and of yes. Targets are 0 and 1, or probabilities.
+    """The task of answering yes or no, with the scores `acc`, `f1`, `auroc` and `ap`.
+
+    The model gives one logit for each answer, or two, of no and of yes. Targets are 0 and 1, or probabilities.
 
     Args:
         threshold: The probability above which the answer is yes.
-        pos_weight: Multiplies the loss of the targets that are yes. For `Multilabel` it may be a list, by label.
-        ranking: Whether to report `auroc` and `ap`, for which evaluation keeps every probability.
+        pos_weight: Multiplies the loss of the targets that are yes.
+        ranking: Whether to report `auroc` and `ap`, for which evaluation keeps every probability in memory.
         extra_metrics: Further metrics by name, expt's or torchmetrics'. They get probabilities.
     """
 
@@ -142,7 +144,17 @@ class Binary:
 
 
 class Multilabel(Binary):
-    """A logit for each label, along the second axis. A target has a 0 or a 1 for each."""
+    """The task of answering yes or no for each of several labels.
+
+    The model gives logits (samples, labels), and a target has a 0 or a 1 for each label. The scores are `f1`,
+    `micro_f1`, `acc` (every label right), `label_acc`, `auroc` and `ap`.
+
+    Args:
+        threshold: The probability above which the answer is yes.
+        pos_weight: Multiplies the loss of the targets that are yes. It may be a list, with a number for each label.
+        ranking: Whether to report `auroc` and `ap`, for which evaluation keeps every probability in memory.
+        extra_metrics: Further metrics by name, expt's or torchmetrics'. They get probabilities.
+    """
 
     default_monitor = "val/f1"
     _has_labels = True

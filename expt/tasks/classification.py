@@ -35,11 +35,21 @@ def _label_outside(classes: int, detail: str) -> DataError:
 
 
 class Classification:
-    """Cross-entropy.
+    """The task of choosing one class for each sample, with the cross-entropy as its loss.
+
+    The model gives logits (samples, classes). A target is a class number, or a probability for each class.
 
     Args:
-        class_weights: One for each class, or how they follow from the classes' frequencies in the train split.
-        extra_metrics: Further ones by name, expt's or torchmetrics'.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
+            the classes' frequencies in the train split.
+        ignore_index: The label that does not count.
+        topk: For each k in this list, the score `topK` is added, such as `top5`.
+        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+        extra_metrics: Further metrics by name, expt's or torchmetrics'.
+
+    Example:
+        task = expt.tasks.Classification(label_smoothing=0.1, topk=[5])
     """
 
     _counted_weights: Tensor | None = None  # apart from `class_weights`, which goes into the id of a run from Python

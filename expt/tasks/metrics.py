@@ -21,7 +21,15 @@ def _labels(target: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Mean:
-    """The mean of all the elements that `function(prediction, target)` returns."""
+    """A metric made from a function: the mean of all the elements that it returns over a split.
+
+    Args:
+        function: Takes a batch's prediction and target, and returns a tensor.
+        higher_is_better: Whether a higher score is a better one.
+
+    Example:
+        within_one = expt.tasks.Mean(lambda prediction, y: (prediction - y).abs() < 1, higher_is_better=True)
+    """
 
     function: Callable[[Any, Any], Tensor]
     higher_is_better: bool
@@ -36,7 +44,12 @@ class Mean:
 
 @dataclass(frozen=True)
 class Gathered:
-    """For a score that is no sum, such as an AUC: `function` gets all ranks' predictions and targets, in order."""
+    """A metric made from a function of the whole split, for a score that is no sum, such as an AUC.
+
+    Args:
+        function: Takes the predictions and the targets of all batches and ranks, in order, and returns the score.
+        higher_is_better: Whether a higher score is a better one. None if the score cannot pick a checkpoint.
+    """
 
     function: Callable[[Any, Any], Any]
     higher_is_better: bool | None
@@ -44,7 +57,15 @@ class Gathered:
 
 @dataclass(frozen=True)
 class Accuracy(Checked):
-    """How often the label is among the `k` highest scores. Of equal scores, the lower class ranks higher."""
+    """A metric: how often the label is among the `k` highest scores.
+
+    It takes scores (samples, classes, ...), and class numbers or soft labels. Of equal scores, the lower class ranks
+    higher.
+
+    Args:
+        k: How many of the highest scores count as a hit.
+        ignore_index: The label that does not count.
+    """
 
     k: PositiveInt = 1
     ignore_index: int = -100
@@ -66,7 +87,13 @@ class Accuracy(Checked):
 
 @dataclass(frozen=True)
 class ConfusionMatrix:
-    """Counts, with a row for each true class and a column for each predicted one."""
+    """A metric: counts (classes, classes), with a row for each true class and a column for each predicted one.
+
+    It takes scores (samples, classes, ...), and class numbers or soft labels.
+
+    Args:
+        ignore_index: The label that does not count.
+    """
 
     ignore_index: int = -100
     higher_is_better: ClassVar[bool | None] = None
@@ -106,7 +133,11 @@ def class_counts(confusion: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class MeanClassAccuracy(ConfusionMatrix):
-    """The mean recall of the classes that have samples."""
+    """A metric: the mean recall of the classes that have samples.
+
+    Args:
+        ignore_index: The label that does not count.
+    """
 
     higher_is_better = True
 
@@ -116,7 +147,13 @@ class MeanClassAccuracy(ConfusionMatrix):
 
 
 class IoU(ConfusionMatrix):
-    """Each class's intersection over union; NaN for a class that is ignored, or neither present nor predicted."""
+    """A metric: each class's intersection over union, as (classes,).
+
+    It is NaN for a class that is ignored, or neither present nor predicted.
+
+    Args:
+        ignore_index: The label that does not count.
+    """
 
     def score(self, sums: Tensor) -> Tensor:
         right, true, predicted = class_counts(sums)
@@ -125,7 +162,11 @@ class IoU(ConfusionMatrix):
 
 
 class MeanIoU(IoU):
-    """The mean IoU of the classes that are present or predicted."""
+    """A metric: the mean intersection over union of the classes that are present or predicted.
+
+    Args:
+        ignore_index: The label that does not count.
+    """
 
     higher_is_better = True
 

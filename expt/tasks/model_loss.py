@@ -56,14 +56,17 @@ def _predicts_next_token(model: Any) -> bool:
 
 
 class ModelLoss:
-    """Calls `model(**batch)` and takes the output's `loss`, which is a mean.
+    """The task for a model that computes its own loss, as Hugging Face's do.
+
+    It calls `model(**batch)` and takes the output's `loss`, which must be a mean.
 
     Args:
-        mean_over: What that is the mean of, so that batches add up exactly. `tokens` are the `labels` other than
-            `ignore_index`, and `next_tokens` leaves out each row's first. `auto` takes `samples` unless each sample has
-            a row of whole-number labels; then `next_tokens` for a Hugging Face decoder, and else `tokens`.
-        extra_metrics: Metrics by name, expt's or torchmetrics'. They get the output's `logits` and the `labels`, with
-            a row for each token that counts.
+        mean_over: What that loss is the mean of, so that batches add up exactly. `tokens` are the `labels` other than
+            `ignore_index`, and `next_tokens` leaves out each row's first. `auto` takes `samples`, unless each sample
+            has a row of whole-number labels. Then it takes `next_tokens` for a Hugging Face decoder, and else `tokens`.
+        ignore_index: The label that does not count.
+        extra_metrics: Metrics by name, expt's or torchmetrics'. They get the output's `logits` and the `labels`, with a
+            row for each token that counts.
     """
 
     default_monitor = "val/loss"

@@ -11,6 +11,13 @@ from expt.tasks.protocols import Task, metrics_of
 
 @dataclass(frozen=True)
 class Monitor:
+    """The validation score that picks the best checkpoint. A callback finds it as `run.monitor`.
+
+    Attributes:
+        name: The score's name, such as `val/acc`.
+        higher_is_better: Whether a higher value is a better one.
+    """
+
     name: str
     higher_is_better: bool
 
@@ -39,6 +46,16 @@ class Monitor:
         )
 
     def improves(self, value: float, best: float | None, min_delta: float = 0.0) -> bool:
+        """Tell whether a score beats the best so far.
+
+        Args:
+            value: The new score.
+            best: The best so far, or None if there is none yet.
+            min_delta: The score must be better by more than this.
+
+        Returns:
+            True if it is better, or the first. A score that is not finite never improves.
+        """
         if not math.isfinite(value) or best is None:
             return math.isfinite(value)
         return (value - best if self.higher_is_better else best - value) > min_delta

@@ -32,7 +32,17 @@ class _KeepingMatrices(ModelWrapper):
 
 
 class OrthogonalClassification(Classification):
-    """In training, each sample's loss gains `penalty` times the squared norm of A At - I, for its matrix A."""
+    """Classification for a `PointNet` with `feature_transform`, which keeps the T-Net's matrices near rotations.
+
+    Args:
+        penalty: In training, each sample's loss gains this times the squared norm of `A @ A.T - I`, for its matrix A.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
+            the classes' frequencies in the train split.
+        ignore_index: The label that does not count.
+        topk: For each k in this list, the score `topK` is added, such as `top5`.
+        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+    """
 
     def __init__(
         self,

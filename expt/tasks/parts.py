@@ -65,13 +65,28 @@ class _CategoryMeanIoU(_CategoryIoU):
 
 
 class PartSegmentation(Segmentation):
-    """Segmentation of shapes that are each of one category, with the scores `instance_miou` and `category_miou`.
+    """Segmentation of shapes into the parts of their category, scored as in the ShapeNetPart benchmark.
 
-    The loss is over all parts, so a model that is not told the category learns it. In evaluation, a point gets the
-    best part of the category that the shape's labels belong to. The other arguments are those of Segmentation.
+    It adds the scores `instance_miou`, `category_miou` and `category_iou`. The loss is over all parts, so a model that
+    is not told the category learns it. In evaluation, a point gets the best part of the category that the shape's
+    labels belong to.
 
     Args:
-        categories: The name of each and its number of parts, in the order of the classes. None: ShapeNetPart's.
+        categories: The name of each category and its number of parts, in the order of the classes, such as `[["chair",
+            4], ["table", 3]]`. None takes those of ShapeNetPart.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
+            the classes' frequencies in the train split.
+        ignore_index: The label that does not count.
+        focal_gamma: Multiplies each point's loss by `(1 - p) ** focal_gamma`, where p is the probability of its label.
+            0 is plain cross-entropy, and 2 the usual focal loss.
+        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+        extra_metrics: Further metrics by name, expt's or torchmetrics'.
+        lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs as
+            much as in the cross-entropy, so it does not depend on how a batch is split.
+
+    Raises:
+        ConfigError: `categories` is empty, or has a name twice.
     """
 
     def __init__(

@@ -13,7 +13,15 @@ from expt.tasks.metrics import Gathered
 
 @dataclass
 class Output:
-    """A task's answer for one batch."""
+    """What a task returns for one batch.
+
+    Args:
+        loss: A tensor of one number, the loss summed over the batch. Because it is a sum, batches of any size add up.
+        weight: What that sum is divided by, usually the number of samples.
+        prediction: The first argument that the task's metrics are given.
+        target: Their second argument.
+        values: Further means over the batch, by name. They are logged as `train/NAME` and `val/NAME`.
+    """
 
     loss: Tensor  # summed over the batch, so that batches of any size add up
     weight: Tensor | float  # what the sum is divided by: usually the number of samples
@@ -23,26 +31,46 @@ class Output:
 
 
 class Metric(Protocol):
-    """Sums that add up over batches, and a score made from their total."""
+    """What a metric of your own must have: sums that add up over batches, and a score made from their total.
+
+    It has two methods. `sums(prediction, target)` gets those fields of a task's `Output`, and returns a tensor whose
+    shape is the same for every batch. The engine adds these up over batches and ranks, and gives the total to `score`.
+    """
 
     @property
     def higher_is_better(self) -> bool | None:
-        """None where the score is not one number, and so cannot pick a checkpoint."""
+        """Whether a higher score is better. None if the score is not one number, and so cannot pick a checkpoint."""
 
     def sums(self, prediction: Any, target: Any) -> Tensor: ...
 
     def score(self, sums: Tensor) -> Tensor:
-        """One number, one for each class, or a matrix of classes by classes."""
+        """Turn the total of `sums` into the score.
+
+        Args:
+            sums: The results of `sums`, added up over the whole split.
+
+        Returns:
+            One number, one for each class, or a matrix of classes by classes.
+        """
 
 
 class Task(Protocol):
-    """Any callable of this form. It may be Stateful, may own parameters, and may have these attributes.
+    """What a task of your own must be: any callable `task(model, batch)` that returns an `Output`.
+
+    The batch is on the model's device already. A task may be `Stateful` and may own parameters. All of the attributes
+    below are optional.
 
     Attributes:
-        metrics: A dict of Metrics, or of torchmetrics' objects, by name.
-        phases: Names of optimizers. In each step it is called as `task(model, batch, phase)` for each in turn.
+        metrics: A dict of `Metric` objects, or of torchmetrics' objects, by name.
+        phases: Names of optimizers. In each step the task is then called as `task(model, batch, phase)` for each in
+            turn.
         whole_batch: True if its loss compares the samples of a batch, with `expt.dist.all_gather(x, grad=True)`.
         needs_fp32: True keeps `engine.precision=auto` from choosing half precision.
+
+    Example:
+        def squared_error(model, batch):
+            x, y = batch
+            return expt.Output((model(x)[:, 0] - y).square().sum(), len(y))
     """
 
     def __call__(self, model: nn.Module, batch: Any, /) -> Output: ...

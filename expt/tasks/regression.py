@@ -17,7 +17,10 @@ Loss = Literal["mse", "mae", "huber"]
 
 @dataclass(frozen=True)
 class MAE:
-    """The mean absolute error. Targets of shape (samples, k) are k outputs, whose scores are averaged."""
+    """A metric: the mean absolute error.
+
+    Targets of shape (samples, k) are k outputs, whose scores are averaged.
+    """
 
     higher_is_better: ClassVar[bool] = False
 
@@ -34,16 +37,17 @@ class MAE:
 
 
 class RMSE(MAE):
-    """The root of the mean squared error."""
+    """A metric: the root of the mean squared error. Several outputs are averaged, as by `MAE`."""
 
     def score(self, sums: Tensor) -> Tensor:
         return (sums[2] / sums[0]).sqrt().mean()
 
 
 class R2(MAE):
-    """The share of the targets' variance that is explained. For constant targets, 1 if they are met and else 0.
+    """A metric: the share of the targets' variance that the predictions explain.
 
-    It is NaN where the targets vary by less than a millionth of their size, as its sums then hold only rounding.
+    For constant targets it is 1 if they are met, and else 0. It is NaN where the targets vary by less than a millionth
+    of their size, as its sums then hold only rounding.
     """
 
     higher_is_better = True
@@ -56,10 +60,13 @@ class R2(MAE):
 
 
 class Regression:
-    """The model's output is compared with the target as it is, in the target's own units.
+    """The task of predicting numbers, with the scores `mae`, `rmse` and `r2`.
+
+    The model's output is compared with the target as it is, in the target's own units. Both have the same shape, such
+    as (samples,) or (samples, outputs).
 
     Args:
-        loss: The squared, absolute or Huber error of each value.
+        loss: `mse`, `mae` or `huber`, for the squared, absolute or Huber error of each value.
         huber_delta: The error from which Huber's loss grows in a line.
         extra_metrics: Further metrics by name, expt's or torchmetrics'.
     """

@@ -33,14 +33,22 @@ def each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Te
 
 
 class Segmentation(Classification):
-    """Cross-entropy of each point, times (1 - p) ** `focal_gamma`, where p is the probability of its label.
+    """The task of choosing a class for each point or pixel, with the cross-entropy as its loss.
 
-    For clouds the classes are the model's last axis, and for images its second. Where a batch has `inverse`, the
-    scores are carried to the original points, and those are what counts.
+    For clouds the classes are the last axis of the model's output, and for images its second. Where a batch has
+    `inverse`, the scores are carried back to the original points, and those are what counts.
 
     Args:
-        lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs
-            as much as in the cross-entropy, so it does not depend on how a batch is split.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
+            the classes' frequencies in the train split.
+        ignore_index: The label that does not count.
+        focal_gamma: Multiplies each point's loss by `(1 - p) ** focal_gamma`, where p is the probability of its label.
+            0 is plain cross-entropy, and 2 the usual focal loss.
+        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+        extra_metrics: Further metrics by name, expt's or torchmetrics'.
+        lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs as
+            much as in the cross-entropy, so it does not depend on how a batch is split.
     """
 
     _adds_lovasz = False  # a subclass may have a `lovasz_weight` for a loss of its own

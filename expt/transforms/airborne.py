@@ -24,7 +24,10 @@ class ThinToDensity(PointTransform):
 
     Args:
         low: The lowest density, in points a square metre of the area that the cloud covers.
-        high: The highest.
+        high: The highest density.
+
+    Raises:
+        ConfigError: `low` is above `high`.
     """
 
     low: PositiveAmount = 0.25
@@ -46,11 +49,16 @@ class ThinToDensity(PointTransform):
 
 @dataclass(frozen=True)
 class StretchPlan(PointTransform):
-    """Scale x and y, each by a factor drawn log-uniformly, and mirror half of the time. z stays: it defines classes.
+    """Scale x and y, each by a factor drawn log-uniformly, and mirror x half of the time.
+
+    z stays as it is, since height tells the classes apart.
 
     Args:
         low: The lowest factor.
-        high: The highest.
+        high: The highest factor.
+
+    Raises:
+        ConfigError: `low` is above `high`.
     """
 
     low: PositiveAmount = 0.75
@@ -67,11 +75,14 @@ class StretchPlan(PointTransform):
 
 @dataclass(frozen=True)
 class CropWindow(PointTransform):
-    """The points in a square around x = y = 0, in their old order. If it holds none, the nearest moves to its middle.
+    """Keep the points in a square around x = y = 0, in their old order.
+
+    If the square holds none, the nearest point is moved to its middle.
 
     Args:
         size: The square's edge.
-        count: The square shrinks until it holds about this many points at most, which keeps their density.
+        count: The square shrinks until it holds about this many points at most, which keeps their density. None sets no
+            limit.
     """
 
     size: PositiveAmount = 64.0
@@ -122,7 +133,7 @@ class AddBanks(PointTransform):
 
     Args:
         p: The share of clouds that get any.
-        heights: Of the lowest and of the highest.
+        heights: The heights of the lowest and of the highest bank, in metres.
     """
 
     p: Fraction = 0.4
@@ -156,7 +167,7 @@ class AddStrays(PointTransform):
     Args:
         p: The share of clouds that get any.
         most: The most that one gets. A small cloud gets at most one for every 20 points.
-        ignore_index: Their label.
+        ignore_index: The label that the new points get.
     """
 
     p: Fraction = 0.2

@@ -39,10 +39,10 @@ class AddBuildings(PointTransform):
     """Turn the points of random rectangles into the roofs and walls of buildings, from sheds to halls, in metres.
 
     Args:
-        label_map: That of the data. Nothing is added unless it names the classes `ground` and `building`.
+        label_map: The data's label map. Nothing is added unless it names the classes `ground` and `building`.
         p: The share of clouds that get any.
         most: The most that one gets. They may overlap.
-        widths: Of the narrowest and of the widest.
+        widths: The widths of the narrowest and of the widest building, in metres.
     """
 
     label_map: LabelMap | Literal["auto"] | None = "land_cover"

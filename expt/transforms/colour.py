@@ -29,7 +29,11 @@ class _ColourTransform(PointTransform):
 
 @dataclass(frozen=True)
 class JitterColour(_ColourTransform):
-    """Add Gaussian noise to each point's colour."""
+    """Add Gaussian noise to each point's colour.
+
+    Args:
+        sigma: The noise's standard deviation, for colours from 0 to 1.
+    """
 
     sigma: NonNegativeAmount = 0.02
 
@@ -39,7 +43,11 @@ class JitterColour(_ColourTransform):
 
 @dataclass(frozen=True)
 class ShiftColour(_ColourTransform):
-    """Shift each channel of the whole cloud by up to `distance`."""
+    """Shift the colours of a whole cloud by one random amount for each channel.
+
+    Args:
+        distance: The largest shift, for colours from 0 to 1.
+    """
 
     distance: Fraction = 0.05
 
@@ -49,7 +57,11 @@ class ShiftColour(_ColourTransform):
 
 @dataclass(frozen=True)
 class AutoContrast(_ColourTransform):
-    """Go `blend` of the way to colours stretched over the whole range. None draws it."""
+    """Stretch each channel of a cloud's colours towards the whole range from 0 to 1.
+
+    Args:
+        blend: How far to go, from 0 for no change to 1 for the whole range. None draws it anew each time.
+    """
 
     blend: Fraction | None = None
 
@@ -61,7 +73,12 @@ class AutoContrast(_ColourTransform):
 
 @dataclass(frozen=True)
 class HueSaturation(_ColourTransform):
-    """Turn the hue by up to `hue` of the circle, and scale the saturation by 1 ± `saturation`."""
+    """Turn the hue and scale the saturation of a whole cloud's colours, at random.
+
+    Args:
+        hue: The largest turn, as a share of the colour circle, up to 0.5.
+        saturation: The factor is drawn between 1 minus this and 1 plus this.
+    """
 
     hue: Annotated[float, Range(at_least=0, at_most=0.5)] = 0.1
     saturation: Fraction = 0.2
@@ -79,6 +96,13 @@ class HueSaturation(_ColourTransform):
 
 @dataclass(frozen=True)
 class NormaliseColour(_ColourTransform):
+    """Subtract a mean from a cloud's colours, and divide by a deviation. Put it after the other colour steps.
+
+    Args:
+        mean: The mean of red, green and blue, for colours from 0 to 1.
+        std: The standard deviation of each.
+    """
+
     mean: tuple[Amount, Amount, Amount] = (0.5, 0.5, 0.5)
     std: tuple[PositiveAmount, PositiveAmount, PositiveAmount] = (0.25, 0.25, 0.25)
     _clips: ClassVar[bool] = False

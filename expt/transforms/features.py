@@ -13,7 +13,7 @@ from expt.transforms.points import Cloud, PointTransform
 
 @dataclass(frozen=True)
 class AddHeight(PointTransform):
-    """Append each point's height above the lowest one to `x`."""
+    """Append each point's height above the cloud's lowest point to the features `x`."""
 
     def change(self, cloud: Cloud) -> Cloud:
         height = cloud["pos"][:, 2:3] - cloud["pos"][:, 2].min()
@@ -22,7 +22,12 @@ class AddHeight(PointTransform):
 
 @dataclass(frozen=True)
 class DropFeatures(PointTransform):
-    """Set each of `fields` to zero with probability `p`. None stands for whichever features the cloud has."""
+    """Set whole features of a cloud to zero, at random.
+
+    Args:
+        p: The probability of that, for each field.
+        fields: The fields, such as `["colour"]`. None takes those of `normal`, `colour` and `x` that the cloud has.
+    """
 
     p: Fraction = 0.2
     fields: Sequence[str] | None = None

@@ -37,7 +37,17 @@ def _signs(axes: Sequence[Axis], p: float) -> Points:
 
 @dataclass(frozen=True)
 class Scale(PointTransform):
-    """Scale by a uniform factor between `low` and `high`, and mirror each axis in `mirror` half of the time."""
+    """Scale a cloud by a random factor, and perhaps mirror it.
+
+    Args:
+        low: The lowest factor.
+        high: The highest factor. Factors are drawn uniformly.
+        per_axis: Whether each axis gets a factor of its own.
+        mirror: The axes, of `x`, `y` and `z`, that are each mirrored half of the time.
+
+    Raises:
+        ConfigError: `low` is above `high`.
+    """
 
     low: PositiveAmount = 2 / 3
     high: PositiveAmount = 3 / 2
@@ -55,7 +65,12 @@ class Scale(PointTransform):
 
 @dataclass(frozen=True)
 class Flip(PointTransform):
-    """Mirror each of `axes` with probability `p`."""
+    """Mirror a cloud along some axes, at random.
+
+    Args:
+        axes: The axes, of `x`, `y` and `z`.
+        p: The probability of mirroring, for each axis.
+    """
 
     axes: Sequence[Axis] = ("x", "y")
     p: Fraction = 0.5
@@ -66,7 +81,11 @@ class Flip(PointTransform):
 
 @dataclass(frozen=True)
 class SwapAxes(PointTransform):
-    """Exchange two coordinates, as for a model that was trained with y up."""
+    """Exchange two coordinates, as for a model that was trained with y up.
+
+    Args:
+        axes: The two axes, of `x`, `y` and `z`.
+    """
 
     axes: tuple[Axis, Axis] = ("y", "z")
 
@@ -78,7 +97,11 @@ class SwapAxes(PointTransform):
 
 @dataclass(frozen=True)
 class Translate(PointTransform):
-    """Shift each axis by up to `distance`."""
+    """Shift a whole cloud at random.
+
+    Args:
+        distance: The largest shift along each axis, in the cloud's units.
+    """
 
     distance: NonNegativeAmount = 0.2
 
@@ -94,7 +117,15 @@ def _rotation(axis: Points, angle: float) -> Points:
 
 @dataclass(frozen=True)
 class Rotate(PointTransform):
-    """Turn by up to `degrees` either way. For `axis="any"`, 180 degrees make all orientations equally likely."""
+    """Turn a cloud about the origin by a random angle.
+
+    Args:
+        degrees: The largest angle, in either direction.
+        axis: `x`, `y`, `z`, or `any` for a random axis. With `any`, 180 degrees make all orientations equally likely.
+
+    Example:
+        turned = expt.transforms.Rotate(degrees=30)({"pos": np.random.rand(100, 3)})["pos"]
+    """
 
     degrees: NonNegativeAmount = 180.0
     axis: Literal["x", "y", "z", "any"] = "z"
@@ -113,7 +144,12 @@ class Rotate(PointTransform):
 
 @dataclass(frozen=True)
 class Jitter(PointTransform):
-    """Add Gaussian noise, cut off at `clip`, to every coordinate."""
+    """Add Gaussian noise to every coordinate of every point.
+
+    Args:
+        sigma: The noise's standard deviation, in the cloud's units. 0 switches the step off.
+        clip: The noise is cut off at this size.
+    """
 
     sigma: NonNegativeAmount = 0.01
     clip: NonNegativeAmount = 0.05
@@ -127,7 +163,11 @@ class Jitter(PointTransform):
 
 @dataclass(frozen=True)
 class Centre(PointTransform):
-    """Move the mean to zero along `axes`."""
+    """Move a cloud so that the mean of its points is zero.
+
+    Args:
+        axes: The axes to move along, of `x`, `y` and `z`.
+    """
 
     axes: Sequence[Axis] = ("x", "y", "z")
 
@@ -138,7 +178,7 @@ class Centre(PointTransform):
 
 @dataclass(frozen=True)
 class UnitSphere(PointTransform):
-    """Centre on the mean, and scale the farthest point to distance 1."""
+    """Centre a cloud on its mean, and scale it so that its farthest point is at distance 1."""
 
     def change(self, cloud: Cloud) -> Cloud:
         centred = cloud["pos"][:, :3] - cloud["pos"][:, :3].mean(axis=0, dtype=np.float64)
@@ -147,7 +187,7 @@ class UnitSphere(PointTransform):
 
 @dataclass(frozen=True)
 class AlignFloor(PointTransform):
-    """Move the lowest point to z = 0."""
+    """Move a cloud up or down so that its lowest point is at z = 0."""
 
     def change(self, cloud: Cloud) -> Cloud:
         pos = cloud["pos"][:, :3]

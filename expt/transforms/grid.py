@@ -14,14 +14,15 @@ from expt.transforms.selection import taken
 
 @dataclass(frozen=True)
 class GridSample(PointTransform):
-    """One point of each voxel that `expt.nn.voxelise` finds, in shuffled order.
+    """Keep one point of each voxel that `expt.nn.voxelise` finds, in shuffled order.
 
     `VoxelSubsample` lays its grid from the cloud's corner, so its points leave holes in a network's voxels of the same
     size. These fill them all, as long as no later step moves them.
 
     Args:
         size: A voxel's edge, in the cloud's units.
-        random: Whether the points are drawn anew each time.
+        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
+            needs.
     """
 
     size: PositiveAmount = 0.02

@@ -55,7 +55,13 @@ def _random_box(image: Pixels, low: float, high: float, aspect: float) -> tuple[
 
 @dataclass(frozen=True)
 class CropImage(_ImageTransform):
-    """Pad with zeros, then cut out a square of `size` (None: the old size), at random or in the middle."""
+    """Pad an image with zeros, and cut a square out of it.
+
+    Args:
+        size: The square's edge, in pixels. None keeps the image's old height and width.
+        padding: How many pixels are added on each side first.
+        random: Whether the place is random. With False it is the middle.
+    """
 
     size: Side | None = None
     padding: Annotated[int, Range(at_least=0, limit=MOST_PIXELS_ACROSS)] = 0
@@ -75,7 +81,17 @@ class CropImage(_ImageTransform):
 
 @dataclass(frozen=True)
 class ZoomImage(_ImageTransform):
-    """Crop between `low` and `high` of the area, and resize that to a square of `size` (None: the old size)."""
+    """Cut a random box out of an image, and resize it.
+
+    Args:
+        size: The edge of the square result, in pixels. None keeps the image's old height and width.
+        low: The smallest share of the image's area that the box covers.
+        high: The largest share.
+        aspect: The box is up to this many times wider or higher, in proportion, than the image.
+
+    Raises:
+        ConfigError: `low` is above `high`.
+    """
 
     size: Side | None = None
     low: Fraction = 0.35
@@ -93,7 +109,11 @@ class ZoomImage(_ImageTransform):
 
 @dataclass(frozen=True)
 class ResizeImage(_ImageTransform):
-    """Make the shorter side `size` pixels long."""
+    """Resize an image, keeping its proportions.
+
+    Args:
+        size: The new length of the shorter side, in pixels.
+    """
 
     size: Side = 224
 
@@ -103,7 +123,12 @@ class ResizeImage(_ImageTransform):
 
 @dataclass(frozen=True)
 class FlipImage(_ImageTransform):
-    """The probabilities of swapping left and right, and top and bottom."""
+    """Mirror an image at random.
+
+    Args:
+        horizontal: The probability of swapping left and right.
+        vertical: The probability of swapping top and bottom.
+    """
 
     horizontal: Fraction = 0.5
     vertical: Fraction = 0.0
@@ -115,7 +140,12 @@ class FlipImage(_ImageTransform):
 
 @dataclass(frozen=True)
 class NormaliseImage(_ImageTransform):
-    """One `mean` and `std` serve every channel. Several turn a grey image into one of that many channels."""
+    """Subtract a mean from an image, and divide by a deviation.
+
+    Args:
+        mean: One value for all channels, or one for each. Several turn a grey image into one of that many channels.
+        std: The standard deviation, in the same form.
+    """
 
     mean: Sequence[Amount] = (0.5,)
     std: Sequence[PositiveAmount] = (0.25,)
@@ -132,7 +162,18 @@ class NormaliseImage(_ImageTransform):
 
 @dataclass(frozen=True)
 class EraseImage(_ImageTransform):
-    """With probability `p`, set a box of between `low` and `high` of the area to `value`."""
+    """Fill a random box of an image with one value.
+
+    Args:
+        p: The probability of doing so.
+        low: The smallest share of the image's area that the box covers.
+        high: The largest share.
+        aspect: The box is up to this many times wider or higher, in proportion, than the image.
+        value: The value to fill the box with.
+
+    Raises:
+        ConfigError: `low` is above `high`.
+    """
 
     p: Fraction = 0.25
     low: Fraction = 0.02

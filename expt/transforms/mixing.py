@@ -51,7 +51,13 @@ class _Mixing(Checked):
 
 @dataclass(frozen=True)
 class Mixup(_Mixing):
-    """Blend the inputs, by a share drawn from Beta(alpha, alpha) (Zhang et al., ICLR 2018)."""
+    """A batch step that blends each input with another of the batch, and their labels too (Zhang et al., 2018).
+
+    It takes floating-point inputs of one size, such as images, but no clouds.
+
+    Args:
+        alpha: The other sample's share is drawn from Beta(alpha, alpha).
+    """
 
     alpha: PositiveAmount = 0.2
 
@@ -63,7 +69,13 @@ class Mixup(_Mixing):
 
 @dataclass(frozen=True)
 class CutMix(_Mixing):
-    """Swap in a box of the partner's image (Yun et al., ICCV 2019), or one side of the partner's cloud."""
+    """A batch step that swaps in a part of another sample, and blends their labels (Yun et al., 2019).
+
+    The part is a box of the other image, or one side of the other cloud. Clouds must be of one size.
+
+    Args:
+        alpha: The other sample's share is drawn from Beta(alpha, alpha).
+    """
 
     def mix(self, batch: Batch, share: float) -> tuple[Batch, float]:
         if "pos" in batch:

@@ -41,13 +41,21 @@ def _order(size: int, random: bool) -> Rows:
 
 @dataclass(frozen=True)
 class Shuffle(PointTransform):
+    """Put a cloud's points in a random order."""
+
     def change(self, cloud: Cloud) -> Cloud:
         return taken(cloud, _order(len(cloud["pos"]), random=True))
 
 
 @dataclass(frozen=True)
 class RandomSubsample(PointTransform):
-    """Exactly `count` points. A smaller cloud is repeated."""
+    """Keep a fixed number of a cloud's points, chosen at random.
+
+    Args:
+        count: How many points to keep. A smaller cloud is repeated.
+        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
+            needs.
+    """
 
     count: Size = 1024
     random: bool = True
@@ -58,7 +66,13 @@ class RandomSubsample(PointTransform):
 
 @dataclass(frozen=True)
 class FarthestSubsample(PointTransform):
-    """Exactly `count` points, each the farthest from those before it. A smaller cloud is repeated."""
+    """Keep a fixed number of a cloud's points, each the farthest from those before it.
+
+    Args:
+        count: How many points to keep. A smaller cloud is repeated.
+        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
+            needs.
+    """
 
     count: Size = 1024
     random: bool = True
@@ -71,7 +85,13 @@ class FarthestSubsample(PointTransform):
 
 @dataclass(frozen=True)
 class VoxelSubsample(PointTransform):
-    """One point of each occupied cube of edge `size`, in shuffled order."""
+    """Keep one point of each occupied cube of a grid, in shuffled order.
+
+    Args:
+        size: A cube's edge, in the cloud's units.
+        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
+            needs.
+    """
 
     size: PositiveFloat = 0.04
     random: bool = True
@@ -94,7 +114,11 @@ class VoxelSubsample(PointTransform):
 
 @dataclass(frozen=True)
 class CropPoints(PointTransform):
-    """At most `count` points: those nearest to a random one, in their old order."""
+    """Keep the points that are nearest to a random one, in their old order.
+
+    Args:
+        count: The most points to keep. A smaller cloud stays as it is.
+    """
 
     count: PositiveInt = 24_000
 
@@ -116,10 +140,10 @@ def _from_random_point(cloud: Cloud) -> Points:
 
 @dataclass(frozen=True)
 class CropCylinder(PointTransform):
-    """The points in an upright cylinder around a random one, at any height and in their old order.
+    """Keep the points in an upright cylinder around a random one, at any height and in their old order.
 
     Args:
-        radius: In the cloud's units.
+        radius: The cylinder's radius, in the cloud's units.
     """
 
     radius: PositiveAmount = 2.0
@@ -131,7 +155,7 @@ class CropCylinder(PointTransform):
 
 @dataclass(frozen=True)
 class CropBox(PointTransform):
-    """The points in a box whose middle is a random one, in their old order.
+    """Keep the points in a box whose middle is a random one, in their old order.
 
     Args:
         size: Its edges along x, y and z, in the cloud's units. None leaves that axis whole.
@@ -146,7 +170,12 @@ class CropBox(PointTransform):
 
 @dataclass(frozen=True)
 class DropPoints(PointTransform):
-    """Drop a share of the points between 0 and `most`. With `keep_size`, the others are repeated in their place."""
+    """Drop a random share of a cloud's points.
+
+    Args:
+        most: The share is drawn between 0 and this.
+        keep_size: Whether the remaining points are repeated, so that the cloud keeps its size.
+    """
 
     most: FractionBelowOne = 0.875
     keep_size: bool = True

@@ -25,7 +25,16 @@ def _check_callable(**steps: Any) -> None:
 
 @dataclass(frozen=True)
 class Sometimes(Checked):
-    """Apply `step` with probability `p`, and `otherwise` the rest of the time. It works on batches too."""
+    """Apply a step only some of the time. It works on batches too.
+
+    Args:
+        step: The step.
+        p: The probability of applying it.
+        otherwise: A step for the rest of the time. None leaves the sample as it is.
+
+    Raises:
+        ConfigError: A step is not callable.
+    """
 
     step: Step
     p: Fraction = 0.5
@@ -42,11 +51,18 @@ class Sometimes(Checked):
 
 @dataclass(frozen=True)
 class CoordFeatLabel(PointTransform):
-    """Adapts `coord, feat, label = step(coord, feat, label)`, which may write to its arguments.
+    """Adapts a transform of the form `coord, feat, label = step(coord, feat, label)` to expt's clouds.
 
-    `feat` is `normal`, `colour` times `colour_scale`, and `x` side by side, or None. If the cloud has further
-    per-point fields, `step` is called again with the same draws and the rows' numbers as labels, to learn
-    which points it keeps.
+    If the cloud has further per-point fields, `step` is called again with the same draws and the rows' numbers as
+    labels, to learn which points it keeps.
+
+    Args:
+        step: The transform, which may write to its arguments. `feat` is `normal`, `colour` and `x` side by side, or
+            None.
+        colour_scale: What the colours are multiplied by for the step, such as 255. They are divided by it afterwards.
+
+    Raises:
+        ConfigError: `step` is not callable.
     """
 
     step: Step

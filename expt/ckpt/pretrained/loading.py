@@ -135,10 +135,29 @@ def load_weights(
     verbose: bool = True,
     **settings: Any,
 ) -> WeightsReport:
-    """Load a run, a torch or safetensors file, `hf://owner/name` or a dict into `model`, and print the report.
+    """Load pretrained weights into a model, and print a report of what fitted.
 
-    `settings` are the `ckpt.init` keys: `entry`, `submodule`, `into`, `rule_sets`, `rules`, `heads`, `input_layer`,
-    `strict` and `freeze`. `optimizer` receives the file's optimizer state. After an error both are as they were.
+    After an error, the model and the optimizer are as they were.
+
+    Args:
+        model: The network that receives the weights.
+        source: A run folder, a torch or safetensors file, `hf://owner/name`, or a dict of tensors.
+        optimizer: Receives the file's optimizer state.
+        verbose: Whether to print the report. Warnings are printed either way.
+        **settings: Any of `entry`, `submodule`, `into`, `rule_sets`, `rules`, `heads`, `input_layer`, `strict` and
+            `freeze`, as `InitialWeights` describes them.
+
+    Returns:
+        What was loaded, renamed, missing and left out.
+
+    Raises:
+        ConfigError: A setting is not valid, the source does not exist, or the weights do not fit the model.
+        DataError: The file cannot be read as weights, or holds values that cannot be used.
+
+    Example:
+        model = expt.models.ResNet(num_classes=10)
+        report = expt.load_weights(model, "hf://timm/resnet18.a1_in1k", freeze="layer1")
+        print(report.share, report.mismatched)
     """
     known = {field.name for field in dataclasses.fields(InitialWeights)} - {"path", "epoch"}
     for name in settings.keys() - known:

@@ -27,7 +27,21 @@ class Mismatch:
 
 @dataclass(kw_only=True)
 class WeightsReport:
-    """Keys are the model's, except for `dropped` and the keys of `renamed`, which are the file's."""
+    """What `load_weights` did. Printing it shows a summary.
+
+    Attributes:
+        loaded: The model's keys that got their values from the file.
+        renamed: For each key of the file that was renamed, its key in the model.
+        missing: The model's keys that the file has no value for.
+        unexpected: The file's keys, after renaming, that the model has no place for.
+        mismatched: The model's keys whose shape differs from the file's. Each has its `file_shape`, its `model_shape`,
+            and the `action` that was taken, `reset` or `adapted`.
+        converted: The keys whose tensors were changed into another form with the same effect, each with what was done.
+        epoch: The epoch that the file states, or None.
+        loaded_parameters: How many numbers of the model's parameters were loaded.
+        total_parameters: How many the model has, plus those that the file has for its loaded layers but it has no place
+            for.
+    """
 
     source: str
     entry: str
@@ -50,7 +64,7 @@ class WeightsReport:
 
     @property
     def share(self) -> float:
-        """Of the model's parameters, from 0 to 1."""
+        """The share of the model's parameters that were loaded, from 0 to 1."""
         return self.loaded_parameters / max(1, self.total_parameters)
 
     def __str__(self) -> str:

@@ -133,17 +133,28 @@ class S3DISReader(BenchmarkReader):
 
 @records_arguments
 class S3DIS(Benchmark):
-    """The rooms of Stanford3dDataset_v1.2, aligned or not, or Pointcept's prepared folders of them.
+    """The S3DIS benchmark: rooms of six areas, with one of 13 classes for each point. This is `data=s3dis`.
+
+    It reads Stanford3dDataset_v1.2, aligned or not, or Pointcept's prepared folders. Samples are as those of `Parts`.
 
     Args:
         path: A folder or a zip archive with Area_1 to Area_6 in it.
         test_area: The area that is the test split.
-        val_fraction: The share of each other area's rooms on which the checkpoint is chosen.
-        features: The fields that the model is given. Only prepared folders may have normals.
-        normalise: `centre` keeps the metres.
-        ignore_index: The label of points that have none.
-        skip_bad_files: Leaves out the rooms that cannot be read.
-        feature_scales: Replaces the training split's statistics of named features.
+        val_fraction: The share of each other area's rooms that is held out for validation.
+        features: The fields that the model gets beside the coordinates. Only prepared folders may have normals.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        ignore_index: The label of points that do not count. It must be the task's.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = S3DISReader

@@ -180,16 +180,28 @@ def _drawn_splits(listing: BenchmarkFiles, scans: Mapping[str, str], val_fractio
 
 @records_arguments
 class ScanNet(Benchmark):
-    """The vertices of the scans' meshes, or Pointcept's prepared folders of them. There is no test split.
+    """The ScanNet v2 benchmark: rooms with one of 20 classes for each point. This is `data=scannet`.
+
+    It reads the vertices of the scans' meshes, or Pointcept's prepared folders. Samples are as those of `Parts`. There
+    is no test split, except with `folds`: then the official `val` is the test split, and folds keep scenes together.
 
     Args:
         path: A folder or a zip archive with scans/ and the split lists, or with the prepared train/ and val/.
         val_fraction: The share of the scenes that is held out, if the official split is not at hand.
-        features: The fields that the model is given: `colour`, `normal` or both.
-        normalise: `centre` keeps the metres.
-        ignore_index: The label of points that are of none of the 20 classes.
-        skip_bad_files: Leaves out the scans that cannot be read.
-        feature_scales: Replaces the training split's statistics of named features.
+        features: The fields that the model gets beside the coordinates, of `colour` and `normal`.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        ignore_index: The label given to points that are of none of the 20 classes. It must be the task's.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = ScanNetReader

@@ -117,14 +117,25 @@ def _usable(listing: BenchmarkFiles, splits: dict[str, str], skip_bad_files: boo
 
 @records_arguments
 class SemanticKITTI(Benchmark):
-    """Sequence 08 is the val split, and the others up to 10 train. Scans are read on demand, and never copied.
+    """The SemanticKITTI benchmark: scans of a car's LiDAR, with 19 classes. This is `data=semantickitti`.
+
+    Sequence 08 is the validation split, and the others up to 10 train. With `folds`, sequence 08 is the test split, and
+    folds keep sequences together. Scans are read on demand, and never copied. Samples are as those of `Parts`.
 
     Args:
         path: A folder with sequences/NN/velodyne and sequences/NN/labels in it.
-        features: `remission`, or nothing.
-        ignore_index: The label of points that are of none of the 19 classes.
-        skip_bad_files: Leaves out the scans whose files are missing or have the wrong size.
-        feature_scales: Replaces the mean and deviation of the remission, which are those of 32 training scans.
+        features: `["remission"]` gives the model the strength of each return. An empty list does not.
+        ignore_index: The label given to points that are of none of the 19 classes. It must be the task's.
+        skip_bad_files: Whether to leave out the scans whose files are missing or have the wrong size.
+        feature_scales: The mean and deviation of the remission, as a list of one pair. `auto` takes those of 32
+            training scans.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = SemanticKITTIReader

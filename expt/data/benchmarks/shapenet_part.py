@@ -128,18 +128,30 @@ def _listed(listing: BenchmarkFiles) -> dict[str, str]:
 
 @records_arguments
 class ShapeNetPart(Benchmark):
-    """shapenetcore_partanno_segmentation_benchmark_v0, or its edition with normals, in the split of its lists.
+    """The ShapeNetPart benchmark: shapes of 16 categories, with 50 parts. This is `data=shapenet_part`.
 
-    A sample's `category` is a number from 0 to 15. A model is given it if its `forward` has that argument.
+    It reads shapenetcore_partanno_segmentation_benchmark_v0, or its edition with normals, in the split of its lists.
+    Samples are as those of `Parts`, with a `category` from 0 to 15. A model is given that if its `forward` has the
+    argument.
 
     Args:
         path: A folder or a zip archive with the categories' folders and train_test_split in it.
-        features: `auto` takes the normals of the edition that has them.
-        normalise: `sphere` scales each shape to the unit sphere.
-        up: The axis that is turned to z.
-        ignore_index: A part that is not to count.
-        skip_bad_files: Leaves out the shapes that cannot be read.
-        feature_scales: Replaces the training split's statistics of named features.
+        features: The fields that the model gets beside the coordinates. `auto` takes the normals of the edition that
+            has them.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        up: The files' vertical axis, which is turned to z.
+        ignore_index: The label of points that do not count. It must be the task's.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = ShapeNetPartReader

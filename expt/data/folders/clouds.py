@@ -85,9 +85,38 @@ def describe(listing: Listing, reader: CloudReader, store: Store) -> str:
 
 @records_arguments
 class CloudFolder(CloudSplits):
-    """Clouds of `num_points` points; for None, of all their points, in batches with `offsets`.
+    """Your own point clouds or meshes, with a folder for each class. This is `data=cloud_folder`.
 
-    Unless `labelled`, folders name only the splits, and the samples have no `y`.
+    A sample is a dict with `pos` (points, 3), the class number `y`, and any of the features `normal`, `colour` and `x`.
+
+    Args:
+        path: A folder or a zip archive, laid out as `CLASS/`, `CLASS/SPLIT/` or `SPLIT/CLASS/`. It may instead hold
+            HDF5 files with `data` and `label`.
+        num_points: How many points are taken from each cloud or mesh. None keeps all, in batches with `offsets`.
+        features: The fields that the model gets beside the coordinates, such as `["colour", "intensity"]`. `auto` takes
+            those of `normal` and `colour` that every file has.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        up: The files' vertical axis, which is turned to z.
+        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
+            skips one. `{label: NAME}` takes the labels from another field.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        class_names: The classes, in order. None finds them in the data.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        balanced: Whether to draw training samples so that each class weighs the same.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        labelled: False takes files without classes, for pretraining. Folders then name only the splits, and samples
+            have no `y`.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = CloudReader

@@ -33,11 +33,33 @@ def _read(reader: ImageReader, tree: FileTree, name: str) -> Contents:
 
 @records_arguments
 class ImageFolder(Splits):
-    """Each image is made a square of `size` pixels, once.
+    """Your own images, with a folder for each class. This is `data=image_folder`.
 
-    `pixel_range` has the values that are black and white in images of more than 8 bits. For None they are 0, and
-    65,535 or for floats 1. `auto` takes the training images' lowest and highest where that would clip or flatten them.
-    Unless `labelled`, folders name only the splits, and the samples have no `y`.
+    A sample is a dict with `x` (channels, size, size), from 0 to 1, and the class number `y`.
+
+    Args:
+        path: A folder or a zip archive, laid out as `CLASS/`, `CLASS/SPLIT/` or `SPLIT/CLASS/`.
+        size: Each image is made a square of this many pixels, once, before any transform.
+        channels: 3 for colour, or 1 for grey.
+        fit: How an image becomes square. `crop` keeps its middle, `pad` adds black, and `stretch` distorts it.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        class_names: The classes, in order. None finds them in the data.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        balanced: Whether to draw training samples so that each class weighs the same.
+        pixel_range: The two values that are black and white in images of more than 8 bits. For None they are 0, and
+            65,535 or for floats 1. `auto` takes the training images' lowest and highest where that would clip or
+            flatten them.
+        labelled: False takes files without classes, for pretraining. Folders then name only the splits, and samples
+            have no `y`.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = ImageReader

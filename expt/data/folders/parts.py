@@ -94,10 +94,39 @@ class LabelledClouds(CloudSplits):
 
 @records_arguments
 class Parts(LabelledClouds):
-    """Whole clouds, in batches with `offsets`. A label is its own class number; `ignore_index` is no class.
+    """Your own clouds with a label for each point. This is `data=parts` and `data=scenes`.
+
+    A sample is a whole cloud: a dict with `pos` (points, 3), `y` (points,) and any features. Batches have `offsets`.
+    Validation and test score every original point, whatever the transforms drop.
 
     Args:
-        label_map: For each class's name, the labels that stand for it in the files. Other labels are ignored.
+        path: A folder or a zip archive of clouds, with or without `train`, `val` and `test` folders.
+        features: The fields that the model gets beside the coordinates, such as `["colour", "intensity"]`. `auto` takes
+            those of `normal` and `colour` that every file has.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        up: The files' vertical axis, which is turned to z.
+        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
+            skips one. `{label: NAME}` takes the labels from another field.
+        ignore_index: The label of points that do not count. It must be the task's.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        class_names: The classes, in order. None finds them in the data.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        balanced: Whether to draw training samples so that each class weighs the same.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        label_map: For each class's name, the labels that stand for it in the files, such as `{floor: [1], furniture:
+            [5, 7]}`. Other labels are ignored. With None, a label is its own class number.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        ConfigError: Both `label_map` and `class_names` are given.
+        DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = PartsReader

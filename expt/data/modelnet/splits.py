@@ -50,10 +50,28 @@ def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: i
 
 @records_arguments
 class ModelNet(Splits):
-    """Clouds in the unit sphere, z up. `val_fraction` of each training class is held out.
+    """ModelNet40 or ModelNet10, as clouds in the unit sphere with z up. This is `data=modelnet`.
 
-    With `select_on_test`, as in most papers, none is, and the test set picks the epoch, which flatters its score.
-    `url` and `sha256` name a mirror of the archive that would be downloaded.
+    A sample is a dict with `pos` (points, 3) and the class number `y`.
+
+    Args:
+        classes: 40 or 10.
+        root: The folder that holds the data set, or that it is downloaded into. None is `$EXPT_DATA`, or else `data` in
+            expt's cache folder.
+        num_points: The number of points in each cloud.
+        val_fraction: The share of each training class that is held out for validation.
+        packaging: Which copy to read, of `hdf5`, `resampled` and `folders`. `auto` takes one that is present.
+        download: Whether to download the data set if it is not found.
+        url: A mirror of the archive that would be downloaded.
+        sha256: The checksum of the mirror's archive, if it differs.
+        select_on_test: True holds nothing out and lets the test set pick the epoch, as most papers do. That flatters
+            the test score.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+
+    Raises:
+        ConfigError: `select_on_test` is combined with `folds`.
+        DataError: The copy is damaged, or is missing and cannot be downloaded.
     """
 
     file_reader = CloudReader

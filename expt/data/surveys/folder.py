@@ -151,17 +151,38 @@ def _by_split(
 
 @records_arguments
 class Survey(SplitsOfWindows):
-    """Clouds of any size in metres, by windows. Every point of val and test is scored once.
+    """LiDAR surveys, and other labelled clouds too large to be seen whole. This is `data=lidar`.
+
+    A sample is a square window of a file, in metres. Every point of the validation and test files is scored once.
 
     Args:
         path: A folder of LAS or LAZ tiles, or of clouds in another format; with or without train, val and test folders.
-        label_map: For each class's name, its codes. Other codes are ignored. `auto` makes a class of each code that
-            the training files have, but for LAS's codes of noise and overlap.
-        features: The fields that the model gets beside the coordinates.
+        label_map: For each class's name, its codes. Other codes are ignored. `auto` makes a class of each code that the
+            training files have, but for LAS's codes of noise and overlap.
+        features: The fields that the model gets beside the coordinates, such as `["intensity"]`.
         window: The edge of the square that the model sees at once, in metres.
         margin: The rim of a window that only gives context when points are scored or predicted.
         window_points: A denser window is dealt at random into parts of about this many points at most.
-        units: Of files that do not state theirs. None takes metres, and warns of a LAS file that states none.
+        units: The units of files that state none, of `m`, `cm`, `mm`, `ft` and `us_ft`. None takes metres, and warns of
+            a LAS file that states none.
+        up: The files' vertical axis, which is turned to z.
+        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
+            skips one. `{label: NAME}` takes the labels from another field.
+        ignore_index: The label of points that do not count. It must be the task's.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path holds no usable tiles, a file cannot be read, or the training files have fewer than two
+            classes.
     """
 
     file_reader = SurveyReader

@@ -51,12 +51,18 @@ class WindowedSplits(SplitsOfWindows):
     Args:
         train: A data set of whole clouds: dicts with `pos` (z up; float64 for survey coordinates), a label for each
             point in `y`, and any other fields.
-        val: The same.
-        test: The same.
+        val: Whole clouds to pick the best checkpoint on, in the same form.
+        test: Whole clouds to test on, in the same form.
         window: The edge of the square that the model sees at once, in the clouds' units.
         margin: The rim of a window that only gives context when points are scored. By default a quarter of `window`.
         window_points: A denser window is dealt at random into parts of about this many points at most.
+        num_classes: How many classes there are. A model that takes `num_classes` is given it.
+        class_names: The names of the classes, in the order of their numbers. They also give `num_classes`.
         ignore_index: The label of points that do not count. It must be the task's.
+
+    Raises:
+        ConfigError: A split is a stream or a dict of data sets.
+        DataError: A cloud lacks finite coordinates, or a whole-number label for each point.
     """
 
     def __init__(

@@ -16,13 +16,20 @@ from expt.ops.dispatch import not_compiled, use_cpu_kernels
 
 
 class Patches:
-    """Each cloud in the order of a curve, cut into runs of `size`. A short last run also sees the voxels before it.
+    """Groups voxels into patches for `PatchAttention`.
+
+    Each cloud's voxels are put in the order of a space-filling curve, and cut into runs of `size`. A short last run
+    also sees the voxels before it.
 
     Args:
-        voxels: With coordinates from 0, as those of `voxelise` are.
+        voxels: The voxels. Their coordinates must start at 0, as those of `voxelise` do.
         curve: `z`, `z-trans`, `hilbert` or `hilbert-trans`.
         size: The most voxels in a patch.
         depths: Each cloud's curve fills a cube of `2 ** depth` voxels. None takes the least that holds the cloud.
+
+    Raises:
+        ConfigError: There is no such curve.
+        DataError: A coordinate is negative or too large.
     """
 
     @not_compiled
@@ -85,9 +92,13 @@ class PatchAttention(nn.Module):
     """Multi-head self-attention among the voxels of each patch.
 
     Args:
-        channels: Of the input and the output.
-        heads: Into which the channels divide.
-        relative_positions: Adds a learned bias whose reach suits patches of this size. None adds no bias.
+        channels: The channels of the input and of the output.
+        heads: The number of heads, into which the channels are divided.
+        relative_positions: A patch size. It adds a learned bias by the voxels' distances, whose reach suits patches of
+            that size. None adds no bias.
+
+    Raises:
+        ConfigError: `channels` is no multiple of `heads`.
     """
 
     def __init__(self, channels: int, heads: int, relative_positions: int | None = None) -> None:
@@ -98,6 +109,18 @@ class PatchAttention(nn.Module):
         self.rpe = None if relative_positions is None else _RelativePositions(heads, relative_positions)
 
     def forward(self, x: Tensor, patches: Patches) -> Tensor:
+        """Let each voxel attend to the others of its patch.
+
+        Args:
+            x: Features, as (voxels, channels).
+            patches: The patches of those voxels.
+
+        Returns:
+            A tensor (voxels, channels), in the order of `x`.
+
+        Raises:
+            DataError: `x` does not have a row for each voxel.
+        """
         out: Tensor = self.proj(self._attend(self.qkv(x).unflatten(1, (3, self.heads, -1)), patches).flatten(1))
         return out
 

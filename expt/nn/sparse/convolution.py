@@ -118,8 +118,11 @@ class SubmanifoldConv3d(SparseConvolution):
     Args:
         in_channels: Features of each input voxel.
         out_channels: Features of each output voxel.
-        kernel_size: An odd number.
-        bias: Whether to add one.
+        kernel_size: The edge of the kernel, an odd number up to 15.
+        bias: Whether to add a learned bias.
+
+    Raises:
+        ConfigError: `kernel_size` is even.
     """
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool = True) -> None:
@@ -128,25 +131,47 @@ class SubmanifoldConv3d(SparseConvolution):
             raise ConfigError(f"A submanifold convolution needs a middle, so an odd kernel_size, not {kernel_size}.")
 
     def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """(voxels, out_channels) from (voxels, in_channels)."""
+        """Convolve the voxels' features.
+
+        Args:
+            x: Features, as (voxels, in_channels).
+            voxels: Where the rows of `x` lie.
+
+        Returns:
+            A tensor (voxels, out_channels).
+
+        Raises:
+            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
+        """
         return self.convolve(x, voxels.submanifold_map(self.kernel_size))
 
 
 class StridedConv3d(SparseConvolution):
-    """A convolution whose stride is its kernel's size, from voxels to their parents.
+    """A convolution from voxels to the larger voxels that hold them, their parents.
 
     Args:
         in_channels: Features of each voxel.
         out_channels: Features of each parent.
-        kernel_size: And the stride.
-        bias: Whether to add one.
+        kernel_size: The edge of the kernel, which is also the stride.
+        bias: Whether to add a learned bias.
     """
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, kernel_size, bias)
 
     def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """`x` has a row for each of `voxels`, and the result for each of `voxels.coarser(kernel_size)`."""
+        """Convolve the voxels' features into those of their parents.
+
+        Args:
+            x: Features, as (voxels, in_channels).
+            voxels: Where the rows of `x` lie.
+
+        Returns:
+            A tensor (parents, out_channels), with a row for each voxel of `voxels.coarser(kernel_size)[0]`.
+
+        Raises:
+            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
+        """
         return self.convolve(x, voxels.strided_map(self.kernel_size))
 
 
@@ -156,29 +181,50 @@ class InverseConv3d(SparseConvolution):
     Args:
         in_channels: Features of each parent.
         out_channels: Features of each voxel.
-        kernel_size: And the stride.
-        bias: Whether to add one.
+        kernel_size: The edge of the kernel, which is also the stride.
+        bias: Whether to add a learned bias.
     """
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, kernel_size, bias)
 
     def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """`x` has a row for each of `voxels.coarser(kernel_size)`, and the result for each of `voxels`."""
+        """Convolve the parents' features into those of their voxels.
+
+        Args:
+            x: Features, as (parents, in_channels), with a row for each voxel of `voxels.coarser(kernel_size)[0]`.
+            voxels: The fine voxels, as the `StridedConv3d` was given them.
+
+        Returns:
+            A tensor (voxels, out_channels).
+
+        Raises:
+            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
+        """
         return self.convolve(x, voxels.strided_map(self.kernel_size).transposed())
 
 
 class SpconvLinear(SparseConvolution):
-    """spconv's convolution with a kernel of 1. The weight's shape is (out, 1, 1, 1, in), but its memory is (in, out).
+    """A linear layer that takes the weights of spconv's convolution with a kernel of 1.
+
+    The weight's shape is (out, 1, 1, 1, in), but spconv reads its memory as (in, out), and so does this layer.
 
     Args:
         in_channels: Features of each input row.
         out_channels: Features of each output row.
-        bias: Whether to add one.
+        bias: Whether to add a learned bias.
     """
 
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, 1, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the layer to each row.
+
+        Args:
+            x: Features, as (rows, in_channels).
+
+        Returns:
+            A tensor (rows, out_channels).
+        """
         return nn.functional.linear(x, self.weight.reshape(self.in_channels, self.out_channels).T, self.bias)

@@ -68,14 +68,19 @@ def refuse_export() -> None:
 
 
 class Voxels:
-    """Where the rows of a feature matrix lie. It keeps the kernel maps, so layers that get the same one share them.
+    """The occupied voxels of a batch of clouds, which tell where the rows of a feature matrix lie.
+
+    It remembers each voxel's neighbours, so layers that are given the same object share that work.
 
     Args:
-        grid: (voxels, 3) integers, in any order within a cloud, and of any sign. No cloud may have one twice.
+        grid: Integers (voxels, 3), in any order within a cloud and of any sign. No cloud may have a voxel twice.
         offsets: Where each cloud ends. None is one cloud. A cloud may be empty.
 
     Attributes:
         sizes: How many voxels each cloud has.
+
+    Raises:
+        DataError: `grid` or `offsets` has another form, a voxel occurs twice, or a cloud spans too many voxels.
     """
 
     @not_compiled
@@ -115,13 +120,33 @@ class Voxels:
 
     @not_compiled
     def coarser(self, stride: int = 2) -> tuple["Voxels", Tensor]:
-        """The distinct `grid // stride` of each cloud, sorted by x, y and z, and each voxel's parent among them."""
+        """Find the larger voxels, or parents, that hold these.
+
+        Args:
+            stride: How many voxels a parent spans along each axis.
+
+        Returns:
+            The distinct `grid // stride` of each cloud as `Voxels`, sorted by x, y and z. And for each voxel the row of
+            its parent, as (voxels,).
+        """
         if stride not in self._coarser:
             self._coarser[stride] = _distinct(self.grid // stride, self.sizes)
         return self._coarser[stride]
 
     def pool(self, x: Tensor, voxel_of_row: Tensor, reduce: Literal["mean", "max"] = "mean") -> Tensor:
-        """(voxels, channels), from the rows of `x` in each voxel. `pooled[voxel_of_row]` is the way back."""
+        """Merge the rows that lie in the same voxel.
+
+        Args:
+            x: Features, as (rows, channels).
+            voxel_of_row: The voxel of each row, as `voxelise` and `coarser` return it.
+            reduce: `mean` or `max`.
+
+        Returns:
+            A tensor (voxels, channels). Indexing it with `voxel_of_row` is the way back.
+
+        Raises:
+            ConfigError: `reduce` is neither of those.
+        """
         pooled = x.new_zeros((len(self), x.shape[1]))
         if reduce == "max":
             return pooled.scatter_reduce(0, voxel_of_row[:, None].expand_as(x), x, "amax", include_self=False)
@@ -147,12 +172,25 @@ class Voxels:
 
 @not_compiled
 def voxelise(pos: Tensor, size: float, offsets: Tensor | None = None) -> tuple[Voxels, Tensor]:
-    """The voxels that hold points, and the voxel of each point. Each cloud's grid starts at 0 along every axis.
+    """Find the voxels that hold points. Each cloud's grid starts at 0 along every axis.
 
     Args:
-        pos: (points, 3).
+        pos: The coordinates of all clouds, as (points, 3).
         size: A voxel's edge, in the units of `pos`.
         offsets: Where each cloud ends. None is one cloud.
+
+    Returns:
+        The `Voxels`, and for each point the row of its voxel, as (points,).
+
+    Raises:
+        ConfigError: `size` is not above 0.
+        DataError: `pos` has another shape or is not finite, or a cloud spans too many voxels.
+
+    Example:
+        pos, colours = torch.rand(500, 3), torch.rand(500, 3)
+        voxels, voxel_of_point = expt.nn.voxelise(pos, 0.1)
+        x = expt.nn.SubmanifoldConv3d(3, 32, 3)(voxels.pool(colours, voxel_of_point), voxels)
+        of_points = x[voxel_of_point]  # (500, 32)
     """
     refuse_export()
     if not 0 < size < math.inf:
