@@ -16,8 +16,8 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: expt
 
-name: null  # leads the folder's name
-seed: 0  # null draws one
+name: null  # a label, which leads the run folder's name
+seed: 0  # the seed of all random draws; null draws one and stores it
 
 engine:
   epochs: 10
@@ -50,14 +50,14 @@ optim:
     backbones: []  # modules of your own whose blocks count as layers, as Hugging Face's and timm's do
     rules: {}  # NAME: {match: PATTERN, lr_scale: 10, weight_decay: 0}
     weight_decay_end: null  # optim.weight_decay goes to this by the last step, along half a cosine
-  extra: {}  # further optimizers; NAME: {_target_: torch.optim.Adam, match: PATTERN, lr: 0.001}
+  extra: {}  # further optimizers, each as `NAME: {_target_: torch.optim.Adam, match: PATTERN, lr: 0.001}`
 
 # With -m. These are no part of any run.
 sweep:
-  parallel: 1  # jobs at once, each on its own GPU or share of the cores
-  stop_on_failure: false
+  parallel: 1  # how many jobs run at once, each on its own GPU or share of the cores
+  stop_on_failure: false  # save and stop the other jobs at the first failure
   dry_run: false  # only list the jobs with their state
-  wait: true  # false: submit to SLURM and return
+  wait: true  # whether to wait for the jobs; false submits them to SLURM and returns
   prune: null  # asha stops the jobs that fall behind
   prune_factor: 3  # one job in so many goes on at each rung, and each rung is so many times as far as the last
   prune_after: 0.1111  # the first rung, as a share of a run's length

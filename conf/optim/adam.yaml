@@ -1,3 +1,3 @@
 _target_: torch.optim.Adam
-lr: 0.001
-weight_decay: 0.0
+lr: 0.001  # the peak learning rate, which the schedule starts from
+weight_decay: 0.0  # how strongly weights shrink; by default, biases and norms are spared

@@ -21,15 +21,23 @@ log = logging.getLogger(__name__)
 
 @runtime_checkable
 class Stateful(Protocol):
-    """What a task, a schedule, a callback or a stream must have to be saved with the run and restored.
+    """What a task, a schedule, a callback or a stream must have to be saved with the run and restored."""
 
-    It has two methods. `state_dict()` returns a dict of tensors and plain data, and goes into each checkpoint.
-    `load_state_dict(state)` is given that dict when the run resumes.
-    """
+    def state_dict(self) -> dict[str, Any]:
+        """Give the state that goes into a checkpoint.
 
-    def state_dict(self) -> dict[str, Any]: ...
+        Returns:
+            A dict of tensors and plain data.
+        """
+        ...
 
-    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any:
+        """Restore the state when the run resumes.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        ...
 
 
 @dataclass

@@ -110,6 +110,9 @@ class Run:
             split: A key of `data.datasets`. `train` too is read in order, with the transforms of `test`.
             limit: Use only that many samples, the same ones each time.
 
+        Returns:
+            The results of all ranks, joined along their first axis on the CPU. A tuple or a dict is joined by member.
+
         Raises:
             ConfigError: The data has no such split, or it is the train split and that is a stream.
         """

@@ -13,7 +13,33 @@ from expt.errors import ConfigError
 
 @dataclass(frozen=True)
 class Settings(Checked):
-    """conf/expt_root.yaml says what each means."""
+    """How long a run trains, in what batches, and how it is evaluated.
+
+    Args:
+        epochs: How many passes over the training data the run has.
+        max_steps: The run's length in optimizer steps. It wins over `epochs`.
+        batch_size: The samples in one optimizer step, over all ranks.
+        micro_batch: The samples in one forward pass, whose gradients are accumulated. None is a rank's whole share.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
+        precision: `fp32`, `tf32`, `bf16` or `fp16`. `auto` picks only what the hardware does natively.
+        clip_norm: The gradients are scaled down if their norm is above this. None never clips them.
+        clip_norm_type: Which norm that is, such as 1, 2 or `inf`.
+        ema: The decay of a moving average of the weights, such as 0.999. The average is scored as `val_ema/` and
+            `test_ema/`. None keeps no average.
+        ema_end: The decay goes to this value by the last step, along half a cosine.
+        ema_warmup: Whether update n of the average uses a decay of at most (1 + n) / (10 + n).
+        eval_every_epochs: Evaluate every so many epochs. The last step is always evaluated.
+        eval_every_steps: Evaluate every so many steps. It wins over `eval_every_epochs`.
+        eval_batches: Score only this many batches of a split. None scores all.
+        max_bad_steps: How many steps in a row with a loss or gradients that are not finite fail the run.
+        create_graph: Whether the backward pass keeps its own graph, for second-order optimizers.
+        deterministic: Whether to use deterministic algorithms in place of cuDNN's autotuning.
+        overfit_batch: Whether to train on the first batch alone, to see if the model can learn it.
+        workers: How many loader processes each rank has. `auto` is up to four for each GPU, and none on a CPU.
+        compile: Whether to run the model through `torch.compile`.
+        keep_freed_memory: On a CPU, whether glibc reuses large blocks and returns none, for the rest of the process.
+        checkpoint_activations: Modules, by name, pattern or class, that run again in the backward pass to save memory.
+    """
 
     epochs: StepCount | None = 10
     max_steps: StepCount | None = None

@@ -31,17 +31,23 @@ class Output:
 
 
 class Metric(Protocol):
-    """What a metric of your own must have: sums that add up over batches, and a score made from their total.
-
-    It has two methods. `sums(prediction, target)` gets those fields of a task's `Output`, and returns a tensor whose
-    shape is the same for every batch. The engine adds these up over batches and ranks, and gives the total to `score`.
-    """
+    """What a metric of your own must have: sums that add up over batches, and a score made from their total."""
 
     @property
     def higher_is_better(self) -> bool | None:
         """Whether a higher score is better. None if the score is not one number, and so cannot pick a checkpoint."""
 
-    def sums(self, prediction: Any, target: Any) -> Tensor: ...
+    def sums(self, prediction: Any, target: Any) -> Tensor:
+        """Compute what one batch adds to the score.
+
+        Args:
+            prediction: The `prediction` of the task's `Output`.
+            target: Its `target`.
+
+        Returns:
+            A tensor whose shape is the same for every batch. The engine adds these up over batches and ranks.
+        """
+        ...
 
     def score(self, sums: Tensor) -> Tensor:
         """Turn the total of `sums` into the score.
@@ -73,7 +79,17 @@ class Task(Protocol):
             return expt.Output((model(x)[:, 0] - y).square().sum(), len(y))
     """
 
-    def __call__(self, model: nn.Module, batch: Any, /) -> Output: ...
+    def __call__(self, model: nn.Module, batch: Any, /) -> Output:
+        """Compute the loss of one batch.
+
+        Args:
+            model: The network, in training or in evaluation mode.
+            batch: The stacked samples, on the model's device.
+
+        Returns:
+            The summed loss, what to divide it by, and what the metrics need.
+        """
+        ...
 
 
 def is_updated(metric: Any) -> bool:
