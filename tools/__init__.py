@@ -1,0 +1,1 @@
+"""Programs that make the manual. They are no part of the package."""
