@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test test-slow test-lowest lint gpu-check bench
+.PHONY: setup run test test-slow test-lowest lint gpu-check bench docs
 
 setup: .venv/.installed
 
@@ -53,3 +53,8 @@ gpu-check:
 # The table of docs/performance.md. Needs ModelNet40 and ModelNet10 under $EXPT_DATA, and an idle machine.
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Renews docs/reference, and builds the whole manual into site/.
+docs: setup
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m mkdocs build --strict
