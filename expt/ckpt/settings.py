@@ -34,7 +34,7 @@ class Checkpoints(Checked):
         every_steps: Save every so many steps. None switches this off.
         every_epochs: Save every so many epochs. None switches this off.
         every_minutes: Save every so many minutes. None switches this off.
-        keep: How many of the latest checkpoints to keep, beside `best.pt` and the milestones.
+        keep: How many of the latest `step-N.pt` files to keep, beside `best.pt` and the milestones.
         milestone_epochs: The epochs whose checkpoints are kept for good: an interval, or a list.
         save_frozen: False leaves out of the checkpoints those frozen weights that building the model gives again.
         sharded: Whether each rank saves its own part of a checkpoint. A finished run has whole files all the same.

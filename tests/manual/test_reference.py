@@ -41,6 +41,11 @@ def test_a_function_that_returns_something_says_what():
     assert {entry.name for entry in returning if not entry.doc.returns} <= {"expt.Stateful.load_state_dict"}
 
 
+def test_the_examples_are_python():
+    for entry in EVERYTHING:
+        compile(entry.example, entry.name, "exec")
+
+
 def test_every_promised_name_is_described():
     described = {entry.name for entry in EVERYTHING}
     described |= {f"{entry.name}.{name}" for entry in EVERYTHING for name in entry.described("attribute")}

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,6 +45,11 @@ class Entry:
     @property
     def summary(self) -> str:
         return " ".join(self.text.partition("\n\n")[0].split())
+
+    @property
+    def example(self) -> str:
+        """The last section, as it is written. The parser would lose the indentation of a block."""
+        return textwrap.dedent(self.text.partition("\nExample:\n")[2])
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter] | None:
@@ -149,8 +155,8 @@ def _blocks_of(entry: Entry, heading: str, called: str) -> Iterator[str]:
     if doc.returns:  # the parser takes whatever stands before a colon for a type
         yield paragraph("**Returns:** " + ": ".join(filter(None, [doc.returns.type_name, doc.returns.description])))
     yield from _listed("Raises", {each.type_name or "": each.description or "" for each in doc.raises})
-    for example in doc.examples:
-        yield from ["**Example**", fenced(example.description or "", "python")]
+    if entry.example:
+        yield from ["**Example**", fenced(entry.example, "python")]
 
 
 def blocks(page: str) -> list[str]:
@@ -158,7 +164,7 @@ def blocks(page: str) -> list[str]:
     module = "expt" if page == "expt" else f"expt.{page}"
     text = [f"# {module}", *map(paragraph, [module_summary(page)] if page == "expt" else _module_doc(page))]
     text.append(paragraph(_NOTES.get(page, "")))
-    if any(entry.doc.examples for entry in found):
+    if any(entry.example for entry in found):
         text.append("The examples assume `import expt`, `import numpy as np` and `import torch`.")
     text.append(paragraph(", ".join(f"[`{e.name.removeprefix(f'{module}.')}`](#{anchor(e.name)})" for e in found)))
     for entry in found:
