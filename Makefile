@@ -3,7 +3,7 @@ BIN := .venv/bin
 SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null
 PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11; do $$each $(SUPPORTED) && echo $$each && break; done)
 
-.PHONY: setup run test test-slow test-lowest lint gpu-check bench
+.PHONY: setup run test test-slow test-lowest lint gpu-check bench docs
 
 setup: .venv/.installed
 
@@ -64,3 +64,8 @@ gpu-check:
 # The table of docs/performance.md. Needs ModelNet40 and ModelNet10 under $EXPT_DATA, and an idle machine.
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Renews docs/reference, and builds the whole manual into site/.
+docs: setup
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m mkdocs build --strict

@@ -21,11 +21,23 @@ log = logging.getLogger(__name__)
 
 @runtime_checkable
 class Stateful(Protocol):
-    """Anything with these two methods is saved and restored. Its state is tensors and plain data."""
+    """What a task, a schedule, a callback or a stream must have to be saved with the run and restored."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Give the state that goes into a checkpoint.
 
-    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+        Returns:
+            A dict of tensors and plain data.
+        """
+        ...
+
+    def load_state_dict(self, state: dict[str, Any], /) -> Any:
+        """Restore the state when the run resumes.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        ...
 
 
 @dataclass
