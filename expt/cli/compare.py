@@ -8,7 +8,7 @@ from expt._base.terminal import print_line, print_problem
 from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
 from expt.runs.compare.formats import FORMATS, class_patterns
-from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores
+from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores, without_reruns
 from expt.runs.compare.rows import compare, matching
 
 
@@ -41,7 +41,7 @@ def main() -> None:
     with exit_on_error():
         if options.curve and not options.plot:
             raise ConfigError("--curve chooses the panels of a plot. Add --plot FILE.")
-        runs = read_runs(distinct_runs(folders), _warn)
+        runs = read_runs(without_reruns(distinct_runs(folders), folders), _warn)
         runs = list(map(with_class_scores, runs)) if options.per_class else runs
         if not runs:
             raise ConfigError(f"There is no readable run in {', '.join(map(str, folders))}. Name a folder with runs.")
@@ -52,6 +52,11 @@ def main() -> None:
         print_line(FORMATS[options.format](comparison, patterns))
         for key in (key for key in comparison.over if len({tuple(row.values_of(key)) for row in comparison.rows}) > 1):
             _warn(f"Warning: the rows are means over different values of {key}, so they may not be comparable.")
+        for row in comparison.survivors:
+            _warn(
+                f"Warning: the row of {row.runs[0].folder.name} leaves out runs of its settings that were pruned, so "
+                "its scores are too good. Run those without sweep.prune."
+            )
         for row in (row for row in comparison.rows if row.differing_code):
             _warn(
                 f"Warning: the runs averaged with {row.runs[0].folder.name} ran different code: {row.differing_code}. "

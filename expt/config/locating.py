@@ -21,9 +21,10 @@ from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
 from expt.errors import DataError
+from expt.runs.definitions import definition_hash
 from expt.runs.finding import Found, Neighbours, Stored, find_run, movable_key
 from expt.runs.identity import RunSpec, environment_in_id
-from expt.runs.sources import definition_hash, source_hashes
+from expt.runs.sources import source_hashes
 
 log = logging.getLogger(__name__)
 

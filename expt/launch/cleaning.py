@@ -10,18 +10,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from expt._base.files import cache_root
 from expt.dist import slurm
 from expt.errors import ConfigError
 from expt.launch.freezing import JOB_PREFIX, LAUNCH_PREFIX
 from expt.launch.sweep.submissions import waiting_in
 from expt.runs.code import CODE_FOLDER
-from expt.runs.compare.reading import distinct_runs, read_runs
+from expt.runs.compare.reading import distinct_runs, find_runs, read_runs
 from expt.runs.folder import code_of
 from expt.runs.identity import starting_points
 from expt.runs.lock import InUse, RunLock, is_any_held, is_held
 from expt.runs.previous import CONTENTS
-from expt.runs.records import RESULT_FILE, read_config, read_result
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, read_config, read_result
 
 KINDS = {
     "failed": "failed runs",
@@ -61,12 +63,15 @@ class _Survey:
     records: dict[Path, dict[str, Any]] = field(default_factory=dict)
     live: set[Path] = field(default_factory=set)
     needed: dict[str, str] = field(default_factory=dict)  # by a folder's name, which outlasts a move: who needs it
+    unreadable: Path | None = None  # a config, which may name any run
 
     def why_kept(self, run: Path) -> str | None:
         if run in self.live:
             return "it is running or queued"
         if run.name in self.needed:
             return f"{self.needed[run.name]} starts from it"
+        if self.unreadable:
+            return f"{self.unreadable} cannot be read, and may start from it"
         if self.records[run]["status"] != "finished" and any(map(_may_be_finished, run.glob("previous/*"))):
             return "an earlier attempt is its only finished one"
         return None
@@ -84,14 +89,19 @@ def _survey(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str],
     starts: dict[Path, list[str]] = {}
     for stored in read_runs(runs, warn):
         survey.records[stored.folder] = read_result(stored.folder) or {}
-        starts[stored.folder] = starting_points(read_config(stored.folder))
+    for run in (run for run in runs if (run / CONFIG_FILE).exists()):  # also one whose other files are damaged
+        try:
+            starts[run] = starting_points(read_config(run))
+        except (OSError, ValueError, AttributeError, ConfigError, yaml.YAMLError):
+            survey.unreadable = run / CONFIG_FILE
     survey.live = {run for run in runs if is_held(run)}
     for parent in parents:
         waiting = waiting_in(parent)
         survey.live |= waiting.keys()
         starts |= {run: [*starts.get(run, ()), *paths] for run, paths in waiting.items()}
     for run, paths in starts.items():
-        survey.needed |= {part: run.name for path in paths for part in Path(path).parts if part != run.name}
+        others = [path for path in map(Path, paths) if run not in path.resolve().parents]
+        survey.needed |= {part: run.name for path in others for part in path.parts}
     return survey
 
 
@@ -111,7 +121,8 @@ def _items_in(run: Path, record: dict[str, Any]) -> Iterator[tuple[str, list[Pat
     earlier = sorted(each for each in run.glob("previous/*") if each.name.isdecimal())
     yield "displaced", earlier
     if record["status"] == "failed":  # only what expt wrote: hydra.run.dir may have named a folder of the user's
-        yield "failed", [run / name for name in reversed(CONTENTS) if (run / name).exists()]
+        own = [run / name for name in reversed(CONTENTS) if name != "logs" and (run / name).exists()]
+        yield "failed", [*own, *run.glob("logs/rank[0-9]*.log*")]
     elif record["status"] == "pruned":  # its record stays, or its sweep would train it again
         yield "pruned", list(run.glob("checkpoints"))
     elif record["status"] == "finished":
@@ -119,10 +130,11 @@ def _items_in(run: Path, record: dict[str, Any]) -> Iterator[tuple[str, list[Pat
 
 
 def _unused_code(store: Path, doomed: set[Path], survey: _Survey) -> Item:
-    """The runs beside the store decide, whichever were named."""
+    """The runs beside the store and below those decide, whichever were named."""
     used: set[str] = set()
-    for path in (*store.parent.glob(f"*/{RESULT_FILE}"), *store.parent.glob(f"*/previous/*/{RESULT_FILE}")):
-        if path.parent.resolve() == path.parent and not doomed & {path, path.parent}:
+    runs = find_runs(store.parent) if store.is_dir() else ()
+    for path in (path for run in runs for path in (run / RESULT_FILE, *run.glob(f"previous/*/{RESULT_FILE}"))):
+        if not doomed & {path, path.parent}:
             try:
                 used |= set(code_of(read_result(path.parent) or {"sources": {}})["files"].values())
             except ConfigError:
@@ -183,7 +195,7 @@ def delete(item: Item) -> bool:
         for number, path in enumerate(reversed(item.paths)):  # a record goes last
             path.rename(doomed / str(number))
     _remove(doomed)
-    for folder in (run / "previous", run):
+    for folder in (run / "previous", run / "logs", run):
         with contextlib.suppress(OSError):  # not empty
             folder.rmdir()
     if (latest := run.with_name("latest")).is_symlink() and not latest.exists():

@@ -24,7 +24,7 @@ from expt.runs.code import CODE_FOLDER, FrozenCode, hash_of, kept_source, source
 from expt.runs.describe import is_described
 from expt.runs.folder import code_of
 from expt.runs.identity import RESUME_MODES, differences, is_location
-from expt.runs.records import CONFIG_FILE, read_result
+from expt.runs.records import CONFIG_FILE, read_config, read_result
 from expt.runs.sources import is_installed, paths_of
 
 
@@ -60,13 +60,22 @@ def _check_trust(folder: Path, record: dict[str, Any], config: dict[str, Any], c
             raise refusal(folder, targets)
 
 
+def _place_of(name: str) -> Path:
+    """Where the recorded file is, or would be: in its package, wherever that is imported from."""
+    places = list(paths_of(name, Path.cwd())) if name.endswith(".py") else []
+    top, _, rest = name.partition("/")
+    packages = [each.parent / rest for each in paths_of(f"{top}/__init__.py", Path.cwd()) if rest and each.is_file()]
+    return next(itertools.chain(filter(Path.is_file, places), packages), Path.cwd() / name)
+
+
 def _stored_code(folder: Path, record: dict[str, Any]) -> FrozenCode:
     """A file that is not stored will do if it is unchanged. An installed library's is only compared afterwards."""
-    store = (folder.parent.parent if folder.parent.name == "previous" else folder).parent / CODE_FOLDER
+    hashes = code_of(record)["files"]
+    stores = [parent / CODE_FOLDER for parent in folder.parents]  # the run may have been moved into a subfolder
+    store = max(stores, key=lambda store: sum(kept_source(store, each) is not None for each in hashes.values()))
     files, lost = {}, []
-    for name, digest in code_of(record)["files"].items():
-        places = list(paths_of(name, Path.cwd())) if name.endswith(".py") else []
-        path = next((each for each in places if each.is_file()), Path.cwd() / name)
+    for name, digest in hashes.items():
+        path = _place_of(name)
         if kept_source(store, digest) is not None:
             files[str(path)] = digest
         elif not is_installed(path) and hash_of(source_at(path) or b"") != digest:
@@ -148,6 +157,10 @@ def describe_rerun(first: Path, second: Path) -> str:
         others.append("the data")
     digests = {key: digest for key, digest in old.get("weights", {}).items() if not digest.startswith("run:")}
     others += [f"the file of {key}" for key, digest in digests.items() if new["weights"].get(key) != digest]
+    if "stage_began" in old:
+        stage = read_result(Path(read_config(first)["ckpt"]["init"]["path"]))
+        if stage and stage["attempts"][0]["started"] != old["stage_began"]:
+            others.append("the run that it starts from, which has been trained anew")
     sections = {
         f"The result differs from that of {short_path(first)}:": found,
         "Library versions that differ:": versions,

@@ -20,7 +20,7 @@ from PIL.Image import Image
 
 from expt._base.locks import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import Checked
-from expt.errors import require
+from expt.errors import ConfigError, require
 from expt.log.media import Media, picture_of
 from expt.runs.compare.rows import as_text
 from expt.runs.folder import RunFolder
@@ -55,6 +55,8 @@ class MLflow(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         require("mlflow", "log=mlflow", "mlflow")
+        if not (self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")) and {"%", "?"} & set(str(Path.cwd())):
+            raise ConfigError(f"MLflow would misread the % or ? in {Path.cwd()}. Set log.mlflow.tracking_uri.")
 
 
 def _allowed(name: str) -> str:

@@ -16,7 +16,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 from expt.errors import DataError
 
@@ -46,11 +47,21 @@ def kept_source(store: Path, digest: str) -> bytes | None:
     return None
 
 
+def _is_foreign(folder: Path) -> bool:
+    return folder == _FRAMEWORK or any((folder / name).exists() for name in ("pyvenv.cfg", "conda-meta", "result.json"))
+
+
 def _python_files(project: Path) -> Iterator[Path]:
     """Those that an import could reach, the nearest first. Environments and runs are passed over."""
-    waiting, others = deque([project]), 0
+    roots = [project]
+    for root in (Path(os.path.normpath(project / each)) for each in sys.path):  # whose names need not be modules'
+        if project in root.parents:
+            roots += [root] * (not any(map(_is_foreign, (root, *root.parents[: -len(project.parts)]))))
+    waiting, others, seen = deque(roots), 0, set()
     while waiting:
-        folder = waiting.popleft()
+        if (folder := waiting.popleft()) in seen:
+            continue
+        seen.add(folder)
         is_code = folder == project or (folder / "__init__.py").exists()
         with contextlib.suppress(OSError), os.scandir(folder) as entries:  # it is closed to us, and so to an import
             for entry in entries:
@@ -59,9 +70,10 @@ def _python_files(project: Path) -> Iterator[Path]:
                 path = Path(entry.path)
                 if entry.name.endswith(".py") and entry.is_file():
                     yield path
-                elif entry.name.isidentifier() and entry.name != "outputs" and entry.is_dir(follow_symlinks=False):
-                    is_foreign = any((path / name).exists() for name in ("pyvenv.cfg", "conda-meta", "result.json"))
-                    waiting += [path] * (not is_foreign and path != _FRAMEWORK)
+                elif entry.name.isidentifier() and entry.name != "outputs" and entry.is_dir():
+                    # Another link may lead to data, or in a circle.
+                    is_package = (path / "__init__.py").exists() and not folder.resolve().is_relative_to(path.resolve())
+                    waiting += [path] * ((is_package or not entry.is_symlink()) and not _is_foreign(path))
 
 
 @dataclass(frozen=True)
@@ -120,6 +132,16 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
 
     def get_filename(self, fullname: str) -> str:
         return self._paths[fullname]
+
+    def get_resource_reader(self, name: str) -> Any:
+        return importlib.machinery.SourceFileLoader(name, self._paths[name]).get_resource_reader(name)
+
+    def get_code(self, fullname: str) -> CodeType:
+        """Code that is no longer today's names its copy, or Numba would cache it as that of today's file."""
+        source = self.get_data(path := self._paths[fullname])
+        if not (Path(path).is_file() and Path(path).read_bytes() == source):
+            path = str(self.code.store.absolute() / f"{self.code.files[path]}.py")
+        return compile(source, path, "exec", dont_inherit=True)
 
     def get_data(self, path: str) -> bytes:
         if path not in self.code.files:

@@ -8,7 +8,7 @@ from typing import Any
 
 from expt._base.files import expanded
 from expt.errors import ConfigError
-from expt.runs.compare.reading import distinct_runs, read_runs
+from expt.runs.compare.reading import distinct_runs, read_runs, without_reruns
 from expt.runs.folder import Result
 from expt.runs.records import MetricsFile, read_config, read_result
 
@@ -39,7 +39,8 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """
     if not (folders or Path("outputs").is_dir()):
         return []
-    found = distinct_runs([expanded(os.fspath(each)) for each in folders or ["outputs"]])
+    named = [expanded(os.fspath(each)) for each in folders or ["outputs"]]
+    found = without_reruns(distinct_runs(named), named)
     rows = []
     for run in read_runs(found, lambda text: log.warning("%s", text.removeprefix("Warning: "))):
         record = read_result(run.folder) or {}

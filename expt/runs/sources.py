@@ -10,7 +10,6 @@ import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import inspect
 import os
 import site
 import sys
@@ -18,19 +17,17 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType
 from typing import Any
 
 from expt.runs.code import find_below, hash_of, keep_source, source_at
 from expt.runs.identity import RunSpec
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
-_LITERALS = (int, float, str, bool, type(None))
 _hashed_sources: dict[str, bytes] = {}
 _PARSED_BYTES = 2**19  # about half a second's worth
 
 
-def _is_watched(module: str) -> bool:
+def is_watched(module: str) -> bool:
     top = module.partition(".")[0]
     return not (top in _FRAMEWORK or top in sys.stdlib_module_names or top in ("__main__", "__mp_main__"))
 
@@ -39,7 +36,7 @@ def _files_of(module: str) -> Iterator[tuple[str, Path]]:
     """The source files of a module and of the packages above it, found without importing any."""
     name, *rest = module.split(".")
     try:
-        spec = importlib.util.find_spec(name) if _is_watched(module) else None
+        spec = importlib.util.find_spec(name) if is_watched(module) else None
     except ValueError:  # a module that was made at run time
         return
     for part in [*rest, None]:
@@ -94,29 +91,6 @@ def keep_sources(hashes: Iterable[str], store: Path) -> None:
         keep_source(store, _hashed_sources[digest])
 
 
-def definition_hash(target: Any) -> str:
-    """Of a class or a function that has no file, as in a notebook: of its code, and of all that it uses from there."""
-    seen: dict[int, None] = {}
-
-    def parts(value: Any) -> Iterator[Any]:
-        if isinstance(value, CodeType):
-            yield value.co_code, value.co_names
-            for each in (*value.co_consts, *map(vars(sys.modules["__main__"]).get, value.co_names)):
-                yield from parts(each)
-        elif isinstance(value, int | float | str | tuple | None):
-            yield repr([each for each in (value if isinstance(value, tuple) else [value]) if type(each) in _LITERALS])
-        elif getattr(value, "__module__", None) == "__main__" and id(value) not in seen:
-            seen[id(value)] = None
-            if isinstance(value, type):
-                members = [each for name, each in vars(value).items() if name != "__firstlineno__"]
-                yield from (part for each in (*value.__bases__, *members) for part in parts(each))
-            elif isinstance(function := inspect.unwrap(value), FunctionType):
-                defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-                yield from (part for each in (function.__code__, *defaults) for part in parts(each))
-
-    return hash_of(repr(list(parts(target))).encode())
-
-
 def source_hashes(modules: Iterable[str]) -> dict[str, str]:
     """Of `modules` and what they import, by each file's path below its import root, so that a project can move."""
     hashes: dict[str, str] = {}
@@ -145,7 +119,7 @@ def imported_hashes(spec: RunSpec, known: Mapping[str, str]) -> dict[str, str]:
     """`known`, and the user's other files that this process has imported."""
     hashes = dict(known)
     for module, file, _ in _loaded_modules() if spec.project else ():
-        if file.endswith(".py") and not is_installed(file) and _is_watched(module):
+        if file.endswith(".py") and not is_installed(file) and is_watched(module):
             path = Path(file).absolute()
             is_in_project = spec.project is not None and path.is_relative_to(spec.project)
             name = str(path.relative_to(str(spec.project))) if is_in_project else _name_of(module, path)
@@ -180,11 +154,17 @@ def current_hashes(names: Iterable[str], spec: RunSpec) -> dict[str, str]:
 def forget_edited_modules(project: Path, since: float) -> None:
     """In a process that lives on, such as a notebook's, so that a run uses the code that it records.
 
-    If any of the project's modules was written after the time `since`, all are imported anew.
+    If a module was written after the time `since`, all of the project's are imported anew, and if it lies outside the
+    project, all of the user's.
     """
-    own = {name: Path(file) for name, file, _ in _loaded_modules() if _is_watched(name) and not is_installed(file)}
-    own = {name: path for name, path in own.items() if path.suffix == ".py" and path.is_relative_to(project)}
-    if any(not path.exists() or path.stat().st_ctime > since for path in own.values()):
+    own = {name: Path(file) for name, file, _ in _loaded_modules() if is_watched(name) and not is_installed(file)}
+    own = {name: path for name, path in own.items() if path.suffix == ".py"}
+    edited = [
+        path for path in own.values() if (path.stat().st_ctime > since if path.exists() else project in path.parents)
+    ]
+    if all(project in path.parents for path in edited):
+        own = {name: path for name, path in own.items() if project in path.parents}
+    if edited:
         for name, path in own.items():
             del sys.modules[name]
             with contextlib.suppress(OSError):  # Python would trust it after an edit within the same second

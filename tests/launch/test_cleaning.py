@@ -59,9 +59,31 @@ def test_it_only_shows_until_told_and_then_spares_all_that_is_needed(project):
 
 def test_the_users_own_files_in_a_failed_runs_folder_stay(project):
     project.run(RUN, "hydra.run.dir=work/here", FAULT="train:9:raise", expect=1)
-    (project.folder / "work" / "here" / "notes.txt").write_text("mine")
+    for name in ("notes.txt", "logs/notes.txt"):
+        (project.folder / "work" / "here" / name).write_text("mine")
     project.run("clean", "work", "--delete")
-    assert [path.name for path in contents(project.folder / "work")] == ["notes.txt"]
+    assert [path.name for path in contents(project.folder / "work")] == ["notes.txt"] * 2
+
+
+def test_a_source_stays_for_a_dependant_of_its_name_also_if_that_is_damaged(project):
+    project.run(RUN, "hydra.run.dir=work/pre/0", FAULT="train:9:raise", expect=1)
+    project.run(RUN, "hydra.run.dir=work/fine/0", "ckpt.init.path=work/pre/0")
+    for damaged in ("evaluations/x/scores.json", "config.yaml"):
+        (path := project.folder / "work/fine/0" / damaged).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("{")
+        project.run("clean", "work", "--delete")
+        assert (project.folder / "work/pre/0/checkpoints").exists()
+
+
+def test_a_run_that_was_moved_into_a_subfolder_keeps_its_code(project):
+    project.run(RUN)
+    (paper := project.folder / "outputs" / "paper").mkdir()
+    project.latest.rename(paper / "run")
+    project.run(RUN, "seed=1")
+    project.latest.rename(paper / "other")
+    before = contents(project.folder / "outputs" / ".code")
+    project.run("clean", "--delete", "--only", "code")
+    assert contents(project.folder / "outputs" / ".code") == before != {}
 
 
 @pytest.mark.slow

@@ -1,10 +1,15 @@
 """Jobs run the code of their launch, and `expt rerun` that of a stored run."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
+import expt
 from benchmarks.run_comparison import differences
 from expt.runs.code import hash_of
 from tests.harness import result
@@ -93,3 +98,46 @@ def test_rerun_runs_nothing_of_someone_elses_unless_trusted(project, what):
 def test_a_run_of_built_in_parts_needs_no_trust(project, tmp_path):
     project.run("experiment=smoke", "data.num_points=8", "callbacks=early_stopping")
     assert "The result is the same" in project.run("rerun", project.latest, XDG_STATE_HOME=str(tmp_path / "new")).out
+
+
+@pytest.mark.slow
+def test_a_frozen_package_finds_its_resources_also_through_a_link_and_after_a_renaming(project):
+    (package := project.folder / "else-where" / "real").mkdir(parents=True)
+    (project.folder / "my-src").mkdir()
+    (project.folder / "my-src" / "pkg").symlink_to(package)
+    (package / "again").symlink_to(package)
+    reader = (
+        "import importlib.resources as r, torch\nactivation=getattr(torch.nn, (r.files('pkg') / 'n').read_text())"
+    )
+    for name, text in {"__init__.py": "", "n": "Tanh", "old.py": reader}.items():
+        (package / name).write_text(text)
+    (project.folder / "activations.py").write_text("from pkg.old import activation")
+    (project.folder / "editor.py").write_text(
+        "import os\nclass Edit:\n    def on_end(self, run, metrics): os.system('mv my-src/pkg/old.py my-src/pkg/new.py')"
+    )
+    path = os.pathsep.join([str(project.folder / "my-src"), *sys.path])
+    edit = "+callbacks.edit._target_=editor.Edit"
+    assert project.start("-m", RUN, "name=a,b", edit, PYTHONPATH=path).wait().status == 0
+    (paper := project.folder / "outputs" / "paper").mkdir()
+    moved = shutil.move(project.runs()[1], paper)
+    assert project.start("rerun", moved, PYTHONPATH=path).wait().status == 0
+    assert [name for name in differences(Path(moved), Path(f"{moved}-rerun-1")) if not name.endswith(": id")] == []
+    assert len(expt.load_runs(paper)) == 1
+
+
+def test_numba_does_not_cache_frozen_code_as_todays(tmp_path):
+    source = "import numba\n@numba.njit(cache=True)\ndef width(): return {}\n"
+    (tmp_path / "fast.py").write_text(source.format(3))
+    script = f"""
+import pathlib, sys
+from expt.runs.code import FrozenCode
+FrozenCode.of(pathlib.Path.cwd(), pathlib.Path(".code")).install()
+pathlib.Path("fast.py").write_text({source.format(32)!r})
+import fast
+print(fast.width())
+"""
+    answers = [
+        subprocess.check_output([sys.executable, "-c", each], cwd=tmp_path, text=True)
+        for each in (script, "import fast; print(fast.width())")
+    ]
+    assert answers == ["3\n", "32\n"]

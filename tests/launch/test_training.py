@@ -9,6 +9,7 @@ import pytest
 
 import expt
 from benchmarks.run_comparison import differences
+from expt.runs.definitions import definition_hash
 from tests.harness import _as_a_new_process, result
 
 RUN = "experiment=mine"
@@ -84,6 +85,37 @@ class Net(torch.nn.Linear):
         exec(source, vars(main))
         losses.append((done := expt.train(RUN, "model._target_=__main__.Net")).metrics["val/loss"])
     assert (losses[0] == losses[1] != losses[2], len(list(done.folder.glob("previous/*")))) == (True, 1)
+
+
+def test_so_is_one_outside_the_project(notebook, tmp_path_factory, monkeypatch):
+    monkeypatch.syspath_prepend(outside := tmp_path_factory.mktemp("outside"))
+    (notebook.folder / "activations.py").write_text("from far_away import activation\n")
+    loaded, losses = dict(sys.modules), set()
+    for name in ("Tanh", "ReLU"):
+        (outside / "far_away.py").write_text(f"from torch.nn import {name} as activation\n")
+        losses.add(expt.train(RUN).metrics["val/loss"])
+    sys.modules.update(loaded)
+    del sys.modules["far_away"]
+    assert len(losses) == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differs"),
+    [
+        ("W = [2]", "W = [64]", True),
+        ("W = {'a': (1, [2])}", "W = {'a': (1, [3])}", True),
+        ("from torch.nn import ReLU as W", "from torch.nn import Tanh as W", True),
+        ("class C: pass\nW = C(); W.a = 1", "class C: pass\nW = C(); W.a = 2", True),
+        ("W = 1; results = []", "W = 1; results = [0.5]", False),
+        ("W = []; W.append(W)", "W = []; W.append(W)", False),
+    ],
+)
+def test_what_a_notebooks_class_uses_counts_too(first, second, differs):
+    hashes = set()
+    for cell in (first, second):
+        exec(f"{cell}\nclass Net:\n    def forward(self): return W, self.results", names := {"__name__": "__main__"})
+        hashes.add(definition_hash(names["Net"]))
+    assert len(hashes) == 1 + differs
 
 
 @pytest.mark.slow

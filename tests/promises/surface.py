@@ -23,6 +23,7 @@ MEMBERS = {
     "Evaluation": "metrics splits folder",
     "Metric": "sums score higher_is_better",
     "Monitor": "name higher_is_better improves",
+    "Points": "of with_features for_each_point as_output",
     "Prediction": "class_name score scores output labels points chosen",
     "Predictor": "__call__ embed points model class_names",
     "Result": "folder step best_step metrics monitor",
@@ -32,6 +33,7 @@ MEMBERS = {
     "Splits": "datasets num_classes class_names sampler batch_sampler",
     "Stateful": "state_dict load_state_dict",
     "Task": "__call__",
+    "Voxels": "coarser pool",
     "Timeline": "samples batch_size total_steps steps_per_epoch epochs epoch_of ramp",
     "WeightsReport": "share loaded renamed missing unexpected mismatched converted epoch "
     "loaded_parameters total_parameters",

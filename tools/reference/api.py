@@ -13,8 +13,6 @@ import docstring_parser
 from tests.promises.surface import MEMBERS, NOT_CONSTRUCTED, exports
 from tools.reference.text import WIDTH, anchor, bullet, fenced, paragraph
 
-# The manual shows these too.
-_FURTHER_MEMBERS = {"Points": "of with_features for_each_point as_output", "Voxels": "coarser pool"}
 _NOTES = {
     "expt": "Start with `train` to run a config, `Engine` to train your own objects, and `Predictor` to use a run.",
     "data": "Each class here is an `expt.Splits`. In a config, its arguments are the keys under `data`.",
@@ -68,7 +66,7 @@ class Entry:
     @property
     def member_names(self) -> list[str]:
         own = self.name.rpartition(".")[2]
-        return f"{MEMBERS.get(own, '')} {_FURTHER_MEMBERS.get(own, '')}".split() if inspect.isclass(self.value) else []
+        return MEMBERS.get(own, "").split() if inspect.isclass(self.value) else []
 
     def members(self) -> Iterator["Entry"]:
         """Its methods and properties. Plain attributes are in its docstring."""

@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
+from sqlalchemy.exc import SQLAlchemyError
 
 from expt._base.files import short_path, write_atomically
 from expt._base.locks import RUNS_ELSEWHERE, exclusively
@@ -172,9 +173,17 @@ class Search(Sweeper):
             count = len(grid)
         path = runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal"
         starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
-        with contextlib.nullcontext(keys["storage"]) if keys["storage"] else _journal(path, starts_afresh) as storage:
+        is_in_memory = OmegaConf.select(self._config, "sweep.dry_run")
+        given = contextlib.nullcontext(None if is_in_memory else keys["storage"])
+        with given if is_in_memory or keys["storage"] else _journal(path, starts_afresh) as storage:
             naming = {"study_name": keys["study_name"] or name, "direction": keys["direction"]}
-            study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
+            try:
+                study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
+            except (SQLAlchemyError, ImportError) as error:
+                raise ConfigError(
+                    f"Optuna cannot open hydra.sweeper.storage: {str(error).splitlines()[0]}. Give a URL such as "
+                    "sqlite:///study.db, in a folder that exists, or leave it out."
+                ) from error
             known = [trial.number for trial in study.trials if trial.user_attrs.get("search") == name][:count]
             if known:
                 place = "its storage" if keys["storage"] else short_path(path)

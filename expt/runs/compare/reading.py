@@ -93,9 +93,11 @@ def _read_run(folder: Path) -> StoredRun:
     monitor = record.get("monitor") or {"name": config["ckpt"]["monitor"], "higher_is_better": True}
     settings = settings_in_id(config) | environment_settings(record.get("environment", {}))
     weights, (evaluations, later_scores) = dict(record.get("weights", {})), _evaluations(folder, record)
-    if stage := config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed
+    if stage := config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed and fold
         del settings["ckpt.init.path"]
-        settings["ckpt.init.run"] = " ".join(line for line in stage if not line.startswith("seed="))
+        own_fold = f"data.fold={settings.get('data.fold')}"
+        lines = ["data.fold=${data.fold}" if line.lstrip("+") == own_fold else line for line in stage]
+        settings["ckpt.init.run"] = " ".join(line for line in lines if not line.startswith("seed="))
         weights["ckpt.init.path"] = weights.get("ckpt.init.path", "").rpartition(":")[2]
     return StoredRun(
         folder,
@@ -132,6 +134,13 @@ def distinct_runs(folders: Sequence[Path]) -> list[Path]:
         raise ConfigError(f"{folder} is not a folder. Name run folders, or a folder that holds them.")
     found = {run.resolve() if run.is_symlink() else run for folder in folders for run in find_runs(folder)}
     return list({(status.st_dev, status.st_ino): run for run in sorted(found) if (status := run.stat())}.values())
+
+
+def without_reruns(runs: Sequence[Path], named: Sequence[Path]) -> list[Path]:
+    """A rerun is no further sample, so it is left out beside its original, unless it was named."""
+    found = set(runs)
+    originals = {run: run.parent / re.sub(r"-rerun-\d+$", "", run.name) for run in runs}
+    return [run for run in runs if originals[run] == run or originals[run] not in found or run in named]
 
 
 def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[StoredRun]:

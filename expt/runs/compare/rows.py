@@ -119,6 +119,17 @@ class Comparison:
     monitor: str
     over: Sequence[str] = ()
 
+    @property
+    def survivors(self) -> list[Row]:
+        """The finished rows of which other seeds or folds were pruned."""
+        pruned = {_shared_settings(row.runs[0], self.over) for row in self.rows if row.status == "pruned"}
+        finished = (row for row in self.rows if row.status == "finished")
+        return [row for row in finished if _shared_settings(row.runs[0], self.over) in pruned]
+
+
+def _shared_settings(run: StoredRun, over: Sequence[str]) -> str:
+    return repr(sorted(item for item in run.settings.items() if not _is_within(item[0], over)))
+
 
 def _values_over(run: StoredRun, over: Sequence[str]) -> str:
     return repr([setting_of(run, key) for key in over])
@@ -186,8 +197,7 @@ def _rows(runs: Sequence[StoredRun], each: bool, over: Sequence[str]) -> list[Ro
     rows: dict[Any, Row] = {}
     copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
     for run in sorted(runs, key=lambda run: (run.seed, run.folder)):
-        settings = sorted(item for item in run.settings.items() if not _is_within(item[0], over))
-        key = repr(settings), run.status, run.folder if each else None
+        key = _shared_settings(run, over), run.status, run.folder if each else None
         copies[sample := (key, run.seed, _values_over(run, over))] += 1
         rows.setdefault((key, copies[sample]), Row([], over)).runs.append(run)
     return list(rows.values())
