@@ -7,9 +7,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted(
-    str(path.relative_to(ROOT)) for pattern in ("*.md", "docs/*.md", "examples/*/*.md") for path in ROOT.glob(pattern)
-)
+_PATTERNS = "*.md", "docs/*.md", "docs/how-to/*.md", "examples/*/*.md"  # docs/reference is generated, not written
+PAGES = sorted(str(path.relative_to(ROOT)) for pattern in _PATTERNS for path in ROOT.glob(pattern))
 
 
 @dataclass
@@ -40,6 +39,6 @@ def shown(page):
             lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in token.content.replace("\\\n", "").splitlines())
             yield from map(Command, filter(None, lines))
         elif token.type in ("fence", "code_block") and token.info != "text":
-            name = re.search(r"^# (\S+\.(?:py|yaml))$", token.content, re.MULTILINE)
+            name = re.search(r"^# (\S+\.(?:py|sh|yaml))$", token.content, re.MULTILINE)
             assert name or token.info == "python", f"{page}: say sh, python or text, or name the file:\n{token.content}"
             yield File(name and name[1], token.content)

@@ -53,6 +53,11 @@ def _own_project(path):
             put(path.parent, file.name, file.text.encode())
 
 
+def _reviews(path):
+    rows = (f'"Number {number}, and it is {label}.",{label}' for number in range(10) for label in ("good", "bad"))
+    path.write_text("\n".join(["text,label", *rows]))
+
+
 def _weights(**shapes):
     return lambda path: torch.save({key: torch.ones(shape) for key, shape in shapes.items()}, path)
 
@@ -81,6 +86,7 @@ _MAKERS = {
     "new_scans": lambda path: _scans(path, 2),
     "old.pth": _weights(**{"stage1.0.conv.weight": _CONVOLUTION, "bn1.gamma": 64, "decoder.weight": 2}),
     "photos": lambda path: filled(path, kind="a.png"),
+    "reviews.csv": _reviews,
     "rooms": _labelled,
     "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
     "scans": lambda path: _scans(path, 10),

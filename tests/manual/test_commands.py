@@ -74,6 +74,8 @@ def skip_if_lacking(line, request):
         on_hub("timm/resnet18.a1_in1k")
     if "experiment=lora" in line:
         on_hub("distilbert/distilgpt2")
+    if "model=text_classifier" in line:
+        on_hub("sentence-transformers/all-MiniLM-L6-v2")
 
 
 def run(line, project):
