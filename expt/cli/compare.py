@@ -18,7 +18,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold them (default: outputs)")
-    add("--format", choices=FORMATS, default="table")
+    add("--format", choices=FORMATS, default="table", help="how the result is printed")
     add("--where", action="append", default=[], metavar="CONDITION", help="such as optim.lr=0.01 or 'val/acc>0.9'")
     add("--sort", metavar="KEY", help="by a setting or a metric, lowest first")
     add("--reverse", action="store_true", help="the other way round")

@@ -27,9 +27,11 @@ def parser() -> argparse.ArgumentParser:
         "--split", help="train, val, test, all, or a named set such as val/clean; by default, the held-out ones"
     )
     parser.add_argument("--votes", type=int, metavar="N", help="average N passes through data.transforms.vote")
-    parser.add_argument("--seed", type=int, default=0, help="of the votes (default 0)")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="for the files; by default under evaluations/")
-    parser.add_argument("--format", choices=["table", "json"], default="table")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the votes (default 0)")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the folder for the files; by default under evaluations/"
+    )
+    parser.add_argument("--format", choices=["table", "json"], default="table", help="how the result is printed")
     return parser
 
 

@@ -21,8 +21,8 @@ def parser() -> argparse.ArgumentParser:
         choices=["safetensors", "onnx", "huggingface"],
         help="by default, that of the file's suffix; huggingface writes a folder",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--shape", type=_shape, help="of one ONNX input, if not the training data's: 2048,3")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("--shape", type=_shape, help="the shape of one ONNX input, if not the training data's: 2048,3")
     return parser
 
 

@@ -23,10 +23,14 @@ def _codes(text: str) -> dict[str, int]:
 def parser() -> argparse.ArgumentParser:
     parser = parser_for("predict", "Predict on files with a trained run. It needs no training data.")
     parser.add_argument("files", metavar="FILE", nargs="+", help="a file, or a folder, which is searched throughout")
-    parser.add_argument("--format", choices=["table", "json", "csv"], default="table")
+    parser.add_argument("--format", choices=["table", "json", "csv"], default="table", help="how the result is printed")
     parser.add_argument("--top", type=int, default=3, metavar="K", help="classes to list for each file (default 3)")
     parser.add_argument(
-        "--out", type=Path, default=Path("predictions"), metavar="DIR", help="for the labels of a segmentation"
+        "--out",
+        type=Path,
+        default=Path("predictions"),
+        metavar="DIR",
+        help="the folder for the labels of a segmentation",
     )
     parser.add_argument("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
     parser.add_argument("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")

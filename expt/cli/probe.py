@@ -16,8 +16,10 @@ def parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--layer", default="auto", help="a module's name, or output; auto: the head's input")
     parser.add_argument("--rows", type=int, metavar="N", help="fit on at most N samples or points (default 200,000)")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="for the files; by default under evaluations/")
-    parser.add_argument("--format", choices=["table", "json"], default="table")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the folder for the files; by default under evaluations/"
+    )
+    parser.add_argument("--format", choices=["table", "json"], default="table", help="how the result is printed")
     return parser
 
 

@@ -106,9 +106,7 @@ def test_a_frozen_package_finds_its_resources_also_through_a_link_and_after_a_re
     (project.folder / "my-src").mkdir()
     (project.folder / "my-src" / "pkg").symlink_to(package)
     (package / "again").symlink_to(package)
-    reader = (
-        "import importlib.resources as r, torch\nactivation=getattr(torch.nn, (r.files('pkg') / 'n').read_text())"
-    )
+    reader = "import importlib.resources as r, torch\nactivation=getattr(torch.nn, (r.files('pkg') / 'n').read_text())"
     for name, text in {"__init__.py": "", "n": "Tanh", "old.py": reader}.items():
         (package / name).write_text(text)
     (project.folder / "activations.py").write_text("from pkg.old import activation")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import expt
 from expt.cli.main import COMMANDS
+from expt.config.arguments import FOLD_KEYS
 from expt.config.compose import dotted_keys
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
@@ -100,6 +101,7 @@ def _configs():
     root = composed()
     yield "config", " ".join(root)
     yield from ((f"config {section}", _keys(root[section])) for section in ("engine", "sweep"))
+    yield "config data", " ".join(key.removeprefix("data.") for key in FOLD_KEYS)
     for option in OPTIONS:
         node = config_of_option(option)
         for name in option.partition("=")[0].split("/"):
