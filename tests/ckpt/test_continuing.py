@@ -57,7 +57,7 @@ def test_changed_settings_are_applied(project):
 def test_what_cannot_be_applied_is_refused(project, change, message):
     project.run(*RUN)
     assert message in project.refuse(*RUN, "engine.epochs=4", change, f"ckpt.resume={project.latest}")
-    assert len(list((project.folder / "outputs").iterdir())) == 2  # the first run and its link
+    assert len(list((project.folder / "outputs").glob("[!.]*"))) == 2  # the first run and its link
 
 
 def test_starting_from_another_runs_weights(project):

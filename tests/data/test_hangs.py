@@ -27,6 +27,7 @@ def test_only_a_read_that_lasts_too_long_is_broken_off(monkeypatch):
     monkeypatch.setattr(hangs, "_TICK", 0.01)
     monkeypatch.setattr(hangs, "_GRACE", 0.2)
     watch, before = HangWatch(), signal.getsignal(signal.SIGURG)
+    signal.set_wakeup_fd(-1)  # an earlier test may have left a loader open
     with StopSignals(lambda: None):
         with pytest.raises(TrainingError, match=r"no batch in 0\.05 seconds"):
             watch.call(lambda: time.sleep(100), 0.05)

@@ -31,8 +31,7 @@ import signal, socket, sys
 import expt, expt.run
 
 socket.gethostname = lambda: "host"
-sys.orig_argv = ["python", "-m", "expt.run", *sys.argv[2:]]
-del sys.argv[1]
+sys.orig_argv = ["python", "-m", "expt.run", *sys.argv[1:]]
 expt.EarlyStopping.on_step = lambda self, run: run.step == 10 and signal.raise_signal(signal.SIGTERM)
 expt.run.main()
 """
@@ -58,7 +57,15 @@ def make(target):
             "history": history(project.folder / "unbroken"),
         }
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    own = scratch, sys.prefix, str(Path.cwd()), f'"{socket.gethostname()}"', f"/{getpass.getuser()}"
+    make_portable(target, scratch)
+
+
+def make_portable(target, *more):
+    """The runs below `target` must not depend on the tests' own code, nor name this machine."""
+    for path in target.rglob("result.json"):
+        text = json.dumps(json.loads(path.read_text()) | {"imported": {}}, indent=2) + "\n"
+        path.write_text(text.replace(f'"{socket.gethostname()}"', '"host"').replace(sys.executable, "python"))
+    own = *more, sys.prefix, str(Path.cwd()), f'"{socket.gethostname()}"', f"/{getpass.getuser()}"
     for path in filter(Path.is_file, target.rglob("*")):
         assert not [text for text in own if os.fsencode(text) in path.read_bytes()], f"{path} names this machine"
 

@@ -8,6 +8,7 @@ import pytest
 
 from expt.ckpt.store import FORMAT
 from tests.harness import Project, result
+from tests.promises import stored_kinds
 from tests.promises.stored_run import GROUPS, history, make
 from tests.promises.surface import RUN_IDS, read
 
@@ -45,6 +46,16 @@ def test_it_predicts_as_it_did(stored):
     project, run, expected = stored
     [row] = json.loads(project.run("predict", run, "outputs/cloud.xyz", "--top", "8", "--format", "json").out)
     assert {each["class"]: each["score"] for each in row["top"]} == pytest.approx(expected["scores"], rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", stored_kinds.KINDS)
+def test_a_run_of_each_kind_is_listed_predicts_and_resumes(kind, tmp_path):
+    project = Project(shutil.copytree(stored_kinds.FOLDER / kind, tmp_path / kind))
+    [run], expected = project.runs(), json.loads((project.folder / "expected.json").read_text())
+    assert [row["status"] for row in json.loads(project.run("compare", "--format", "json").out)] == [expected["status"]]
+    assert stored_kinds.scores_of(run, project.folder) == pytest.approx(expected["scores"], abs=TOLERANCE)
+    assert f"Resuming from step {expected['step']} " in project.run(*stored_kinds.KINDS[kind]).out
+    assert history(run) == [pytest.approx(row, rel=TOLERANCE) for row in expected["history"]]
 
 
 def test_a_run_of_the_next_format_can_be_stored(tmp_path):
