@@ -154,4 +154,5 @@ def test_a_run_prints_only_what_differs_from_the_defaults(project):
     expected = {"experiment": "bolder", "optim": "sgd", "model": "mine", "optim.lr": "0.25", "model.width": "5"}
     assert shown.items() >= (expected | {"engine.batch_size": "8", "optim.momentum": "(removed)"}).items()
     assert not shown.keys() & {"seed", "sched", "engine.max_bad_steps", "ckpt.keep"}
+    assert "data/transforms" not in project.run("experiment=smoke", "data.num_points=8", "hydra.run.dir=other").out
     assert "max_bad_steps: 10" in (project.latest / "logs" / "rank0.log").read_text()

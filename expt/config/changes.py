@@ -40,6 +40,8 @@ def describe_changes(config: Mapping[str, Any], keys: Sequence[str], choices: Ma
     """The options that are not the groups' usual ones, and likewise the values of `keys`."""
     root = dict(_parsed((BUILT_IN / f"{ROOT_CONFIG}.yaml").read_bytes()))
     usual = {group: option for each in root.pop("defaults") if isinstance(each, dict) for group, option in each.items()}
+    for each in _parsed((BUILT_IN / "data" / f"{usual['data']}.yaml").read_bytes())["defaults"]:
+        usual |= {group.removeprefix("override /"): option for group, option in each.items()}
     changes = {group: option for group, option in choices.items() if option != usual.get(group)}
     values, usual_values = dict(flat(config)), dict(flat(root))
     for key in keys:

@@ -57,7 +57,7 @@ class Job:
     stage: "Job | None" = None  # the run that `ckpt.init.run` names
     is_stage: bool = False
     pruning: Pruning | None = None
-    changed_keys: Sequence[str] = ()  # those that the experiment or the command line sets
+    changed_keys: Sequence[str] | None = ()  # those that the experiment or the command line sets; None in a rerun
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":

@@ -181,7 +181,9 @@ class Experiment:
 
     build_other: Callable[[], nn.Module] | None = None  # the model from another seed, where a config tells how
     data_is_drawn: bool | None = None  # from the run's seed. Of a script's data that is not known
-    changes: Mapping[str, str] = MappingProxyType({})  # what the command's groups and keys change of the defaults
+    changes: Mapping[str, str] | None = MappingProxyType(
+        {}
+    )  # what the command's groups and keys change of the defaults
 
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
         if data.untrainable is not None:

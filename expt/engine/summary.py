@@ -82,6 +82,8 @@ def show_summary(
 
 
 def _changes(experiment: Experiment) -> str:
+    if experiment.changes is None:
+        return "Config: that of the stored run (all of it is in config.yaml)"
     usual = vars(Settings())
     of_engine = {f"engine.{name}": value for name, value in vars(experiment.settings).items() if value != usual[name]}
     changes = dict(experiment.changes) | {key: as_text(value) for key, value in of_engine.items()}
@@ -111,7 +113,10 @@ def _warn(experiment: Experiment) -> None:
         and components.sched.warmup_length(timeline) >= timeline.total_steps
         and not is_trial
     ):
-        log.warning("The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs.")
+        log.warning(
+            "The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs and "
+            "sched.warmup_steps."
+        )
     if rank() == 0 and (generators := unseeded_generators(data, components.transforms)):
         log.warning(
             "Samples draw from %s, which expt cannot seed or save. Each worker and rank repeats the others' draws, and "

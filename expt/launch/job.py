@@ -117,7 +117,8 @@ def plan_run(job: Job) -> RunPlan:
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
         experiment.data_is_drawn = is_drawn
-        experiment.changes = describe_changes(config, job.changed_keys, placement.choices)
+        keys = job.changed_keys
+        experiment.changes = None if keys is None else describe_changes(config, keys, placement.choices)
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.attempts or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, experiment.timeline.total_steps)

@@ -120,7 +120,7 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
     target = _new_folder(folder)
     placement = Placement(Path.cwd(), target.parent, target, record.get("choices", {}), in_sweep=False)
     settled: dict[str, Any] = {"environment": record.get("environment", {}), "run": (target, record["id"])}
-    return folder, Job(config, placement, code=code, **settled)
+    return folder, Job(config, placement, code=code, changed_keys=None, **settled)
 
 
 def _weight_differences(first: Path, second: Path) -> Iterator[str]:

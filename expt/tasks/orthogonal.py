@@ -1,7 +1,7 @@
 """Classification for a PointNet with a feature T-Net, which trains badly unless its matrices stay near rotations."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -42,6 +42,7 @@ class OrthogonalClassification(Classification):
         ignore_index: The label that does not count.
         topk: For each k in this list, the score `topK` is added, such as `top5`.
         report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+        extra_metrics: Further scores by name, as for `Classification`.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class OrthogonalClassification(Classification):
         ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
         report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+        extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             label_smoothing=label_smoothing,
@@ -60,6 +62,7 @@ class OrthogonalClassification(Classification):
             ignore_index=ignore_index,
             topk=topk,
             report=report,
+            extra_metrics=extra_metrics,
         )
         self.penalty = penalty
 

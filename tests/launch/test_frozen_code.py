@@ -62,7 +62,10 @@ def test_rerun_uses_the_stored_code_goes_on_after_a_kill_and_names_what_differs(
     (project.folder / "activations.py").write_text(OTHER_CODE)
     project.run("rerun", run, FAULT="train:14:SIGKILL", expect=-9)
     out = project.run("rerun", run).out
-    assert all(text in out for text in ("Resuming from step", "The result is the same", "No library's version"))
+    assert all(
+        text in out
+        for text in ("that of the stored run", "Resuming from step", "The result is the same", "No library's version")
+    )
     record["attempts"][-1]["versions"]["numpy"] = "1.0"
     record["metrics"]["test/acc"] = 2.0
     (run / "result.json").write_text(json.dumps(record))
