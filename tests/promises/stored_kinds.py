@@ -61,7 +61,7 @@ def make(kind):
         else:
             project.run("start.py", *KINDS[kind], expect=143)
         [run] = (each for each in project.runs() if result(each)["status"] != "finished")
-        shutil.copytree(run, target / "outputs" / run.name, ignore=shutil.ignore_patterns(".lock", "logs"))
+        shutil.copytree(run, target / "runs" / run.name, ignore=shutil.ignore_patterns(".lock", "logs"))
         project.run(*KINDS[kind], "hydra.run.dir=unbroken")
         facts = {key: result(run)[key] for key in ("status", "step")}
         expected = facts | {"scores": scores_of(run, target), "history": history(_SCRATCH / "unbroken")}

@@ -51,6 +51,7 @@ def test_it_predicts_as_it_did(stored):
 @pytest.mark.parametrize("kind", stored_kinds.KINDS)
 def test_a_run_of_each_kind_is_listed_predicts_and_resumes(kind, tmp_path):
     project = Project(shutil.copytree(stored_kinds.FOLDER / kind, tmp_path / kind))
+    (project.folder / "runs").rename(project.folder / "outputs")
     [run], expected = project.runs(), json.loads((project.folder / "expected.json").read_text())
     assert [row["status"] for row in json.loads(project.run("compare", "--format", "json").out)] == [expected["status"]]
     assert stored_kinds.scores_of(run, project.folder) == pytest.approx(expected["scores"], abs=TOLERANCE)
