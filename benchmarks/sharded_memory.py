@@ -28,7 +28,7 @@ class Watch:
         Path("/proc/self/clear_refs").write_text("5")  # the peak counts from here
 
     def on_step(self, run):
-        if self.first or run.step == 3:
+        if self.first or run.step == 5:
             if not self.first:
                 self.show("training and saving")
             expt.dist.barrier()
@@ -47,12 +47,11 @@ def train(folder, sharded):
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     data = expt.Splits(torch.utils.data.TensorDataset(torch.randn(64, WIDTH), torch.arange(64)))
     settings = {"batch_size": 4, "precision": "fp32", "keep_freed_memory": False, "log": expt.Log(level="error")}
-    ckpt, dist = expt.Checkpoints(sharded=sharded, every_steps=1), expt.Dist(device="cpu", strategy="fsdp")
+    ckpt, dist = expt.Checkpoints(sharded=sharded, every_steps=2), expt.Dist(device="cpu", strategy="fsdp")
     expt.Engine(model, data, folder=folder, ckpt=ckpt, dist=dist, callbacks={"w": Watch()}, **settings).fit()
 
 
 def main():
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**20)  # or glibc keeps freed blocks, which hides what is in use
     for sharded in (False, True):
         print(f"ckpt.sharded={str(sharded).lower()}", flush=True)
         with tempfile.TemporaryDirectory() as folder:
