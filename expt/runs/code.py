@@ -55,7 +55,8 @@ def _python_files(project: Path) -> Iterator[Path]:
     """Those that an import could reach, the nearest first. Environments and runs are passed over."""
     roots = [project]
     for root in (Path(os.path.normpath(project / each)) for each in sys.path):  # whose names need not be modules'
-        if project in root.parents:
+        is_pythons = "site-packages" in root.parts or root.is_relative_to(sys.base_prefix)  # as below a home folder
+        if project in root.parents and not is_pythons:
             roots += [root] * (not any(map(_is_foreign, (root, *root.parents[: -len(project.parts)]))))
     waiting, others, seen = deque(roots), 0, set()
     while waiting:

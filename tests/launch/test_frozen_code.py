@@ -12,7 +12,7 @@ import pytest
 
 import expt
 from benchmarks.run_comparison import differences
-from expt.runs.code import hash_of
+from expt.runs.code import FrozenCode, hash_of
 from tests.harness import result
 
 RUN = "experiment=mine"
@@ -143,3 +143,12 @@ print(fast.width())
         for each in (script, "import fast; print(fast.width())")
     ]
     assert answers == ["3\n", "32\n"]
+
+
+def test_libraries_below_the_working_folder_are_not_frozen(tmp_path, monkeypatch):
+    for folder in (".local/site-packages", ".python/lib", "my-src"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "module.py").write_text("")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path / ".python"))
+    assert list(FrozenCode.of(tmp_path, tmp_path / ".code").files) == [str(tmp_path / "my-src" / "module.py")]

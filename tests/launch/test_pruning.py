@@ -37,6 +37,13 @@ def test_a_killed_sweep_prunes_the_same_runs(project):
     assert ends(project) == EXPECTED
 
 
+def test_a_mean_over_the_seeds_that_survived_gets_a_warning(project):
+    project.run(*SWEEP, "optim.lr=0.003,1e-6")
+    assert "were pruned" not in project.run("compare").err
+    project.run(*RUN, "optim.lr=1e-6", "seed=1")
+    assert "leaves out runs of its settings that were pruned" in project.run("compare").err
+
+
 def test_seeds_do_not_compete(project):
     assert "3 finished." in project.run(*SWEEP, "seed=0,1,2").out
 

@@ -64,3 +64,10 @@ def test_a_search_with_pruning_names_a_finished_run(project):
     project.run(*search)
     finished = [result(run)["metrics"]["val/acc"] for run in project.runs() if result(run)["status"] == "finished"]
     assert (len(finished) < 5, best(project, "outputs")["best_value"]) == (True, max(finished))
+
+
+def test_a_dry_run_leaves_no_study_and_a_bad_storage_is_named(project):
+    project.run(*SEARCH, RATES, "sweep.dry_run=true")
+    assert list(project.folder.rglob("*.journal")) == []
+    for storage in ("study.db", "sqlite:///nowhere/study.db"):
+        assert "Give a URL such as" in project.refuse(*SEARCH, RATES, f"hydra.sweeper.storage={storage}")

@@ -45,6 +45,21 @@ def test_runs_whose_stages_follow_their_seed_share_a_row(project):
     assert [row["n"] for row in json.loads(project.run("compare", "--format", "json").out)] == [2, 2]
 
 
+def test_so_do_those_whose_stages_follow_their_fold(project):
+    stage = "ckpt.init.run={experiment:smoke,name:stage,data.num_points:8,data.folds:2,data.fold:${data.fold}}"
+    project.run("-m", "experiment=smoke", "data.num_points=8", "data.folds=2", "data.fold=0,1", stage)
+    rows = json.loads(project.run("compare", "--over", "data.fold", "--format", "json").out)
+    assert [row["n"] for row in rows] == [2, 2]
+
+
+def test_a_rerun_says_that_the_stage_is_another(project):
+    project.run(*TUNE)
+    tuned = project.latest
+    assert "trained anew" not in project.run("rerun", tuned).out
+    project.run(*STAGE, "ckpt.resume=never")
+    assert "the run that it starts from, which has been trained anew" in project.run("rerun", tuned).out
+
+
 @pytest.mark.parametrize("sweep", [(), ("-m", "seed=0,1")])
 def test_a_failed_stage_fails_its_dependants_with_the_cause(project, sweep):
     project.run(*sweep, *TUNE, FAULT="train:9:raise", expect=1)

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import expt
 from tests.harness import free_port, result, rows
 
 pytestmark = pytest.mark.slow
@@ -48,3 +49,10 @@ def test_a_server_that_is_down_stops_nothing(project):
 def test_the_jobs_of_a_sweep_share_a_new_store(project):
     project.run("-m", *RUN, "seed=0,1", "sweep.parallel=2")
     assert [run.info.status for run in stored(project)[1]] == ["FINISHED"] * 2
+
+
+def test_a_working_folder_that_a_url_would_misread_is_refused(tmp_path, monkeypatch):
+    (folder := tmp_path / "why?").mkdir()
+    monkeypatch.chdir(folder)
+    with pytest.raises(expt.ConfigError, match=r"Set log\.mlflow\.tracking_uri"):
+        expt.MLflow()

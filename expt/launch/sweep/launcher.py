@@ -18,7 +18,7 @@ from hydra.core.utils import JobReturn, JobStatus, env_override, setup_globals
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, RunMode, TaskFunction
-from omegaconf import DictConfig, flag_override
+from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt.config.compose import resolve
@@ -93,7 +93,8 @@ class SweepLauncher(Launcher):
         hydra = self._config.hydra
         folder = Path(str(hydra.sweep.dir)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        typed = OverridesParser.create().parse_overrides(list(hydra.overrides.task))
+        lines: Any = OmegaConf.to_container(hydra.overrides.task)  # unresolved: they may refer to a swept key
+        typed = OverridesParser.create().parse_overrides(lines)
         fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
         labels = [" ".join(o for o in each if o.partition("=")[0] not in fixed) for each in job_overrides]
         requests, configs = [], []
