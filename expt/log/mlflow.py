@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import re
+import tempfile
 import threading
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from expt._base.files import atomic_writer
 from expt._base.locks import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import Checked
 from expt.errors import ConfigError, require
@@ -102,10 +104,22 @@ class MLflowRun:
         tags = {str(name): str(value) for name, value in self._settings.tags.items()} | {_TAG: self._key}
         return found[0] if found else client.create_run(place, tags=tags, run_name=self._folder.name)
 
+    def _create_database(self) -> None:
+        """Elsewhere first: it takes seconds, and MLflow can never open one whose making was broken off."""
+        is_sqlite = re.fullmatch(r"sqlite:///([^?%:]+)", self._uri)
+        if is_sqlite and not (path := Path(is_sqlite[1])).exists():
+            with tempfile.TemporaryDirectory(prefix="expt-") as scratch:
+                self._mlflow.MlflowClient(f"sqlite:///{scratch}/new.db").search_experiments()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if not path.exists():
+                    with atomic_writer(path) as file:
+                        file.write(Path(scratch, "new.db").read_bytes())
+
     def _connect(self) -> None:
         turn = self._folder.with_name(".mlflow.lock")  # the jobs of a sweep would all create the store at once
         is_file = not self._uri.startswith(("http:", "https:"))
         with exclusively(turn, "opening MLflow's store", RUNS_ELSEWHERE) if is_file else contextlib.nullcontext():
+            self._create_database()
             run = self._find_or_create(client := self._mlflow.MlflowClient(self._uri))
         self._run_id = run.info.run_id
         params = [self._mlflow.entities.Param(*item) for item in self._params.items() if item[0] not in run.data.params]

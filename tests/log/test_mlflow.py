@@ -5,7 +5,7 @@ import os
 import pytest
 
 import expt
-from tests.harness import free_port, result, rows
+from tests.harness import free_port, result, rows, wait_until
 
 pytestmark = pytest.mark.slow
 RUN = "experiment=mine", "log=mlflow", "log.every_steps=1"
@@ -39,6 +39,15 @@ def test_one_run_has_each_step_once_through_an_outage_and_a_kill(project):
     assert client.list_artifacts(run.info.run_id, "val/confusion")
     project.run(*RUN, "ckpt.resume=never")
     assert len(stored(project)[1]) == 2
+
+
+def test_a_kill_while_the_store_is_made_leaves_no_half_of_it(project):
+    job = project.start(*RUN, FAULT="train:3:hang", TMPDIR=str(project.folder))
+    wait_until(lambda: any(path.stat().st_size > 50_000 for path in project.folder.rglob("*.db")))
+    job.kill()
+    job.wait()
+    project.run(*RUN)
+    assert [run.info.status for run in stored(project)[1]] == ["FINISHED"]
 
 
 def test_a_server_that_is_down_stops_nothing(project):
