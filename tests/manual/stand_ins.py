@@ -78,6 +78,7 @@ _CONVOLUTION = 64, 64, 3, 3
 _MAKERS = {
     "chair.pcd": lambda path: path.write_bytes(writers.pcd(cloud(0, 0))),
     "learning3d.t7": _learning3d,
+    "lidarhd": tiles.survey,
     "loose_photos": lambda path: filled(path, "{name}{number}", "a.png"),
     "main_split": _hdf5,
     "mine.py": _own_project,
