@@ -39,7 +39,7 @@ def test_the_default_learns_generated_shapes_and_fills_its_folder(tmp_path):
     for text in (out, (folder / "logs" / "rank0.log").read_text()):
         for fact in (
             "generated 3-D shapes",
-            "lr: 0.001",
+            "Config: the defaults (",
             "19,624 trainable, 19,624 in all",
             "device:",
             "precision:",
