@@ -51,7 +51,8 @@ def test_four_ranks_share_the_cores_that_they_were_granted(monkeypatch, launcher
 def test_runs_at_once_never_connect_and_listen_on_loopback_only(project):
     jobs = [project.start(*TWO, f"seed={seed}", "engine.epochs=1000", SLOW="0.01") for seed in (0, 1)]
     wait_until(lambda: len(list(project.folder.glob("outputs/mine*/checkpoints/last.pt"))) == 2)
-    sockets = [each for job in jobs for process in job.survivors() for each in process.net_connections("inet")]
+    own = {process.pid for job in jobs for process in job.survivors()}
+    sockets = [each for each in psutil.net_connections("inet") if each.pid in own]
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     os.kill(jobs[0].pid, signal.SIGTERM)  # to the command alone
     os.killpg(jobs[1].pid, signal.SIGINT)  # as a terminal does
