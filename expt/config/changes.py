@@ -7,10 +7,9 @@ from typing import Any, cast
 
 from omegaconf import OmegaConf
 
+from expt._base.dotted import as_typed, dotted_values
 from expt._base.text import decode
 from expt.config.compose import BUILT_IN, ROOT_CONFIG
-from expt.runs.compare.rows import as_text
-from expt.runs.loading import flat
 
 _ABSENT = object()
 
@@ -26,7 +25,7 @@ def _experiment_keys(name: str, folders: Sequence[Path]) -> Iterator[str]:
         content = dict(_parsed(path.read_bytes()))
         for base in (each for each in content.pop("defaults", None) or () if isinstance(each, str) and each != name):
             yield from _experiment_keys(base, folders)
-        yield from (key for key, _ in flat(content))
+        yield from (key for key, _ in dotted_values(content))
 
 
 def changed_keys(overrides: Sequence[str], choices: Mapping[str, str], folders: Sequence[Path]) -> list[str]:
@@ -43,9 +42,9 @@ def describe_changes(config: Mapping[str, Any], keys: Sequence[str], choices: Ma
     for each in _parsed((BUILT_IN / "data" / f"{usual['data']}.yaml").read_bytes())["defaults"]:
         usual |= {group.removeprefix("override /"): option for group, option in each.items()}
     changes = {group: option for group, option in choices.items() if option != usual.get(group)}
-    values, usual_values = dict(flat(config)), dict(flat(root))
+    values, usual_values = dict(dotted_values(config)), dict(dotted_values(root))
     for key in keys:
         within = {name: value for name, value in values.items() if f"{name}.".startswith(f"{key}.")}
-        changes |= {name: as_text(value) for name, value in within.items() if value != usual_values.get(name, _ABSENT)}
+        changes |= {name: as_typed(value) for name, value in within.items() if value != usual_values.get(name, _ABSENT)}
         changes |= {} if within else {key: "(removed)"}
     return changes

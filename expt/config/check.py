@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, get_type_hints
 
+from expt._base.dotted import dotted_keys
 from expt._base.validation import Amount, Range, Seed, check_value
-from expt.config.compose import dotted_keys
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, public_name, target_nodes
 from expt.data.splits import Transforms
 from expt.engine.optimizers import ExtraOptim

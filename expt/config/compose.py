@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from expt._base.dotted import dotted_keys
 from expt.config.files import read_configs_with_care
 from expt.config.interpolations import check_expansion, how_to_register, import_own_resolvers
 from expt.errors import ConfigError, suggest
@@ -76,13 +77,6 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("expt.minutes", minutes, replace=True)
     OmegaConf.register_new_resolver("expt.tasks_per_node", lambda tasks, gpus: tasks or gpus or 1, replace=True)
     import_own_resolvers()
-
-
-def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in config.items():
-        yield f"{prefix}{name}"
-        if isinstance(value, Mapping):
-            yield from dotted_keys(value, f"{prefix}{name}.")
 
 
 def _remedy(cause: str, unresolved: Any) -> str:

@@ -4,6 +4,7 @@ import logging
 
 from torch import Tensor
 
+from expt._base.dotted import as_typed
 from expt._base.files import short_path
 from expt._base.tables import printable
 from expt.ckpt.frozen import Base
@@ -18,7 +19,6 @@ from expt.engine.modules import mention_untrained, named_parameters
 from expt.engine.settings import Settings
 from expt.engine.train_module import TrainModule
 from expt.log.messages import FILE_ONLY
-from expt.runs.compare.rows import as_text
 from expt.runs.folder import RunFolder, config_text
 from expt.sched import Constant
 
@@ -86,7 +86,7 @@ def _changes(experiment: Experiment) -> str:
         return "Config: that of the stored run (all of it is in config.yaml)"
     usual = vars(Settings())
     of_engine = {f"engine.{name}": value for name, value in vars(experiment.settings).items() if value != usual[name]}
-    changes = dict(experiment.changes) | {key: as_text(value) for key, value in of_engine.items()}
+    changes = dict(experiment.changes) | {key: as_typed(value) for key, value in of_engine.items()}
     lines = [printable(f"  {key}={value}") for key, value in changes.items()]
     return "\n".join([f"Config: the defaults{', but for these' * bool(lines)} (all of it is in config.yaml)", *lines])
 

@@ -19,12 +19,12 @@ from typing import Any
 
 from PIL.Image import Image
 
+from expt._base.dotted import as_typed
 from expt._base.files import atomic_writer
 from expt._base.locks import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import Checked
 from expt.errors import ConfigError, require
 from expt.log.media import Media, picture_of
-from expt.runs.compare.rows import as_text
 from expt.runs.folder import RunFolder
 from expt.runs.identity import settings_in_id
 from expt.runs.records import MetricsFile
@@ -85,7 +85,7 @@ class MLflowRun:
             or os.environ.get("MLFLOW_TRACKING_URI")
             or f"sqlite:///{Path('mlflow.db').absolute()}"
         )
-        self._params = {_allowed(k): as_text(v)[:6000] for k, v in settings_in_id(run.spec.config).items()}
+        self._params = {_allowed(k): as_typed(v)[:6000] for k, v in settings_in_id(run.spec.config).items()}
         self._key = f"{run.spec.id}-{run.attempts[0]['started']!r}"  # starting afresh gives a new first attempt
         self._rows: deque[Mapping[str, Any]] = deque(MetricsFile(run.path).rows())
         self._media: deque[Callable[[Any, str], object]] = deque(maxlen=_MOST_MEDIA)

@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from expt._base.dotted import dotted_values
 from expt._base.files import expanded
 from expt.errors import ConfigError
 from expt.runs.compare.reading import distinct_runs, read_runs, without_reruns
@@ -13,14 +14,6 @@ from expt.runs.folder import Result
 from expt.runs.records import MetricsFile, read_config, read_result
 
 log = logging.getLogger(__name__)
-
-
-def flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The values of a config by their dotted keys."""
-    for name, value in node.items():
-        yield from (
-            flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(f"{prefix}{name}", value)]
-        )
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
@@ -46,7 +39,9 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
         record = read_result(run.folder) or {}
         facts = {"folder": str(run.folder), "id": record.get("id"), "status": run.status, "step": run.step}
         facts |= {"best_step": record.get("best_step"), "total_steps": run.total_steps}
-        rows.append(facts | dict(flat(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics)
+        rows.append(
+            facts | dict(dotted_values(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics
+        )
     return rows
 
 

@@ -6,9 +6,9 @@ import inspect
 from pathlib import Path
 
 import expt
+from expt._base.dotted import dotted_keys
 from expt.cli.main import COMMANDS
 from expt.config.arguments import FOLD_KEYS
-from expt.config.compose import dotted_keys
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
 

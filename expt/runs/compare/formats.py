@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from expt._base import tables
+from expt._base.dotted import as_typed
 from expt.errors import ConfigError, suggest
-from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, as_text, setting_of
+from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, setting_of
 from expt.runs.records import to_json
 
 
@@ -66,7 +67,7 @@ def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], 
     seeds = ["seed"] * (len({run.seed for row in comparison.rows for run in row.runs}) > 1)
     rows = [
         [
-            *(as_text(row.setting(key)) for key in comparison.settings),
+            *(as_typed(row.setting(key)) for key in comparison.settings),
             *(",".join(row.values_of(key)) for key in comparison.over),
             *(",".join(dict.fromkeys(str(run.seed) for run in row.runs)) for _ in seeds),
             str(len(row.runs)),
@@ -108,10 +109,10 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
         rows.append(
             [
                 *(
-                    value if type(value := row.setting(key)) in (int, float) else as_text(value)
+                    value if type(value := row.setting(key)) in (int, float) else as_typed(value)
                     for key in comparison.settings
                 ),
-                *(" ".join(as_text(setting_of(run, key)) for run in row.runs) for key in comparison.over),
+                *(" ".join(as_typed(setting_of(run, key)) for run in row.runs) for key in comparison.over),
                 " ".join(str(run.seed) for run in row.runs),
                 len(row.runs),
                 row.status,

@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from expt._base.dotted import as_typed
 from expt._base.tables import printable
 from expt.errors import ConfigError, suggest
-from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, as_text
+from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread
 from expt.runs.records import MetricsFile
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; the dashes keep them apart in print.
@@ -69,7 +70,7 @@ def _curves(row: Row) -> Curves:
 
 
 def _label(row: Row, settings: Sequence[str], names_seed: bool) -> str:
-    parts = [f"{key}={as_text(row.setting(key))}" for key in settings if row.setting(key) != NOT_SET]
+    parts = [f"{key}={as_typed(row.setting(key))}" for key in settings if row.setting(key) != NOT_SET]
     parts += [f"seed={row.runs[0].seed}"] * (names_seed and len(row.runs) == 1)
     notes = [f"n={len(row.runs)}"] * (len(row.runs) > 1) + [row.status] * (row.status != "finished")
     return printable((", ".join(parts) or row.runs[0].folder.name) + (f" ({', '.join(notes)})" if notes else ""))

@@ -1,7 +1,6 @@
 """The rows of a comparison: which runs are in it, how they are grouped, and their order."""
 
 import contextlib
-import json
 import math
 import operator
 import re
@@ -12,6 +11,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
+from expt._base.dotted import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.reading import StoredRun
 
@@ -28,7 +28,7 @@ def _holds(value: Any, sign: str, wanted: str) -> bool:
     is_number = type(value) in (int, float)
     if sign in _ORDERS:
         return is_number and _ORDERS[sign](value, float(wanted))
-    text = as_text(value)
+    text = as_typed(value)
     options = wanted.split(",")
     equal = text == wanted or any(fnmatchcase(text, each) or (is_number and value == _number(each)) for each in options)
     return equal == (sign == "=")
@@ -105,7 +105,7 @@ class Row:
 
     def values_of(self, key: str) -> list[str]:
         """Of a setting that the row averages over."""
-        values = {as_text(value := setting_of(run, key)): value for run in self.runs}
+        values = {as_typed(value := setting_of(run, key)): value for run in self.runs}
         return sorted(values, key=lambda text: (values[text] if type(values[text]) in (int, float) else math.inf, text))
 
     def setting(self, key: str) -> Any:
@@ -142,13 +142,6 @@ def _is_within(key: str, over: Sequence[str]) -> bool:
 
 def setting_of(run: StoredRun, key: str) -> Any:
     return run.settings.get(key, run.choices.get(key, NOT_SET))
-
-
-def as_text(value: Any) -> str:
-    """As it would be typed in an override."""
-    return (
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
-    )
 
 
 def _varies(runs: Iterable[StoredRun], key: str) -> bool:
@@ -222,7 +215,7 @@ def _sort(rows: list[Row], key: str, descending: bool) -> None:
     def order(row: Row) -> tuple[bool, float, str]:
         value = row.metrics[key].mean if key in row.metrics else value_of(row.runs[0], key)
         is_number = isinstance(value, int | float)
-        return (value != NOT_SET) == descending, value if is_number else -math.inf, "" if is_number else as_text(value)
+        return (value != NOT_SET) == descending, value if is_number else -math.inf, "" if is_number else as_typed(value)
 
     rows.sort(key=order, reverse=descending)
 
