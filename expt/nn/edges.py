@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from expt.nn.points import Points, each_cloud
-from expt.ops import gather_points, traced
+from expt.ops import traced
+from expt.ops.reference import gather_points
 
 SLOPE = 0.2
 _QUERIES_AT_ONCE = 1024

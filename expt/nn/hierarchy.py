@@ -9,7 +9,7 @@ from expt._base.validation import PositiveAmount, Size, check_value
 from expt.errors import DataError
 from expt.nn.mlp import SharedMLP
 from expt.nn.points import Points, carry_over, sample_centres
-from expt.ops import gather_points
+from expt.ops.reference import gather_points
 
 
 def _check_channels(layer: nn.Module, points: Points, expected: int) -> None:

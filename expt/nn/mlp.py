@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from expt._base.compat import may_have_hooks
 from expt.errors import ConfigError
 from expt.nn.points import for_each_point, max_of_each
-from expt.ops import ball_query, gather_points, packed
+from expt.ops import ball_query, packed
 from expt.ops.dispatch import use_cpu_kernels, use_gpu_kernels
 from expt.ops.offsets import sizes_of
+from expt.ops.reference import gather_points
 
 
 class SharedMLP(nn.Module):

@@ -2,7 +2,6 @@
 
 from expt.ops import packed
 from expt.ops.dispatch import reference_kernels
-from expt.ops.neighbours import ball_query, farthest_point_sample, interpolate, knn
-from expt.ops.reference import gather_points
+from expt.ops.neighbours import ball_query, farthest_point_sample, gather_points, interpolate, knn
 
 __all__ = ["ball_query", "farthest_point_sample", "gather_points", "interpolate", "knn", "packed", "reference_kernels"]

@@ -130,6 +130,31 @@ def _knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
     return reference.knn(points, queries, count)
 
 
+def gather_points(values: Tensor, indices: Tensor) -> Tensor:
+    """Take the rows of each cloud at some indices, such as those that the searches return.
+
+    Args:
+        values: A row for each point, as (clouds, points, channels).
+        indices: Indices within each cloud, as (clouds, ...), from 0 to `points - 1`.
+
+    Returns:
+        A tensor (clouds, ..., channels).
+
+    Raises:
+        IndexError: An index lies outside its cloud. On a GPU or in a compiled graph, torch's own bounds check fails.
+    """
+    clouds, size, _ = values.shape
+    is_outside = (indices < 0) | (indices >= size)
+    if indices.device.type != "cpu" or torch.compiler.is_compiling():  # where looking would wait, or break the graph
+        return reference.gather_points(values, torch.where(is_outside, clouds * size, indices))
+    if is_outside.any():
+        raise IndexError(
+            f"expected indices from 0 to {size - 1} within each cloud, got {int(indices[is_outside][0])}. "
+            "Replace any padding with an index of that cloud"
+        )
+    return reference.gather_points(values, indices)
+
+
 def interpolate(values: Tensor, points: Tensor, queries: Tensor) -> Tensor:
     """Give each query the mean of the values at its three nearest points, weighted by inverse distance.
 

@@ -71,15 +71,7 @@ def take_rows(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def gather_points(values: Tensor, indices: Tensor) -> Tensor:
-    """Take the rows of each cloud at some indices, such as those that the searches return.
-
-    Args:
-        values: A row for each point, as (clouds, points, channels).
-        indices: Indices within each cloud, as (clouds, ...). They must lie from 0 to `points - 1`.
-
-    Returns:
-        A tensor (clouds, ..., channels).
-    """
+    """For indices that a search has returned, which need no check."""
     clouds, size, channels = values.shape
     first_row = torch.arange(clouds, device=values.device).mul(size).view(-1, *[1] * (indices.ndim - 1))
     return take_rows(values.reshape(-1, channels), (indices + first_row).flatten()).view(*indices.shape, channels)

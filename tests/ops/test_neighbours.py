@@ -97,3 +97,16 @@ def test_a_second_process_loads_the_kernels_from_disk():
         "stats = search.scan.farthest.stats; print(len(stats.cache_hits), len(stats.cache_misses))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
+
+
+@pytest.mark.parametrize(("cloud", "index"), [(0, 4), (1, -1)])
+def test_a_gather_never_reaches_into_another_cloud(cloud, index):
+    values, indices = torch.arange(8.0).view(2, 4, 1), torch.tensor([[0, 3], [0, 3]])
+    traced = torch.compile(ops.gather_points, backend="eager", fullgraph=True)
+    for gather in (ops.gather_points, traced):
+        assert gather(values, indices).flatten().tolist() == [0, 3, 4, 7]
+    indices[cloud, 0] = index
+    with pytest.raises(IndexError, match=f"from 0 to 3 within each cloud, got {index}"):
+        ops.gather_points(values, indices)
+    with pytest.raises(IndexError):
+        traced(values, indices)
