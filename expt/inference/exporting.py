@@ -87,7 +87,7 @@ def _export_folder(stored: StoredRun, out: Path) -> Path:
     with messages_to_console(), own_random_state():
         model = stored.model()
         try:
-            verdict = write_model_folder(model, trained, out, notes)
+            verdict = write_model_folder(model, trained, stored.class_names or (), out, notes)
         except OSError as error:
             raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
         log.info("Wrote %s from %s.\n%s", out, stored, verdict)

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,20 @@ def _check(model: nn.Module, folder: Path, trained: set[str]) -> int:
     return len(written)
 
 
-def write_model_folder(model: nn.Module, trained: set[str], out: Path, notes: str) -> str:
+def _name_classes(saveable: Any, names: Sequence[str]) -> None:
+    """transformers calls them LABEL_0 and so on, or as the task did that the weights were trained on before."""
+    config = getattr(saveable, "config", None)
+    are_numbers = all(name == str(number) for number, name in enumerate(names))  # the data had no names
+    if not are_numbers and len(getattr(config, "id2label", None) or ()) == len(names):
+        vars(config).update(id2label=dict(enumerate(names)), label2id={name: i for i, name in enumerate(names)})
+
+
+def write_model_folder(model: nn.Module, trained: set[str], class_names: Sequence[str], out: Path, notes: str) -> str:
     """`trained` names the parameters that the run changed. Returns what was written."""
     saveable = _saveable(model)
     if out.exists() and not (out.is_dir() and ((out / NOTES_FILE).is_file() or not any(out.iterdir()))):
         raise ConfigError(f"{out} exists, and is no earlier export. Name a new folder with --out.")
+    _name_classes(saveable, class_names)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.absolute().parent) as scratch:
         saveable.save_pretrained(staged := Path(scratch, "new"))

@@ -127,6 +127,10 @@ def test_a_text_classifier_on_batch_encodings_predicts_and_goes_to_onnx(tmp_path
     assert prediction.scores["yes"] == pytest.approx(expected[0].softmax(0)[1].item())
     session = onnxruntime.InferenceSession(expt.export(tmp_path, tmp_path / "model.onnx", model=make()))
     np.testing.assert_allclose(session.run(None, {k: v.numpy() for k, v in given.items()})[0], expected, atol=1e-5)
+    config = transformers.AutoConfig.from_pretrained(
+        expt.export(tmp_path, tmp_path / "out", format="huggingface", model=make())
+    )
+    assert (config.id2label, config.label2id) == ({0: "no", 1: "yes"}, {"no": 0, "yes": 1})
 
 
 def test_a_model_without_save_pretrained_is_refused_a_folder(tmp_path):
