@@ -345,6 +345,7 @@ def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> 
     if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
         begin_records()
     loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals, begin_records)
+    stack.callback(loop.close)
     if components.log.profile_steps:
         stack.enter_context(closing(profile_loop(loop, flops)))
     return loop

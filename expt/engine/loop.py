@@ -72,6 +72,10 @@ class Loop:
         self._scorers = [callback for callback in self._components.callbacks.values() if scores_of(callback)]
         self._observers = [callback for callback in self._components.callbacks.values() if not scores_of(callback)]
 
+    def close(self) -> None:
+        """The view refers back to the loop, which would keep the model and the data until a garbage collection."""
+        del self._view
+
     def train(self) -> None:
         experiment, progress = self.experiment, self.progress
         self._call_back("on_start")

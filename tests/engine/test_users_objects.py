@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -262,3 +264,16 @@ def test_looking_for_generators_takes_no_draw(tmp_path):
     data = expt.Splits(Noisy(generator, lambda own: drawn.append(own.random()) or 0), blobs(8))
     fit(tmp_path, data=data, max_steps=1)
     assert drawn[-8:] == expected
+
+
+def test_the_model_and_the_data_are_freed_as_soon_as_the_caller_drops_them(tmp_path):
+    fit(tmp_path / "first", mlp(), splits())  # torch's lazy imports keep the frames that they happen in
+    model, data = mlp(), splits()
+    alive = [weakref.ref(model), weakref.ref(data.datasets["train"])]
+    gc.disable()
+    try:
+        fit(tmp_path / "second", model, data, callbacks={"any": Unfreezes()})
+        del model, data
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
