@@ -16,7 +16,7 @@ from expt.data.loader import MicroBatch
 from expt.dist.collectives import all_gather_objects, all_reduce_max, all_sum, broadcast
 from expt.dist.environment import rank, world_size
 from expt.engine.averages import Averages
-from expt.engine.train_module import EvalModule
+from expt.engine.eval_module import EvalModule
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
 from expt.tasks.metrics import Accuracy

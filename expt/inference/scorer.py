@@ -31,11 +31,11 @@ from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import backend_settings, check_can_compile
+from expt.engine.eval_module import EvalModule
 from expt.engine.evaluation import ema_prefix, evaluate
 from expt.engine.modules import trained_part
 from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
-from expt.engine.train_module import EvalModule
 from expt.errors import ConfigError
 from expt.inference.held_out import draws_from_known_files, mention_training_files, own_data_as_trained, stored_splits
 from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
