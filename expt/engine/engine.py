@@ -29,12 +29,12 @@ from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint, weight
 from expt.data.fingerprint import comparable, data_changes, describe_inputs, fingerprint
 from expt.data.loader import Loader
 from expt.data.splits import Splits, Transforms, files_of
+from expt.dist.averages import Averages
 from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
 from expt.dist.group import failing_together, init_group, no_timeout, on_failure
 from expt.dist.settings import Dist
 from expt.dist.signals import StopSignals
-from expt.engine.averages import Averages
 from expt.engine.backend import backend_settings, describe_hardware, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested

@@ -13,9 +13,9 @@ from expt.data.batches import join_batches, on_cpu
 from expt.data.fingerprint import sample_digest
 from expt.data.hangs import ReadAbandoned
 from expt.data.loader import MicroBatch
+from expt.dist.averages import Averages
 from expt.dist.collectives import all_gather_objects, all_reduce_max, all_sum, broadcast
 from expt.dist.environment import rank, world_size
-from expt.engine.averages import Averages
 from expt.engine.eval_module import EvalModule
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels

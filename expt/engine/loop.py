@@ -15,10 +15,10 @@ from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
 from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
+from expt.dist.averages import Averages
 from expt.dist.collectives import all_reduce_max, broadcast, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
-from expt.engine.averages import Averages
 from expt.engine.callbacks import Run, scores_of
 from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment

@@ -1,4 +1,4 @@
-"""Weighted means of values that stay on their device until they are wanted."""
+"""Weighted means over all ranks, of values that stay on their device until they are wanted."""
 
 import math
 from collections import defaultdict
