@@ -30,6 +30,7 @@ def test_it_only_shows_until_told_and_then_spares_all_that_is_needed(project):
     (cache := Path(os.environ["EXPT_CACHE"], "prepared", "shapes")).mkdir(parents=True)
     live = project.start(RUN, "seed=4", FAULT="train:9:hang")
     wait_until((project.folder / "hanging").exists)
+    wait_until((project.latest / "checkpoints" / "last.pt").exists)  # its save goes on in the background
     before = contents(project.folder)
     shown = project.run("clean", "--list").out
     assert (contents(project.folder), f"failed: outputs/{useless.name}\n" in shown) == (before, True)
