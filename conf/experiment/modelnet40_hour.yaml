@@ -1,5 +1,5 @@
 # @package _global_
-# modelnet40_cpu for an hour of two cores. It was tuned on held-out shapes, so now all train and the last epoch is tested.
+# ModelNet40 within an hour of two cores. It was tuned on held-out shapes, so now all train and the last epoch is tested.
 defaults:
   - modelnet40_cpu
 
@@ -8,7 +8,14 @@ data:
   transforms:
     train:
       scale: {mirror: [x, y]}
+    vote:
+      shuffle: {_target_: expt.transforms.Shuffle}
+      scale: {mirror: [x, y]}
 model:
-  neighbours: 24
+  stages: 4
+  stride: 3
+  neighbours: 16
+  radius: 0.15
+  radius_growth: 1.8
 engine:
-  epochs: 60
+  epochs: 45
