@@ -1,11 +1,13 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from expt.launch import training
 from tests.dist.cluster import cluster, sandbox  # noqa: F401
 from tests.harness import Project
 
@@ -28,6 +30,19 @@ def pytest_collection():
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("EXPT_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(autouse=True)
+def _tests_stay_imported(monkeypatch):
+    """`expt.train` takes them for a user's code, and would drop them on seeing an earlier test's project."""
+    forget = training.forget_edited_modules
+
+    def forget_the_others(*arguments):
+        ours = {name: module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "tests"}
+        forget(*arguments)
+        sys.modules.update(ours)
+
+    monkeypatch.setattr(training, "forget_edited_modules", forget_the_others)
 
 
 @pytest.fixture(autouse=True, scope="session")
