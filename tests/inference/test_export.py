@@ -112,7 +112,11 @@ class Faulty(nn.Linear):
         return super().forward(x + 0.1 * torch.randn_like(x) if self.fault == "noise" else x)
 
 
-@pytest.mark.parametrize(("fault", "message"), [("noise", "differs from the model's"), ("branch", "cannot export")])
+# torch 2.8 exports one side of a branch, which only the comparison shows.
+_BRANCHES = "cannot export|differs from the model's" if torch.__version__ < "2.9" else "cannot export"
+
+
+@pytest.mark.parametrize(("fault", "message"), [("noise", "differs from the model's"), ("branch", _BRANCHES)])
 def test_a_file_that_is_not_the_model_is_not_written(shapes_run, tmp_path, monkeypatch, fault, message):
     monkeypatch.setattr("expt.inference.stored_run.StoredRun.model", lambda self: Faulty(fault).eval())
     (out := tmp_path / "a.onnx").write_text("earlier")
