@@ -33,6 +33,18 @@ def test_stored_evaluations_and_classes_are_columns(project):
     assert r" $\pm$ " in table[4]
 
 
+def test_last_checkpoints_share_a_column_though_one_is_also_the_best(project):
+    scores = {}
+    for override in ("optim.lr=0.05", "engine.eval_every_epochs=3"):  # best early on, and scored only at its end
+        project.run("experiment=mine", override)
+        last = project.run("evaluate", project.latest / "checkpoints" / "last.pt", "--format", "json")
+        scores[result(project.latest)["best_step"]] = json.loads(last.out)["metrics"]["test/acc"]
+    assert min(scores) < max(scores) == 18
+    runs = expt.load_runs(project.folder)
+    assert {run["best_step"]: run["test/acc (evaluate step=18)"] for run in runs} == scores
+    assert [run["best_step"] for run in runs if "test/acc (evaluate)" in run] == [18]
+
+
 def test_latex_keeps_text_as_text():
     line = latex(["a"], [[r"[x] \input{f} 5% a_b & #1 $ ~ ^ <--"]], 1).splitlines()[4]
     assert line == (

@@ -4,7 +4,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class StoredRun:
     folder: Path
     status: str
     step: int
+    chosen_step: int  # that of the checkpoint which stands for the run
     total_steps: int | None
     seed: int
     settings: dict[str, Any]  # by override name, without the seed
@@ -46,12 +47,16 @@ def _last_logged_step(folder: Path) -> int:
         return 0
 
 
+def _chosen_step(record: dict[str, Any]) -> int:
+    return int(record.get("best_step") or record["step"])
+
+
 def _label_of(facts: dict[str, Any], record: dict[str, Any], folder: Path) -> str:
     """The same for the same evaluation of another run."""
     overrides = [str(each) for each in facts["overrides"] if not str(each).lstrip("+").startswith("dist.")]
     parts = [f"probe {facts['probe']['layer']}" if "probe" in facts else "evaluate", *overrides]
     parts += [f"votes={facts['votes']}", *[f"seed={facts['seed']}"] * bool(facts["seed"])] if "votes" in facts else []
-    parts += [f"step={facts['step']}"] * (facts["step"] != (record.get("best_step") or record["step"]))
+    parts += [f"step={facts['step']}"] * (facts["step"] != _chosen_step(record))
     digest = folder.name[-8:] if re.search("-[0-9a-f]{8}$", folder.name) else ""
     return " ".join([*parts, *[digest] * (not overrides and "probe" not in facts and bool(digest))])  # of given objects
 
@@ -69,6 +74,15 @@ def _evaluations(run: Path, record: dict[str, Any]) -> tuple[dict[str, Path], di
         folders |= dict.fromkeys(own, path.parent)
         scores |= own
     return folders, scores
+
+
+def _in_columns_of_its_step(run: StoredRun, columns: Container[str]) -> StoredRun:
+    """A label omits the chosen step. But where other runs were evaluated at that step, this one counts with them."""
+    metrics, folders = dict(run.metrics), dict(run.evaluations)
+    for name in (name for name in run.evaluations if name in run.metrics):
+        if (column := re.sub(r"( [0-9a-f]{8})?\)$", rf" step={run.chosen_step}\g<0>", name)) in columns:
+            metrics[column], folders[column] = metrics[name], folders[name]
+    return replace(run, metrics=metrics, evaluations=folders)
 
 
 def with_class_scores(run: StoredRun) -> StoredRun:
@@ -103,6 +117,7 @@ def _read_run(folder: Path) -> StoredRun:
         folder,
         status,
         max(int(record["step"]), _last_logged_step(folder) if status in ("running", "died") else 0),
+        _chosen_step(record),
         int(record.get("total_steps", 0)) or None,
         int(record["seed"]),
         {key: value for key, value in settings.items() if key != "seed"},
@@ -162,4 +177,5 @@ def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[Stor
             yaml.YAMLError,
         ) as error:
             warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
-    return runs
+    columns = {name for run in runs for name in run.evaluations}
+    return [_in_columns_of_its_step(run, columns) for run in runs]
