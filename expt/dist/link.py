@@ -20,6 +20,8 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(_SECONDS_TO_ANSWER)
+        # A last message that waited to be joined with the next would be lost: closing with unread data drops it.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address: str = connection.getsockname()[0]
         self._connection, self._unread = connection, b""
         self._sending = threading.Lock()
