@@ -1,6 +1,7 @@
 """Batches from steps. A sample's draws come from the seed, the epoch and its index, wherever it is read."""
 
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -94,7 +95,7 @@ class Fetcher:
         try:
             batch = self.collate(samples)
         except (RuntimeError, TypeError, KeyError, ValueError) as error:
-            if self.collate is not stack_samples or "shared memory" in str(error):
+            if inspect.unwrap(self.collate) is not stack_samples or "shared memory" in str(error):
                 raise
             raise DataError(
                 f"Samples {list(indices)} of the {self.split} split cannot be stacked into a batch ({error}). "

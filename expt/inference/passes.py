@@ -14,6 +14,7 @@ from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pa
 from expt.data.splits import Transforms
 from expt.errors import ConfigError, DataError, suggest
 from expt.nn.points import Points, carry_over
+from expt.nn.sparse.voxels import noting_voxels
 from expt.tasks.calling import call_model
 from expt.tasks.model_loss import predict_by_name
 
@@ -51,30 +52,48 @@ class Tap:
     def __str__(self) -> str:
         return f"the input of {self.name}" if self.is_input else self.name
 
-    def during(self, forward: Callable[[], Any]) -> Any:
+    def during(self, forward: Callable[[], Any]) -> Tensor | Points:
+        return self._with_levels(forward)[0]
+
+    def _with_levels(self, forward: Callable[[], Any]) -> tuple[Tensor | Points, list[Tensor]]:
         seen: list[Any] = []
 
         def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             value = next(iter(inputs), None) if self.is_input else output
             seen.append(value.clone() if isinstance(value, Tensor) else value)  # the next layer may write into it
 
-        with self.module.register_forward_hook(note):
+        with self.module.register_forward_hook(note), noting_voxels() as levels:
             forward()
         if len(seen) != 1 or not isinstance(seen[0], Tensor | Points):
             what = f"gives a {type(seen[0]).__name__}" if len(seen) == 1 else f"is called {len(seen)} times"
             raise ConfigError(f"The layer {self.name} {what}. Name one that is called once and gives a tensor.")
-        return seen[0]
+        return seen[0], levels
+
+    def of_each_point(self, forward: Callable[[], Any], pos: Tensor) -> Tensor:
+        """(points, channels) for one cloud. Other points' features are interpolated, and a voxel's go to its points."""
+        value, levels = self._with_levels(forward)
+        if isinstance(value, Points):
+            if _are_the_same_points(value.pos[0], pos):
+                return value.features[0]
+            return carry_over(value.features, value.pos, None, pos[None], None)[0]
+        if value.ndim == 2:
+            own = [level for level in levels if len(level) == len(pos) and level.max() + 1 == len(value)]
+            if own and all(torch.equal(level, own[0]) for level in own):
+                return value[own[0]]
+        rows = value[0] if value.ndim == 3 else value
+        if rows.ndim != 2 or len(pos) not in rows.shape:
+            raise ConfigError(
+                f"The layer {self.name} gives {tuple(value.shape)}, which is no row for each of the model's "
+                f"{len(pos)} input points, nor for each voxel of one level. Name a later layer."
+            )
+        return rows if len(rows) == len(pos) else rows.T
 
 
-def of_each_point(value: Tensor | Points, pos: Tensor, layer: str) -> Tensor:
-    """(points, channels). A coarser level's features are interpolated."""
-    if isinstance(value, Points):
-        is_coarser = value.pos.shape[1] != len(pos)
-        value = carry_over(value.features, value.pos, None, pos[None], None) if is_coarser else value.features
-    rows = value[0] if value.ndim == 3 else value
-    if rows.ndim != 2 or len(pos) not in rows.shape:
-        raise ConfigError(f"The layer {layer} gives {tuple(value.shape)} for {len(pos)} points. Name a later layer.")
-    return rows if len(rows) == len(pos) else rows.T
+def _are_the_same_points(own: Tensor, given: Tensor) -> bool:
+    """The model may have moved them. But sampling that keeps them all puts them in another order."""
+    if len(own) != len(given):
+        return False
+    return torch.equal(own, given) or not torch.equal(own.sort(dim=0).values, given.sort(dim=0).values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,10 +141,10 @@ class Passes:
         batch = to_device(self._batch_of(sample, fields), self.device)
         seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.device)
         call = predict_by_name if self.by_name else call_model
-        output = self.tap.during(lambda: call(self.model, batch)) if self.tap else call(self.model, batch)
         if self.tap and "inverse" in fields:
-            output = of_each_point(output, fields["pos"][:, :3].to(self.device), self.tap.name)
-            return output.float().cpu()[fields["inverse"]], True
+            rows = self.tap.of_each_point(lambda: call(self.model, batch), fields["pos"][:, :3].to(self.device))
+            return rows.float().cpu()[fields["inverse"]], True
+        output = self.tap.during(lambda: call(self.model, batch)) if self.tap else call(self.model, batch)
         output = output.as_output() if self.tap and isinstance(output, Points) else output
         if not isinstance(output, Tensor):
             raise DataError(f"the model returns a {type(output).__name__}, not a tensor; use expt.load_model instead")

@@ -24,7 +24,7 @@ from expt.dist.environment import world_size
 from expt.errors import ConfigError, DataError
 from expt.inference.evaluating import evaluation_folder
 from expt.inference.held_out import mention_training_files, stored_splits
-from expt.inference.passes import Tap, of_each_point
+from expt.inference.passes import Tap
 from expt.inference.score_files import Evaluation, check_writable, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
 from expt.inference.stored_run import Given, Weights
@@ -39,6 +39,10 @@ log = logging.getLogger(__name__)
 ROWS = 200_000
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)  # each fit starts from the one before
 _USUAL_PENALTY = 1e-3  # where no data is held out to choose one
+_NO_VECTOR = (
+    "The data has a class for each sample, but the layer {} does not give one vector a sample. Name another --layer. "
+    "A segmenter needs data with a class for each point."
+)
 Rows = tuple[Tensor, Tensor]  # embeddings, and their labels
 
 
@@ -51,12 +55,12 @@ class _Probed(ModelWrapper):
         self.head: nn.Module = nn.Identity()
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        value = self._tap.during(lambda: self.model(*inputs, **named))
         if self._of_points:
-            rows = of_each_point(value, inputs[0].flatten(0, -2)[:, :3], self._tap.name)
+            rows = self._tap.of_each_point(lambda: self.model(*inputs, **named), inputs[0].flatten(0, -2)[:, :3])
             return self.head(rows.float().unflatten(0, inputs[0].shape[:-1]))
+        value = self._tap.during(lambda: self.model(*inputs, **named))
         if isinstance(value, Points) or value.ndim < 2 or set(value.shape[2:]) - {1}:
-            raise ConfigError(f"The layer {self._tap.name} does not give one vector a sample. Name another --layer.")
+            raise ConfigError(_NO_VECTOR.format(self._tap.name))
         return self.head(value.flatten(1).float())
 
 
@@ -128,7 +132,7 @@ class _Prober:
                 labels = target_of(batch).flatten().long().cpu()
                 x = call_model(self.model, batch).flatten(0, -2).cpu()
                 if len(x) != len(labels):
-                    raise ConfigError(f"The layer {self.tap.name} gives no row for each label. Name another --layer.")
+                    raise ConfigError(_NO_VECTOR.format(self.tap.name))
                 counted = labels != self._ignored
                 if not x.isfinite().all():
                     raise DataError(f"The embeddings of the {split} split are not finite. Check the data's scale.")
@@ -146,7 +150,7 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
         raise ConfigError("A probe brings its own task. Drop the task's overrides; the data has data.ignore_index.")
     check_targets(options.dist, "dist", {})
     dist = build(options.dist, "dist")
-    in_full = ("engine.precision=fp32", "engine.eval_batches=null", *options.overrides)
+    in_full = ("engine.precision=fp32", "engine.eval_batches=null", "engine.compile=false", *options.overrides)
     with own_random_state(dist.pick_device()):
         scorer = Scorer(dataclasses.replace(options, overrides=in_full), dist, Classification())
         stored = scorer.stored

@@ -118,10 +118,10 @@ class Views(Transforms):
 
 @dataclass(frozen=True)
 class CollateViews:
-    collate: Callable[[list[Any]], Any]
+    __wrapped__: Callable[[list[Any]], Any]  # by this name the loader finds it, to explain its errors
 
     def __call__(self, samples: list[list[Any]]) -> list[Any]:
-        return [self.collate(list(view)) for view in zip(*samples, strict=True)]
+        return [self.__wrapped__(list(view)) for view in zip(*samples, strict=True)]
 
 
 def _mean(values: Sequence[Any]) -> Any:

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import expt
+from expt.inference.passes import Tap
+from tests.models.test_voxel_runs import built
 
 
 @torch.no_grad()
@@ -36,3 +38,48 @@ def test_any_layer_is_written_for_each_file_of_a_folder(home, shapes_run, parts_
 def test_a_layer_that_gives_nothing_is_refused(parts_run, layer, message):
     with pytest.raises(expt.ConfigError, match=message):
         expt.Predictor(parts_run).embed(np.random.RandomState(0).rand(99, 3), layer)
+
+
+class Cells(torch.nn.Module):
+    """Each level's features are its voxels' coordinates."""
+
+    def __init__(self):
+        super().__init__()
+        self.levels = torch.nn.ModuleList(torch.nn.Identity() for _ in range(4))
+
+    def forward(self, pos):
+        voxels, _ = expt.nn.voxelise(pos, 1)
+        for level in self.levels:
+            level(voxels.grid)
+            voxels, _ = voxels.coarser()
+
+
+# In a wide cloud no voxel merges anything, so every level has as many rows as there are points.
+@pytest.mark.parametrize("width", [4, 12, 40, 5000])
+def test_each_point_gets_the_row_of_its_own_voxel(width):
+    model, pos = Cells(), width * torch.rand(60, 3, generator=torch.Generator().manual_seed(0))
+    cells = pos.long() - pos.long().amin(0)
+    for level in range(4):
+        assert torch.equal(Tap.at(model, f"levels.{level}").of_each_point(lambda: model(pos), pos), cells >> level)
+
+
+@pytest.mark.parametrize("width", [0.2, 30])
+@pytest.mark.parametrize(("name", "last"), [("ptv3", "backbone"), ("spunet", "backbone.dec.0")])
+@torch.no_grad()
+def test_a_voxel_networks_last_level_is_what_its_head_gets(name, last, width):
+    torch.manual_seed(0)
+    model, pos = built(name).eval(), width * torch.rand(200, 3)
+    rows = Tap.at(model, last).of_each_point(lambda: model(pos[None]), pos)
+    head = model.seg_head if name == "ptv3" else model.backbone.final
+    torch.testing.assert_close(head(rows), model(pos[None])[0], rtol=1e-4, atol=1e-6)
+
+
+@torch.no_grad()
+def test_sampling_that_keeps_every_point_does_not_reorder_the_rows():
+    torch.manual_seed(0)
+    model, pos = torch.nn.Sequential(expt.nn.SetAbstraction([3, 8], 0.4)).eval(), torch.rand(50, 3)
+    centres = model(points := expt.nn.Points.of(pos[None]))
+    expected = centres.features[0, torch.cdist(pos, centres.pos[0]).argmin(1)]
+    torch.testing.assert_close(
+        Tap.at(model, "0").of_each_point(lambda: model(points), pos), expected, atol=1e-4, rtol=0
+    )

@@ -130,3 +130,13 @@ def test_without_labels_the_folders_still_name_the_splits(tmp_path):
 )
 def test_mistakes_are_named(home, images_run, arguments, message):
     assert message in home.refuse("probe", images_run, *arguments)
+
+
+def test_a_segmenter_on_a_folder_of_classes_is_led_to_the_cause(home, parts_run, tmp_path):
+    random = np.random.RandomState(0)
+    for name in (f"{split}/{kind}/{number}.npy" for split in ("train", "val") for kind in "ab" for number in range(2)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, random.rand(300, 3))
+    command = "probe", parts_run, "data=cloud_folder", f"data.path={tmp_path}"
+    assert "data.num_points=null" in home.refuse(*command)
+    assert "A segmenter needs data with a class for each point" in home.refuse(*command, "data.num_points=null")

@@ -1,18 +1,23 @@
 """The occupied voxels of a batch of clouds, and the way from points to them."""
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from expt._base.validation import Size, check_value
 from expt.errors import ConfigError, DataError
 from expt.nn.sparse.maps import KernelMap, strided_map, submanifold_map
 from expt.ops.dispatch import not_compiled
 
 LARGEST_KERNEL = 15
 MOST_BITS = 20  # of a coordinate within its cloud, so that three fit one integer
+_voxelised: ContextVar[list[tuple["Voxels", Tensor]] | None] = ContextVar("voxelised", default=None)
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -57,9 +62,32 @@ def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
     """The distinct rows of each cloud, in the order of their keys, and the voxel of each row."""
     keys, order = torch.sort(_keys(grid, sizes)[0])
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
+    if _voxelised.get() is not None and is_first.all():
+        return Voxels(grid, grid.new_tensor(list(itertools.accumulate(sizes)))), torch.arange(
+            len(grid), device=grid.device
+        )
     counted = torch.cat([keys.new_zeros(1), is_first.cumsum(0)])
     voxels = Voxels(grid[order[is_first]], counted[list(itertools.accumulate(sizes))])
     return voxels, torch.empty_like(order).scatter_(0, order, counted[1:] - 1)
+
+
+@contextlib.contextmanager
+def noting_voxels() -> Iterator[list[Tensor]]:
+    """After the block, the list has each point's row at every level of voxels that came from `voxelise` in it.
+
+    A matrix does not say which level its rows are of, and their number must tell. So within the block, a level that
+    merges nothing keeps the order of the level before, and levels of equal size are equal.
+    """
+    found, levels = list[Tensor](), list[tuple[Voxels, Tensor]]()
+    token = _voxelised.set(levels)
+    try:
+        yield found
+    finally:
+        _voxelised.reset(token)
+    while levels:
+        voxels, rows = levels.pop()
+        found.append(rows)
+        levels += [(coarser, parents[rows]) for coarser, parents in voxels._coarser.values()]
 
 
 def refuse_export() -> None:
@@ -128,9 +156,14 @@ class Voxels:
         Returns:
             The distinct `grid // stride` of each cloud as `Voxels`, sorted by x, y and z. And for each voxel the row of
             its parent, as (voxels,).
+
+        Raises:
+            ConfigError: `stride` is below 1.
         """
         if stride not in self._coarser:
-            self._coarser[stride] = _distinct(self.grid // stride, self.sizes)
+            check_value("stride", stride, Size)
+            with torch.inference_mode(False):  # what is remembered may serve a later backward pass
+                self._coarser[stride] = _distinct(self.grid // stride, self.sizes)
         return self._coarser[stride]
 
     def pool(self, x: Tensor, voxel_of_row: Tensor, reduce: Literal["mean", "max"] = "mean") -> Tensor:
@@ -146,7 +179,10 @@ class Voxels:
 
         Raises:
             ConfigError: `reduce` is neither of those.
+            DataError: `x` does not have that shape.
         """
+        if x.ndim != 2 or x.shape[0] != voxel_of_row.shape[0]:
+            raise DataError(f"pool takes features of shape ({len(voxel_of_row)}, channels), got {tuple(x.shape)}.")
         pooled = x.new_zeros((len(self), x.shape[1]))
         if reduce == "max":
             return pooled.scatter_reduce(0, voxel_of_row[:, None].expand_as(x), x, "amax", include_self=False)
@@ -203,4 +239,7 @@ def voxelise(pos: Tensor, size: float, offsets: Tensor | None = None) -> tuple[V
     )
     if not cells.isfinite().all():
         raise DataError("A point has a coordinate that is not finite. Remove such points.")
-    return _distinct(_from_corners(cells, sizes).clamp(max=2**MOST_BITS).T.long(), sizes)
+    level = _distinct(_from_corners(cells, sizes).clamp(max=2**MOST_BITS).T.long(), sizes)
+    if (noted := _voxelised.get()) is not None:
+        noted.append(level)
+    return level

@@ -70,3 +70,20 @@ def test_bad_points_are_refused():
             voxelise(torch.tensor([[0, 0, 0], [0, value, 0]]), 0.1)
     with pytest.raises(ConfigError, match="above 0"):
         voxelise(torch.zeros(1, 3), 0)
+
+
+def test_mistakes_in_pooling_are_named():
+    voxels, voxel_of_point = voxelise(torch.rand(9, 3), 0.5)
+    for x in torch.ones(8, 2), torch.ones(9):
+        with pytest.raises(DataError, match=r"shape \(9, channels\)"):
+            voxels.pool(x, voxel_of_point)
+    with pytest.raises(ConfigError, match="stride must be"):
+        voxels.coarser(-2)
+
+
+def test_parents_that_were_found_in_inference_serve_in_training():
+    voxels = Voxels(torch.tensor([[0, 0, 0], [1, 0, 0], [2, 0, 0]]))
+    with torch.inference_mode():
+        voxels.coarser()
+    (x := torch.ones(2, requires_grad=True))[voxels.coarser()[1]].sum().backward()
+    assert x.grad.tolist() == [2, 1]
