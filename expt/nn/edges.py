@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from expt.nn.points import Points, each_cloud
+from expt._base.validation import Size, check_value
+from expt.nn.points import Points, check_channels, each_cloud
 from expt.ops import traced
 from expt.ops.reference import gather_points
 
@@ -45,13 +46,17 @@ class EdgeConvolution(nn.Module):
         in_channels: The channels of the input's features.
         out_channels: The channels of the output's features.
         neighbours: How many edges each point has.
+
+    Raises:
+        ConfigError: `neighbours` is not positive.
     """
 
     prefers_cpu_to_mps = True
 
     def __init__(self, in_channels: int, out_channels: int, neighbours: int = 20) -> None:
         super().__init__()
-        self.neighbours = neighbours
+        check_value("neighbours", neighbours, Size)
+        self.neighbours, self._channels = neighbours, in_channels
         self.linear = nn.Linear(2 * in_channels, out_channels, bias=False)
         self.norm = nn.BatchNorm1d(out_channels)
 
@@ -66,7 +71,11 @@ class EdgeConvolution(nn.Module):
 
         Returns:
             The same `Points`, with features of `out_channels`.
+
+        Raises:
+            DataError: The features have another number of channels.
         """
+        check_channels(self, points, self._channels)
         _, features, offsets = points
         # The map of an edge, (neighbour - point, point), is a sum of two maps that run once for each point.
         zeros = torch.zeros_like(features)

@@ -6,17 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.validation import PositiveAmount, Size, check_value
-from expt.errors import DataError
 from expt.nn.mlp import SharedMLP
-from expt.nn.points import Points, carry_over, sample_centres
+from expt.nn.points import Points, carry_over, check_channels, sample_centres
 from expt.ops.reference import gather_points
-
-
-def _check_channels(layer: nn.Module, points: Points, expected: int) -> None:
-    if points.features.shape[-1] != expected:
-        raise DataError(
-            f"This {type(layer).__name__} takes {expected} channels, but its points have {points.features.shape[-1]}."
-        )
 
 
 class SetAbstraction(nn.Module):
@@ -72,7 +64,7 @@ class SetAbstraction(nn.Module):
         Raises:
             DataError: The features have another number of channels.
         """
-        _check_channels(self, points, self._channels)
+        check_channels(self, points, self._channels)
         pos, features, offsets = points
         chosen, ends = sample_centres(pos, offsets, self.stride, self.centres)
         centres, unit = gather_points(pos, chosen), self.radius if self.scale_offsets else 1.0
@@ -118,7 +110,7 @@ class InvertedResidual(nn.Module):
         Raises:
             DataError: The features have another number of channels.
         """
-        _check_channels(self, points, self._channels)
+        check_channels(self, points, self._channels)
         pos, features, offsets = points
         pooled = self.pool.max_over_balls(
             pos, features, pos, self.radius, self.neighbours, self.radius, offsets, offsets, relu=True
@@ -145,6 +137,9 @@ class FeaturePropagation(SharedMLP):
 
         Returns:
             The `Points` of `fine`, with features of `widths[-1]` channels.
+
+        Raises:
+            DataError: The features together have another number of channels.
         """
         carried = carry_over(coarse.features, coarse.pos, coarse.offsets, fine.pos, fine.offsets)
         return fine.with_features(super().forward(torch.cat([fine.features, carried], dim=2)).relu())
@@ -174,6 +169,6 @@ class GlobalPooling(SharedMLP):
         Raises:
             DataError: The features have another number of channels.
         """
-        _check_channels(self, points, self._channels)
+        check_channels(self, points, self._channels)
         x = torch.cat([points.pos, points.features], dim=2) if self.with_pos else points.features
         return self.max_over_clouds(x, points.offsets).relu()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.compat import may_have_hooks
-from expt.errors import ConfigError
+from expt.errors import ConfigError, DataError
 from expt.nn.points import for_each_point, max_of_each
 from expt.ops import ball_query, packed
 from expt.ops.dispatch import use_cpu_kernels, use_gpu_kernels
@@ -43,8 +43,16 @@ class SharedMLP(nn.Module):
 
         Returns:
             A tensor (..., widths[-1]).
+
+        Raises:
+            DataError: `x` has another number of channels.
         """
-        return self._after_first_linear(self.linears[0](x.flatten(0, -2))).view(*x.shape[:-1], -1)
+        first = self.linears[0]
+        if type(first) is nn.Linear and x.shape[-1] != first.weight.shape[1]:
+            raise DataError(
+                f"This {type(self).__name__} takes {first.weight.shape[1]} channels, but got {x.shape[-1]}."
+            )
+        return self._after_first_linear(first(x.flatten(0, -2))).view(*x.shape[:-1], -1)
 
     def _after_first_linear(self, rows: Tensor) -> Tensor:
         for depth, (linear, norm) in enumerate(zip(self.linears, self.norms, strict=True)):

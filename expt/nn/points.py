@@ -55,11 +55,17 @@ class Points(NamedTuple):
         """Give the same points other features.
 
         Args:
-            features: The new features, with a row for each point.
+            features: The new features, as (clouds, points, channels). With `offsets`, also as (points, channels).
 
         Returns:
             New `Points`.
+
+        Raises:
+            DataError: `features` has another number of axes.
         """
+        features = features[None] if features.ndim == 2 and self.offsets is not None else features
+        if features.ndim != 3:
+            raise DataError(f"Points take features of shape (clouds, points, channels), got {tuple(features.shape)}.")
         return Points(self.pos, features, self.offsets)
 
     def for_each_point(self, of_clouds: Tensor) -> Tensor:
@@ -80,6 +86,14 @@ class Points(NamedTuple):
             A tensor (clouds, points, channels), or (points, channels) with `offsets`.
         """
         return self.features if self.offsets is None else self.features[0]
+
+
+def check_channels(layer: object, points: Points, expected: int) -> None:
+    name = type(layer).__name__
+    if not isinstance(points, Points):
+        raise DataError(f"A {name} takes Points, not a {type(points).__name__}. Make them with expt.nn.Points.of.")
+    if points.features.shape[-1] != expected:
+        raise DataError(f"This {name} takes {expected} channels, but its points have {points.features.shape[-1]}.")
 
 
 def each_cloud(x: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:

@@ -54,5 +54,6 @@ def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
             _known[offsets] = version_of(offsets), _read(on_host(offsets))
         sizes = list(_known[offsets][1])
     if not sizes or min(sizes) < 1 or total not in (None, sum(sizes)):
-        raise ValueError(f"expected offsets that rise from above 0 to the number of points, {total}, got {offsets}")
+        end = "" if total is None else f", {total}"
+        raise ValueError(f"expected offsets that rise from above 0 to the number of points{end}, got {offsets}")
     return sizes

@@ -70,6 +70,21 @@ def test_mistakes_are_named(points):
         SetAbstraction([4, 8], 0.1, stride=0)
     with pytest.raises(expt.ConfigError, match="one or more layers"):
         GlobalPooling([4])
+    with pytest.raises(expt.DataError, match="takes 4 channels, but its points have 5"):
+        EdgeConvolution(4, 8)(points)
+    with pytest.raises(expt.DataError, match="takes 4 channels, but got 10"):
+        FeaturePropagation([4, 8])(points, points)
+    with pytest.raises(expt.DataError, match="takes Points, not a Tensor"):
+        InvertedResidual(5, 0.1)(points.features)
+    with pytest.raises(expt.DataError, match=r"\(clouds, points, channels\)"):
+        points.with_features(points.features[0])
+    with pytest.raises(expt.ConfigError, match="neighbours must be"):
+        EdgeConvolution(4, 8, 0)
+
+
+def test_packed_points_take_features_as_a_segmenter_returns_them():
+    points, features = Points.of(torch.rand(9, 3), None, torch.tensor([4, 9])), torch.rand(9, 5)
+    assert torch.equal(points.with_features(features).as_output(), features)
 
 
 def test_an_edge_convolution_is_its_definition():

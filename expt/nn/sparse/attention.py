@@ -106,6 +106,7 @@ class PatchAttention(nn.Module):
         if heads < 1 or channels % heads:
             raise ConfigError(f"{channels} channels do not divide into {heads} heads. Change either.")
         self.heads, self.qkv, self.proj = heads, nn.Linear(channels, 3 * channels), nn.Linear(channels, channels)
+        self._channels = channels
         self.rpe = None if relative_positions is None else _RelativePositions(heads, relative_positions)
 
     def forward(self, x: Tensor, patches: Patches) -> Tensor:
@@ -119,8 +120,10 @@ class PatchAttention(nn.Module):
             A tensor (voxels, channels), in the order of `x`.
 
         Raises:
-            DataError: `x` does not have a row for each voxel.
+            DataError: `x` does not have that shape.
         """
+        if x.ndim != 2 or x.shape[1] != self._channels:
+            raise DataError(f"PatchAttention takes features of shape (voxels, {self._channels}), got {tuple(x.shape)}.")
         out: Tensor = self.proj(self._attend(self.qkv(x).unflatten(1, (3, self.heads, -1)), patches).flatten(1))
         return out
 
