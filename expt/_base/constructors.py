@@ -42,6 +42,12 @@ def records_arguments(cls: Class) -> Class:
     return cls
 
 
+def arguments_of(instance: Any) -> dict[str, Any] | None:
+    """What one of expt's own was made with, whatever has been done to it since."""
+    node: dict[str, Any] | None = vars(instance).get("_constructor", (None, None))[0]
+    return node
+
+
 def constructor_of(instance: Any) -> dict[str, Any] | None:
     """The config that builds `instance`. None unless it is expt's own, and has not been altered since."""
     node, outline = vars(instance).get("_constructor", (None, None))

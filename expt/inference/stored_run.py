@@ -19,6 +19,7 @@ from expt.ckpt.initial import InitialWeights
 from expt.ckpt.pretrained.entries import monitors_ema
 from expt.ckpt.pretrained.files import read_file
 from expt.ckpt.pretrained.loading import with_base
+from expt.ckpt.pretrained.origins import check_origin
 from expt.ckpt.state import ModelState
 from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
 from expt.config.build import build, wanted_from_data
@@ -207,6 +208,9 @@ class StoredRun:
         """On the CPU, in evaluation mode."""
         model = self._built_model() if self.given.model is None else self.given.model.cpu()
         checkpoint = with_base(self.checkpoint, model, self._initial_weights())
+        if str((trained_as := self.trained_config["model"])["_target_"]).startswith("expt."):
+            for warning in check_origin(model, checkpoint["model"], trained_as):  # after an override, or a given model
+                log.warning("%s", warning)
         state = copy.copy(checkpoint["model"])  # the average has only its tensors
         state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)

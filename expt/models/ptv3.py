@@ -1,7 +1,6 @@
 """Point Transformer V3 (Wu et al., CVPR 2024)."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -83,30 +82,9 @@ class PointTransformerV3(VoxelSegmenter):
             raise ConfigError(f"A width of {odd[0]} does not divide into heads of model.head_width={head_width}.")
         self.variant, self.relative_positions = variant, relative_positions
         sizes = widths, depths, decoder_widths, decoder_depths, head_width, patch_size
-        self.backbone = Backbone(
-            self.voxel_channels, variant or "m1", *sizes, relative_positions, drop_path, norm_momentum
-        )
+        self.backbone = Backbone(self.voxel_channels, variant, *sizes, relative_positions, drop_path, norm_momentum)
         self.seg_head = nn.Linear(decoder_widths[0], num_classes)
 
     def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
         scores: Tensor = self.seg_head(to_points(self.backbone(x, voxels)))
         return scores
-
-    def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
-        """Refuses weights that would fit, but might have been trained for other arithmetic."""
-        is_m2, own = "backbone.embedding.stem.linear.weight" in keys, self.backbone.variant
-        theirs = (trained_as.get("variant") or "m1") if trained_as is not None else "m2" if is_m2 else None
-        if theirs not in (None, own):
-            raise ConfigError(f"The weights are of PTv3's variant {theirs}, not {own}. Set model.variant={theirs}.")
-        if theirs is None and (self.variant is None or (own == "m2" and "backbone.embedding.stem.conv.weight" in keys)):
-            raise ConfigError(
-                "The weights fit two variants of Point Transformer V3, which have equal keys and compute different "
-                "things. Set model.variant=v1.5.1 for Pointcept's released weights and others from up to that version, "
-                "or model.variant=m1 for those trained with today's Pointcept or with expt's default."
-            )
-        if not self.relative_positions and any(key.endswith(".rpe_table") for key in keys):
-            raise ConfigError(
-                "The weights have relative positions. Set model.relative_positions=true, and the model.patch_size that "
-                "they were trained with: 128 for the released S3DIS model."
-            )
-        return super().check_pretrained(keys, trained_as)

@@ -2,13 +2,14 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from expt.errors import ConfigError
 from expt.models.voxel_segmenter import VoxelNorm
 from expt.nn import PatchAttention, Patches, SubmanifoldConv3d, Voxels
 from expt.nn.sparse.curves import CURVES
@@ -123,10 +124,12 @@ def _drop_rates(most: float, depths: Sequence[int]) -> list[list[float]]:
 class Backbone(nn.Module):
     """(voxels, decoder_widths[0]) from (voxels, inputs). `PointTransformerV3` describes the arguments."""
 
+    part_of = "PointTransformerV3"
+
     def __init__(
         self,
         inputs: int,
-        variant: Variant,
+        variant: Variant | None,
         widths: Sequence[int],
         depths: Sequence[int],
         decoder_widths: Sequence[int],
@@ -138,7 +141,8 @@ class Backbone(nn.Module):
         norm_momentum: float,
     ) -> None:
         super().__init__()
-        self.variant, self.patch_size = variant, patch_size
+        self._is_unnamed, variant = variant is None, variant or "m1"
+        self.variant, self.patch_size, self._relative_positions = variant, patch_size, relative_positions
         norm: Norm = nn.LayerNorm if variant == "m2" else functools.partial(VoxelNorm, momentum=norm_momentum)
 
         def blocks(width: int, rates: Iterable[float]) -> list[_Block]:
@@ -183,3 +187,22 @@ class Backbone(nn.Module):
             x = stage(x, level, skip=skips.pop())
         features: Tensor = x
         return features
+
+    def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
+        """Refuses weights that would fit, but might have been trained for other arithmetic."""
+        is_m2, own = "embedding.stem.linear.weight" in keys, self.variant
+        theirs = (trained_as.get("variant") or "m1") if trained_as is not None else "m2" if is_m2 else None
+        if theirs not in (None, own):
+            raise ConfigError(f"The weights are of PTv3's variant {theirs}, not {own}. Set model.variant={theirs}.")
+        if theirs is None and (self._is_unnamed or (own == "m2" and "embedding.stem.conv.weight" in keys)):
+            raise ConfigError(
+                "The weights fit two variants of Point Transformer V3, which have equal keys and compute different "
+                "things. Set model.variant=v1.5.1 for Pointcept's released weights and others from up to that version, "
+                "or model.variant=m1 for those trained with today's Pointcept or with expt's default."
+            )
+        if not self._relative_positions and any(key.endswith(".rpe_table") for key in keys):
+            raise ConfigError(
+                "The weights have relative positions. Set model.relative_positions=true, and the model.patch_size that "
+                "they were trained with: 128 for the released S3DIS model."
+            )
+        return []

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from expt._base.limits import MOST_SIZE
-from expt._base.validation import Range, check_value
+from expt._base.validation import PositiveAmount, Range, check_value
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
@@ -62,6 +62,7 @@ class VoxelSegmenter(nn.Module):
     ) -> None:
         super().__init__()
         check_value("coordinates", coordinates, Coordinates)
+        check_value("voxel_size", voxel_size, PositiveAmount | None)
         self.in_channels, self.coordinates, self.to_points = in_channels, coordinates, _ToPoints()
         self.voxel_size = voxel_size or (window / _VOXELS_IN_A_WINDOW if window else _USUAL_VOXEL)
         features = range(in_channels - 3)
@@ -115,6 +116,4 @@ class VoxelSegmenter(nn.Module):
                 "colour and then normals: for those, set model.coordinates=none, data.features=[normal,colour] and "
                 "model.feature_order=[3,4,5,0,1,2]."
             ]
-        if trained_as is not None and (theirs := trained_as.get("coordinates", "within_voxel")) != self.coordinates:
-            return [f"The weights were trained with model.coordinates={theirs}, not {self.coordinates}."]
         return []

@@ -91,11 +91,19 @@ def test_a_file_that_fits_two_variants_loads_only_when_one_is_named(project, clo
         for variant in (None, "m1"):
             with pytest.raises(expt.ConfigError, match=r"Set model.variant=v1.5.1\."):
                 expt.load_weights(built("ptv3", variant=variant), source)
+            with pytest.raises(expt.ConfigError, match=r"Set model.variant=v1.5.1\."):
+                expt.load_weights(built("ptv3", variant=variant).backbone, source, submodule="backbone")
         assert not expt.load_weights(built("ptv3", variant="v1.5.1"), source, strict=True).warnings
+    assert "Set model.variant=v1.5.1" in project.refuse("evaluate", "named", "model.variant=m1")
+    with pytest.raises(expt.ConfigError, match=r"Set model.variant=v1.5.1\."):
+        expt.load_model(project.folder / "named", model=built("ptv3"))
     project.run(*shrunk("model=ptv3"), *clouds, "hydra.run.dir=unnamed")
     assert not expt.load_weights(built("ptv3"), project.folder / "unnamed", strict=True).warnings
-    (warning,) = expt.load_weights(built("ptv3", coordinates="absolute"), project.folder / "unnamed").warnings
-    assert "coordinates=within_voxel" in warning
+    other = built("ptv3", coordinates="absolute", patch_size=64, drop_path=0)
+    assert expt.load_weights(other, project.folder / "unnamed").warnings == [
+        "The weights were trained with model.coordinates=within_voxel, not absolute.",
+        "The weights were trained with model.patch_size=1024, not 64.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +120,7 @@ def test_weights_for_other_arithmetic_are_refused_wherever_they_go(theirs, ours,
     for model, source, into in (
         (ours, as_pointcept(theirs), None),
         (ours, theirs.backbone.state_dict(), "backbone"),
+        (ours.backbone, theirs.backbone.state_dict(), None),
         (torch.nn.ModuleDict({"inner": ours}), as_pointcept(theirs), "inner"),
     ):
         with pytest.raises(expt.ConfigError, match=message):

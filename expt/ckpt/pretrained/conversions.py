@@ -9,13 +9,14 @@ from torch import Tensor, fx, nn
 
 from expt._base.seeding import own_random_state
 from expt.ckpt.pretrained.layers import CONVOLUTIONS, layer_of
+from expt.nn.sparse.convolution import SparseConvolution
 
+_DENSE = (nn.Linear, *CONVOLUTIONS)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def _linear_layer(model: nn.Module, key: str) -> nn.Module | None:
-    layer = dict(model.named_modules(remove_duplicate=False)).get(layer_of(key))
-    return layer if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) else None
+def _is_in(model: nn.Module, key: str, *kinds: type) -> bool:
+    return isinstance(dict(model.named_modules(remove_duplicate=False)).get(layer_of(key)), kinds)
 
 
 def reshaped(model: nn.Module, key: str, stored: Any, wanted: Any) -> Tensor | None:
@@ -23,7 +24,9 @@ def reshaped(model: nn.Module, key: str, stored: Any, wanted: Any) -> Tensor | N
     if not (isinstance(stored, Tensor) and isinstance(wanted, Tensor) and 2 <= stored.ndim != wanted.ndim >= 2):
         return None
     is_pointwise = {*stored.shape[2:], *wanted.shape[2:]} == {1} and key.rpartition(".")[2] == "weight"
-    return stored.reshape(*stored.shape[:2], *wanted.shape[2:]) if is_pointwise and _linear_layer(model, key) else None
+    if not (is_pointwise and _is_in(model, key, *_DENSE)):
+        return None
+    return stored.reshape(*stored.shape[:2], *wanted.shape[2:])
 
 
 class _PathTracer(fx.Tracer):
@@ -39,13 +42,14 @@ class _PathTracer(fx.Tracer):
         return not (self._layer.startswith(f"{module_qualified_name}.") or isinstance(m, nn.Sequential))
 
 
-def _fed_within(owner: nn.Module, layer: str) -> str | None:
+def _fed_within(owner: nn.Module, layer: str, training: bool) -> str | None:
     """The module of `owner` that alone takes the output of its `layer`, and takes nothing else."""
     if declared := getattr(owner, "norms_of_layers", None):  # expt's fused layers, which no trace can follow
         return dict[str, str](declared()).get(layer)
+    (traced := copy.copy(owner)).training = training
     try:
         with own_random_state():
-            calls = [node for node in _PathTracer(layer).trace(copy.copy(owner)).nodes if node.op == "call_module"]
+            calls = [node for node in _PathTracer(layer).trace(traced).nodes if node.op == "call_module"]
     except Exception:  # noqa: BLE001 (a forward that looks at its input can raise anything; then nothing is known)
         return None
     own = [node for node in calls if node.target == layer]
@@ -57,7 +61,10 @@ def _fed_within(owner: nn.Module, layer: str) -> str | None:
 def _norm_after(model: nn.Module, layer: str) -> str | None:
     parts = layer.split(".")
     for depth in reversed(range(len(parts))):
-        if fed := _fed_within(model.get_submodule(".".join(parts[:depth])), ".".join(parts[depth:])):
+        owner, within = model.get_submodule(".".join(parts[:depth])), ".".join(parts[depth:])
+        if fed := _fed_within(owner, within, training=False):
+            if fed != _fed_within(owner, within, training=True):
+                return None
             name = ".".join([*parts[:depth], fed])
             return name if isinstance(model.get_submodule(name), _NORMS) else None
     return None
@@ -72,7 +79,11 @@ def folded(model: nn.Module, key: str, bias: Any, values: Mapping[str, Any]) -> 
     weight = values.get(f"{layer_of(key)}.weight")
     if key.rpartition(".")[2] != "bias" or not (isinstance(bias, Tensor) and isinstance(weight, Tensor)):
         return None
-    if not _linear_layer(model, key) or bias.shape != weight.shape[:1] or not bias.isfinite().all():
+    if (
+        not _is_in(model, key, *_DENSE, SparseConvolution)
+        or bias.shape != weight.shape[:1]
+        or not bias.isfinite().all()
+    ):
         return None
     if not bias.any():
         return "zero, so not needed", {}

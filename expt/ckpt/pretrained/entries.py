@@ -100,7 +100,7 @@ def monitors_ema(content: Any) -> bool:
 
 def stored_model(content: Any) -> Mapping[str, Any]:
     """The config of the model whose checkpoint or export this is. Empty unless expt wrote it."""
-    found = _at(content, "config", "model") or _at(content, "expt_model")
+    found = _at(content, "constructors", "model") or _at(content, "config", "model") or _at(content, "expt_model")
     return found if isinstance(found, Mapping) else {}
 
 

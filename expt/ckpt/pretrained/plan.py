@@ -21,6 +21,7 @@ from expt.ckpt.pretrained.layers import (
     input_weight,
     layer_of,
 )
+from expt.ckpt.pretrained.origins import check_origin
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, keys_of, summarise
 from expt.ckpt.pretrained.rule_sets import RULE_SETS
 from expt.errors import ConfigError, DataError, suggest
@@ -92,7 +93,7 @@ class Planner:
                 converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
                 items[key] = dataclasses.replace(items[key], value=weight)
         origins = {key: items[key] for key in self._wanted if key in items}
-        cautions = self._ask_modules(items, stored_model(content))
+        cautions = check_origin(self._model, items, stored_model(content))
         mismatched = self._settle_shapes(origins)
         origins = {key: item for key, item in origins.items() if key not in mismatched}
         values = {key: item.value for key, item in origins.items()}
@@ -138,18 +139,6 @@ class Planner:
         if self._settings.strict:
             self._be_strict(report, chosen)
         return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
-
-    def _ask_modules(self, keys: Collection[str], trained_as: Mapping[str, Any]) -> list[str]:
-        """A module's `check_pretrained` may refuse, or warn of, weights that fit but were made for something else."""
-        warnings: list[str] = []
-        for name, module in self._model.named_modules():
-            if check := getattr(type(module), "check_pretrained", None):
-                prefix = f"{name}." if name else ""
-                own = {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
-                is_same = str(trained_as.get("_target_")).rpartition(".")[2] == type(module).__name__
-                if any(prefix + key in self._state for key in own):
-                    warnings += check(module, own, trained_as if is_same else None)
-        return warnings
 
     def _convert(self, entry: Entry) -> _Candidate:
         keys, idle = unwrap(entry.tensors, self._submodule, self._known), []

@@ -37,6 +37,7 @@ class WeightsReport:
         mismatched: The model's keys whose shape differs from the file's. Each has its `file_shape`, its `model_shape`,
             and the `action` that was taken, `reset` or `adapted`.
         converted: The keys whose tensors were changed into another form with the same effect, each with what was done.
+        left_out: How many of the file's tensors of weights have no place in the model, or were dropped by a rule.
         epoch: The epoch that the file states, or None.
         loaded_parameters: How many numbers of the model's parameters were loaded.
         total_parameters: How many the model has, plus those that the file has for its loaded layers but it has no place
@@ -64,7 +65,7 @@ class WeightsReport:
 
     @property
     def share(self) -> float:
-        """The share of the model's parameters that were loaded, from 0 to 1."""
+        """The share of the model's parameters that were loaded, from 0 to 1. For the file's, see `left_out`."""
         return self.loaded_parameters / max(1, self.total_parameters)
 
     def __str__(self) -> str:

@@ -93,6 +93,28 @@ def test_a_layer_that_is_used_twice_still_lies_between():
     assert expt.load_weights(ours, theirs.state_dict()).unexpected == ["1.bias"]
 
 
+def test_a_bias_is_not_folded_across_what_happens_only_in_evaluation():
+    class Clamped(Block):
+        def forward(self, x):
+            return self.norm(self.inner(x) if self.training else self.inner(x).relu())
+
+    assert expt.load_weights(Clamped(False), Clamped(True).state_dict()).unexpected == ["inner.0.bias"]
+
+
+def test_the_bias_of_a_sparse_convolution_is_folded():
+    class Sparse(nn.Module):
+        def __init__(self, bias):
+            super().__init__()
+            self.conv, self.norm = expt.nn.SubmanifoldConv3d(3, 4, 3, bias), nn.BatchNorm1d(4)
+
+        def forward(self, x, voxels):
+            return self.norm(self.conv(x, voxels))
+
+    theirs, ours, (voxels, _) = Sparse(True).eval(), Sparse(False).eval(), expt.nn.voxelise(torch.rand(99, 3), 0.2)
+    assert expt.load_weights(ours, theirs.state_dict()).converted == {"conv.bias": "folded into norm"}
+    torch.testing.assert_close(ours(x := torch.randn(len(voxels), 3), voxels), theirs(x, voxels))
+
+
 def test_a_wider_convolution_is_no_linear_layer():
     with pytest.raises(expt.ConfigError, match="does not fit"):
         expt.load_weights(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), {"0.weight": torch.ones(4, 3, 3)})
