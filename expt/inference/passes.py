@@ -12,88 +12,11 @@ from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt.data.batches import is_graph, named_fields, stack_samples, to_device
 from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
 from expt.data.splits import Transforms
-from expt.errors import ConfigError, DataError, suggest
-from expt.nn.points import Points, carry_over
-from expt.nn.sparse.voxels import noting_voxels
+from expt.errors import ConfigError, DataError
+from expt.inference.taps import Tap
+from expt.nn.points import Points
 from expt.tasks.calling import call_model
 from expt.tasks.model_loss import predict_by_name
-
-
-def _ends_linearly(module: nn.Module) -> bool:
-    *_, last = (each for each in module.modules() if list(each.parameters(recurse=False)))
-    return isinstance(last, nn.Linear) or (isinstance(last, nn.Conv1d | nn.Conv2d) and set(last.kernel_size) == {1})
-
-
-@dataclass(frozen=True)
-class Tap:
-    """Where embeddings are taken: what a module gives, or what it is given."""
-
-    name: str
-    module: nn.Module
-    is_input: bool = False
-
-    @classmethod
-    def at(cls, model: nn.Module, layer: str) -> "Tap":
-        """`auto` is what the model names as its `embedding_layer`, or else the input of its head. That is its last
-        part with parameters, if the model ends in a linear layer. Of any other model, `auto` is the `output`.
-        """
-        modules = {name: module for name, module in model.named_modules() if name}
-        heads = [name for name, child in model.named_children() if list(child.parameters())]
-        layer = getattr(model, "embedding_layer", layer) if layer == "auto" else layer
-        if layer in modules:
-            return cls(layer, modules[layer])
-        if layer == "auto" and heads and _ends_linearly(modules[heads[-1]]):
-            return cls(heads[-1], modules[heads[-1]], is_input=True)
-        if layer in ("auto", "output") and modules:
-            return cls("output", model)
-        hint = suggest(layer, modules) if modules else "An ONNX file has no layers; use its run."
-        raise ConfigError(f"The model has no layer {layer}. {hint}")
-
-    def __str__(self) -> str:
-        return f"the input of {self.name}" if self.is_input else self.name
-
-    def during(self, forward: Callable[[], Any]) -> Tensor | Points:
-        return self._with_levels(forward)[0]
-
-    def _with_levels(self, forward: Callable[[], Any]) -> tuple[Tensor | Points, list[Tensor]]:
-        seen: list[Any] = []
-
-        def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            value = next(iter(inputs), None) if self.is_input else output
-            seen.append(value.clone() if isinstance(value, Tensor) else value)  # the next layer may write into it
-
-        with self.module.register_forward_hook(note), noting_voxels() as levels:
-            forward()
-        if len(seen) != 1 or not isinstance(seen[0], Tensor | Points):
-            what = f"gives a {type(seen[0]).__name__}" if len(seen) == 1 else f"is called {len(seen)} times"
-            raise ConfigError(f"The layer {self.name} {what}. Name one that is called once and gives a tensor.")
-        return seen[0], levels
-
-    def of_each_point(self, forward: Callable[[], Any], pos: Tensor) -> Tensor:
-        """(points, channels) for one cloud. Other points' features are interpolated, and a voxel's go to its points."""
-        value, levels = self._with_levels(forward)
-        if isinstance(value, Points):
-            if _are_the_same_points(value.pos[0], pos):
-                return value.features[0]
-            return carry_over(value.features, value.pos, None, pos[None], None)[0]
-        if value.ndim == 2:
-            own = [level for level in levels if len(level) == len(pos) and level.max() + 1 == len(value)]
-            if own and all(torch.equal(level, own[0]) for level in own):
-                return value[own[0]]
-        rows = value[0] if value.ndim == 3 else value
-        if rows.ndim != 2 or len(pos) not in rows.shape:
-            raise ConfigError(
-                f"The layer {self.name} gives {tuple(value.shape)}, which is no row for each of the model's "
-                f"{len(pos)} input points, nor for each voxel of one level. Name a later layer."
-            )
-        return rows if len(rows) == len(pos) else rows.T
-
-
-def _are_the_same_points(own: Tensor, given: Tensor) -> bool:
-    """The model may have moved them. But sampling that keeps them all puts them in another order."""
-    if len(own) != len(given):
-        return False
-    return torch.equal(own, given) or not torch.equal(own.sort(dim=0).values, given.sort(dim=0).values)
 
 
 @dataclass(frozen=True, kw_only=True)

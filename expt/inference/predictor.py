@@ -29,7 +29,7 @@ from expt.dist.settings import Dist
 from expt.engine.precision import Precision
 from expt.errors import ConfigError, DataError
 from expt.inference.exported_run import ExportedRun
-from expt.inference.passes import Passes, Tap
+from expt.inference.passes import Passes
 from expt.inference.sources import (
     BuiltInSource,
     OwnSource,
@@ -40,6 +40,7 @@ from expt.inference.sources import (
     read_with,
 )
 from expt.inference.stored_run import Given, StoredRun, Weights
+from expt.inference.taps import Tap
 from expt.inference.windowed import PointClasses, Rows, gathered, scores_by_windows
 from expt.log.reporter import class_labels
 from expt.runs.describe import UNKNOWN_DATA

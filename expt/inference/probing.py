@@ -24,10 +24,10 @@ from expt.dist.environment import world_size
 from expt.errors import ConfigError, DataError
 from expt.inference.evaluating import evaluation_folder
 from expt.inference.held_out import mention_training_files, stored_splits
-from expt.inference.passes import Tap
 from expt.inference.score_files import Evaluation, check_writable, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
 from expt.inference.stored_run import Given, Weights
+from expt.inference.taps import Tap
 from expt.inference.views import choose_splits
 from expt.log.messages import messages_to_console
 from expt.nn.points import Points

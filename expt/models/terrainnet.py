@@ -22,6 +22,8 @@ _HIGHEST = 1e4  # metres from the window's middle; only strays lie beyond
 class _PointLinear(nn.Linear):
     """On (channels, points), where each channel is contiguous for the raster."""
 
+    has_channels_first = True  # which embeddings need to know
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.addmm(self.bias[:, None], self.weight, x)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import expt
-from expt.inference.passes import Tap
+from expt.inference.taps import Tap
 from tests.models.test_voxel_runs import built
 
 
@@ -74,12 +74,33 @@ def test_a_voxel_networks_last_level_is_what_its_head_gets(name, last, width):
     torch.testing.assert_close(head(rows), model(pos[None])[0], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize("shift", [0, 5])
 @torch.no_grad()
-def test_sampling_that_keeps_every_point_does_not_reorder_the_rows():
+def test_a_sampled_point_gets_its_own_row_wherever_the_model_has_moved_it(stride, shift):
     torch.manual_seed(0)
-    model, pos = torch.nn.Sequential(expt.nn.SetAbstraction([3, 8], 0.4)).eval(), torch.rand(50, 3)
-    centres = model(points := expt.nn.Points.of(pos[None]))
-    expected = centres.features[0, torch.cdist(pos, centres.pos[0]).argmin(1)]
-    torch.testing.assert_close(
-        Tap.at(model, "0").of_each_point(lambda: model(points), pos), expected, atol=1e-4, rtol=0
-    )
+    model, pos = torch.nn.Sequential(expt.nn.SetAbstraction([3, 8], 0.4, stride=stride)).eval(), torch.rand(50, 3)
+    centres = model(points := expt.nn.Points.of(pos[None] + shift))
+    rows = Tap.at(model, "0").of_each_point(lambda: model(points), pos)
+    sampled = torch.cdist(centres.pos[0], pos + shift).argmin(1)
+    torch.testing.assert_close(rows[sampled], centres.features[0], atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_rows_of_neighbours_do_not_pass_for_those_of_points():
+    model, pos = expt.models.PointNeXtSegmenter(2, width=8, stages=2, neighbours=16).eval(), torch.rand(64, 3)
+    tap = Tap.at(model, "blocks.1.mlp.norms.0")
+    assert len(tap.during(lambda: model(pos[None]))) == len(pos)
+    with pytest.raises(expt.ConfigError, match=r"Name blocks\.1\."):
+        tap.of_each_point(lambda: model(pos[None]), pos)
+
+
+@pytest.mark.parametrize("points", [31, 32])
+@torch.no_grad()
+def test_as_many_points_as_channels_are_not_transposed(points):
+    torch.manual_seed(0)
+    pos, terrain = torch.rand(points, 3), expt.models.TerrainNet(4, width=32).eval()
+    rows = Tap.at(terrain, "auto").of_each_point(lambda: terrain(pos[None]), pos)
+    torch.testing.assert_close(terrain.head(rows.T).T, terrain(pos[None])[0])
+    own = torch.nn.Sequential(torch.nn.Conv1d(3, 32, 1), torch.nn.Conv1d(32, 4, 1))
+    assert torch.equal(Tap.at(own, "auto").of_each_point(lambda: own(pos.T[None]), pos), own[0](pos.T[None])[0].T)

@@ -154,7 +154,7 @@ class Voxels:
             stride: How many voxels a parent spans along each axis.
 
         Returns:
-            The distinct `grid // stride` of each cloud as `Voxels`, sorted by x, y and z. And for each voxel the row of
+            The distinct `grid // stride` of each cloud as `Voxels`, in no promised order. And for each voxel the row of
             its parent, as (voxels,).
 
         Raises:
