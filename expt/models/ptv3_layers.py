@@ -198,7 +198,8 @@ class Backbone(nn.Module):
             raise ConfigError(
                 "The weights fit two variants of Point Transformer V3, which have equal keys and compute different "
                 "things. Set model.variant=v1.5.1 for Pointcept's released weights and others from up to that version, "
-                "or model.variant=m1 for those trained with today's Pointcept or with expt's default."
+                "or model.variant=m1 for those trained with today's Pointcept or with expt's default. "
+                "In a model of your own, pass that variant to PointTransformerV3."
             )
         if not self._relative_positions and any(key.endswith(".rpe_table") for key in keys):
             raise ConfigError(

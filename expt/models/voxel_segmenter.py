@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from expt._base.dotted import as_typed
 from expt._base.limits import MOST_SIZE
 from expt._base.validation import PositiveAmount, Range, check_value
 from expt.errors import ConfigError
@@ -18,6 +19,10 @@ Coordinates = Literal["within_voxel", "absolute", "none"]
 FeatureNumber = Annotated[int, Range(at_least=0, limit=MOST_SIZE)]
 _VOXELS_IN_A_WINDOW = 256
 _USUAL_VOXEL = 0.03  # it suits both objects in the unit sphere and rooms in metres
+
+
+def _voxel_size(voxel_size: float | None, window: float | None) -> float:
+    return voxel_size or (window / _VOXELS_IN_A_WINDOW if window else _USUAL_VOXEL)
 
 
 class VoxelNorm(nn.BatchNorm1d):
@@ -64,7 +69,7 @@ class VoxelSegmenter(nn.Module):
         check_value("coordinates", coordinates, Coordinates)
         check_value("voxel_size", voxel_size, PositiveAmount | None)
         self.in_channels, self.coordinates, self.to_points = in_channels, coordinates, _ToPoints()
-        self.voxel_size = voxel_size or (window / _VOXELS_IN_A_WINDOW if window else _USUAL_VOXEL)
+        self.voxel_size = _voxel_size(voxel_size, window)
         features = range(in_channels - 3)
         self.feature_order = list(features if feature_order is None else feature_order)
         if not set(self.feature_order) <= set(features):
@@ -116,4 +121,15 @@ class VoxelSegmenter(nn.Module):
                 "colour and then normals: for those, set model.coordinates=none, data.features=[normal,colour] and "
                 "model.feature_order=[3,4,5,0,1,2]."
             ]
-        return []
+        if trained_as is None:
+            return []
+        theirs = {
+            "coordinates": trained_as.get("coordinates", "within_voxel"),
+            "voxel_size": _voxel_size(trained_as.get("voxel_size"), trained_as.get("window")),
+            "feature_order": list(trained_as.get("feature_order") or range(len(self.feature_order))),
+        }
+        return [
+            f"The weights were trained with model.{name}={as_typed(value)}, not {as_typed(getattr(self, name))}."
+            for name, value in theirs.items()
+            if value != getattr(self, name)
+        ]

@@ -99,11 +99,29 @@ def test_a_file_that_fits_two_variants_loads_only_when_one_is_named(project, clo
         expt.load_model(project.folder / "named", model=built("ptv3"))
     project.run(*shrunk("model=ptv3"), *clouds, "hydra.run.dir=unnamed")
     assert not expt.load_weights(built("ptv3"), project.folder / "unnamed", strict=True).warnings
-    other = built("ptv3", coordinates="absolute", patch_size=64, drop_path=0)
+    other = built("ptv3", coordinates="absolute", patch_size=64, voxel_size=0.05, drop_path=0)
     assert expt.load_weights(other, project.folder / "unnamed").warnings == [
         "The weights were trained with model.coordinates=within_voxel, not absolute.",
+        "The weights were trained with model.voxel_size=0.03, not 0.05.",
         "The weights were trained with model.patch_size=1024, not 64.",
     ]
+
+
+def test_a_subclass_is_checked_against_its_own_runs():
+    class Own(PointTransformerV3):
+        pass
+
+    def loaded(trained_as, **arguments):
+        model = Own(2, **SIZES["ptv3"] | arguments)
+        stored = {"model": model.state_dict(), "config": {"model": {"_target_": "mine.Own", **trained_as}}}
+        return expt.load_weights(model, stored).warnings
+
+    assert loaded({"voxel_size": None, "feature_order": None}, voxel_size=0.03, feature_order=[]) == []
+    assert loaded({}, coordinates="absolute") == [
+        "The weights were trained with model.coordinates=within_voxel, not absolute."
+    ]
+    with pytest.raises(expt.ConfigError, match=r"variant v1\.5\.1, not m1"):
+        loaded({"variant": "v1.5.1"}, variant="m1")
 
 
 @pytest.mark.parametrize(

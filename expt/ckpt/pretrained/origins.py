@@ -11,8 +11,8 @@ from expt._base.dotted import as_typed
 from expt._base.tables import printable
 from expt.runs.describe import describe
 
-# They act only in training, or the report shows their effect, or the network checks them itself.
-_NOT_COMPARED = {"dropout", "drop_path", "norm_momentum", "initial_values", "num_classes", "in_channels", "variant"}
+_ONLY_FOR_TRAINING = {"dropout", "drop_path", "norm_momentum", "initial_values"}
+_CHECKED_ELSEWHERE = {"num_classes", "in_channels", "variant", "coordinates", "voxel_size", "feature_order"}
 
 
 def _other_arguments(module: nn.Module, trained_as: Mapping[str, Any]) -> Iterator[str]:
@@ -21,17 +21,22 @@ def _other_arguments(module: nn.Module, trained_as: Mapping[str, Any]) -> Iterat
     if own is None or own["_target_"] != trained_as.get("_target_"):
         return
     for name, parameter in inspect.signature(type(module)).parameters.items():
-        theirs, given = describe(trained_as.get(name, parameter.default)), describe(own[name])
-        ours = describe(vars(module).get(name)) if given is None else given  # what the network made of None
-        if name not in _NOT_COMPARED and theirs not in (given, ours):
-            yield printable(f"The weights were trained with model.{name}={as_typed(theirs)}, not {as_typed(ours)}.")
+        theirs, ours = describe(trained_as.get(name, parameter.default)), describe(own[name])
+        if name not in _ONLY_FOR_TRAINING | _CHECKED_ELSEWHERE and None not in (theirs, ours) and theirs != ours:
+            yield f"The weights were trained with model.{name}={as_typed(theirs)}, not {as_typed(ours)}."
+
+
+def _names_of(module: nn.Module, holder: nn.Module) -> set[str]:
+    """Of the classes that a config may have named to build it: its own, or that of the network that it is `part_of`."""
+    whole = getattr(type(module), "part_of", type(module).__name__)
+    is_in_whole = any(base.__name__ == whole for base in type(holder).__mro__)
+    return {whole, type(holder).__name__} if is_in_whole else {whole}
 
 
 def check_origin(model: nn.Module, keys: Collection[str], trained_as: Mapping[str, Any]) -> list[str]:
     """Warnings about a file with these keys. `trained_as` is its model's config, if expt wrote it.
 
-    A module's `check_pretrained` may add to them, or refuse. It gets that config if it is the network that the config
-    names, or `part_of` it.
+    A module's `check_pretrained` may add to them, or refuse. It gets that config if that built a module like it.
     """
     warnings: list[str] = []
     loaded, trained_class = model.state_dict().keys() & set(keys), str(trained_as.get("_target_")).rpartition(".")[2]
@@ -39,7 +44,7 @@ def check_origin(model: nn.Module, keys: Collection[str], trained_as: Mapping[st
         check, prefix = getattr(type(module), "check_pretrained", None), f"{name}." if name else ""
         if (check or arguments_of(module)) and any(key.startswith(prefix) for key in loaded):
             own = {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
-            is_same = trained_class == getattr(type(module), "part_of", type(module).__name__)
+            is_same = trained_class in _names_of(module, model.get_submodule(name.rpartition(".")[0]))
             warnings += check(module, own, trained_as if is_same else None) if check else []
             warnings += _other_arguments(module, trained_as)
-    return warnings
+    return [printable(each) for each in warnings]
