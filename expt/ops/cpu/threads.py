@@ -6,12 +6,14 @@ fallback cannot be entered from two threads. Kernels here release the GIL and ru
 
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, cast
 
 import numba
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -40,13 +42,16 @@ def as_arrays(*arguments: Any) -> list[Any]:
     return [each.detach().numpy() if isinstance(each, Tensor) else each for each in arguments]
 
 
-def shares(items: int) -> list[tuple[int, int]]:
-    """A start and a stop for each thread."""
+def shares(items: int | Array) -> list[tuple[int, int]]:
+    """A start and a stop for each thread. `items` is their number, or the work of each if that differs."""
+    if isinstance(items, np.ndarray):
+        halfway, starts = items.cumsum() - items / 2, [start for start, _ in shares(int(items.sum()))]
+        return list(itertools.pairwise([*np.searchsorted(halfway, starts).tolist(), len(items)]))
     threads = max(1, min(torch.get_num_threads(), items))
     return [(items * thread // threads, items * (thread + 1) // threads) for thread in range(threads)]
 
 
-def run_parallel(function: Callable[..., None], items: int, *arguments: Any) -> None:
+def run_parallel(function: Callable[..., None], items: int | Array, *arguments: Any) -> None:
     """Call `function(start, stop, *arguments)` on ranges that cover `items`; tensors arrive as arrays."""
     arrays = as_arrays(*arguments)
     first, *rest = shares(items)
@@ -62,7 +67,7 @@ def run_parallel(function: Callable[..., None], items: int, *arguments: Any) -> 
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def run_on_team(function: Callable[..., None], items: int, *arguments: Any) -> None:
+def run_on_team(function: Callable[..., None], items: int | Array, *arguments: Any) -> None:
     """As `run_parallel`, on torch's own OpenMP threads, which spin after each operator and would starve the pool.
 
     It is for the fused layers only: OpenMP hangs in a forked process, where a network would hang in torch anyway.

@@ -97,5 +97,7 @@ def attend(qkv: Tensor, order: Tensor, spans: Tensor) -> Tensor:
     """(rows, heads, width) from (rows, 3, heads, width). A span is (first key, first query, end) in `order`."""
     rows, _, heads, width = qkv.shape
     out = qkv.new_empty((rows, heads, width))
-    run_on_team(_attend, len(spans) * heads, (0,) * width, qkv.flatten(1).contiguous(), order, spans, out.flatten(1))
+    first_key, first_query, end = spans.numpy().T
+    scores = np.repeat((end - first_key) * (end - first_query + LANES), heads)  # packing costs as LANES queries do
+    run_on_team(_attend, scores, (0,) * width, qkv.flatten(1).contiguous(), order, spans, out.flatten(1))
     return out

@@ -82,11 +82,9 @@ def convolve(
     # Tensor.numpy would forbid resizing the weight's memory, which is how FSDP frees it.
     run_on_team(_pack, len(panels) * taps, np.from_dlpack(weight.detach().contiguous()), transposed, panels)
     middle = taps // 2 if bounds[taps // 2, -1] - bounds[taps // 2, 0] == rows else -1
-    out, items = (
-        (x.new_zeros if middle < 0 else x.new_empty)((rows, _padded(width))),
-        (bounds.shape[1] - 1) * len(panels),
-    )
-    run_on_team(_convolve, items, x.contiguous(), panels.view(-1, LANES), sources, targets, bounds, middle, out)
+    out = (x.new_zeros if middle < 0 else x.new_empty)((rows, _padded(width)))
+    tiles = np.repeat(((np.diff(bounds.numpy()) + ROWS - 1) // ROWS).sum(0), len(panels))  # of each block's panels
+    run_on_team(_convolve, tiles, x.contiguous(), panels.view(-1, LANES), sources, targets, bounds, middle, out)
     return out if width == out.shape[1] else out[:, :width].contiguous()
 
 
@@ -119,6 +117,9 @@ def _correlate(
                 for column in range(0, width, LANES):
                     place = tap * width + column
                     for top in range(0, height, ROWS):
+                        for i in range(min(ROWS, height - top)):
+                            for line in range(0, LANES, LINE):
+                                prefetch(out, top + i, place + line)
                         sums = filled(spread(0))
                         for pair in range(count):
                             sums = add_along_row(sums, left, pair, top, load(right, pair, column))
