@@ -91,7 +91,7 @@ class Points(NamedTuple):
 def check_channels(layer: object, points: Points, expected: int) -> None:
     name = type(layer).__name__
     if not isinstance(points, Points):
-        raise DataError(f"A {name} takes Points, not a {type(points).__name__}. Make them with expt.nn.Points.of.")
+        raise DataError(f"This {name} takes Points, not a {type(points).__name__}. Make them with expt.nn.Points.of.")
     if points.features.shape[-1] != expected:
         raise DataError(f"This {name} takes {expected} channels, but its points have {points.features.shape[-1]}.")
 

@@ -63,9 +63,7 @@ def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
     keys, order = torch.sort(_keys(grid, sizes)[0])
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
     if _voxelised.get() is not None and is_first.all():
-        return Voxels(grid, grid.new_tensor(list(itertools.accumulate(sizes)))), torch.arange(
-            len(grid), device=grid.device
-        )
+        return Voxels(grid, grid.new_tensor(sizes).cumsum(0)), torch.arange(len(grid), device=grid.device)
     counted = torch.cat([keys.new_zeros(1), is_first.cumsum(0)])
     voxels = Voxels(grid[order[is_first]], counted[list(itertools.accumulate(sizes))])
     return voxels, torch.empty_like(order).scatter_(0, order, counted[1:] - 1)
