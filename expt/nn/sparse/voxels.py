@@ -82,10 +82,8 @@ def noting_voxels() -> Iterator[list[Tensor]]:
         yield found
     finally:
         _voxelised.reset(token)
-    while levels:
-        voxels, rows = levels.pop()
-        found.append(rows)
-        levels += [(coarser, parents[rows]) for coarser, parents in voxels._coarser.values()]
+    for voxels, rows in levels:
+        found += voxels._at_every_level(rows)
 
 
 def refuse_export() -> None:
@@ -163,6 +161,12 @@ class Voxels:
             with torch.inference_mode(False):  # what is remembered may serve a later backward pass
                 self._coarser[stride] = _distinct(self.grid // stride, self.sizes)
         return self._coarser[stride]
+
+    def _at_every_level(self, rows: Tensor) -> Iterator[Tensor]:
+        """`rows`, and those of their ancestors in each coarser level that has been asked for."""
+        yield rows
+        for coarser, parents in self._coarser.values():
+            yield from coarser._at_every_level(parents[rows])
 
     def pool(self, x: Tensor, voxel_of_row: Tensor, reduce: Literal["mean", "max"] = "mean") -> Tensor:
         """Merge the rows that lie in the same voxel.
