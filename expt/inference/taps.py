@@ -99,8 +99,8 @@ class Tap:
         if readings and any(isinstance(m, nn.Conv1d) or hasattr(m, "has_channels_first") for m in self.model.modules()):
             is_usual = self.module is self.model or type(self.module) is nn.Linear
             readings = [rows, rows.T] if is_usual else [rows.T, rows]  # with as many channels as points, both fit
-        for reading in (each for each in readings if len(each) == points):
-            return reading
+        if fitting := [each for each in readings if len(each) == points]:
+            return fitting[0]
         raise ConfigError(
             f"The layer {self.name} gives {tuple(value.shape)}, which is no row for each of the model's "
             f"{points} input points, nor for each voxel of one level. Name a later layer."

@@ -59,7 +59,7 @@ def _keys(grid: Tensor, sizes: list[int]) -> tuple[Tensor, tuple[int, int, int]]
 
 
 def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
-    """The distinct rows of each cloud, in the order of their keys, and the voxel of each row."""
+    """The distinct rows of each cloud, and the voxel of each row. They are sorted, but see `noting_voxels`."""
     keys, order = torch.sort(_keys(grid, sizes)[0])
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
     if _voxelised.get() is not None and is_first.all():
