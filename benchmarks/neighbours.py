@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.side_by_side import Row, take_turns
-from expt.data.cache import data_root
-from expt.data.sample_readers import CloudReader
+from expt.datasets.cache import data_root
+from expt.datasets.sample_readers import CloudReader
 
 SIZES = (1024, 4096, 16_384, 100_000)
 MESHES = ("chair", "desk", "toilet")

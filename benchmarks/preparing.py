@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.side_by_side import Row, take_turns
 from expt._base.processes import usable_cores
-from expt.data.cache import data_root
+from expt.datasets.cache import data_root
 
 POINTS = 1024
 ROUNDS = 3

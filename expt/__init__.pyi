@@ -15,7 +15,6 @@ from .ckpt.pretrained.report import WeightsReport as WeightsReport
 from .ckpt.settings import Checkpoints as Checkpoints
 from .ckpt.state import Stateful as Stateful
 from .data.splits import Splits as Splits, Transforms as Transforms
-from .data.surveys.own import WindowedSplits as WindowedSplits
 from .dist.settings import Dist as Dist, Slurm as Slurm
 from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
 from .engine.engine import Engine as Engine
@@ -40,5 +39,6 @@ from .log.settings import Log as Log
 from .log.wandb import WandB as WandB
 from .runs.folder import Result as Result
 from .runs.loading import load_history as load_history, load_runs as load_runs
+from .surveys.own import WindowedSplits as WindowedSplits
 from .tasks.monitor import Monitor as Monitor
 from .tasks.protocols import Metric as Metric, Output as Output, Task as Task

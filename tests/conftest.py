@@ -10,6 +10,7 @@ import torch
 from expt.launch import training
 from tests.dist.cluster import cluster, sandbox  # noqa: F401
 from tests.harness import Project
+from tests.trained_runs import elsewhere, home, images_run, own_run, parts_run, shapes, shapes_run  # noqa: F401
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when imported, which torch's compiler does

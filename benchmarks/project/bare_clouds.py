@@ -5,7 +5,7 @@ import torch
 from first_step import Exit
 from torch import nn
 
-from expt.data.shapes import GeneratedShapes
+from expt.datasets.shapes import GeneratedShapes
 
 
 def augmented(samples):

@@ -1,6 +1,7 @@
 """How expt's own networks and data sets were made, so that a run from Python can be rebuilt like one from a config."""
 
 import functools
+import importlib
 import inspect
 import json
 import os
@@ -9,6 +10,18 @@ from typing import Any, TypeVar
 from torch import nn
 
 Class = TypeVar("Class", bound=type)
+
+
+def public_name(found: Any) -> str | None:
+    """The shortest name of one of expt's or torch's own classes or functions, which stays when its code moves."""
+    modules, name = str(getattr(found, "__module__", "")).split("."), getattr(found, "__name__", "")
+    packages = [".".join(modules[: depth + 1]) for depth in range(len(modules))]
+    if modules[0] == "expt":
+        packages.insert(1, "expt.data")  # which exports the data sets
+    for package in packages if modules[0] in ("expt", "torch") else ():
+        if getattr(importlib.import_module(package), name, None) is found:
+            return f"{package}.{name}"
+    return None
 
 
 def _outline(instance: Any) -> str:
@@ -35,8 +48,7 @@ def records_arguments(cls: Class) -> Class:
         if type(self) is cls:  # a subclass may add anything
             bound = inspect.signature(cls).bind(*positional, **named)
             bound.apply_defaults()
-            target = ".".join([*cls.__module__.split(".")[:2], cls.__name__])
-            vars(self)["_constructor"] = {"_target_": target, **bound.arguments}, _outline(self)
+            vars(self)["_constructor"] = {"_target_": public_name(cls), **bound.arguments}, _outline(self)
 
     cls.__init__ = recording  # type: ignore[misc]
     return cls

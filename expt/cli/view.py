@@ -39,8 +39,8 @@ def main() -> None:
     with exit_on_error():
         from expt._base.terminal import print_line
         from expt.inference.predictor import Predictor
-        from expt.inference.viewer.viewing import view
         from expt.log.messages import messages_to_console
+        from expt.viewer.viewing import view
 
         # Standard output is for the result alone, whatever the user's model prints.
         with contextlib.redirect_stdout(sys.stderr), messages_to_console("warning"):

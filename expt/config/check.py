@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, get_type_hints
 
+from expt._base.constructors import public_name
 from expt._base.dotted import dotted_keys
 from expt._base.validation import Amount, Range, Seed, check_value
-from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, public_name, target_nodes
+from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, target_nodes
 from expt.data.splits import Transforms
 from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
@@ -143,7 +144,7 @@ def check_targets(part: Any, part_key: str, config: Mapping[str, Any]) -> None:
         for name in node.keys() & _SPECIAL_TYPES.keys():
             check_value(f"{key}.{name}", node[name], _SPECIAL_TYPES[name])
         target = locate(node["_target_"], key)
-        node["_target_"] = public_name(node["_target_"], target)
+        node["_target_"] = public_name(target) or node["_target_"]
         _check_arguments(key, node, target, config)
 
 

@@ -16,8 +16,8 @@ from expt.config.check import checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
-from expt.data.sample_readers import settled
 from expt.data.splits import Splits
+from expt.datasets.sample_readers import settled
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
 from expt.errors import DataError

@@ -63,18 +63,6 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
     return typing.cast(Callable[..., Any], found)
 
 
-def public_name(target: str, found: Callable[..., Any]) -> str:
-    """The shortest name of one of expt's or torch's own objects, so that each has one spelling in an id."""
-    modules = str(getattr(found, "__module__", "")).split(".")
-    name = getattr(found, "__name__", "")
-    if modules[0] in ("expt", "torch"):
-        for depth in range(1, len(modules) + 1):
-            package = ".".join(modules[:depth])
-            if getattr(sys.modules.get(package), name, None) is found:
-                return f"{package}.{name}"
-    return target
-
-
 def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
     """With their annotations evaluated, where that is possible. None for a built-in without a signature."""
     function = found.__init__ if inspect.isclass(found) else found

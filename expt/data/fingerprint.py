@@ -27,8 +27,8 @@ from expt.data.samples import (
     pack_clouds,
 )
 from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
-from expt.data.tree import FileTree
 from expt.errors import ConfigError
+from expt.formats.tree import FileTree
 
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array

@@ -16,7 +16,7 @@ from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.config.stored import PREPROCESSING
-from expt.data.sample_readers import FITTED
+from expt.datasets.sample_readers import FITTED
 from expt.errors import ConfigError, ExptError, require
 from expt.inference.model_folder import write_model_folder
 from expt.inference.stored_run import Given, StoredRun, Weights

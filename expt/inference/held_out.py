@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from expt.data.benchmarks.splits import Benchmark
-from expt.data.folders.listing import SPLIT_NAMES
 from expt.data.splits import Splits, files_of, is_stream, role_of
+from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.folders.listing import SPLIT_NAMES
 from expt.errors import DataError
 from expt.inference.run_files import RunFiles, folder_of
 from expt.inference.views import ALL, NewFolder
@@ -32,7 +32,7 @@ def _lies_in_folder_of(split: str, file: str) -> bool:
 
 
 def _is_drawn(split: str, dataset: Any, data: Splits) -> bool:
-    is_built_in = type(data).__module__.startswith(("expt.data.folders", "expt.data.surveys.folder"))
+    is_built_in = type(data).__module__.startswith(("expt.datasets.folders", "expt.surveys.folder"))
     return isinstance(dataset, Subset) or (
         is_built_in and not _lies_in_folder_of(split, (files_of(dataset) or [""])[0])
     )

@@ -14,17 +14,17 @@ import numpy as np
 from expt._base.files import atomic_writer, expanded
 from expt._base.tables import aligned, printable, write_csv
 from expt._base.terminal import print_problem
-from expt.data.folders.listing import Listing
-from expt.data.io import LAS_SUFFIXES
 from expt.data.progress import progress
-from expt.data.surveys.predicted_files import is_prediction
-from expt.data.tree import FileTree
+from expt.datasets.folders.listing import Listing
 from expt.errors import ConfigError, DataError
+from expt.formats import LAS_SUFFIXES
+from expt.formats.tree import FileTree
 from expt.inference.label_files import MARK, LabelFiles, LasOptions, folded
 from expt.inference.predictor import Prediction, Predictor
 from expt.inference.score_files import Row, as_cell, check_writable
 from expt.inference.sources import naming_input
 from expt.runs.records import to_json
+from expt.surveys.predicted_files import is_prediction
 
 _EMBEDDINGS = ".embeddings.npy"
 
@@ -82,7 +82,7 @@ class _Outputs:
         self._predictor, self._top = predictor, top
         self._label_files, self._las_files = LabelFiles(out, files, predictor.class_names), None
         if predictor.segments and predictor.suffixes and any(map(_is_las, files)):
-            from expt.inference.las_files import LasFiles
+            from expt.surveys.las_files import LasFiles
 
             self._las_files = LasFiles(predictor, out, files, las)
         elif las != LasOptions():

@@ -19,12 +19,9 @@ from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.validation import Votes, check_value
 from expt.config.trust import foreign_targets
 from expt.data.batches import named_fields
-from expt.data.label_map import Classes
-from expt.data.sample_readers import Axis, CloudReader, PartsReader, Reading
 from expt.data.splits import Splits, Transforms
-from expt.data.surveys.own import split_fields
-from expt.data.surveys.reader import Units
-from expt.data.surveys.windows import Windows
+from expt.datasets.label_map import Classes
+from expt.datasets.sample_readers import Axis, CloudReader, PartsReader, Reading
 from expt.dist.settings import Dist
 from expt.engine.precision import Precision
 from expt.errors import ConfigError, DataError
@@ -41,9 +38,12 @@ from expt.inference.sources import (
 )
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.taps import Tap
-from expt.inference.windowed import PointClasses, Rows, gathered, scores_by_windows
 from expt.log.reporter import class_labels
 from expt.runs.describe import UNKNOWN_DATA
+from expt.surveys.own import split_fields
+from expt.surveys.reader import Units
+from expt.surveys.windowed import PointClasses, Rows, gathered, scores_by_windows
+from expt.surveys.windows import Windows
 from expt.tasks.binary import Binary, Multilabel
 from expt.tasks.classification import Classification
 from expt.tasks.model_loss import ModelLoss

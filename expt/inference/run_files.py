@@ -9,8 +9,8 @@ from typing import Any
 
 from expt._base.files import expanded
 from expt.ckpt.pretrained.files import read_file
-from expt.data.benchmarks.identity import benchmark_identity
 from expt.data.splits import Splits, role_of
+from expt.datasets.benchmarks.identity import benchmark_identity
 from expt.errors import DataError
 from expt.runs.describe import buildable_config
 from expt.runs.records import SPLITS_FILE
@@ -38,7 +38,11 @@ def _real(path: Any) -> Path | None:
 
 def folder_of(data: Splits) -> Path | None:
     """The one within which it names its files, if it tells."""
-    return _real(getattr(data, "folder", None)) if type(data).__module__.startswith("expt.data.") else None
+    return (
+        _real(getattr(data, "folder", None))
+        if type(data).__module__.startswith(("expt.datasets.", "expt.surveys."))
+        else None
+    )
 
 
 def _identity(folder: Path, file: str) -> str:

@@ -25,7 +25,6 @@ from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
 from expt.data.progress import progress
 from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
-from expt.data.surveys.splits import SplitsOfWindows
 from expt.dist.collectives import all_gather_objects, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -42,6 +41,7 @@ from expt.inference.score_files import Row, SplitScores, sample_rows, scored_row
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
 from expt.runs.identity import is_location, settings_in_id
+from expt.surveys.splits import SplitsOfWindows
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch

@@ -14,15 +14,15 @@ from PIL import Image
 from torch import nn
 
 from expt.data.batches import named_fields
-from expt.data.features import may_be_named
-from expt.data.folders.point_labels import label_file, point_labels
-from expt.data.geometry import Coordinates, Shape
-from expt.data.io.npy import array_of, open_npz
-from expt.data.limits import within_memory
-from expt.data.sample_readers import CloudReader, ImageReader, Reading, sample_reader
 from expt.data.samples import describe_arguments, is_pair
-from expt.data.tree import FileTree, open_file, read_file
+from expt.datasets.features import may_be_named
+from expt.datasets.folders.point_labels import label_file, point_labels
+from expt.datasets.sample_readers import CloudReader, ImageReader, Reading, sample_reader
 from expt.errors import DataError
+from expt.formats.geometry import Coordinates, Shape
+from expt.formats.limits import within_memory
+from expt.formats.npy import array_of, open_npz
+from expt.formats.tree import FileTree, open_file, read_file
 from expt.tasks.calling import parameters_of
 
 Source = str | Path | NDArray[Any] | torch.Tensor | Mapping[str, Any]

@@ -27,8 +27,8 @@ from expt.config.check import check_targets
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
-from expt.data.sample_readers import FITTED, settled
 from expt.data.splits import Splits, Transforms
+from expt.datasets.sample_readers import FITTED, settled
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
 from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described, with_public_targets

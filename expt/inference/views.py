@@ -14,9 +14,9 @@ from torch.utils.data import ConcatDataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.text import same_names
-from expt.data.benchmarks.splits import Benchmark
-from expt.data.folders.listing import places_of
 from expt.data.splits import Splits, Transforms, files_of, is_stream
+from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.folders.listing import places_of
 from expt.errors import ConfigError, DataError, suggest
 from expt.tasks.protocols import Output, Task
 

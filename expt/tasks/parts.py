@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.validation import Fraction, Label, NonNegativeAmount, Size, check_value
-from expt.data.benchmarks.shapenet_part import CATEGORIES
+from expt.datasets.benchmarks.shapenet_part import CATEGORIES
 from expt.errors import ConfigError, DataError
 from expt.tasks.class_weights import ClassWeights
 from expt.tasks.metrics import ConfusionMatrix, class_counts

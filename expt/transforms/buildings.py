@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from expt._base.validation import Fraction, PositiveAmount, Size
-from expt.data.label_map import Classes, LabelMap
 from expt.data.samples import point_fields
+from expt.datasets.label_map import Classes, LabelMap
 from expt.transforms.airborne import log_uniform
 from expt.transforms.points import Cloud, Points, PointTransform, check_order
 

@@ -8,7 +8,7 @@ import os
 import pytest
 
 import expt
-from expt.data.cache import cached_folder
+from expt.datasets.cache import cached_folder
 from tests.harness import result
 
 

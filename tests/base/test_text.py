@@ -5,9 +5,9 @@ import os
 import pytest
 
 from expt._base.text import same_names
-from expt.data.folders.listing import places_of
-from expt.data.io import read_shape
-from expt.data.io.lists import read_names
+from expt.datasets.folders.listing import places_of
+from expt.formats import read_shape
+from expt.formats.lists import read_names
 
 NAMES = {
     "utf-8": ["niño", "桌子"],

@@ -12,9 +12,10 @@ from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings
 from expt.nn import SpconvLinear
 from tests.configs import OPTIONS, config_of, config_of_option
-from tests.data import benchmarks, copies, tiles
-from tests.data.folders import filled
+from tests.datasets import benchmarks, copies
+from tests.datasets.folders import filled
 from tests.needs import need_fashion_mnist
+from tests.surveys import tiles
 
 
 def data_of(config, folder):

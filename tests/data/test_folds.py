@@ -9,8 +9,9 @@ from hypothesis import given, settings, strategies as st
 import expt
 from expt.data import split_fold
 from expt.data.splits import files_of
-from tests.data import benchmarks, copies, tiles
+from tests.datasets import benchmarks, copies
 from tests.harness import result
+from tests.surveys import tiles
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

@@ -11,7 +11,7 @@ import expt
 from benchmarks.run_comparison import differences, events
 from expt.data import pack_clouds
 from expt.log.pictures import samples_picture
-from tests.data.folders import CLASSES, cloud, filled
+from tests.datasets.folders import CLASSES, cloud, filled
 from tests.harness import checkpoint, result
 
 FAULTS = """

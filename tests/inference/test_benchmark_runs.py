@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import expt
-from tests.data import benchmarks as written, tiles
+from tests.datasets import benchmarks as written
 from tests.harness import result
+from tests.surveys import tiles
 
 SMALL = "model.width=8", "model.stages=2", "engine.max_steps=2", "engine.batch_size=2", "log.tensorboard=false"
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.data.folders import filled
+from tests.datasets.folders import filled
 from tests.harness import result
 
 RUN = "data=cloud_folder", "model=pointnet_small", "data.num_points=16", "engine.epochs=1", "log.tensorboard=false"

@@ -9,9 +9,9 @@ from scipy import optimize, special
 
 import expt
 from expt.inference.probing import _drawn, fit_linear
-from tests.data import tiles
-from tests.data.folders import CLASSES, filled
+from tests.datasets.folders import CLASSES, filled
 from tests.harness import checkpoint
+from tests.surveys import tiles
 
 PRETEXT = """
 import torch

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import expt
-from expt.data import limits
-from tests.data.tiles import loaded, saved, survey, tile
+from expt.formats import limits
 from tests.harness import checkpoint, result, wait_until
-from tests.inference.conftest import trained
 from tests.project.surveys import cloud
+from tests.surveys.tiles import loaded, saved, survey, tile
+from tests.trained_runs import trained
 
 QUICK = "model=each_point", "data/transforms=none", "optim.lr=0.05", "engine.batch_size=4", "engine.max_steps=80"
 SURVEY = (

@@ -6,9 +6,11 @@ import re
 
 import torch
 
-from tests.data import benchmarks, copies, tiles, writers
-from tests.data.folders import CLASSES, cloud, filled, put
+from tests.datasets import benchmarks, copies
+from tests.datasets.folders import CLASSES, cloud, filled, put
+from tests.formats import writers
 from tests.manual.pages import File, shown
+from tests.surveys import tiles
 
 
 def _labelled(path):

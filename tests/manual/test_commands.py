@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.__main__ import BENCHMARKS
-from tests.data.folders import put
+from tests.datasets.folders import put
 from tests.harness import Project, free_port, result, rows
 from tests.manual.pages import PAGES, ROOT, File, shown
 from tests.manual.stand_ins import provide

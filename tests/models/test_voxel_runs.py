@@ -8,8 +8,9 @@ import torch
 
 import expt
 from expt.models import PointTransformerV3, SpUNet
-from tests.data import benchmarks, tiles
+from tests.datasets import benchmarks
 from tests.harness import checkpoint, result
+from tests.surveys import tiles
 
 LEVELS = {"widths": [16, 16, 32], "decoder_widths": [16, 16], "decoder_depths": [1, 1]}
 SIZES = {"ptv3": LEVELS | {"depths": [2, 1, 1]}, "spunet": LEVELS | {"depths": [1, 1]}}

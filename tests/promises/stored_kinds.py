@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import expt
-from tests.data.tiles import saved, tile
 from tests.harness import Project, result
 from tests.promises.stored_run import INTERRUPTED, history, make_portable
+from tests.surveys.tiles import saved, tile
 
 FOLDER = Path(__file__).with_name("kinds")
 _SCRATCH = Path("/tmp/stored-kinds")  # the runs record it

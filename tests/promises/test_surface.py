@@ -2,7 +2,7 @@
 
 import pytest
 
-from expt.config.targets import public_name
+from expt._base.constructors import public_name
 from tests.promises.record import record
 from tests.promises.surface import RUN_IDS, SURFACE, broken, exports, keeps, read, run_ids, surface
 
@@ -24,7 +24,7 @@ def test_no_built_in_option_has_another_run_id():
 
 def test_a_target_is_hashed_under_its_public_name():
     """Exporting it a second time, nearer the top, would rename its runs."""
-    assert [name for name, found in exports() if public_name(name, found) != name] == []
+    assert [name for name, found in exports() if public_name(found) not in (name, None)] == []
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.data.folders import filled
+from tests.datasets.folders import filled
 from tests.harness import result
 from tests.project.tables import write
 

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 import expt
 from expt import transforms as t
-from expt.data.geometry import to_unit_sphere
+from expt.formats.geometry import to_unit_sphere
 from expt.transforms.points import PointTransform
 
 # These need a survey's classes and lengths, and test_airborne.py asks the same of them.

@@ -1,0 +1,143 @@
+"""What describes a benchmark: which files are its samples, and how one is read."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt._base.files import expanded
+from expt.datasets.sample_readers import PartsReader
+from expt.errors import DataError
+from expt.formats.array_folders import read_array_folder
+from expt.formats.fields import to_shape
+from expt.formats.geometry import Shape
+from expt.formats.tree import FileTree
+from expt.formats.values import NO_LABEL
+
+log = logging.getLogger(__name__)
+Labels = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The patterns are searched in whole paths, so data.path may lie above or within the benchmark's own folder."""
+
+    title: str
+    class_names: Sequence[str]
+    example: str  # of a sample's path, for whoever names another folder
+    # Matches each file that is read for a sample. Its groups that have a name give the sample's own, in their order.
+    files: re.Pattern[str]
+
+
+class BenchmarkFiles:
+    """The files under data.path that belong to a benchmark. `members` has each sample's, by the sample's name."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        root = expanded(path).absolute()
+        if not (root.is_dir() or (root.is_file() and root.suffix.lower() == ".zip")):
+            cause = "is no folder or .zip file" if root.exists() else "does not exist"
+            raise DataError(f"data.path is {root}, which {cause}. Name the folder that holds {layout.title}.")
+        self.tree, self.selection = FileTree(root), layout.title
+        self.all_names = list(stamps := self.tree.stamps())
+        self.files: list[str] = []  # one for each sample that is used
+        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.members: dict[tuple[str, ...], list[str]] = {}
+        for name, stamp in stamps.items():
+            if found := layout.files.search(f"{root.as_posix()}/{name}"):
+                self.members.setdefault(tuple(filter(None, found.groupdict().values())), []).append(name)
+                self.stamps[name] = stamp
+        if not self.members:
+            raise DataError(f"{root} holds no file of {layout.title}, such as {layout.example}. Check data.path.")
+
+    def only(self, names: Sequence[str]) -> str:
+        """The one file that stands for a sample. A second copy would count twice."""
+        first, *others = dict.fromkeys(names)
+        if others:
+            raise DataError(
+                f"{self.tree.path} holds one sample twice, as {first} and as {others[0]}. "
+                "Set data.path to the folder of one copy."
+            )
+        return first
+
+    def compare_with_lists(self, listed: Mapping[Any, str], found: Mapping[Any, str]) -> dict[str, str]:
+        """The split of each file. `listed` has the split of each sample's name, and `found` its file."""
+        splits = {file: listed[name] for name, file in found.items() if name in listed}
+        if not splits:
+            raise DataError(f"The split lists in {self.tree.path} name none of its samples. Fetch the lists again.")
+        if unlisted := [file for file in found.values() if file not in splits]:
+            log.warning("Left out %d sample(s) that no split list names, such as %s", len(unlisted), unlisted[0])
+        if missing := [name for name in listed if name not in found]:
+            log.warning(
+                "%d of the %d samples in the split lists are missing, such as %s, so this is not the whole benchmark.",
+                *(len(missing), len(listed), missing[0]),
+            )
+        return splits
+
+
+def classes_of(codes: NDArray[Any], classes: Sequence[Sequence[int]]) -> Labels:
+    """`classes` has the codes of each. Any other code gives NO_LABEL."""
+    numbers = {code: number for number, own in enumerate(classes) for code in own}
+    distinct, inverse = np.unique(codes, return_inverse=True)
+    return np.array([numbers.get(code, NO_LABEL) for code in distinct.tolist()], np.int64)[inverse]
+
+
+def labels_in(shape: Shape) -> Labels | None:
+    labels = shape.fields.get("label")
+    if isinstance(labels, DataError):
+        raise labels
+    return labels
+
+
+def with_field(shape: Shape, name: str, values: NDArray[Any] | DataError | None) -> Shape:
+    """None removes it."""
+    others = {key: each for key, each in shape.fields.items() if key != name}
+    return dataclasses.replace(shape, fields=others if values is None else others | {name: values})
+
+
+def prepared_labels(tree: FileTree, name: str, array: str, classes: int) -> Labels | None:
+    """Those of a folder that Pointcept has prepared, in which -1 is no label."""
+    if (parsed := read_array_folder(tree, name)) is None or array not in parsed.arrays:
+        return None
+    labels = labels_in(to_shape(dataclasses.replace(parsed, arrays={"label": parsed.arrays[array]})))
+    if labels is None:
+        return None
+    if len(outside := np.setdiff1d(labels, [NO_LABEL, *range(-1, classes)])):
+        raise DataError(f"{array}.npy has the label {outside[0]}, which is outside -1 to {classes - 1}")
+    return np.where(labels < 0, NO_LABEL, labels)
+
+
+def folder_of(tree: FileTree, name: str) -> PurePosixPath:
+    """From the root of the file system, as the folder that tells what a file is may lie above the tree."""
+    return PurePosixPath(tree.path.absolute().as_posix(), name).parent
+
+
+@dataclass(frozen=True)
+class BenchmarkReader(PartsReader):
+    """Reads a benchmark's own files, and a cloud of any other format as PartsReader does."""
+
+    if_unlabelled: ClassVar[str]  # says where the labels were looked for
+
+    def points(self, tree: FileTree, name: str) -> Shape:
+        """Whatever `label` it has is as the file has it."""
+        return super().shape(tree, name)
+
+    def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
+        """The class numbers of the points of `shape`, with NO_LABEL for those of no class."""
+        raise NotImplementedError
+
+    def shape(self, tree: FileTree, name: str) -> Shape:
+        shape = self.points(tree, name)
+        try:
+            return with_field(shape, "label", self.labels(tree, name, shape))
+        except DataError as error:  # which does not stop a prediction
+            return with_field(shape, "label", error)
+
+    def shape_in_data_set(self, tree: FileTree, name: str) -> Shape:
+        """Its points may come in another order."""
+        return self.shape(tree, name)

@@ -1,0 +1,252 @@
+"""ScanNet v2 (Dai et al., CVPR 2017): meshes of rooms, with the 20 classes of its benchmark."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import ClassVar
+
+import numpy as np
+
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, check_value
+from expt.data.folds import FoldCount, Folds
+from expt.datasets.arrays import stratified_holdout
+from expt.datasets.benchmarks.layout import (
+    BenchmarkFiles,
+    BenchmarkReader,
+    Labels,
+    Layout,
+    classes_of,
+    folder_of,
+    labels_in,
+    prepared_labels,
+    with_field,
+)
+from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.features import Features, Scales
+from expt.datasets.sample_readers import Normalisation
+from expt.errors import DataError
+from expt.formats import READERS, read_shape
+from expt.formats.array_folders import POINTS_FILE
+from expt.formats.columns import field_name
+from expt.formats.geometry import Shape
+from expt.formats.lists import read_names
+from expt.formats.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.tree import FileTree
+
+log = logging.getLogger(__name__)
+# With their numbers among the 40 classes of NYU Depth v2, which the label meshes hold.
+CLASSES = {
+    "wall": 1,
+    "floor": 2,
+    "cabinet": 3,
+    "bed": 4,
+    "chair": 5,
+    "sofa": 6,
+    "table": 7,
+    "door": 8,
+    "window": 9,
+    "bookshelf": 10,
+    "picture": 11,
+    "counter": 12,
+    "desk": 14,
+    "curtain": 16,
+    "refrigerator": 24,
+    "shower curtain": 28,
+    "toilet": 33,
+    "sink": 34,
+    "bathtub": 36,
+    "otherfurniture": 39,
+}
+_LISTS = {"train": "scannetv2_train.txt", "val": "scannetv2_val.txt"}
+_FIRST_TEST_SCAN = "scene0707_00"
+
+
+def _twin(tree: FileTree, name: str, shape: Shape) -> Shape | None:
+    """A scan's other mesh, which has the same vertices."""
+    own, other = (SCAN_MESH, LABEL_MESH) if name.endswith(SCAN_MESH) else (LABEL_MESH, SCAN_MESH)
+    if not tree.holds(file := name.removesuffix(own) + other):
+        return None
+    try:
+        twin = read_shape(file, tree.read(file))
+    except DataError as error:
+        raise DataError(f"{PurePosixPath(file).name}: {error}") from error
+    if len(twin.vertices) != len(shape.vertices):
+        raise DataError(
+            f"it has {len(shape.vertices)} vertices, but {PurePosixPath(file).name} has {len(twin.vertices)}"
+        )
+    return twin
+
+
+@dataclass(frozen=True)
+class ScanNetReader(BenchmarkReader):
+    """Of a scan's two meshes either may be named. Colours come only from the one, and labels from the other."""
+
+    normalise: Normalisation = "centre"
+    suffixes: ClassVar[tuple[str, ...]] = tuple(each for each in READERS if each != ".txt")  # a scan's is no cloud
+    if_unlabelled: ClassVar[str] = f"neither its {LABEL_MESH} nor a segment20.npy lies beside it"
+
+    def points(self, tree: FileTree, name: str) -> Shape:
+        shape = super().points(tree, name)
+        if not name.endswith(LABEL_MESH):
+            return shape
+        twin = _twin(tree, name, shape)
+        return with_field(shape, "colour", twin.fields.get("colour") if twin else DataError(COLOURS_ARE_LABELS))
+
+    def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
+        if not name.endswith((SCAN_MESH, LABEL_MESH)):
+            return prepared_labels(tree, name, "segment20", len(CLASSES))
+        mesh = shape if name.endswith(LABEL_MESH) else _twin(tree, name, shape)
+        codes = None if mesh is None else labels_in(mesh)
+        return None if codes is None else classes_of(codes, [[code] for code in CLASSES.values()])
+
+
+def _scans(listing: BenchmarkFiles) -> dict[str, str]:
+    """The file of each scan, but for those of the test set, whose labels are not public."""
+    scans = {}
+    for (scan,), names in listing.members.items():
+        folder = listing.only([name.rpartition("/")[0] for name in names])
+        is_labelled = any(name.endswith((LABEL_MESH, "segment20.npy")) for name in names)
+        is_test = {"scans_test", "test"} & {*folder_of(listing.tree, names[0]).parts[-2:]} or scan >= _FIRST_TEST_SCAN
+        if is_labelled or not is_test:
+            found = (name for end in (SCAN_MESH, LABEL_MESH) for name in names if name.endswith(end))
+            scans[scan] = next(found, str(PurePosixPath(folder, POINTS_FILE)))
+    if tests := len(listing.members) - len(scans):
+        log.info("Left out %d test scan(s), which have no labels.", tests)
+    return scans
+
+
+def _listed(listing: BenchmarkFiles) -> dict[str, str]:
+    """The split of each scan, by the official lists. They may also lie beside a data.path that is scans/ itself."""
+    root, places = listing.tree.path, {}
+    for split, file in _LISTS.items():
+        if names := [name for name in listing.all_names if PurePosixPath(name).name == file]:
+            places[split] = listing.tree, min(names, key=len)
+        elif root.name == "scans" and (root.parent / file).is_file():
+            places[split] = FileTree(root.parent), file
+    if len(places) == 1:
+        missing = next(file for split, file in _LISTS.items() if split not in places)
+        raise DataError(
+            f"{root} has only one of the split lists. Add {missing}, from Tasks/Benchmark of ScanNet's code."
+        )
+    splits: dict[str, str] = {}
+    for split, (tree, name) in places.items():
+        try:
+            scans = read_names(tree.read(name))
+        except DataError as error:
+            raise DataError(f"{tree.path / name} is no list of scans ({error}). Fetch it again.") from error
+        if both := splits.keys() & set(scans):
+            raise DataError(f"Both split lists of {root} name {min(both)}. Fetch them again.")
+        splits |= dict.fromkeys(scans, split)
+    return splits
+
+
+def _scene(scan: str) -> str:
+    return scan.partition("_")[0]
+
+
+def _official_splits(listing: BenchmarkFiles, scans: Mapping[str, str]) -> dict[str, str] | None:
+    folders = {file: folder_of(listing.tree, file).parent.name for file in scans.values()}
+    if set(folders.values()) <= {"train", "val", "test"}:
+        splits = folders
+    elif listed := _listed(listing):
+        splits = listing.compare_with_lists(listed, scans)
+    else:
+        return None
+    trained = {_scene(scan) for scan, file in scans.items() if splits.get(file) == "train"}
+    if seen := [
+        scan for scan, file in scans.items() if splits.get(file, "train") != "train" and _scene(scan) in trained
+    ]:
+        log.warning(
+            "%d held-out scan(s), such as %s, show a scene that is trained on, so the scores are too high. "
+            "The official split has no such scans.",
+            *(len(seen), seen[0]),
+        )
+    return splits
+
+
+def _drawn_splits(listing: BenchmarkFiles, scans: Mapping[str, str], val_fraction: float) -> dict[str, str]:
+    scenes = sorted(set(map(_scene, scans)))
+    held = set(np.array(scenes)[stratified_holdout(np.zeros(len(scenes), np.int64), val_fraction)])
+    log.warning(
+        "%s lacks %s, so %d of its %d scenes are held out, each with all its scans. The scores cannot be compared "
+        "with published ones. For the official split, add those lists from Tasks/Benchmark of ScanNet's code.",
+        *(listing.tree.path, " and ".join(_LISTS.values()), len(held), len(scenes)),
+    )
+    return {file: "val" if _scene(scan) in held else "train" for scan, file in scans.items()}
+
+
+@records_arguments
+class ScanNet(Benchmark):
+    """The ScanNet v2 benchmark: rooms with one of 20 classes for each point. This is `data=scannet`.
+
+    It reads the vertices of the scans' meshes, or Pointcept's prepared folders. Samples are as those of `Parts`. There
+    is no test split, except with `folds`: then the official `val` is the test split, and folds keep scenes together.
+
+    Args:
+        path: A folder or a zip archive with scans/ and the split lists, or with the prepared train/ and val/.
+        val_fraction: The share of the scenes that is held out, if the official split is not at hand.
+        features: The fields that the model gets beside the coordinates, of `colour` and `normal`.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        ignore_index: The label given to points that are of none of the 20 classes. It must be the task's.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path does not hold such data, or a file cannot be read.
+    """
+
+    file_reader = ScanNetReader
+    location_argument = "path"
+    layout = Layout(
+        "ScanNet",
+        tuple(CLASSES),
+        f"scans/scene0000_00/scene0000_00{SCAN_MESH} or train/scene0000_00/{POINTS_FILE}",
+        re.compile(r"/(?P<scan>scene\d{4}_\d\d)(_vh_clean_2(\.labels)?\.ply|/(coord|color|normal|segment20)\.npy)$"),
+    )
+
+    def __init__(
+        self,
+        path: str,
+        val_fraction: FractionBelowOne = 0.2,
+        features: Features = ("colour",),
+        normalise: Normalisation = "centre",
+        ignore_index: int = -1,
+        skip_bad_files: bool = False,
+        feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
+    ) -> None:
+        check_value("val_fraction", val_fraction, FractionBelowOne)
+        reader, listing = ScanNetReader(None, features, normalise), BenchmarkFiles(path, self.layout)
+        scans = _scans(listing)
+        if (
+            scans
+            and all(file.endswith(LABEL_MESH) for file in scans.values())
+            and "colour" in map(field_name, features)
+        ):
+            raise DataError(
+                f"{listing.tree.path} has only the label meshes, whose colours show the labels and must not reach a "
+                f"model. Download each scan's {SCAN_MESH} too, or do without colours: 'data.features=[]' "
+                "data/transforms=scenes"
+            )
+        official = _official_splits(listing, scans)
+        super().__init__(
+            listing,
+            _drawn_splits(listing, scans, val_fraction) if official is None else official,
+            reader,
+            ignore_index=ignore_index,
+            feature_scales=feature_scales,
+            skip_bad_files=skip_bad_files,
+            folding=Folds(folds, fold, group_by or (r"scene\d+" if folds else None)),
+            drawn=["val"] if official is None else [],
+        )

@@ -1,0 +1,128 @@
+"""Labelled samples from a store, and the names of their classes."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import WeightedRandomSampler
+
+from expt.data.folds import Folds
+from expt.datasets.arrays import from_bytes
+from expt.datasets.folders.listing import Listing, check_splits, split_rows
+from expt.datasets.folders.store import Store
+from expt.errors import ConfigError, DataError
+from expt.formats.limits import MOST_CLASSES
+
+log = logging.getLogger(__name__)
+
+
+class Samples(Protocol):
+    """A Store, or anything else that gives samples by their row."""
+
+    @property
+    def files(self) -> Sequence[str]: ...
+
+    def __getitem__(self, row: int, /) -> dict[str, Any]: ...
+
+
+class StoredSamples:
+    """Some rows of a store. `labels` has one for each of the store's samples, unless their points have."""
+
+    def __init__(self, store: Samples, rows: NDArray[np.intp], labels: NDArray[np.int64] | None = None) -> None:
+        self._store, self.rows, self._labels = store, rows, labels
+
+    @property
+    def files(self) -> list[str]:
+        """Where each sample comes from, within data.path."""
+        return [self._store.files[row] for row in self.rows]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self.rows[index]
+        sample = self._store[row]
+        if "pixels" in sample:
+            sample["x"] = from_bytes(sample.pop("pixels"))
+        return sample if self._labels is None else sample | {"y": int(self._labels[row])}
+
+
+def check_labels(labels: NDArray[np.int64], names: Sequence[str] | None, remedy: str = "") -> None:
+    limit = MOST_CLASSES if names is None else len(names)
+    if len(outside := labels[(labels < 0) | (labels >= limit)]):
+        source = "" if names is None else ", the classes that are named"
+        raise DataError(f"it has the label {outside[0]}, which is outside 0 to {limit - 1}{source}{remedy}")
+
+
+def numbered_classes(labels: NDArray[np.int64], names: Sequence[str] | None) -> list[str]:
+    """A label is its own class number. Without names, the highest says how many classes there are."""
+    return list(names or map(str, range(labels.max() + 1)))
+
+
+def labels_by_name(names: Sequence[str], class_names: Sequence[str] | None) -> tuple[NDArray[np.int64], list[str]]:
+    classes = sorted(set(names)) if class_names is None else list(class_names)
+    if unknown := sorted(set(names) - set(classes)):
+        raise DataError(f"There is a class folder {unknown[0]!r}, which is not among the classes {', '.join(classes)}.")
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers[name] for name in names], np.int64), classes
+
+
+def balanced_sampler(labels: Iterable[NDArray[np.int64]]) -> WeightedRandomSampler:
+    """Draws with replacement, so that each class weighs the same. `labels` has an array for each sample.
+
+    A sample's weight is its share of each class's labels, summed over the classes.
+    """
+    found = [np.unique(each, return_counts=True) for each in labels]
+    classes, counts = (np.concatenate(column) for column in zip(*found, strict=True))
+    samples = np.repeat(np.arange(len(found)), [len(own) for own, _ in found])
+    weights = np.bincount(samples, counts / np.bincount(classes, counts)[classes], len(found))
+    return WeightedRandomSampler(weights.tolist(), len(found))
+
+
+def classification_splits(
+    listing: Listing,
+    store: Store,
+    splits: Mapping[str, str | None],
+    labels: NDArray[np.int64],
+    classes: Sequence[str],
+    fractions: tuple[float, float],
+    balanced: bool,
+    folding: Folds,
+) -> dict[str, Any]:
+    """The arguments of Splits. `splits` has each file's, and `fractions` are those of val and test."""
+    check_splits(listing.tree, {file: splits[file] for file in store.files})
+    rows = split_rows([splits[file] for file in store.files], labels, *fractions)
+    rows = folding.applied_to(rows, labels, store.files)
+    if untrained := [classes[label] for label in np.setdiff1d(labels, labels[rows["train"]])]:
+        log.warning("These classes have no training sample; is one spelled in two ways? %s", ", ".join(untrained))
+    return {
+        **{split: StoredSamples(store, members, labels) for split, members in rows.items()},
+        "class_names": classes,
+        "sampler": balanced_sampler(labels[rows["train"], None]) if balanced else None,
+        "fingerprint": store.fingerprint(labels, *rows.values()),
+    }
+
+
+def folder_splits(
+    listing: Listing,
+    store: Store,
+    places: Mapping[str, Any],
+    class_names: Sequence[str] | None,
+    fractions: tuple[float, float],
+    balanced: bool,
+    folding: Folds,
+) -> dict[str, Any]:
+    """The same, where folders name the classes. Where no place has a class, the samples have no label."""
+    splits = {file: place.split for file, place in places.items()}
+    if all(place.class_name is None for place in places.values()):
+        if class_names or balanced:
+            raise ConfigError("Data without labels has no classes. Drop data.class_names and data.balanced.")
+        check_splits(listing.tree, {file: splits[file] for file in store.files})
+        rows = split_rows([splits[file] for file in store.files], np.zeros(len(store.files), np.int64), *fractions)
+        rows = folding.applied_to(rows, files=store.files)
+        datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
+        return datasets | {"fingerprint": store.fingerprint(*rows.values())}
+    labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
+    return classification_splits(listing, store, splits, labels, classes, fractions, balanced, folding)

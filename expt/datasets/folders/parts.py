@@ -1,0 +1,201 @@
+"""A folder of clouds with a label for each point."""
+
+import copy
+import dataclasses
+import functools
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, check_value
+from expt.data.folds import FoldCount, Folds
+from expt.data.samples import pack_clouds
+from expt.data.splits import Splits
+from expt.datasets.features import Features, Scales, gap_remarks, unused_remarks
+from expt.datasets.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
+from expt.datasets.folders.clouds import describe, settings_of
+from expt.datasets.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows, suffix_of
+from expt.datasets.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
+from expt.datasets.folders.store import Contents, stored
+from expt.datasets.label_map import Classes, LabelMap
+from expt.datasets.sample_readers import Axis, Normalisation, PartsReader
+from expt.datasets.scale import CloudSplits, points_by_class
+from expt.errors import ConfigError, DataError
+from expt.formats import LAS_SUFFIXES
+from expt.formats.columns import Columns
+from expt.formats.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.tree import FileTree
+from expt.formats.values import NO_LABEL
+
+log = logging.getLogger(__name__)
+_MOST_USUAL_CLASSES = 64  # in one cloud
+
+
+def _read(
+    reader: PartsReader, names: Sequence[str] | None, ignored: int, codes: LabelMap | None, tree: FileTree, name: str
+) -> Contents:
+    shape, file = reader.shape(tree, name), label_file(tree, name)
+    if name.endswith(LABEL_MESH):
+        shape = dataclasses.replace(shape, fields={**shape.fields, "colour": DataError(COLOURS_ARE_LABELS)})
+    if name.endswith(SCAN_MESH) and not (file or "label" in shape.fields):
+        raise DataError("it is a mesh of ScanNet, whose labels are in another file; use data=scannet")
+    labels = point_labels(tree, name, shape)
+    labels = Classes(codes).numbers(labels, ignored) if codes else np.where(labels == NO_LABEL, ignored, labels)
+    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else if_no_label(shape, name)
+    check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
+    remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
+    if doubt and not names and len(distinct) > _MOST_USUAL_CLASSES:
+        remarks.append(f"its last column was taken for labels, though it has {len(distinct)} values{doubt}")
+    remarks += unused_remarks(shape, reader.features, uses_label=not file)
+    return Contents([reader.sample(shape) | {"y": labels}], distinct.tolist(), remarks)
+
+
+def _mention_categories(files: Sequence[str], tree: FileTree) -> None:
+    paths = (path for path in map(PurePosixPath, files) if path.parent.name == "points" and len(path.parts) > 2)
+    categories = {path.parts[-3]: path for path in paths if path.parts[-3].lower() not in SPLIT_NAMES}
+    if len(categories) > 1:
+        first = min(categories)
+        log.warning(
+            "%s has %d categories. ShapeNet numbers the parts of each from 1, but here one number is one class in all "
+            "of them. To train on one category, add %s",
+            *(tree.path, len(categories), shlex.quote(f'data.pattern="*{first}/points/*"')),
+        )
+
+
+class _ScoredOnEveryPoint(StoredSamples):
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = super().__getitem__(index)
+        return sample | {"inverse": np.arange(len(sample["y"])), "original_y": sample["y"].copy()}
+
+
+class LabelledClouds(CloudSplits):
+    """Clouds with a label for each point, of which the held-out ones are scored on every point.
+
+    `rows` are those of each split among `samples`, whose files lie in `folder`. `arguments` go to Splits.
+    """
+
+    def __init__(self, folder: Path, samples: Samples, rows: Mapping[str, NDArray[np.intp]], **arguments: Any) -> None:
+        scored = {split: _ScoredOnEveryPoint(samples, members) for split, members in rows.items()}
+        train = StoredSamples(samples, rows["train"])
+        super().__init__(train, scored.get("val"), scored.get("test"), collate=pack_clouds, **arguments)
+        self.folder, self._scored_train = folder, scored["train"]
+
+    def as_scored(self) -> Splits:
+        scored = copy.copy(self)
+        scored.datasets = self.datasets | {"train": self._scored_train}
+        return scored
+
+
+@records_arguments
+class Parts(LabelledClouds):
+    """Your own clouds with a label for each point. This is `data=parts` and `data=scenes`.
+
+    A sample is a whole cloud: a dict with `pos` (points, 3), `y` (points,) and any features. Batches have `offsets`.
+    Validation and test score every original point, whatever the transforms drop.
+
+    Args:
+        path: A folder or a zip archive of clouds, with or without `train`, `val` and `test` folders.
+        features: The fields that the model gets beside the coordinates, such as `["colour", "intensity"]`. `auto` takes
+            those of `normal` and `colour` that every file has.
+        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
+            units.
+        up: The files' vertical axis, which is turned to z.
+        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
+            skips one. `{label: NAME}` takes the labels from another field.
+        ignore_index: The label of points that do not count. It must be the task's.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        class_names: The classes, in order. None finds them in the data.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        balanced: Whether to draw training samples so that each class weighs the same.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        label_map: For each class's name, the labels that stand for it in the files, such as `{floor: [1], furniture:
+            [5, 7]}`. Other labels are ignored. With None, a label is its own class number.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        ConfigError: Both `label_map` and `class_names` are given.
+        DataError: The path does not hold such data, or a file cannot be read.
+    """
+
+    file_reader = PartsReader
+    location_argument = "path"
+
+    def __init__(
+        self,
+        path: str,
+        features: Features = "auto",
+        normalise: Normalisation = "sphere",
+        up: Axis = "z",
+        columns: Columns | None = None,
+        ignore_index: int = -1,
+        val_fraction: FractionBelowOne = 0.1,
+        test_fraction: FractionBelowOne = 0.1,
+        class_names: Sequence[str] | None = None,
+        pattern: str = "*",
+        skip_bad_files: bool = False,
+        balanced: bool = False,
+        feature_scales: Scales = "auto",
+        label_map: LabelMap | None = None,
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
+    ) -> None:
+        check_value("label_map", label_map, LabelMap | None)
+        if label_map is not None:
+            if class_names is not None:
+                raise ConfigError("data.label_map names the classes already. Remove data.class_names.")
+            class_names = Classes(label_map).leaving_free(ignore_index).names
+        reader = PartsReader(None, features, normalise, up, columns)
+        listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
+        check_value("feature_scales", feature_scales, Scales)
+        listing.leave_out_exports()
+        names, places = class_names or listing.listed_classes(), places_of(listing.files)
+        settings = reader, names, ignore_index, label_map
+        store = stored(listing, functools.partial(_read, *settings), settings, skip_bad_files)
+        if not len(store.labels):
+            raise DataError(f"Every point in {listing.tree.path} has the ignored label. Check task.ignore_index.")
+        if not names and len(used := np.unique(store.labels)) < used[-1]:
+            log.warning(
+                "The labels run to %d, so there are %d classes, of which only %d have points. If one label marks "
+                "points that are not to count, set task.ignore_index to it.",
+                *(used[-1], used[-1] + 1, len(used)),
+            )
+        splits = {file: places[file].split for file in store.files}
+        check_splits(listing.tree, splits)
+        rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
+        rows = Folds(folds, fold, group_by).applied_to(rows, files=store.files)
+        store.standardise(feature_scales, rows["train"])
+        _mention_categories(store.files, listing.tree)
+        if any(suffix_of(file) in LAS_SUFFIXES for file in store.files):
+            log.warning("Here each LAS file is one sample. To learn from all of a survey, by windows, use data=lidar.")
+        labels = (store[row]["y"] for row in rows["train"])
+        super().__init__(
+            listing.tree.path,
+            store,
+            rows,
+            class_names=numbered_classes(store.labels, names),
+            sampler=balanced_sampler(y[y != ignore_index] for y in labels) if balanced else None,
+            description=describe(listing, reader, store),
+            fingerprint=store.fingerprint(*rows.values()),
+        )
+        self.settings = settings_of(reader, store)
+        self._store, self._training_rows, self._ignored = store, rows["train"], ignore_index
+
+    def summary_lines(self) -> dict[str, str]:
+        counts, total = np.zeros(len(self.class_names), np.int64), 0
+        for labels in (self._store.field("y", row) for row in self._training_rows):
+            counts += np.bincount(labels[labels != self._ignored], minlength=len(counts))
+            total += len(labels)
+        return {"train points": points_by_class(self.class_names, counts.tolist(), total - int(counts.sum()))}

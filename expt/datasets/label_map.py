@@ -1,0 +1,83 @@
+"""Classes made from the codes that files have."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt.errors import ConfigError
+from expt.formats.values import NO_LABEL
+
+# For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
+LabelMap = str | Mapping[Any, Any]
+_NAMED = {"land_cover": {"ground": [2], "low_vegetation": [3, 4], "high_vegetation": [5], "building": [6]}}
+_ASPRS = {
+    **dict(enumerate(["unclassified", "ground", "low_vegetation", "medium_vegetation", "high_vegetation"], 1)),
+    6: "building",
+    9: "water",
+    10: "rail",
+    11: "road_surface",
+    13: "wire_guard",
+    14: "wire_conductor",
+    15: "transmission_tower",
+    16: "wire_connector",
+    17: "bridge_deck",
+    19: "overhead_structure",
+    20: "ignored_ground",
+    21: "snow",
+    22: "temporal_exclusion",
+}
+_NO_CLASSES = (0, 7, 12, 18)  # never classified, low noise, overlap, high noise
+
+
+def asprs_classes(codes: Iterable[int]) -> dict[str, list[int]]:
+    return {_ASPRS.get(code, f"class_{code}"): [code] for code in sorted(codes) if code not in _NO_CLASSES}
+
+
+def _is_code(code: Any) -> bool:
+    return isinstance(code, int | np.integer) and not isinstance(code, bool) and abs(int(code)) <= 2**32
+
+
+class Classes:
+    """Numbered in the order of the map. `codes` has those of each, by its name."""
+
+    def __init__(self, label_map: LabelMap) -> None:
+        given = _NAMED.get(label_map) if isinstance(label_map, str) else label_map
+        lists = {str(n): list(c) if isinstance(c, list | tuple) else [c] for n, c in (given or {}).items()}
+        are_codes = all(codes and all(map(_is_code, codes)) for codes in lists.values())
+        if len(lists) < 2 or not are_codes:
+            raise ConfigError(
+                f"data.label_map needs two classes or more, each with a list of its codes, but it is {label_map}. Give "
+                f"the whole map, as in 'data.label_map={{ground:[2],vegetation:[3,4,5]}}', or {', '.join(_NAMED)}."
+            )
+        self.codes = {name: list(map(int, codes)) for name, codes in lists.items()}
+        owners: dict[int, int] = {}
+        for number, (name, codes) in enumerate(self.codes.items()):
+            for code in (code for code in codes if owners.setdefault(code, number) != number):
+                raise ConfigError(
+                    f"data.label_map gives the code {code} to {self.names[owners[code]]} and to {name}. Keep one."
+                )
+        self._known, self._numbers = np.array(sorted(owners.items())).T
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.codes)
+
+    @property
+    def first_codes(self) -> list[int]:
+        """As which predictions are written."""
+        return [codes[0] for codes in self.codes.values()]
+
+    def leaving_free(self, ignore_index: int) -> "Classes":
+        """The ignored label must be no class's number, unless that class is the code which is to be ignored."""
+        if 0 <= ignore_index < len(self.codes) and self.codes[self.names[ignore_index]] != [ignore_index]:
+            raise ConfigError(
+                f"task.ignore_index={ignore_index} is the number of the class {self.names[ignore_index]}. Remove it. "
+                "To ignore a code, give a data.label_map that leaves it out."
+            )
+        return self
+
+    def numbers(self, codes: NDArray[np.int64], otherwise: int = NO_LABEL) -> NDArray[np.int64]:
+        at = np.searchsorted(self._known, codes).clip(max=len(self._known) - 1)
+        return np.where(self._known[at] == codes, self._numbers[at], otherwise)

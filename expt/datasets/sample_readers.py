@@ -1,0 +1,282 @@
+"""One file into one sample, before any transform. Data sets and prediction both go through here."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+import expt.data
+from expt._base.validation import Checked, Range
+from expt.datasets import features as point_features, pixels as depths
+from expt.datasets.arrays import PointCount, from_bytes
+from expt.datasets.features import USUAL, Features, Scales
+from expt.errors import ConfigError, DataError
+from expt.formats import READERS, geometry, read_shape
+from expt.formats.array_folders import read_array_folder
+from expt.formats.columns import Columns, check_columns, field_name
+from expt.formats.fields import to_shape
+from expt.formats.geometry import Coordinates, Shape
+from expt.formats.image import IMAGE_SUFFIXES, Picture, read_image
+from expt.formats.limits import within_memory
+from expt.formats.tree import FileTree, read_file
+
+log = logging.getLogger(__name__)
+ImageSize = Annotated[int, Range(at_least=1, at_most=8192)]
+# The values of a deep image that are black and white. None: 0, and 65,535 or for floats 1.
+PixelRange = Literal["auto"] | tuple[Annotated[float, Range()], Annotated[float, Range()]] | None
+Normalisation = Literal["sphere", "centre"]
+Axis = Literal["x", "y", "z"]
+Fit = Literal["crop", "pad", "stretch"]
+
+_TURN_UPRIGHT: dict[str, Callable[[Coordinates], Coordinates]] = {
+    "x": geometry.x_up_to_z_up,
+    "y": geometry.y_up_to_z_up,
+    "z": lambda points: points,
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    sample: dict[str, Any]  # without a label
+    points: Coordinates | None = None  # a cloud's, as the file has them
+    remark: str | None = None  # something odd about the file that its user should hear
+
+
+class SampleReader(Checked):
+    suffixes: ClassVar[tuple[str, ...]]
+
+    def parse(self, name: str, content: bytes) -> Reading:
+        """`name` only tells the format."""
+        raise NotImplementedError
+
+    def load(self, path: Path) -> Reading:
+        with within_memory():
+            return self.parse(path.name, read_file(path))
+
+    def read(self, path: str | Path) -> Reading:
+        """Errors and warnings name the file."""
+        try:
+            reading = self.load(Path(path))
+        except DataError as error:
+            raise DataError(f"{path}: {error}.") from error
+        if reading.remark:
+            log.warning("%s: %s", path, reading.remark)
+        return reading
+
+
+@dataclass(frozen=True)
+class CloudReader(SampleReader):
+    """`num_points=None` keeps every point, or every vertex. `features="auto"` takes the normals and colours stored.
+
+    Other features lie side by side in `x`. While `feature_scales` is `auto`, they keep the file's units.
+    """
+
+    num_points: PointCount | None = 1024
+    features: Features = ()
+    normalise: Normalisation = "sphere"
+    up: Axis = "z"
+    columns: Columns | None = None
+    feature_scales: Scales = "auto"
+    suffixes: ClassVar[tuple[str, ...]] = tuple(READERS)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        point_features.check_features(self.features)
+        check_columns(self.columns)
+
+    @property
+    def named(self) -> list[str]:
+        return point_features.named(self.features)
+
+    def shape(self, tree: FileTree, name: str) -> Shape:
+        if (parsed := read_array_folder(tree, name)) is not None:
+            return to_shape(parsed, self.columns, self.named)
+        return read_shape(name, tree.read(name), self.columns, self.named)
+
+    def shapes(self, tree: FileTree, name: str) -> Iterator[Shape]:
+        """The file's points in its own order. A subclass may give them in several chunks."""
+        yield self.shape(tree, name)
+
+    def parse(self, name: str, content: bytes) -> Reading:
+        return self.reading(read_shape(name, content, self.columns, self.named))
+
+    def load(self, path: Path) -> Reading:
+        if not path.is_file():
+            return super().load(path)  # which says why
+        with within_memory():
+            return self.reading(self.shape(FileTree(path.parent), path.name))
+
+    def reading(self, shape: Shape) -> Reading:
+        sample = self.sample(shape)
+        if "x" in sample:
+            scales = [(0.0, 1.0)] * sample["x"].shape[1] if self.feature_scales == "auto" else self.feature_scales
+            sample["x"] = point_features.standardised(sample["x"], scales)
+        return Reading(sample, shape.vertices, "; ".join(self.remarks(shape)) or None)
+
+    def remarks(self, shape: Shape) -> list[str]:
+        wanted = USUAL if self.features == "auto" else list(map(field_name, self.features))
+        spoiled = {str(field): None for name in wanted if isinstance(field := shape.fields.get(name), DataError)}
+        remarks = [f"some of its fields are not used: {cause}" for cause in spoiled]
+        return [*filter(None, [shape.remark]), *point_features.gap_remarks(shape, wanted), *remarks]
+
+    def sample(self, shape: Shape) -> dict[str, Any]:
+        """Its `x` is as the file has it, in float64."""
+        fields = {"pos": shape.vertices, **self._stored_features(shape)}
+        from_faces = "normal" not in fields and self.features != "auto" and "normal" in map(field_name, self.features)
+        if shape.triangles is not None and self.num_points:
+            places = geometry.spread_over_surface(shape.vertices, shape.triangles, self.num_points)
+            with np.errstate(over="ignore", invalid="ignore"):  # a feature may be missing
+                fields = {name: places.blend(values) for name, values in fields.items()}
+            if from_faces:
+                fields["normal"] = geometry.face_normals(shape.vertices, places.triangles)
+        elif self.num_points:
+            fields = {name: geometry.resize(values, self.num_points) for name, values in fields.items()}
+        elif from_faces and shape.triangles is not None:
+            fields["normal"] = geometry.vertex_normals(shape.vertices, shape.triangles)
+        pos = self._placed(self.upright(fields.pop("pos")))
+        if "normal" in fields:
+            fields["normal"] = geometry.unit_vectors(self.upright(fields["normal"]))
+        return {"pos": pos} | {
+            name: np.ascontiguousarray(values, np.float64 if name == "x" else np.float32)
+            for name, values in fields.items()
+        }
+
+    def upright(self, vectors: Coordinates) -> Coordinates:
+        return _TURN_UPRIGHT[self.up](vectors)
+
+    def _placed(self, upright: Coordinates) -> NDArray[Any]:
+        normalised = geometry.to_unit_sphere if self.normalise == "sphere" else geometry.to_centre
+        return np.ascontiguousarray(normalised(upright), np.float32)
+
+    def _stored_features(self, shape: Shape) -> dict[str, Coordinates]:
+        found: dict[str, Coordinates] = {}
+        for name in USUAL if self.features == "auto" else map(field_name, self.features):
+            values = shape.fields.get(name)
+            if isinstance(values, np.ndarray):
+                found[name] = values
+            elif self.features != "auto" and not (name == "normal" and shape.triangles is not None):
+                raise values or point_features.missing_error(shape, name)
+        if self.named:
+            found["x"] = np.hstack([found.pop(name) for name in self.named])
+        return found
+
+
+@dataclass(frozen=True)
+class PartsReader(CloudReader):
+    """Keeps every point. Transforms keep `inverse` up to date: `scores[inverse]` has a row for each of `points`."""
+
+    num_points: PointCount | None = None
+
+    def reading(self, shape: Shape) -> Reading:
+        reading = super().reading(shape)
+        return dataclasses.replace(reading, sample=reading.sample | {"inverse": np.arange(len(reading.sample["pos"]))})
+
+
+@dataclass(frozen=True)
+class ImageReader(SampleReader):
+    """`x` is (channels, size, size), from 0 to 1. While `pixel_range` is `auto`, a deep image has its type's own."""
+
+    size: ImageSize = 224
+    channels: Literal[1, 3] = 3
+    fit: Fit = "crop"
+    pixel_range: PixelRange = "auto"
+    suffixes: ClassVar[tuple[str, ...]] = IMAGE_SUFFIXES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.range and self.range[0] >= self.range[1]:
+            raise ConfigError(
+                f"data.pixel_range is {list(self.range)}. Give the value of black, then a higher for white."
+            )
+
+    @property
+    def range(self) -> tuple[float, float] | None:
+        return None if self.pixel_range == "auto" else self.pixel_range
+
+    def parse(self, name: str, content: bytes) -> Reading:
+        picture = read_image(content)
+        x = from_bytes(self.pixels_of(picture))
+        if self.pixel_range == "auto" and picture.deep is not None and depths.is_flattened(picture, None):
+            # No data set has chosen a range, so at least nothing is rounded away.
+            planes = np.nan_to_num(picture.deep.astype(np.float32) / picture.white, posinf=0, neginf=0)
+            x = np.stack([self._square(Image.fromarray(plane)) for plane in planes.transpose(2, 0, 1)]).clip(0, 1)
+            x = x if len(x) == self.channels else x.mean(axis=0, keepdims=True).repeat(self.channels, axis=0)
+        return Reading({"x": x}, remark="; ".join(depths.remarks_on(picture, self.range)) or None)
+
+    def pixels(self, content: bytes) -> NDArray[np.uint8]:
+        return self.pixels_of(read_image(content))
+
+    def pixels_of(self, picture: Picture) -> NDArray[np.uint8]:
+        square = self._square(depths.eight_bit(picture, self.channels, self.range))
+        return np.ascontiguousarray(np.atleast_3d(square).transpose(2, 0, 1))
+
+    def _square(self, image: Image.Image) -> NDArray[Any]:
+        square = self.size, self.size
+        if self.fit == "crop":
+            image = ImageOps.fit(image, square, Image.Resampling.BICUBIC)
+        elif self.fit == "stretch":
+            image = image.resize(square, Image.Resampling.BICUBIC)
+        else:
+            width, height = (max(1, round(side * self.size / max(image.size))) for side in image.size)
+            inner, image = image.resize((width, height), Image.Resampling.BICUBIC), Image.new(image.mode, square)
+            image.paste(inner, ((self.size - width) // 2, (self.size - height) // 2))
+        return np.asarray(image)
+
+
+FITTED = ("feature_scales", "pixel_range")  # to the training split
+
+
+def _reader_class(data: Mapping[str, Any]) -> Any:
+    """Each built-in data set names its own, as `file_reader`. None for any other target, which is not imported."""
+    package, _, name = str(data.get("_target_")).rpartition(".")
+    is_built_in = package == "expt.data" and name in dir(expt.data)
+    return getattr(getattr(expt.data, name), "file_reader", None) if is_built_in else None
+
+
+def sample_reader(data: Mapping[str, Any]) -> SampleReader:
+    """Make the reader with which a built-in data set turns a file into a sample. It needs no training data.
+
+    Args:
+        data: The `data` section of a config. For a trained model, pass `config["data"] | checkpoint["data_settings"]`,
+            in which each `auto` has its final value.
+
+    Returns:
+        A reader, whose `read(path).sample` is the file's sample before any transform, without a label.
+
+    Raises:
+        ConfigError: The section's `_target_` is no data set of `expt.data`.
+    """
+    if (kind := _reader_class(data)) is None:
+        raise ConfigError(
+            f"expt does not know how {data.get('_target_')} turns a file into a sample. "
+            "It knows that only of the data sets in expt.data that read files."
+        )
+    reader: SampleReader = kind(**{f.name: data[f.name] for f in dataclasses.fields(kind) if f.name in data})
+    return reader
+
+
+def settled(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the `auto` arguments of `data` turned out to be, from the `settings` that its Splits had.
+
+    They lie outside the config that was vetted, so they can only be words and numbers.
+    """
+    found: dict[str, Any] = {
+        name: list(map(str, words))
+        for name, words in settings.items()
+        if data.get(name) == "auto" and name not in FITTED
+    }
+    if "label_map" in found and isinstance(codes := settings["label_map"], Mapping):
+        found["label_map"] = {str(name): list(map(int, each)) for name, each in codes.items()}
+    kind = _reader_class(data)
+    for name in FITTED:
+        if hasattr(kind, name) and data.get(name, "auto") == "auto" and settings.get(name) is not None:
+            found[name] = np.array(settings[name], np.float64).tolist()
+    if data.get("_target_") == "expt.data.ImageFolder" and data.get("pixel_range", "auto") == "auto":
+        found.setdefault("pixel_range", None)  # the run took each type's own
+    return found

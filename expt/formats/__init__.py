@@ -1,0 +1,61 @@
+"""Readers turn a file's bytes into a Shape. They raise DataError with the cause; callers add the name."""
+
+import io
+from collections.abc import Callable, Collection
+from pathlib import PurePath
+
+from expt.errors import DataError
+from expt.formats.columns import Columns
+from expt.formats.fields import Parsed, to_shape
+from expt.formats.geometry import Shape
+from expt.formats.limits import within_memory
+from expt.formats.npy import read_npy, read_npz
+from expt.formats.obj import read_obj
+from expt.formats.off import read_off
+from expt.formats.pcd import read_pcd
+from expt.formats.ply import read_ply
+from expt.formats.signatures import truer_cause
+from expt.formats.stl import read_stl
+from expt.formats.table import read_table
+
+LAS_SUFFIXES = (".las", ".laz")
+_MORE_TABLES = (".xyzn", ".xyzrgb", ".xyzi", ".asc", ".tsv")
+
+
+def _read_las(content: bytes) -> Parsed:
+    from expt.formats.las.reading import LasFile  # its libraries take a while to load
+
+    return LasFile(io.BytesIO(content)).whole()
+
+
+# Beside files of other formats, these are mostly copies of them.
+EXPORT_SUFFIXES = (*_MORE_TABLES, *LAS_SUFFIXES)
+# In order of preference, where ModelNet has one shape in several formats.
+READERS: dict[str, Callable[[bytes], Parsed]] = {
+    ".off": read_off,
+    ".npy": read_npy,
+    **dict.fromkeys([".xyz", ".pts", ".txt", ".csv"], read_table),
+    ".ply": read_ply,
+    ".obj": read_obj,
+    ".stl": read_stl,
+    ".pcd": read_pcd,
+    ".npz": read_npz,
+    **dict.fromkeys(_MORE_TABLES, read_table),
+    **dict.fromkeys(LAS_SUFFIXES, _read_las),
+}
+
+
+def read_shape(name: str, content: bytes, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:
+    """`columns` names what the file does not name itself. `features` are fields to read beside the usual ones."""
+    suffix = PurePath(name).suffix.lower()
+    if suffix not in READERS:
+        raise DataError(f"its name does not end in one of {', '.join(READERS)}")
+    if not content or content.isspace():
+        raise DataError("the file is empty")
+    read = READERS[suffix]
+    try:
+        with within_memory():
+            parsed = read_table(content, columns, suffix) if read is read_table else read(content)
+            return to_shape(parsed, columns, features)
+    except DataError as error:
+        raise truer_cause(error, suffix, content) from None

@@ -1,0 +1,210 @@
+"""From what a format's reader has found to a Shape: the points that have a position, and their fields."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt.errors import DataError
+from expt.formats import columns as naming
+from expt.formats.columns import AXES, LABEL_NAMES, TRIPLES, Columns, ReadColumns, as_word, field_name, override
+from expt.formats.geometry import Coordinates, Indices, Shape
+from expt.formats.values import colours, finite, floats, normals, point_error, point_labels
+
+Load = Callable[[], NDArray[Any]]
+
+_ARRAY_NAMES = {
+    "normal": ("normals", "normal"),
+    "colour": ("colours", "colors", "colour", "color", "rgb"),
+    "label": (*LABEL_NAMES, "y"),
+}
+_FEW_FIELDS = 4
+_WIDTHS = {"normal": (3, 4), "colour": (3, 4), "label": (1,)}
+_CONVERSIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "normal": normals,
+    "colour": colours,
+    "label": point_labels,
+}
+# Taken only where no name of LABEL_NAMES is there, and then only if there is just one.
+_LIKE_A_LABEL = re.compile(r"(sem_?|semantic_?)?(labels?|class|classification|seg|segment|part)(_?id|\d*)|semantics?")
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """A file as its format has it. Columns and arrays are read only when they are needed."""
+
+    read: ReadColumns
+    width: int
+    names: Sequence[str] | None = None  # of all columns, in lower case
+    vertices: Coordinates | None = None  # if they have been read already
+    triangles: Indices | None = None
+    arrays: Mapping[str, Load] = field(default_factory=dict)  # further fields, each with a row for each point
+    remarks: Sequence[str] = ()  # to which reading a field may add
+    passed_over: Sequence[str] = ()  # what the file has, but not for each point
+    titles: Sequence[str] | None = None  # of a header that names no x, y and z
+    presumed: Sequence[str] | None = None  # what the format makes of columns whose values leave a doubt
+    is_scan: bool = False  # then one coordinate that is not finite marks a point as empty
+    error: Callable[[int, str], DataError] = point_error  # says where a point stands in the file
+
+
+def _guessed_names(parsed: Parsed) -> tuple[list[str], DataError | None]:
+    """Also the error of those columns that are left in doubt."""
+    unknown = [*AXES, *[""] * (parsed.width - 3)]
+    if parsed.width not in (4, 6, 7, 9, 10):
+        return [*AXES, *parsed.titles[3:]] if parsed.titles else unknown, None
+    try:
+        extra = floats(parsed.read(range(3, parsed.width)))
+    except DataError as error:
+        if parsed.titles:
+            return [*AXES, *parsed.titles[3:]], None
+        example = override("columns", [name or "_" for name in unknown])
+        return unknown, DataError(f"{error}; name its columns, with _ for one to skip, as in {example}")
+    first, *others = choices = naming.readings(extra)
+    if parsed.titles and naming.contradict(parsed.titles[3:], choices[-1]):
+        return [*AXES, *parsed.titles[3:]], None
+    if others and [*AXES, *first] != parsed.presumed:
+        agreed = [name if name == other and name in naming.NORMAL else "" for name, other in zip(*choices, strict=True)]
+        return [*AXES, *agreed], naming.ambiguity_error(extra, choices)
+    return [*AXES, *first], None
+
+
+def _names(parsed: Parsed, columns: Columns | None, remarks: list[str]) -> tuple[list[str], DataError | None]:
+    if columns is None or isinstance(columns, Mapping):
+        return _guessed_names(parsed) if parsed.names is None else (list(parsed.names), None)
+    if parsed.names is None:
+        if (names := naming.fitting_names(columns, parsed.width, parsed.width)) is None:
+            raise naming.misfit_error(columns, parsed.width)
+        return names, None
+    names, is_followed = naming.renamed(parsed.names, columns)
+    if not is_followed:
+        remarks.append(f"it names its own columns ({', '.join(parsed.names)[:80]}), which go before data.columns")
+    return names, None
+
+
+def _located(parsed: Parsed, vertices: Coordinates) -> NDArray[np.bool_] | None:
+    """The points that have a position, unless all have. Cameras and scanners write NaN where they saw nothing."""
+    if (is_finite := np.isfinite(vertices)).all():
+        return None
+    is_located: NDArray[np.bool_] = np.asarray(is_finite.all(axis=1))
+    is_empty = ~is_located if parsed.is_scan else np.asarray(np.isnan(vertices).all(axis=1))
+    finite(vertices if parsed.triangles is not None else np.where(is_empty[:, None], 0, vertices), error=parsed.error)
+    if not is_located.any():
+        raise DataError("all its points are NaN")
+    return is_located
+
+
+class _Sources:
+    """The file's fields by name, of which each is handed out once."""
+
+    def __init__(self, parsed: Parsed, names: Sequence[str]) -> None:
+        self._read, self._arrays = parsed.read, dict(parsed.arrays)
+        self._columns: dict[str, int] = {}
+        for at, name in enumerate(names):
+            if name != "_":
+                self._columns[name if name and name not in self._columns else f"column {at + 1}"] = at
+        for axis in AXES:
+            del self._columns[axis]
+
+    def left(self) -> list[str]:
+        return [*self._columns, *self._arrays]
+
+    def take(self, *titles: str) -> Load:
+        if titles[0] in self._arrays:
+            return self._arrays.pop(titles[0])
+        return functools.partial(self._read, [self._columns.pop(title) for title in titles])
+
+    def called(self, name: str) -> str | None:
+        return next((title for title in self.left() if field_name(title) == field_name(name)), None)
+
+    def usual(self, name: str) -> Sequence[str]:
+        """The titles under which normals, colours or labels are found, if they are."""
+        arrays = [(title,) for title in _ARRAY_NAMES[name] if title in self._arrays]
+        spellings: Sequence[tuple[str, ...]] = TRIPLES.get(name) or [(title,) for title in LABEL_NAMES]
+        found = arrays + [titles for titles in spellings if set(titles) <= self._columns.keys()]
+        if name == "label" and not found:
+            found = [(title,) for title in self.left() if _LIKE_A_LABEL.fullmatch(field_name(title))]
+            return found[0] if len(found) == 1 else ()
+        return found[0] if found else ()
+
+
+def _values(name: str, title: str, load: Load, count: int) -> NDArray[Any]:
+    array = load()
+    if array.dtype.names or len(array) != count:
+        raise DataError(f"{title!r} has shape {array.shape}, but there are {count} points")
+    array = array.reshape(count, -1)
+    if name in _WIDTHS and array.shape[1] not in _WIDTHS[name]:
+        raise DataError(f"{title!r} has {array.shape[1]} numbers for each point, but a {name} has {_WIDTHS[name][0]}")
+    return array[:, :3] if name in _WIDTHS else array
+
+
+def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:
+    """`features` are further fields to be read, if the file has them."""
+    remarks: list[str] = []
+    names, doubt = _names(parsed, columns, remarks)
+    vertices = floats(parsed.read([names.index(axis) for axis in AXES])) if parsed.vertices is None else parsed.vertices
+    if (kept := _located(parsed, vertices)) is not None:
+        remarks.append(f"{(~kept).sum()} empty pixel(s) or point(s), whose position is not a number, were left out")
+
+    sources, chosen = _Sources(parsed, names), columns if isinstance(columns, Mapping) else {}
+    fields: dict[str, NDArray[Any] | DataError] = {}
+    gaps, label_name = {}, None
+    for name in dict.fromkeys([*chosen, *_CONVERSIONS, *features]):
+        if name in _CONVERSIONS and name not in chosen:
+            titles = sources.usual(name)
+        else:
+            titles = [title] if (title := sources.called(chosen.get(name, name))) else []
+        if not titles:
+            fields |= {name: doubt} if doubt else {}
+            continue
+        label_name = titles[0] if name == "label" else label_name
+        try:
+            values = _values(name, titles[0], sources.take(*titles), len(vertices))
+            values = values if kept is None else values[kept]
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                if (missing := int((~np.isfinite(values)).any(axis=1).sum())) == len(values):
+                    raise DataError(f"no point's {name} is a finite number")
+                gaps[name] = missing
+            fields[name] = _CONVERSIONS[name](values) if name in _CONVERSIONS else floats(values)
+        except DataError as error:
+            fields[name] = error
+    if parsed.names is None and label_name and label_name not in parsed.arrays and names[-1] == label_name:
+        label_name = f"column {len(names)}" if columns is None else label_name
+
+    unused = [title if title.startswith("column ") else field_name(title) for title in sources.left()]
+    return Shape(
+        vertices if kept is None else vertices[kept],
+        parsed.triangles,
+        "; ".join([*parsed.remarks, *remarks]) or None,
+        fields,
+        gaps,
+        kept,
+        columns=[field_name(name) for name in names],
+        unused=[name for name in unused if not (doubt and name.startswith("column "))],
+        passed_over=parsed.passed_over,
+        label_name=label_name,
+    )
+
+
+def how_to_name(shape: Shape, name: str) -> str:
+    """The remedy for a field that was not found: the override that gives its name to what the file has."""
+    parts = TRIPLES[name][0] if name in TRIPLES else (name,)
+    if len(shape.unused) < (len(parts) if set(shape.unused) <= set(shape.columns) else 1):
+        return "it has " + ", ".join([*(each for each in shape.columns if each != "_"), *shape.unused])[:200]
+    free = [at for at, each in enumerate(shape.columns) if each in shape.unused or f"column {at + 1}" in shape.unused]
+    likely = next((each for each in shape.unused if _LIKE_A_LABEL.fullmatch(each)), shape.unused[-1])
+    found = f"it has {', '.join(shape.unused)[:200]}"
+    if name != "label" and len(shape.unused) > _FEW_FIELDS and not free:  # too many to guess among
+        return found
+    if len(free) < len(parts) or len(shape.columns) > 40:
+        if likely.startswith("column "):
+            return f"{found}; name its {len(shape.columns)} columns with data.columns"
+        return f"{found}; if that is {likely}, add 'data.columns={{{as_word(name)}:{as_word(likely)}}}'"
+    if name == "label" and likely in shape.columns:
+        free = [shape.columns.index(likely)]
+    places = dict(zip(free[-1:] if name == "label" else free, parts, strict=False))
+    names = [places.get(at, each) for at, each in enumerate(shape.columns)]
+    return f"{found}; say which is which, such as with {override('columns', names)}"

@@ -1,0 +1,204 @@
+"""The points of a LAS or LAZ file, a chunk at a time."""
+
+import contextlib
+import functools
+import struct
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import laspy
+import lazrs
+import numpy as np
+from laspy.vlrs.known import ExtraBytesStruct
+from numpy.typing import NDArray
+
+from expt.errors import DataError
+from expt.formats import limits
+from expt.formats.columns import AXES, LABEL_NAMES, field_name
+from expt.formats.fields import Load, Parsed
+from expt.formats.las.layout import EXTRA_BYTES, LASZIP, Layout, cut_off
+from expt.formats.las.units import stated_units
+from expt.formats.limits import NoPoints, check_count, check_size
+
+Records = NDArray[np.uint8]  # (points, bytes of each)
+_CHUNK_BYTES, _COLOURS = 2**26, ("red", "green", "blue")
+_POINTWISE = 1  # LASzip's first compressor, which has no chunks
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+        if not (isinstance(error, lazrs.LazrsError) or type(error).__name__ == "PanicException"):
+            raise
+        raise cut_off(f"among its points ({error})") from None
+
+
+def _looks_like_degrees(layout: Layout) -> bool:
+    x, y, z = np.subtract(layout.highest, layout.lowest)
+    farthest = max(map(abs, (*layout.lowest[:2], *layout.highest[:2])))
+    return bool(farthest <= 360 and 0 < 100 * max(x, y) < min(z, 100))
+
+
+def _miscounted(count: int) -> DataError:
+    return DataError(f"its header counts {count:,} points, but it holds more; mend it, such as with lasinfo -repair")
+
+
+class LasFile:
+    """Coordinates come in metres. `unit` is that of a file that states none; None presumes metres."""
+
+    def __init__(self, file: BinaryIO, unit: float | None = 1.0) -> None:
+        self.layout = layout = Layout(file)
+        self.count, self.point_size = layout.count, layout.header["point_size"]
+        if layout.point_format > 10:
+            raise DataError(f"its point format {layout.point_format} is not known; save it as LAS 1.4")
+        self.format = laspy.PointFormat(layout.point_format)
+        numbers = np.array([layout.scales, layout.offsets])
+        if self.point_size < self.format.size or not (np.isfinite(numbers).all() and numbers[0].all()):
+            raise cut_off("in its header")
+        if not self.count and layout.points_end - layout.header["points_start"] < self.point_size:
+            raise NoPoints("it has no points")
+        self.remarks: list[str] = []
+        if layout.is_compressed:
+            self._check_packing()
+        else:
+            self._check_length()
+        self.extras = list(self._extras())
+        stated = stated_units(layout)
+        if stated is None and unit is None and _looks_like_degrees(layout):
+            raise DataError(
+                "it states no units, and its coordinates look like degrees of longitude and latitude; project it "
+                "first, such as to UTM with PDAL, or else give its units"
+            )
+        self.states_units, self._metres = stated is not None, np.array(stated or (unit or 1.0,) * 2)[[0, 0, 1]]
+
+    def _check_length(self) -> None:
+        held = (self.layout.points_end - self.layout.header["points_start"]) // self.point_size
+        if held < self.count:
+            raise cut_off(f"after {held:,} of its {self.count:,} points")
+        if held and not self.count:
+            raise _miscounted(self.count)
+        if held > self.count:
+            self.remarks.append(f"it has room for {held:,} points, of which its header counts {self.count:,}")
+
+    def _check_packing(self) -> None:
+        """lazrs takes memory for whatever the table of chunks announces."""
+        layout, start = self.layout, self.layout.header["points_start"]
+        with _decoding():
+            self.packing = lazrs.LazVlr(content := next(iter(layout.contents(LASZIP)), b""))
+        if self.packing.item_size() != self.point_size:
+            raise cut_off("in its header")
+        if content[0] == _POINTWISE:
+            return
+        table = int.from_bytes(layout.read(start, 8), "little", signed=True)
+        if table == -1:  # as a writer to a pipe leaves it
+            table = int.from_bytes(layout.read(layout.size - 8, 8), "little")
+        if not start < table <= layout.size - 8:
+            raise cut_off("among its points")
+        chunks = struct.unpack("<2I", layout.read(table, 8))[1]
+        if chunks > (table - start) // self.format.size + 1 or self.count > chunks * self.packing.chunk_size():
+            raise cut_off("among its points")
+        if self._fewest_points_held() > self.count or not self.count:
+            raise _miscounted(self.count)
+
+    def _fewest_points_held(self) -> int:
+        """A copy would lose those that the header does not count."""
+        table = [(points, size) for points, size in self.chunk_table() if size > self.point_size]
+        if self.packing.uses_variable_size_chunks() or not table:
+            return sum(points for points, _ in table)
+        # From format 6 on, a chunk has its first point, and then the number of its points.
+        last = self.layout.header["points_start"] + 8 + sum(size for _, size in table[:-1]) + self.point_size
+        in_last = (
+            int.from_bytes(self.layout.read(min(last, self.layout.size), 4), "little") if self.format.id > 5 else 1
+        )
+        return (len(table) - 1) * int(self.packing.chunk_size()) + in_last
+
+    def chunk_table(self) -> list[tuple[int, int]]:
+        """The points and the bytes of each chunk of a compressed file."""
+        self.layout.file.seek(self.layout.header["points_start"])
+        with _decoding():
+            return list(lazrs.read_chunk_table(self.layout.file, self.packing))
+
+    def _extras(self) -> Iterator[tuple[int, ExtraBytesStruct]]:
+        """Each extra field with its place in a point. Some programs write a record for each; laspy reads the first."""
+        content, at, size = b"".join(self.layout.contents(EXTRA_BYTES)), self.format.size, ExtraBytesStruct.size()
+        for start in range(0, len(content) - size + 1, size):
+            field = ExtraBytesStruct.from_buffer_copy(content, start)
+            if field.data_type > 30 or at + field.dtype().itemsize > self.point_size:  # left by a tool that dropped it
+                return
+            yield at, field
+            at += field.dtype().itemsize
+
+    def records(self) -> Iterator[Records]:
+        """Nothing else may read the file until the last has been taken."""
+        file, start = self.layout.file, self.layout.header["points_start"]
+        most = min(limits.CHUNK_POINTS, _CHUNK_BYTES // self.point_size)
+        file.seek(start)
+        if self.layout.is_compressed:
+            with _decoding():  # on one thread: lazrs's pool of them does not survive a fork
+                decompressor = lazrs.LasZipDecompressor(file, self.packing.record_data())
+        for first in range(0, self.count, most):
+            content = bytearray(min(most, self.count - first) * self.point_size)
+            if self.layout.is_compressed:
+                with _decoding():
+                    decompressor.decompress_many(content)
+            elif file.readinto(content) < len(content):  # type: ignore[attr-defined]
+                raise cut_off("among its points")
+            yield np.frombuffer(content, np.uint8).reshape(-1, self.point_size)
+
+    def points(self, records: Records) -> laspy.PackedPointRecord:
+        """The standard fields, as a view."""
+        return laspy.PackedPointRecord(records[:, : self.format.size].view(self.format.dtype())[:, 0], self.format)
+
+    def _stored_colours(self, records: Records) -> NDArray[np.uint16]:
+        return np.stack([self.points(records)[name] for name in _COLOURS], axis=1)
+
+    def _white(self, chunks: Iterable[Records]) -> int | None:
+        """The standard asks for 16 bits, but many files have 8. A dark chunk must not decide that."""
+        if "red" not in self.format.dimension_names:
+            return None
+        return 65535 if any(self._stored_colours(records).max() > 255 for records in chunks) else 255
+
+    def _parsed(self, records: Records, white: int | None) -> Parsed:
+        points, layout = self.points(records), self.layout
+        stored = np.stack([points[axis] for axis in "XYZ"], axis=1) * np.array(layout.scales) + layout.offsets
+        slack = np.abs(np.subtract(layout.highest, layout.lowest)) + 1
+        if layout.is_compressed and ((stored < layout.lowest - slack) | (stored > layout.highest + slack)).any():
+            remark = "some points lie far outside the bounds in its header, so it may be damaged"
+            self.remarks += [remark] * (remark not in self.remarks)
+        names = [name for name in self.format.dimension_names if name not in ("X", "Y", "Z", *_COLOURS)]
+        arrays: dict[str, Load] = {name: functools.partial(np.asarray, points[name]) for name in names}
+        step, angles = (1, arrays.pop("scan_angle_rank")) if self.format.id < 6 else (0.006, arrays["scan_angle"])
+        arrays["scan_angle"] = lambda: angles() * step  # in degrees, whatever the format
+        if white:
+            arrays["colour"] = lambda: self._stored_colours(records) / white
+        for at, field in self.extras:
+            title = field_name(field.name.decode(errors="replace"))
+            while title in (*arrays, *AXES, *LABEL_NAMES):
+                title = f"extra_{title}"
+            arrays[title] = functools.partial(_extra_values, records, at, field)
+        vertices = stored * self._metres
+        unread = ["colour"] * (not white and "red" in self.format.dimension_names)
+        return Parsed(lambda at: vertices[:, at], 3, AXES, vertices, None, arrays, list(self.remarks), unread)
+
+    def chunks(self, with_colours: bool) -> Iterator[Parsed]:
+        """Colours may cost a further pass over the file."""
+        white = self._white(self.records()) if with_colours else None
+        return (self._parsed(records, white) for records in self.records())
+
+    def whole(self) -> Parsed:
+        check_count(self.count)
+        check_size(self.count * self.point_size, "it unpacks to")
+        records = np.concatenate(list(self.records()))
+        return self._parsed(records, self._white([records]))
+
+
+def _extra_values(records: Records, at: int, field: ExtraBytesStruct) -> NDArray[Any]:
+    kind = field.dtype()
+    stored = np.ascontiguousarray(records[:, at : at + kind.itemsize]).view(kind.base)
+    if not field.data_type:  # bare bytes, whose `options` is their number
+        return np.asarray(stored)
+    values = stored.astype(np.float64) * (field.scale or 1) + (field.offset or 0)
+    with np.errstate(over="ignore"):
+        return np.asarray(values if field.no_data is None else np.where(stored == field.no_data, np.nan, values))

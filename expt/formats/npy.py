@@ -1,0 +1,139 @@
+"""NumPy's array formats, read without unpickling and without trusting the header's size."""
+
+import dataclasses
+import functools
+import io
+import math
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from expt.errors import DataError
+from expt.formats.columns import AXES, check_not_transposed
+from expt.formats.faces import numbered_face_error, triangles_of
+from expt.formats.fields import Load, Parsed
+from expt.formats.limits import MOST_COLUMNS, check_count, check_ratio, check_size
+from expt.formats.tree import ZIP_ERRORS, unpack
+from expt.formats.values import finite
+
+_POINT_KEYS = ("pos", "xyz", "coord", "coords", "vertices", "point_cloud", "pointcloud", "data")
+
+
+def read_array(file: IO[bytes], size: int) -> NDArray[Any]:
+    npy = np.lib.format
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about headers that Python 2 wrote
+            is_first = npy.read_magic(file) == (1, 0)
+            shape, by_column, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"it is not a NumPy array file ({error})") from error
+    kinds = {dtype[name].kind for name in dtype.names} if dtype.names else {dtype.kind}
+    if dtype.hasobject:
+        raise DataError(f"expected an array of numbers, found {dtype}, which is never unpickled; save plain arrays")
+    if not kinds & set("fiub") or not shape or min(shape) < 1:
+        raise DataError(f"expected an array of numbers, found {dtype} of shape {shape}")
+    promised = math.prod(shape) * dtype.itemsize
+    if promised <= size - file.tell():
+        check_size(promised, "an array in it has")
+        if len(content := file.read(promised)) == promised:
+            return np.frombuffer(content, dtype).reshape(shape, order="F" if by_column else "C")
+    raise DataError(f"it is cut off: the header promises an array of shape {shape}")
+
+
+def from_array(array: NDArray[Any]) -> Parsed:
+    if array.dtype.names:
+        return _from_records(array.reshape(-1), array.dtype.names)
+    table = array[0] if array.ndim == 3 and len(array) == 1 else array  # a batch of one
+    if table.ndim != 2 or table.shape[1] < 3:
+        remedy = "; save each cloud in a file of its own, or a camera's grid reshaped" if table.ndim == 3 else ""
+        raise DataError(
+            f"expected numbers of shape (points, 3 or more), found {array.dtype} of shape {array.shape}{remedy}"
+        )
+    check_not_transposed(table.shape)
+    check_count(len(table))
+    if table.shape[1] > MOST_COLUMNS:
+        raise DataError(f"it has {table.shape[1]:,} columns, more than the limit of {MOST_COLUMNS:,}; save fewer")
+    return Parsed(lambda which: table[:, which], table.shape[1])
+
+
+def _from_records(records: NDArray[Any], all_titles: Sequence[str]) -> Parsed:
+    titles = [title for title in all_titles if records.dtype[title].kind in "fiu"]
+    names = [title.lower() for title in titles]
+    if not set(AXES) <= set(names):
+        raise DataError(f"expected the fields x, y and z, found {', '.join(all_titles)[:60]}")
+    check_count(len(records))
+    return Parsed(lambda which: np.column_stack([records[titles[each]] for each in which]), len(names), names)
+
+
+def array_of(content: bytes) -> NDArray[Any]:
+    return read_array(io.BytesIO(content), len(content))
+
+
+def read_npy(content: bytes) -> Parsed:
+    return from_array(array_of(content))
+
+
+def _points_key(keys: Collection[str]) -> str:
+    if "points" in keys:
+        return "points"
+    found = [key for key in _POINT_KEYS if key in keys] or (["positions"] if "positions" in keys else list(keys))
+    if len(found) != 1:
+        raise DataError(f"it is not clear which array holds the points: {', '.join(found)[:80]}; call one 'points'")
+    return found[0]
+
+
+def _joined(axes: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    if any(each.ndim != 1 or each.dtype.names or each.shape != axes[0].shape for each in axes):
+        raise DataError(f"its x, y and z have the shapes {', '.join(str(each.shape) for each in axes)}, not (points,)")
+    check_count(len(axes[0]))
+    return np.column_stack(axes)
+
+
+def from_arrays(named: Mapping[str, Load]) -> Parsed:
+    """The points and their fields, each under its name."""
+    arrays = dict(named)
+    if set(AXES) <= arrays.keys() and not arrays.keys() & {"points", *_POINT_KEYS}:
+        parsed = from_array(_joined([arrays.pop(axis)() for axis in AXES]))
+    else:
+        parsed = from_array(arrays.pop(_points_key(arrays))())
+    if "faces" not in arrays:
+        return dataclasses.replace(parsed, arrays=arrays)
+    faces = arrays.pop("faces")()
+    if faces.ndim != 2 or faces.dtype.kind not in "iu":
+        raise DataError(f"expected 'faces' of whole numbers (faces, corners), found {faces.dtype} of {faces.shape}")
+    check_count(len(faces) * max(1, faces.shape[1] - 2), "triangles")
+    vertices = finite(parsed.read([list(parsed.names or AXES).index(axis) for axis in AXES]))
+    triangles = triangles_of([(range(len(faces)), faces.astype(np.int64))], vertices, numbered_face_error)
+    return dataclasses.replace(parsed, triangles=triangles, arrays=arrays)
+
+
+def _damaged(error: Exception) -> DataError:
+    return DataError(f"it is cut off, or not an NPZ file ({error})")
+
+
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    try:
+        return array_of(unpack(archive, member))
+    except ZIP_ERRORS as error:
+        raise _damaged(error) from error
+
+
+def open_npz(content: bytes) -> dict[str, Load]:
+    """For each array's name, a function that reads it."""
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(content))
+    except ZIP_ERRORS as error:
+        raise _damaged(error) from error
+    members = archive.infolist()
+    check_size(size := sum(member.file_size for member in members), "it unpacks to")
+    check_ratio(size, len(content))
+    return {each.filename.removesuffix(".npy"): functools.partial(_read_member, archive, each) for each in members}
+
+
+def read_npz(content: bytes) -> Parsed:
+    return from_arrays({name.lower(): load for name, load in open_npz(content).items()})

@@ -1,0 +1,165 @@
+"""The files of a folder or of a zip archive, behind one interface. Archives are never unpacked."""
+
+import bz2
+import contextlib
+import copy
+import functools
+import io
+import lzma
+import os
+import shutil
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from expt.errors import DataError
+from expt.formats import limits
+from expt.formats.limits import check_ratio, check_size
+
+_IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
+ZIP_ERRORS = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def _is_litter(part: str) -> bool:
+    return part.startswith(".") or part.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def _walk(folder: str, prefix: str, parents: frozenset[str], top_only: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link to a folder above
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_litter(entry.name):
+                continue
+            if not entry.is_dir():
+                status = entry.stat(follow_symlinks=entry.is_file())  # a broken link fails when it is read
+                # The change time also moves when a tool replaces a file but keeps its modification time.
+                yield prefix + entry.name, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            elif not top_only:
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real}, top_only)
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 without saying so, and some on Windows write backslashes."""
+    name = member.filename
+    if not member.flag_bits & _IS_UTF8:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return name.replace("\\", "/").removeprefix("./")
+
+
+@functools.lru_cache(maxsize=1)
+def _open_archive(path: Path, process: int, modified: int) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+    """One handle for each process, as forked ones would share a read position."""
+    archive = zipfile.ZipFile(path)
+    members = {_member_name(member): member for member in archive.infolist()}
+    return archive, {name: member for name, member in members.items() if not name.endswith("/")}
+
+
+def unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
+    """No more than the archive announces. zipfile holds to that within one read only for deflated files."""
+    check_size(member.file_size, "it unpacks to")
+    check_ratio(member.file_size, member.compress_size)
+    if member.flag_bits & _IS_ENCRYPTED:
+        raise DataError("it is protected by a password; unpack the archive, and name the folder")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        raise DataError("it is packed by a method that Python lacks, such as Deflate64; unpack the archive first")
+    if member.compress_type == zipfile.ZIP_BZIP2:  # of which a few bytes can hold gigabytes
+        packed = copy.copy(member)
+        packed.compress_type, packed.file_size = zipfile.ZIP_STORED, member.compress_size
+        del packed.CRC  # that of the unpacked file
+        with archive.open(packed) as raw, bz2.open(raw) as trial:
+            trial.seek(member.file_size)
+            if trial.read(1):
+                raise zipfile.BadZipFile("it holds more than it announces")
+    with archive.open(member) as file:
+        if member.compress_type != zipfile.ZIP_LZMA:
+            return file.read(member.file_size + 1)
+        shutil.copyfileobj(file, content := io.BytesIO(), 4096)
+        return content.getvalue()
+
+
+def open_file(path: Path) -> BinaryIO:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise DataError("it is not a regular file")
+        return path.open("rb")
+    except OSError as error:
+        raise DataError(f"it cannot be read ({error.strerror})") from error
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with open_file(path) as file:
+            check_size(os.fstat(file.fileno()).st_size)
+            return file.read()
+    except OSError as error:
+        raise DataError(f"it cannot be read ({error.strerror})") from error
+
+
+class FileTree:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_archive = not path.is_dir()
+
+    def _archive(self) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
+        return _open_archive(self.path, os.getpid(), self.path.stat().st_ctime_ns)
+
+    def stamps(self, top_only: bool = False) -> dict[str, tuple[int, ...]]:
+        """Each file's relative name, with its size and other numbers that change when its content does."""
+        try:
+            if not self.is_archive:
+                return dict(sorted(_walk(str(self.path), "", frozenset(), top_only)))
+            _, members = self._archive()
+        except OSError as error:
+            raise DataError(f"Cannot read {error.filename or self.path}: {error.strerror}.") from error
+        except ZIP_ERRORS as error:
+            with self.path.open("rb") as file:
+                start = file.read(512)
+            cause = "a web page, not a zip archive" if is_web_page(start) else "cut off, or not a zip archive"
+            raise DataError(f"{self.path} is {cause}. Copy or download it again.") from error
+        sizes = (member.file_size for member in members.values())  # a file past the limit is refused on its own
+        check_ratio(sum(size for size in sizes if size <= limits.MOST_BYTES), self.path.stat().st_size, str(self.path))
+        return {
+            name: (member.file_size, member.CRC)
+            for name, member in sorted(members.items())
+            if not any(map(_is_litter, name.split("/")))
+        }
+
+    def holds(self, name: str) -> bool:
+        return name in self._archive()[1] if self.is_archive else (self.path / name).is_file()
+
+    def beside(self, name: str) -> list[str]:
+        """The names in the folder of the file `name`."""
+        folder = name[: name.rfind("/") + 1]
+        try:
+            if self.is_archive:
+                names = [each.removeprefix(folder) for each in self._archive()[1] if each.startswith(folder)]
+            else:
+                names = [path.name for path in (self.path / folder).iterdir()]
+        except OSError as error:
+            raise DataError(f"it cannot be read ({error.strerror})") from error
+        return sorted(folder + each for each in names if "/" not in each and not _is_litter(each))
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        """For a file of any size, unless it lies in an archive."""
+        with io.BytesIO(self.read(name)) if self.is_archive else open_file(self.path / name) as file:
+            yield file
+
+    def read(self, name: str) -> bytes:
+        if not self.is_archive:
+            return read_file(self.path / name)
+        try:
+            archive, members = self._archive()
+            return unpack(archive, members[name])
+        except ZIP_ERRORS as error:
+            raise DataError(f"the archive is damaged there ({error})") from error
+
+
+def is_web_page(start: bytes) -> bool:
+    return start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")

@@ -1,0 +1,244 @@
+"""A folder of surveys or scenes with a label for each point."""
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from expt._base.constructors import records_arguments
+from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
+from expt.data.folds import FoldCount, Folds
+from expt.datasets.cache import CacheError
+from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
+from expt.datasets.folders.classes import check_labels, numbered_classes
+from expt.datasets.folders.listing import Listing, check_splits, places_of, split_rows, suffix_of
+from expt.datasets.folders.point_labels import LABEL_SUFFIX, point_labels
+from expt.datasets.label_map import Classes, LabelMap, asprs_classes
+from expt.datasets.preparing import bad_files_error, reading
+from expt.datasets.sample_readers import Axis
+from expt.errors import DataError
+from expt.formats import LAS_SUFFIXES
+from expt.formats.columns import Columns
+from expt.formats.limits import NoPoints
+from expt.formats.tree import FileTree
+from expt.formats.values import NO_LABEL
+from expt.surveys.predicted_files import is_prediction
+from expt.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
+from expt.surveys.reader import SurveyReader, Units
+from expt.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
+from expt.surveys.windows import Windows
+
+log = logging.getLogger(__name__)
+File = tuple[str, Any]  # its name, and what changes when it does
+
+
+def _chunks(reader: SurveyReader, tree: FileTree, name: str) -> Iterator[Chunk]:
+    for shape in reader.shapes(tree, name):
+        fields = reader.sample(shape) | {"y": point_labels(tree, name, shape)}
+        yield Chunk(
+            fields, [*reader.remarks(shape), *gap_remarks(shape, ["label"])], [*shape.unused, *shape.passed_over]
+        )
+
+
+def _entry(reader: SurveyReader, tree: FileTree, file: File) -> tuple[Any, Any, Windows]:
+    return [str(tree.path.resolve()), file[0], repr(reader)], file[1], reader.windows
+
+
+def _prepared(reader: SurveyReader, tree: FileTree, file: File) -> PreparedCloud:
+    return prepared(*_entry(reader, tree, file), functools.partial(_chunks, reader, tree, file[0]))
+
+
+def _choose_files(listing: Listing) -> None:
+    """Beside LAS files, others are notes or exports; and a tile may be there as LAS, as LAZ and as COPC."""
+    tiles = [name for name in listing.files if suffix_of(name) in LAS_SUFFIXES]
+    if not tiles or listing.selection[1] == "*.*":
+        return listing.leave_out_exports()
+    chosen = set({re.sub(r"(?i)(\.copc)?\.la[sz]$", "", name): name for name in tiles}.values())
+    if others := [name for name in listing.files if name not in chosen]:
+        log.warning(
+            "Left out %d file(s) such as %s, which may be copies of the tiles in other formats. To use them too, add "
+            "'data.pattern=\"*.*\"'",
+            *(len(others), others[0]),
+        )
+    listing.files = [name for name in listing.files if name in chosen]
+    return None
+
+
+def _stamps_by_file(listing: Listing) -> list[File]:
+    """A LAS file is prepared again only when it changes itself. Another may have its labels in a further file."""
+    others = [each for each in listing.stamps.items() if suffix_of(each[0]) not in LAS_SUFFIXES]
+    shared = hashlib.sha256(ascii(others).encode()).hexdigest()
+    return [(name, listing.stamps[name] if suffix_of(name) in LAS_SUFFIXES else shared) for name in listing.files]
+
+
+def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dict[str, PreparedCloud]:
+    files, found = _stamps_by_file(listing), dict[str, PreparedCloud | DataError]()
+    if new := [file for file in files if not is_prepared(*_entry(reader, listing.tree, file))]:
+        with reading(listing.tree, new, functools.partial(_prepared, reader)) as results:
+            for (name, _), result in results:
+                if isinstance(result, CacheError):
+                    raise result
+                found[name] = result
+    found = {file[0]: found.get(file[0]) or _prepared(reader, listing.tree, file) for file in files}
+    clouds = {name: result for name, result in found.items() if isinstance(result, PreparedCloud)}
+    if (empty := [name for name, result in found.items() if isinstance(result, NoPoints)]) and clouds:
+        log.warning("Left out %d file(s) without points, such as %s", len(empty), empty[0])
+        found = {name: result for name, result in found.items() if not isinstance(result, NoPoints)}
+    if predicted := [name for name in clouds if is_prediction(listing.tree.path / name)]:
+        log.warning(
+            "%d file(s), such as %s, were written by expt predict, so their classes are a model's and scores on them "
+            "mean little. Unless you want that, move them out of %s.",
+            *(len(predicted), predicted[0], listing.tree.path),
+        )
+    if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
+        if not (skip_bad_files and clouds):
+            raise bad_files_error(listing.tree, bad, ", or leave them out with data.skip_bad_files=true" * bool(clouds))
+        log.warning("Skipped %d file(s) in %s:\n  %s", len(bad), listing.tree.path, "\n  ".join(bad))
+    remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
+    first_files = dict(reversed(remarks))
+    for remark, count in Counter(remark for remark, _ in remarks).most_common(20):
+        log.warning("%s%s: %s", first_files[remark], f" (and {count - 1:,} more)" * (count > 1), remark)
+    if len(kinds := {cloud.index.no_points.dtype: name for name, cloud in clouds.items()}) > 1:
+        raise DataError(
+            f"In {listing.tree.path}, data.features gives other numbers of values for a point in "
+            f"{' and in '.join(list(kinds.values())[:2])}. Save both with the same fields."
+        )
+    return clouds
+
+
+def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, are_asprs: bool) -> Classes:
+    """A class list names the labels from 0. Otherwise each code is a class, with the standard's name if it has one."""
+    codes = np.setdiff1d(np.concatenate([each.cloud.codes for each in train]), [ignored, NO_LABEL])
+    names = listing.listed_classes()
+    try:
+        check_labels(codes, names, "; if it marks points without a label, set task.ignore_index to it")
+    except DataError as error:
+        raise DataError(f"The training data in {listing.tree.path} cannot be used: {error}.") from None
+    if are_asprs and not names:
+        classes = asprs_classes(codes.tolist())
+    elif names or 0 <= ignored < len(codes):  # the ignored label keeps a place among the numbers
+        classes = {name: [number] for number, name in enumerate(numbered_classes(codes, names))}
+    else:
+        classes = {str(code): [code] for code in codes.tolist()}
+    if names and len(classes) < len(names):
+        raise DataError(f"The class list in {listing.tree.path} has a name twice. Rename one.")
+    if len(classes) < 2:
+        raise DataError(
+            f"The training files in {listing.tree.path} have fewer than two classes: their codes are {codes.tolist()}. "
+            "Train on classified files, or give the classes with data.label_map. If another field holds them, name "
+            "it, as in 'data.columns={label:user_data}'."
+        )
+    return Classes(classes).leaving_free(ignored)
+
+
+def _by_split(
+    listing: Listing, found: Sequence[NamedCloud], folding: Folds, *fractions: float
+) -> dict[str, list[NamedCloud]]:
+    places = places_of(listing.files)
+    splits = {each.name: places[each.name].split for each in found}
+    if None in splits.values():  # held-out folders alone will do for an evaluation
+        check_splits(listing.tree, splits)
+    rows = split_rows(list(splits.values()), np.zeros(len(found), np.int64), *fractions)
+    rows = folding.applied_to(rows, files=list(splits))
+    return {split: [found[row] for row in members] for split, members in rows.items() if len(members)}
+
+
+@records_arguments
+class Survey(SplitsOfWindows):
+    """LiDAR surveys, and other labelled clouds too large to be seen whole. This is `data=lidar`.
+
+    A sample is a square window of a file, in metres. Every point of the validation and test files is scored once.
+
+    Args:
+        path: A folder of LAS or LAZ tiles, or of clouds in another format; with or without train, val and test folders.
+        label_map: For each class's name, its codes. Other codes are ignored. `auto` makes a class of each code that the
+            training files have, but for LAS's codes of noise and overlap.
+        features: The fields that the model gets beside the coordinates, such as `["intensity"]`.
+        window: The edge of the square that the model sees at once, in metres.
+        margin: The rim of a window that only gives context when points are scored or predicted.
+        window_points: A denser window is dealt at random into parts of about this many points at most.
+        units: The units of files that state none, of `m`, `cm`, `mm`, `ft` and `us_ft`. None takes metres, and warns of
+            a LAS file that states none.
+        up: The files' vertical axis, which is turned to z.
+        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
+            skips one. `{label: NAME}` takes the labels from another field.
+        ignore_index: The label of points that do not count. It must be the task's.
+        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
+        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
+        pattern: Use only the files whose path within `path` matches this glob.
+        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
+        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
+            takes those of the training split.
+        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
+        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
+        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
+            by their folder, and a regular expression by what it finds in the path.
+
+    Raises:
+        DataError: The path holds no usable tiles, a file cannot be read, or the training files have fewer than two
+            classes.
+    """
+
+    file_reader = SurveyReader
+    location_argument = "path"
+
+    def __init__(
+        self,
+        path: str,
+        label_map: LabelMap = "auto",
+        features: Sequence[str] = (),
+        window: PositiveAmount = 64.0,
+        margin: NonNegativeAmount = 16.0,
+        window_points: Size = 200_000,
+        units: Units | None = None,
+        up: Axis = "z",
+        columns: Columns | None = None,
+        ignore_index: int = -1,
+        val_fraction: FractionBelowOne = 0.1,
+        test_fraction: FractionBelowOne = 0.1,
+        pattern: str = "*",
+        skip_bad_files: bool = False,
+        feature_scales: Scales = "auto",
+        folds: FoldCount | None = None,
+        fold: int | None = None,
+        group_by: str | None = None,
+    ) -> None:
+        check_value("features", features, Sequence[str])
+        check_value("feature_scales", feature_scales, Scales)
+        check_value("label_map", label_map, LabelMap)
+        reader = SurveyReader(features=list(features), up=up, columns=columns, units=units)
+        reader = dataclasses.replace(reader, window=window, margin=margin, window_points=window_points)
+        windows, classes = (
+            reader.windows,
+            None if label_map == "auto" else Classes(label_map).leaving_free(ignore_index),
+        )
+        listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
+        _choose_files(listing)
+        found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
+        clouds = _by_split(listing, found, Folds(folds, fold, group_by), val_fraction, test_fraction)
+        if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
+            raise DataError(
+                f"{listing.tree.path} has a {next(iter(clouds))} split but no train split. Check data.path."
+            )
+        if classes is None:
+            are_las = all(suffix_of(each.name) in LAS_SUFFIXES for each in clouds["train"])
+            are_asprs = are_las and not (isinstance(columns, Mapping) and "label" in columns)
+            classes = _found_classes(listing, clouds["train"], ignore_index, are_asprs)
+        scales = None
+        if reader.named:
+            moments = [chunk for each in clouds.get("train", found) for chunk in each.cloud.moments]
+            scales = scales_from(moments) if feature_scales == "auto" else list(map(list, feature_scales))
+            standardised(moments[0], scales)  # so that a misfit is refused now
+        description = f"windows of {window:g} m from {len(found):,} file(s) in {listing.tree.path}"
+        super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
+        self.folder = listing.tree.path
+        del self.settings["windows"]  # the config has them
+        self.settings |= {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
+        unused = [name for name in found[0].cloud.unused if all(name in each.cloud.unused for each in found)]
+        self._summary |= {"features": ", ".join(features) or "none", "not used": ", ".join(unused)[:400] or "none"}

@@ -1,0 +1,194 @@
+"""From a run and its files to the page."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from expt._base.files import atomic_writer, expanded
+from expt._base.tables import printable
+from expt._base.terminal import print_problem
+from expt.data.progress import progress
+from expt.data.splits import role_of
+from expt.errors import ConfigError, DataError
+from expt.inference.exported_run import ExportedRun
+from expt.inference.prediction_files import input_files
+from expt.inference.predictor import Predictor
+from expt.inference.run_files import RunFiles
+from expt.inference.stored_run import StoredRun
+from expt.viewer.cloud import Cloud
+from expt.viewer.page import write_page
+from expt.viewer.thinning import SLACK, fair_limit
+
+_MOST_HELD_OUT = 12
+_NAME_THEM = "Name the files to show: expt view RUN FILE..."
+
+
+@dataclass(frozen=True)
+class _Input:
+    path: str
+    name: str  # on the page
+    problem: DataError | None = None
+
+
+@dataclass(frozen=True)
+class Viewed:
+    summary: str
+    bad: int  # files that are not on the page
+
+
+def _readable(text: str) -> str:
+    """A byte of a file's name that is no UTF-8 becomes the likes of \\xe9."""
+    return printable(os.fsencode(text).decode(errors="backslashreplace"))
+
+
+def _run_folder(stored: StoredRun) -> Path | None:
+    folder = stored.path.resolve().parent
+    return folder.parent if folder.name == "checkpoints" else None
+
+
+def _title(stored: StoredRun) -> str:
+    name = _readable((_run_folder(stored) or stored.path).name)
+    if isinstance(stored, ExportedRun):
+        return name
+    return f"{name}, step {stored.checkpoint['step']:,}, {stored.weights} weights"
+
+
+def _named(names: Sequence[str], suffixes: Sequence[str] | None) -> list[_Input]:
+    """Each once. The page may be passed on, so it has their paths only from the folder that they share."""
+    found = {os.path.abspath(file): (file, problem) for file, problem in input_files(names, suffixes)}  # noqa: PTH100
+    shared = os.path.commonpath([Path(path).parent for path in found])
+    return [_Input(file, os.path.relpath(path, shared), problem) for path, (file, problem) in found.items()]
+
+
+def _spread(files: Sequence[str], count: int) -> list[str]:
+    """From all along the list, since neighbours in it tend to be of one class or one place."""
+    count = min(count, len(files))
+    return [files[at * len(files) // count] for at in range(count)]
+
+
+def _file_of(root: Path, sample: Path) -> Path:
+    """S3DIS names a room by its folder of objects, beside which lies the whole room as one file."""
+    return sample.with_name(f"{sample.parent.name}.txt") if (root / sample).is_dir() else sample
+
+
+def _held_out(stored: StoredRun) -> tuple[list[_Input], str]:
+    """Those of val, then those of test; and a sentence that says which they are."""
+    splits, folder = RunFiles(stored.path).splits, stored.config["data"].get("path")
+    if not splits or not isinstance(folder, str):
+        raise ConfigError(f"{stored.path} does not lie in a run folder that lists files of data.path. {_NAME_THEM}")
+    held = {role: [file for file in splits if role_of(splits[file]) == role] for role in ("val", "test")}
+    if not (total := sum(map(len, held.values()))):
+        raise ConfigError(f"The run held out no file. {_NAME_THEM}")
+    if not (root := expanded(folder)).is_dir():
+        cause = "is no folder; if it is an archive, unpack it" if root.exists() else "does not exist here"
+        raise ConfigError(f"The run's data.path, {root}, {cause}. {_NAME_THEM}")
+    inputs: list[_Input] = []
+    for role, files in held.items():
+        for file in _spread(files, _MOST_HELD_OUT - len(inputs)):
+            name = _file_of(root, Path(file))
+            inputs.append(_Input(str(root / name), f"{name}" if role in name.parts else f"{name} ({role})"))
+    if len(inputs) == total:
+        return inputs, "These are the files that the run held out of training."
+    return inputs, f"These are {len(inputs)} of the {total:,} files that the run held out. To see others, name them."
+
+
+@contextlib.contextmanager
+def _writing(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+
+
+def _check_output(out: Path, inputs: Sequence[_Input], checkpoint: Path) -> None:
+    """Before the predictions, which may take long."""
+    with _writing(out):
+        if out.exists():
+            if not out.is_file():
+                kind = "a folder" if out.is_dir() else "no ordinary file"
+                raise ConfigError(f"{out} is {kind}. Name a file with --out, such as page.html.")
+            if out.samefile(checkpoint):
+                raise ConfigError(f"{out} is the run's checkpoint. Name a new file with --out.")
+            if any(os.path.exists(each.path) and out.samefile(each.path) for each in inputs):  # noqa: PTH110
+                raise ConfigError(f"{out} is one of the files to show. Name a new file with --out.")
+        if out.suffix.lower() not in (".html", ".htm"):  # nor can a slip then replace other data or checkpoints
+            raise ConfigError(f"--out is {out}, but a browser needs a name that ends in .html, such as page.html.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(out.parent, os.W_OK):
+        raise ConfigError(f"Cannot write into {out.parent}. Choose another --out.")
+
+
+def _cloud(predictor: Predictor, source: _Input, limit: int) -> Cloud:
+    if source.problem is not None:
+        raise source.problem
+    cloud = Cloud(_readable(source.name), len(predictor.class_names), limit)
+    for chunk in predictor.points(Path(source.path)):
+        cloud.add(chunk)
+    if not cloud.total:
+        raise DataError(f"{source.path}: it holds no point.")
+    if not predictor.segments:
+        cloud.verdict = next(iter(predictor(source.path).scores.items()), None)
+    return cloud
+
+
+def _shrink(clouds: Sequence[Cloud], budget: int) -> int:
+    """Returns the most that a cloud may keep, which further clouds can only lower."""
+    limit = fair_limit([cloud.total for cloud in clouds], budget)
+    for cloud in clouds:
+        cloud.kept.shrink(limit)
+    return limit
+
+
+def _clouds(predictor: Predictor, inputs: Sequence[_Input], budget: int) -> tuple[list[Cloud], list[str]]:
+    """Those of the good files, thinned to `budget` points in all; and the names of the bad ones."""
+    clouds, bad, limit, held = list[Cloud](), [], budget, 0
+    bar = progress(f"Predicting on {len(inputs):,} file(s)", len(inputs))
+    with contextlib.nullcontext(lambda _: None) if predictor.windows else bar as advance:  # each file then has a bar
+        for source in inputs:
+            try:
+                clouds.append(_cloud(predictor, source, limit))
+            except DataError as error:
+                print_problem(f"Error: {_readable(str(error))}")
+                bad.append(_readable(source.name))
+            else:
+                if (held := held + len(clouds[-1].kept)) > SLACK * budget:
+                    limit, held = _shrink(clouds, budget), budget
+            advance(1)
+    _shrink(clouds, budget)
+    return clouds, bad
+
+
+def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int) -> Viewed:
+    """Writes the page of the files and folders `names`, or without any, of the run's held-out files.
+
+    A bad file is named on standard error and on the page. If all are bad, nothing is written.
+    """
+    stored, out, notes = predictor.stored, expanded(out), []
+    if "pos" not in stored.checkpoint["inputs"]["arguments"]:
+        raise ConfigError("expt view shows point clouds, and this run was not trained on any. Use expt predict.")
+    if names:
+        inputs = _named(names, predictor.suffixes)
+    else:
+        inputs, note = _held_out(stored)
+        notes.append(note)
+    if len(inputs) > max_points:
+        raise ConfigError(
+            f"--max-points {max_points} is less than a point for each of {len(inputs):,} files. Raise it."
+        )
+    _check_output(out, inputs, stored.path)
+
+    clouds, bad = _clouds(predictor, inputs, max_points)
+    if not clouds:
+        return Viewed(f"No file could be shown, so {_readable(str(out))} was not written.", len(bad))
+    if bad:
+        notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' * (len(bad) > 5)}")
+    ignored = stored.config["task"].get("ignore_index", -1)
+    with _writing(out), atomic_writer(out) as file:
+        write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, ignore_index=ignored)
+
+    shown, total = sum(len(cloud.kept) for cloud in clouds), sum(cloud.total for cloud in clouds)
+    points = f"all {total:,} points" if shown == total else f"{shown:,} of {total:,} points (see --max-points)"
+    wrote = f"Wrote {_readable(str(out))}, {out.stat().st_size / 1e6:.1f} MB: {len(clouds):,} file(s), {points}."
+    return Viewed("\n".join([*notes, f"{wrote} Open it in a browser."]), len(bad))
