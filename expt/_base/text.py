@@ -1,21 +1,20 @@
-"""The one place where users' bytes become text, be they a file's content or its name."""
+"""The one place where users' bytes become text."""
 
-from collections.abc import Sequence
+import json
+import re
 
-# Windows' own, one for each script. In a short name, two for the Latin script cannot be told apart.
-_CODE_PAGES = "cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5"
+SAVE_AS_UTF8 = "save the file as UTF-8"
+_UNDECODED = re.compile("[\ufffd\udc80-\udcff]")  # from `decode`, and from the system in a path or an argument
 
 
 def decode(content: bytes) -> str:
-    import chardet  # which takes a tenth of a second
+    """Read bytes as UTF-8, or as their byte-order mark says. A byte that does not decode becomes U+FFFD.
 
-    encodings = "ascii", "utf-8", "utf-8-sig", "utf-16", *_CODE_PAGES
-    text = content.rstrip(b"\x1a")  # DOS' end mark, which would make a short file seem binary
-    found = chardet.detect(text, max_bytes=len(content) + 1, include_encodings=encodings)
-    return content.decode(found["encoding"] or "utf-8", "replace")
+    That is harmless in a comment or a title. Whoever uses the text as a name asks `is_garbled` first.
+    """
+    return content.decode(json.detect_encoding(content), "replace")
 
 
-def same_names(stored: Sequence[str], found: Sequence[str]) -> bool:
-    """A stored run may hold names that were read as Latin-1, whatever their code page."""
-    readings = ([name.encode("latin-1", "replace").decode(page, "replace") for name in stored] for page in _CODE_PAGES)
-    return list(stored) == list(found) or list(found) in readings
+def is_garbled(text: str) -> bool:
+    """Whether the text comes from bytes that did not decode."""
+    return bool(_UNDECODED.search(text))

@@ -16,7 +16,7 @@ _ABSENT = object()
 
 @functools.lru_cache(64)
 def _parsed(content: bytes) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(decode(content).removeprefix("\ufeff"))))
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(decode(content))))
 
 
 def _experiment_keys(name: str, folders: Sequence[Path]) -> Iterator[str]:

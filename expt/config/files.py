@@ -62,7 +62,7 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: Path) -> ConfigError:
 
 @functools.lru_cache(256)  # a command composes several times
 def _text_of(content: bytes, name: Path) -> str:
-    text = io.StringIO(decode(content).removeprefix("\ufeff"), newline=None).read()
+    text = io.StringIO(decode(content), newline=None).read()
     if pasted := _PASTED_SPACE.search(text):  # YAML would take it for a letter of the key or of the value
         raise ConfigError(
             f"{name}, line {pasted.string.count(chr(10), 0, pasted.end()) + 1}: {pasted[0][-1]!a} only looks like a "

@@ -15,7 +15,6 @@ from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.text import same_names
 from expt.data.batches import is_graph, named_fields, stack_samples
 from expt.data.samples import (
     as_tensors,
@@ -185,7 +184,7 @@ def data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
         key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
         for key in old | new
         if key in old or not key.endswith("values")
-        if not (same_names(old[key], new[key]) if key == "classes" else old.get(key) == new.get(key))
+        if old.get(key) != new.get(key)
     }
 
 

@@ -5,6 +5,7 @@ import unicodedata
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import SAVE_AS_UTF8, is_garbled
 from expt.errors import DataError
 from expt.formats.text import Lines, read_text
 from expt.formats.values import labels
@@ -29,6 +30,8 @@ def read_names(content: bytes) -> list[str]:
     names = [line for line in lines if line and not line.startswith("#")]
     if not names:
         raise DataError("it names no class")
+    if garbled := next(filter(is_garbled, names), None):
+        raise DataError(f"the name {garbled!r} is in another encoding; {SAVE_AS_UTF8}")
     if len(set(names)) < len(names):
         raise DataError(f"it names {next(name for name in names if names.count(name) > 1)!r} twice")
     return names

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.text import same_names
 from expt.data.splits import Splits, Transforms, files_of, is_stream
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.folders.listing import places_of
@@ -29,7 +28,7 @@ def _are_numbers(names: Sequence[str]) -> bool:
 
 def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | None:
     """The model's number of each of the data's classes, by name. None where the labels can stay as they are."""
-    if not (found and trained) or same_names(trained, found):
+    if not (found and trained) or list(trained) == list(found):
         return None
     places = {name: number for number, name in reversed(list(enumerate(trained)))}  # the first of a name wins
     if not (unknown := [name for name in found if name not in places]):  # first, as folders sort 0, 1, 10, 2
