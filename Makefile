@@ -3,11 +3,14 @@ BIN := .venv/bin
 SUPPORTED := -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' 2>/dev/null
 PYTHON ?= $(shell for each in python3 python3.13 python3.12 python3.11; do $$each $(SUPPORTED) && echo $$each && break; done)
 
-.PHONY: setup run test test-slow test-lowest lint gpu-check bench docs
+.PHONY: setup run bytecode test test-slow test-lowest lint gpu-check bench docs
 
-setup: .venv/.installed
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-# A .venv that has no supported Python or no pip is made anew. pip shows what it fetches, as torch takes minutes.
+setup: .venv/.dev
+
+# What running needs. A .venv that has no supported Python or no pip is made anew. pip shows what it fetches, as
+# torch takes minutes.
 .venv/.installed: pyproject.toml constraints.txt
 	@if ! { $(BIN)/python $(SUPPORTED) && $(BIN)/python -m pip --version >/dev/null 2>&1; }; then \
 	    if ! $(or $(PYTHON),false) $(SUPPORTED); then \
@@ -18,27 +21,36 @@ setup: .venv/.installed
 	    echo "Making .venv with $(PYTHON)"; \
 	    $(PYTHON) -m venv --clear .venv; \
 	fi
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) .
+	@touch $@
+
+# What the tests, the linters and the manual need besides.
+.venv/.dev: .venv/.installed
+	$(INSTALL) '.[dev]'
 	@touch $@
 
 # The libraries that the benchmarks compare with.
-.venv/.peers: .venv/.installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	touch $@
+.venv/.peers: .venv/.dev
+	$(INSTALL) '.[bench]'
+	@touch $@
 
-run: setup
+run: .venv/.installed
 	$(BIN)/python -m expt.run $(ARGS)
+
+# The tests start hundreds of processes, which write no bytecode.
+bytecode: setup
+	@$(BIN)/python -m compileall -q expt benchmarks
 
 # Idle OpenMP threads would otherwise spin on another test's core.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest
 
 # Three processes on two cores, as the tests of time-outs mostly wait.
-test: setup
+test: bytecode
 	$(PYTEST) --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
 
 # Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI and published weights.
 # Each skips, saying why, where it lacks its program, its data or the hub.
-test-slow: setup
+test-slow: bytecode
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 # The same tests on the lowest version of each library that pyproject.toml allows. A torch of that version that
