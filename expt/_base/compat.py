@@ -11,7 +11,6 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -100,7 +99,7 @@ def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..
         skip = eval_frame._FrameAction.SKIP
         eval_frame.set_code_exec_strategy(caller.__code__, eval_frame._FrameExecStrategy(skip, skip))
     except (ImportError, AttributeError, TypeError):
-        _warn("switch for dynamo's frames", "expt.ops imports torch's compiler, which takes a second or two")
+        _warn("switch for dynamo's frames", "operators import torch's compiler, which takes a second or two")
         function = torch.compiler.disable(function)
     return function
 
@@ -120,7 +119,7 @@ def may_have_hooks(module: Any) -> bool:
     try:
         return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
     except AttributeError:
-        _warn("tables of a module's hooks", "point networks use torch's layers, not the faster fused ones")
+        _warn("tables of a module's hooks", "torch's layers run in place of the faster fused ones")
         return True
 
 
@@ -129,7 +128,7 @@ def version_of(tensor: Any) -> object:
     try:
         return tensor._version
     except AttributeError:
-        _warn("count of a tensor's changes", "each layer reads the offsets from the GPU again")
+        _warn("count of a tensor's changes", "values that the host has are read from the GPU again")
         return object()
 
 
@@ -181,27 +180,4 @@ def openmp_parallel() -> Callable[..., Any] | None:
         return ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (AttributeError, OSError):
         _warn("GNU OpenMP", "the fused layers run on threads of their own, about a tenth more slowly")
-        return None
-
-
-def load_numba() -> Any:
-    """The internals that the CPU kernels' vector instructions need. None if the kernels cannot be used."""
-    try:
-        from numba.core import base, cgutils, registry
-
-        return SimpleNamespace(
-            cast=base.BaseContext.cast,
-            make_array=base.BaseContext.make_array,
-            unpack_tuple=cgutils.unpack_tuple,
-            get_item_pointer=cgutils.get_item_pointer,
-            get_or_insert_function=cgutils.get_or_insert_function,
-            cpu_features=registry.cpu_target.target_context.codegen().magic_tuple()[2],
-        )
-    except Exception as error:  # noqa: BLE001 (beside the wrong NumPy or LLVM, importing it can raise anything)
-        log.warning(
-            "Numba cannot be used (%s: %s), so point networks run on the PyTorch reference, several times more slowly "
-            "and with other rounding. Install a Numba that suits this NumPy: pip install --upgrade numba",
-            type(error).__name__,
-            error,
-        )
         return None

@@ -5,7 +5,7 @@ MOST_PROCESSES = 1024  # on one machine: ranks, a loader's workers, or a sweep's
 MOST_JOBS = 20_000
 MOST_CLASSES = 10_000_000
 MOST_STEPS = MOST_SAMPLES = 2**63 - 1  # sys.maxsize, which some write for "no end" and for "all"
-MOST_SIZE = 10_000_000  # of a layer, in channels; of a cloud, in points
+MOST_SIZE = 10_000_000  # of a layer in channels, or of a sample along one axis
 MOST_LAYERS = 1000
 MOST_STAGES = 16  # each doubles the width
 MOST_FACTOR = 1000  # by which a width or a radius grows; the order of a norm

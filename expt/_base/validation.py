@@ -53,7 +53,6 @@ ProcessCount = Annotated[int, Range(at_least=1, limit=limits.MOST_PROCESSES)]
 StepCount = Annotated[int, Range(at_least=1, limit=limits.MOST_STEPS)]
 Size = Annotated[int, Range(at_least=1, limit=limits.MOST_SIZE)]
 Votes = Annotated[int, Range(at_least=1, limit=limits.MOST_VOTES)]
-PointChannels = Annotated[int, Range(at_least=3, limit=limits.MOST_SIZE)]
 LayerCount = Annotated[int, Range(at_least=1, limit=limits.MOST_LAYERS)]
 # What goes into float32's arithmetic.
 Amount = Annotated[float, Range(limit=limits.MOST_MAGNITUDE)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from expt._base.kernels import reference_kernels
 from expt._base.seeding import seed_globals
 from expt.data.batches import to_device
 from expt.dist.environment import task_pass
@@ -16,7 +17,6 @@ from expt.engine.backend import AutotuningWatch
 from expt.engine.ema import Ema
 from expt.engine.precision import Precision
 from expt.errors import ConfigError
-from expt.ops.dispatch import reference_kernels
 from expt.tasks.protocols import Output, Task, in_phase, wants_whole_batch
 
 

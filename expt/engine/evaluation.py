@@ -145,7 +145,7 @@ def evaluate(
         found = broadcast(found | totals.scores())  # a user's metric may differ between ranks
         if found["loss"].isnan() and not all_sum(float(sum(weights))) and _has_no_labels(found, metrics):
             if prefix == split:
-                log.warning("The %s split has no labelled point or sample, so it has no scores.", split)
+                log.warning("The %s split has no labels, so it has no scores.", split)
             scores.unlabelled.append(prefix)
             return
         for name, value in found.items():

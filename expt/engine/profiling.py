@@ -8,6 +8,7 @@ from contextlib import closing
 import torch
 from torch import nn
 
+from expt._base.kernels import reference_kernels
 from expt.data.batches import to_device
 from expt.data.loader import Batch, Fetcher
 from expt.data.order import Share
@@ -19,7 +20,6 @@ from expt.engine.loop import Loop
 from expt.engine.modules import trained_part
 from expt.engine.train_module import TrainModule
 from expt.log.profiler import WARM_UP_STEPS, Profiler, Stage
-from expt.ops.dispatch import reference_kernels
 from expt.runs.folder import RunFolder
 from expt.tasks.protocols import in_phase
 

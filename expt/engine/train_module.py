@@ -35,6 +35,7 @@ from expt.engine.modules import (
 from expt.engine.nonfinite import BufferGuard
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of, stored_scales
 from expt.engine.precision import Precision, agree_on_precision
+from expt.engine.recomputing import recomputing
 from expt.errors import ConfigError
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output, Task, in_phase
@@ -104,8 +105,6 @@ class TrainModule(EvalModule):
         self._watches_targets = settings.precision == "auto" and precision != "fp32"
         self._last_result, self._undo = StepResult(), contextlib.ExitStack()
         if settings.checkpoint_activations is not None:
-            from expt.nn.recomputing import recomputing  # which imports all the layers
-
             self._undo.enter_context(recomputing(model, as_list(settings.checkpoint_activations), device))
         self._undo.enter_context(self.precision.float32_products())
 

@@ -13,11 +13,11 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
+from expt._base.kernels import reference_kernels
 from expt.errors import ConfigError, ExptError
 from expt.inference.onnx_sampling import OPSET, farthest_point_sample
 from expt.inference.sources import fields_taken
 from expt.models import DGCNN
-from expt.ops import reference_kernels
 from expt.tasks.calling import fitted, logits_of, parameters_of
 
 _TOLERANCE = 1e-3  # of the largest output

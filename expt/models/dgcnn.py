@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, Size
+from expt._base.validation import ClassCount, FractionBelowOne, Size
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn import EdgeConvolution, Points, SharedMLP, dense_head
 from expt.nn.edges import SLOPE
-from expt.nn.points import each_cloud
+from expt.nn.points import PointChannels, each_cloud
 
 
 @records_arguments

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, Size
+from expt._base.validation import ClassCount, FractionBelowOne, Size
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn import GlobalPooling, Points, SharedMLP, dense_head
-from expt.nn.points import each_cloud
+from expt.nn.points import PointChannels, each_cloud
 
 
 class _TNet(nn.Module):

@@ -3,9 +3,10 @@
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, PositiveAmount, Size
+from expt._base.validation import ClassCount, FractionBelowOne, PositiveAmount, Size
 from expt.models.inputs import point_inputs
 from expt.nn import GlobalPooling, Points, SetAbstraction, dense_head
+from expt.nn.points import PointChannels
 
 
 @records_arguments

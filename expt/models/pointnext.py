@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
 from expt._base.limits import MOST_FACTOR, MOST_LAYERS, MOST_STAGES
-from expt._base.validation import ClassCount, FractionBelowOne, PointChannels, PositiveAmount, Range, Size
+from expt._base.validation import ClassCount, FractionBelowOne, PositiveAmount, Range, Size
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs
 from expt.nn import FeaturePropagation, GlobalPooling, InvertedResidual, Points, SetAbstraction, SharedMLP, dense_head
-from expt.nn.points import max_of_each
+from expt.nn.points import PointChannels, max_of_each
 
 
 class _Stage(SetAbstraction):
@@ -67,6 +67,8 @@ class PointNeXt(nn.Module):
     Example:
         logits = expt.models.PointNeXt(num_classes=10)(torch.rand(2, 256, 3))  # (2, 10)
     """
+
+    unchecked_arguments = ("initial_values",)  # loaded weights replace them
 
     def __init__(
         self,

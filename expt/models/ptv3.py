@@ -10,7 +10,6 @@ from expt._base.validation import (
     Fraction,
     FractionBelowOne,
     LayerCount,
-    PointChannels,
     PositiveAmount,
     Size,
     check_value,
@@ -19,6 +18,7 @@ from expt.errors import ConfigError
 from expt.models.ptv3_layers import Backbone, Variant
 from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelSegmenter
 from expt.nn import Voxels
+from expt.nn.points import PointChannels
 
 
 @records_arguments

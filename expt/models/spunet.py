@@ -10,13 +10,13 @@ from expt._base.validation import (
     ClassCount,
     Fraction,
     LayerCount,
-    PointChannels,
     PositiveAmount,
     Size,
 )
 from expt.errors import ConfigError
 from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
 from expt.nn import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels
+from expt.nn.points import PointChannels
 
 
 class _Normalised(nn.ModuleList):

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import ClassCount, PointChannels, PositiveAmount, Size
+from expt._base.validation import ClassCount, PositiveAmount, Size
 from expt.errors import ConfigError, DataError
 from expt.models.inputs import channels_last, for_each_point, point_inputs
 from expt.models.raster import Raster
 from expt.models.terrain import BLOCK, ENVELOPES, envelopes, fit_planes, is_supported
+from expt.nn.points import PointChannels
 
 _MOST_CELLS = 1024  # along an edge
 _HIGHEST = 1e4  # metres from the window's middle; only strays lie beyond

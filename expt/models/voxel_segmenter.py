@@ -56,6 +56,7 @@ class VoxelSegmenter(nn.Module):
     """
 
     embedding_layer = "to_points"
+    unchecked_arguments = ("variant", "coordinates", "voxel_size", "feature_order")  # left to `check_pretrained`
 
     def __init__(
         self,

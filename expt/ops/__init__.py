@@ -1,7 +1,7 @@
 """Sampling and neighbour search on batches of point clouds. `packed` has them for clouds of varying size."""
 
+from expt._base.kernels import reference_kernels
 from expt.ops import packed
-from expt.ops.dispatch import reference_kernels
 from expt.ops.neighbours import ball_query, farthest_point_sample, gather_points, interpolate, knn
 
 __all__ = ["ball_query", "farthest_point_sample", "gather_points", "interpolate", "knn", "packed", "reference_kernels"]

@@ -1,20 +1,19 @@
 """Chooses between the tuned kernels and the plain PyTorch reference, and shows the kernels to torch.compile."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from expt._base.compat import hide_from_compiler
+from expt._base.kernels import uses_reference_only
 from expt.ops.offsets import read_afresh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _KERNELS = {"cpu": "numba", "cuda": "triton"}
-_reference_only = False
 
 
 def _when_traced(stand_in: Callable[..., Any], function: Function) -> Function:
@@ -50,27 +49,8 @@ def operator(name: str, empty_result: Callable[..., Tensor]) -> Callable[[Functi
     return register
 
 
-@contextlib.contextmanager
-def reference_kernels() -> Iterator[None]:
-    """Use plain PyTorch in place of expt's fast kernels within a `with` block. Gradients of gradients need this.
-
-    Returns:
-        A context manager.
-    """
-    global _reference_only
-    previous, _reference_only = _reference_only, True
-    try:
-        yield
-    finally:
-        _reference_only = previous
-
-
-def uses_reference_only() -> bool:
-    return _reference_only
-
-
 def use_cpu_kernels(points: Tensor) -> bool:
-    if _reference_only or _KERNELS.get(points.device.type) != "numba" or points.dtype != torch.float32:
+    if uses_reference_only() or _KERNELS.get(points.device.type) != "numba" or points.dtype != torch.float32:
         return False
     from expt.ops.cpu import numba_internals
 
@@ -78,4 +58,4 @@ def use_cpu_kernels(points: Tensor) -> bool:
 
 
 def use_gpu_kernels(points: Tensor) -> bool:
-    return not _reference_only and _KERNELS.get(points.device.type) == "triton" and points.dtype == torch.float32
+    return _KERNELS.get(points.device.type) == "triton" and points.dtype == torch.float32 and not uses_reference_only()

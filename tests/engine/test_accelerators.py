@@ -20,7 +20,7 @@ from expt.data.loader import usual_workers
 from expt.engine import eval_module, precision, train_module
 from expt.engine.experiment import Components, Experiment
 from expt.engine.settings import Settings
-from expt.ops import dispatch
+from expt.ops import reference_kernels
 from tests.harness import checkpoint, result, rows
 from tests.small import Interrupts, assert_resumes_exactly, blobs, fit, mlp, sgd, splits
 
@@ -248,7 +248,7 @@ def test_grouping_for_tensor_cores_is_the_same_function_at_their_widths(monkeypa
                 products.extend((each.dtype, *each.shape) for each in arguments)
             return function(*arguments, **keywords or {})
 
-    with dispatch.reference_kernels():
+    with reference_kernels():
         expected = answer()
         monkeypatch.setattr("expt.nn.mlp.use_gpu_kernels", lambda points: True)
         torch.testing.assert_close(answer(), expected, atol=1e-3, rtol=1e-3)

@@ -70,7 +70,7 @@ def unlabelled():
 def test_a_test_split_without_labels_has_no_scores(tmp_path, capsys):
     result = fit(tmp_path, data=splits(test={"a": unlabelled(), "b": blobs(8)}), ema=0.9)
     assert {name.rpartition("/")[0] for name in result.metrics} == {"val", "val_ema", "test/b", "test_ema/b"}
-    assert capsys.readouterr().err.count("The test/a split has no labelled point or sample") == 1
+    assert capsys.readouterr().err.count("The test/a split has no labels") == 1
 
 
 def test_a_validation_split_without_labels_picks_no_checkpoint_and_stops_nothing(tmp_path, capsys):

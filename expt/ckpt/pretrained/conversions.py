@@ -8,15 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from expt._base.seeding import own_random_state
-from expt.ckpt.pretrained.layers import CONVOLUTIONS, layer_of
-from expt.nn.sparse.convolution import SparseConvolution
+from expt.ckpt.pretrained.layers import DENSE, is_linear, layer_of
 
-_DENSE = (nn.Linear, *CONVOLUTIONS)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def _is_in(model: nn.Module, key: str, *kinds: type) -> bool:
-    return isinstance(dict(model.named_modules(remove_duplicate=False)).get(layer_of(key)), kinds)
+def _layer(model: nn.Module, key: str) -> nn.Module | None:
+    return dict(model.named_modules(remove_duplicate=False)).get(layer_of(key))
 
 
 def reshaped(model: nn.Module, key: str, stored: Any, wanted: Any) -> Tensor | None:
@@ -24,7 +22,7 @@ def reshaped(model: nn.Module, key: str, stored: Any, wanted: Any) -> Tensor | N
     if not (isinstance(stored, Tensor) and isinstance(wanted, Tensor) and 2 <= stored.ndim != wanted.ndim >= 2):
         return None
     is_pointwise = {*stored.shape[2:], *wanted.shape[2:]} == {1} and key.rpartition(".")[2] == "weight"
-    if not (is_pointwise and _is_in(model, key, *_DENSE)):
+    if not (is_pointwise and isinstance(_layer(model, key), DENSE)):
         return None
     return stored.reshape(*stored.shape[:2], *wanted.shape[2:])
 
@@ -44,7 +42,7 @@ class _PathTracer(fx.Tracer):
 
 def _fed_within(owner: nn.Module, layer: str, training: bool) -> str | None:
     """The module of `owner` that alone takes the output of its `layer`, and takes nothing else."""
-    if declared := getattr(owner, "norms_of_layers", None):  # expt's fused layers, which no trace can follow
+    if declared := getattr(owner, "norms_of_layers", None):  # a layer that no trace can follow says it
         return dict[str, str](declared()).get(layer)
     (traced := copy.copy(owner)).training = training
     try:
@@ -79,11 +77,7 @@ def folded(model: nn.Module, key: str, bias: Any, values: Mapping[str, Any]) -> 
     weight = values.get(f"{layer_of(key)}.weight")
     if key.rpartition(".")[2] != "bias" or not (isinstance(bias, Tensor) and isinstance(weight, Tensor)):
         return None
-    if (
-        not _is_in(model, key, *_DENSE, SparseConvolution)
-        or bias.shape != weight.shape[:1]
-        or not bias.isfinite().all()
-    ):
+    if not is_linear(_layer(model, key)) or bias.shape != weight.shape[:1] or not bias.isfinite().all():
         return None
     if not bias.any():
         return "zero, so not needed", {}

@@ -11,18 +11,19 @@ from expt._base.dotted import as_typed
 from expt._base.tables import printable
 from expt.runs.describe import describe
 
-_ONLY_FOR_TRAINING = {"dropout", "drop_path", "norm_momentum", "initial_values"}
-_CHECKED_ELSEWHERE = {"num_classes", "in_channels", "variant", "coordinates", "voxel_size", "feature_order"}
+# They matter only in training, or show in a shape. A module names more as its `unchecked_arguments`.
+_UNCHECKED = {"dropout", "drop_path", "norm_momentum", "num_classes", "in_channels"}
 
 
 def _other_arguments(module: nn.Module, trained_as: Mapping[str, Any]) -> Iterator[str]:
-    """Of a built-in network. A radius or a patch size changes the outputs, but no shape."""
+    """A warning for each recorded argument that differs from the file's. It may change the outputs, but no shape."""
     own = arguments_of(module)
     if own is None or own["_target_"] != trained_as.get("_target_"):
         return
+    unchecked = {*_UNCHECKED, *getattr(module, "unchecked_arguments", ())}
     for name, parameter in inspect.signature(type(module)).parameters.items():
         theirs, ours = describe(trained_as.get(name, parameter.default)), describe(own[name])
-        if name not in _ONLY_FOR_TRAINING | _CHECKED_ELSEWHERE and None not in (theirs, ours) and theirs != ours:
+        if name not in unchecked and None not in (theirs, ours) and theirs != ours:
             yield f"The weights were trained with model.{name}={as_typed(theirs)}, not {as_typed(ours)}."
 
 

@@ -13,14 +13,7 @@ from expt.ckpt.initial import InitialWeights, as_list
 from expt.ckpt.pretrained.conversions import folded, reshaped
 from expt.ckpt.pretrained.entries import Entry, find_entries, named_entries, stored_model
 from expt.ckpt.pretrained.keys import Item, Keys, submodules_of, unwrap
-from expt.ckpt.pretrained.layers import (
-    adapt_channels,
-    differs_only_in_channels,
-    has_channels_last,
-    head_keys,
-    input_weight,
-    layer_of,
-)
+from expt.ckpt.pretrained.layers import adapt_channels, head_keys, input_weight, layer_of
 from expt.ckpt.pretrained.origins import check_origin
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, keys_of, summarise
 from expt.ckpt.pretrained.rule_sets import RULE_SETS
@@ -94,11 +87,9 @@ class Planner:
                 items[key] = dataclasses.replace(items[key], value=weight)
         origins = {key: items[key] for key in self._wanted if key in items}
         cautions = check_origin(self._model, items, stored_model(content))
-        mismatched = self._settle_shapes(origins)
+        mismatched, adapted = self._settle_shapes(origins)
         origins = {key: item for key, item in origins.items() if key not in mismatched}
-        values = {key: item.value for key, item in origins.items()}
-        for key in (key for key, mismatch in mismatched.items() if mismatch.action == "adapted"):
-            values[key] = adapt_channels(items[key].value, self._state[key], has_channels_last(self._model, key))
+        values = {key: item.value for key, item in origins.items()} | adapted
         if not values:
             raise self._nothing_matches(chosen)
         self._check_values(values)
@@ -172,20 +163,17 @@ class Planner:
         best = max(candidates, key=fit)  # of equals, the first
         return best, [each.entry.name for each in candidates if each is not best and fit(each)[0]]
 
-    def _settle_shapes(self, items: Mapping[str, Item]) -> dict[str, Mismatch]:
+    def _settle_shapes(self, items: Mapping[str, Item]) -> tuple[dict[str, Mismatch], dict[str, Tensor]]:
+        """What becomes of the values of another shape, and the input layer's weight if it is adapted."""
         state, policy = self._state, self._settings.input_layer
         wrong = [key for key, item in items.items() if _shape(item.value) != _shape(state[key])]
         heads = head_keys(self._model, as_list(self._settings.heads))
-        first = input_weight(self._model, wrong)
-        if first and not (
-            _shape(items[first].value)
-            and differs_only_in_channels(items[first].value, state[first], has_channels_last(self._model, first))
-        ):
-            first = None
+        first, axis = input_weight(self._model, {key: items[key].value for key in wrong})
+        adapted = {}
         actions: dict[str, Any] = {}
         for key in wrong:
             if key == first and policy == "adapt":
-                actions[key] = "adapted"
+                actions[key], adapted[key] = "adapted", adapt_channels(items[key].value, state[key], axis)
             elif key == first and policy == "reset":
                 actions |= {other: "reset" for other in items if layer_of(other) == layer_of(key)}
             elif key in heads and key != first:  # a bias that happens to fit belongs to the old weight
@@ -199,7 +187,8 @@ class Planner:
                 else "Give the model the file's sizes, or name the layers to reset with ckpt.init.heads=[NAME,...]."
             )
             raise ConfigError("\n  ".join([f"{self._source} does not fit the model:", *lines]) + f"\n{remedy}")
-        return {key: Mismatch(_shape(items[key].value), _shape(state[key]), action) for key, action in actions.items()}
+        mismatched = {key: Mismatch(_shape(items[key].value), _shape(state[key]), act) for key, act in actions.items()}
+        return mismatched, adapted
 
     def _check_values(self, values: Mapping[str, Any]) -> None:
         tied: dict[int, str] = {}

@@ -66,6 +66,7 @@ class SparseConvolution(nn.Module):
     """The weights of the layers below. They start as those of torch's convolutions do."""
 
     prefers_cpu_to_mps = True
+    input_axis: int | None = -1  # of the weight, for `ckpt.init`
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool) -> None:
         super().__init__()
@@ -214,6 +215,8 @@ class SpconvLinear(SparseConvolution):
         out_channels: Features of each output row.
         bias: Whether to add a learned bias.
     """
+
+    input_axis = None  # no axis of the weight runs along the inputs
 
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, 1, bias)

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from expt._base.kernels import reference_kernels, uses_reference_only
 from expt._base.seeding import own_random_state, random_state
 from expt.dist.environment import current_pass
 from expt.errors import ConfigError, suggest
-from expt.ops.dispatch import reference_kernels, uses_reference_only
 
 
 def _as_it_is_now(module: nn.Module, device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
