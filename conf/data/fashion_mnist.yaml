@@ -10,6 +10,8 @@ data:
   train_size: null  # keep only this many training images
   download: true
   url: null  # a mirror of the folder with the four files
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
 
 engine:
   batch_size: 128

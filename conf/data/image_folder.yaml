@@ -14,6 +14,9 @@ data:
   class_names: null  # null: found in the data
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
-  # +data.labelled=false takes files without classes, for pretraining
-  # +data.balanced=true draws training samples so that each class weighs the same
-  # +data.pixel_range=[0,4095] says which values are black and white in images of more than 8 bits
+  balanced: false  # draw training samples so that each class weighs the same
+  pixel_range: auto  # or black and white in images of more than 8 bits, such as [0, 4095]
+  labelled: true  # false takes files without classes, for pretraining
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
+  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression

@@ -22,6 +22,9 @@ data:
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
   feature_scales: auto  # or [[mean, deviation], ...] in place of those of the training files
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
+  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
 
 ckpt:
   monitor: val/miou

@@ -17,6 +17,8 @@ data:
   download: true
   url: null  # a mirror of the archive
   sha256: null  # its checksum, if that is another
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
 
 engine:
   epochs: 600

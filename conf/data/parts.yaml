@@ -17,9 +17,12 @@ data:
   class_names: null  # null: found in the data
   pattern: "*"  # use only the files whose path matches
   skip_bad_files: false
-  # +data.balanced=true draws training samples so that each class weighs the same
-  # +data.label_map={floor:[1],furniture:[5,7]} makes the classes from the labels
-  # +data.feature_scales=[[mean,deviation],...] replaces the statistics of the training split
+  balanced: false  # draw training samples so that each class weighs the same
+  feature_scales: auto  # or [[mean, deviation], ...] in place of those of the training split
+  label_map: null  # makes the classes from the labels, such as {floor: [1], furniture: [5, 7]}
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
+  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
 
 ckpt:
   monitor: val/miou

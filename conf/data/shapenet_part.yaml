@@ -13,6 +13,10 @@ data:
   up: y  # the axis that is turned to z
   ignore_index: ${oc.select:task.ignore_index,-1}
   skip_bad_files: false
+  feature_scales: auto  # or [[mean, deviation], ...] in place of those of the training split
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0
+  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
 
 ckpt:
   monitor: val/instance_miou

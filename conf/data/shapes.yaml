@@ -9,3 +9,5 @@ data:
   val_size: 512
   test_size: 512
   num_points: 256
+  folds: null  # for cross-validation: how many
+  fold: null  # the one that is held out, from 0

@@ -4,4 +4,4 @@ class_weights: null  # one for each class; or from their frequencies: inverse, i
 ignore_index: -100
 topk: []  # beside acc: [5] adds top5
 report: [mean_class_acc, confusion]  # also: miou, iou
-# +task.extra_metrics.NAME._target_=... adds a metric
+extra_metrics: null  # NAME: {_target_: ...}

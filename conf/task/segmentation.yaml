@@ -4,5 +4,5 @@ class_weights: null  # one for each class; or from their frequencies: inverse, i
 ignore_index: -1  # the label of points that do not count
 focal_gamma: 0.0  # 2 is the usual focal loss
 report: [miou, iou, confusion]  # also: mean_class_acc
-# +task.lovasz_weight=1 adds the Lovász-softmax loss
-# +task.extra_metrics.NAME._target_=... adds a metric
+extra_metrics: null  # NAME: {_target_: ...}
+lovasz_weight: 0.0  # 1 adds the Lovász-softmax loss

@@ -59,7 +59,6 @@ def _overrides(typed: Sequence[str], word: str) -> list[str]:
     from hydra.core.object_type import ObjectType
     from omegaconf import OmegaConf
 
-    from expt.config.arguments import FOLD_KEYS
     from expt.config.compose import own_hydra, search_user_configs
     from expt.config.stages import composed
     from expt.errors import ConfigError
@@ -87,7 +86,7 @@ def _overrides(typed: Sequence[str], word: str) -> list[str]:
         found = [f"{name}={value}" for value in ("true", "false") if isinstance(node.get(last), bool)]
     else:
         found = [f"{above}{key}{'.' if isinstance(value, dict) and value else '='}" for key, value in node.items()]
-        found += [f"{key}=" for key in (*groups, *FOLD_KEYS) if key.count(".") == len(parents)]
+        found += [f"{key}=" for key in groups if not parents]
     return [word.removesuffix(bare) + each for each in found]
 
 

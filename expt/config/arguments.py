@@ -14,8 +14,6 @@ from expt.errors import ConfigError
 
 _KEY = r"[+~]{0,2}[A-Za-z_][\w./@$-]*"
 _FUNCTIONS = "choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool|json_str|extend_list"
-# They need no +, though no YAML file has them: users' files inherit those for targets that take no such arguments.
-FOLD_KEYS = ("data.folds", "data.fold", "data.group_by")
 _SWEEP_FLAGS = ("-m", "--multirun")
 _FLAGS_WITH_VALUES = re.compile(r"-(c|p|cp|cn|cd|i)|--(cfg|package|config-\w+|info|experimental-rerun)")
 _FLAGS = re.compile(r"--(cfg|package|config-\w+|info|experimental-rerun)=.*|--(help|hydra-help|version|resolve|run)")
@@ -75,7 +73,7 @@ def _check_size(argument: str) -> None:
 def mend_overrides(overrides: Sequence[str]) -> list[str]:
     for override in overrides:
         _check_size(override)
-    return [_with_words_quoted(f"++{each}" if each.partition("=")[0] in FOLD_KEYS else each) for each in overrides]
+    return [_with_words_quoted(re.sub(r"^\+(?=\w+\.[\w.]+=)", "++", each)) for each in overrides]
 
 
 def mend_arguments(arguments: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_type_hints
 from expt._base.constructors import public_name
 from expt._base.dotted import dotted_keys
 from expt._base.validation import Amount, Range, Seed, check_value
-from expt.config.targets import SPECIAL_KEYS, locate, parameters_of, target_nodes
+from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, target_nodes
 from expt.data.splits import Transforms
 from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
@@ -71,6 +71,15 @@ def _check_arguments(key: str, node: Mapping[str, Any], target: Callable[..., An
                     + (" To pass on the function itself, set _partial_: true." if inspect.isfunction(target) else "")
                     + (" For expt to give it the optimizer, set _partial_: true." if name == "optimizer" else "")
                 )
+
+
+def _drop_inherited(node: dict[str, Any], target: Callable[..., Any]) -> None:
+    """Leave out what a subclass cannot take of a built-in file, where that is its base class's default anyway."""
+    parameters = parameters_of(target) or {}
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for name, default in inherited_defaults(target).items():
+            if name in node and name not in parameters and node[name] == default:
+                del node[name]
 
 
 def _check_outline(config: dict[str, Any]) -> None:
@@ -145,6 +154,7 @@ def check_targets(part: Any, part_key: str, config: Mapping[str, Any]) -> None:
             check_value(f"{key}.{name}", node[name], _SPECIAL_TYPES[name])
         target = locate(node["_target_"], key)
         node["_target_"] = public_name(target) or node["_target_"]
+        _drop_inherited(node, target)
         _check_arguments(key, node, target, config)
 
 

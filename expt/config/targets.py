@@ -79,6 +79,35 @@ def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
     return {name: parameter.replace(annotation=hints.get(name, Any)) for name, parameter in parameters.items()}
 
 
+def _is_expts(found: Any) -> bool:
+    return str(getattr(found, "__module__", "")).partition(".")[0] == "expt"
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)
+
+
+def inherited_defaults(target: Callable[..., Any]) -> dict[str, Any]:
+    """The defaults that a user's subclass has from expt's classes, for the arguments that it does not declare anew.
+
+    Only those that a config can hold are given, with lists for tuples. Any other target has none.
+    """
+    if not inspect.isclass(target) or _is_expts(target):
+        return {}
+    defaults = {}
+    for base in filter(_is_expts, reversed(target.__mro__)):
+        if "__init__" in vars(base):
+            defaults |= {name: each.default for name, each in inspect.signature(base.__init__).parameters.items()}
+    own = () if _is_expts(target.__init__) else parameters_of(target) or ()
+    return {
+        name: list(default) if isinstance(default, tuple) else default
+        for name, default in defaults.items()
+        if name not in own and _is_plain(default)
+    }
+
+
 def target_nodes(node: Any, key: str = "", even_if_not_built: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
     """Every mapping within `node` that will be built, with its key."""
     if isinstance(node, dict) and "_target_" in node:

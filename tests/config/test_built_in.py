@@ -43,21 +43,6 @@ def data_of(config, folder):
     return build_data(config, seed=0)
 
 
-# Users' files inherit the built-in ones for targets of their own, which do not take what was added since.
-ADDED_WITH_PLUS = (
-    "extra_metrics",
-    "balanced",
-    "feature_scales",
-    "pixel_range",
-    "lovasz_weight",
-    "label_map",
-    "labelled",
-    "folds",
-    "fold",
-    "group_by",
-)
-
-
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -71,7 +56,7 @@ def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypa
     assert len(last.weight) == data.num_classes
     for key, node in target_nodes(config):
         if node["_target_"].startswith("expt."):
-            assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= {*FROM_DATA, *ADDED_WITH_PLUS}
+            assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= set(FROM_DATA)
 
 
 def test_python_and_the_command_line_have_the_same_defaults():

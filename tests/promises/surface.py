@@ -8,7 +8,6 @@ from pathlib import Path
 import expt
 from expt._base.dotted import dotted_keys
 from expt.cli.main import COMMANDS
-from expt.config.arguments import FOLD_KEYS
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
 
@@ -101,7 +100,7 @@ def _configs():
     root = composed()
     yield "config", " ".join(root)
     yield from ((f"config {section}", _keys(root[section])) for section in ("engine", "sweep"))
-    yield "config data", " ".join(key.removeprefix("data.") for key in FOLD_KEYS)
+    yield "config data", "folds fold group_by"
     for option in OPTIONS:
         node = config_of_option(option)
         for name in option.partition("=")[0].split("/"):

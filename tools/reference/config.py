@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from expt.config.arguments import FOLD_KEYS
 from expt.config.compose import BUILT_IN, ROOT_CONFIG
 from expt.engine.settings import Settings
 from tools.reference.api import Entry, entries, link
@@ -141,7 +140,7 @@ def _in_yaml_words(text: str) -> str:
 def _line(name: str, key: Key, targets: dict[str, Entry]) -> str:
     if _is_step(key.value):
         return bullet(f"`{name}`: {_step(key.value)}. {sentence(key.comment)}")
-    section, _, last = name.lstrip("+").rpartition(".")
+    section, _, last = name.rpartition(".")
     meaning = targets[section].described("param").get(last) if section in targets else None
     shown = link(key.value) if last == "_target_" else f"`{_flow(key.value)}`"
     value = "(required)" if key.value == "???" else f"= {shown}"
@@ -156,7 +155,7 @@ def _left_out(keys: dict[str, Key], targets: dict[str, Entry]) -> Iterator[tuple
             name = f"{section}.{each.name}"
             is_from_data = section == "model" and each.name in ("num_classes", "in_channels")
             if not is_from_data and not any(f"{key}.".startswith(f"{name}.") for key in keys):
-                yield name if name in FOLD_KEYS else f"+{name}", Key(target.default_of(each))
+                yield name, Key(target.default_of(each))
 
 
 def _option_blocks(group: str, name: str) -> Iterator[str]:
