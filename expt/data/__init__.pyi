@@ -8,7 +8,7 @@ from expt.datasets.fashion_mnist import FashionMNIST as FashionMNIST
 from expt.datasets.folders.clouds import CloudFolder as CloudFolder
 from expt.datasets.folders.images import ImageFolder as ImageFolder
 from expt.datasets.folders.parts import Parts as Parts
-from expt.datasets.modelnet.splits import ModelNet as ModelNet
+from expt.datasets.modelnet import ModelNet as ModelNet
 from expt.datasets.sample_readers import sample_reader as sample_reader
 from expt.datasets.shapes import GeneratedShapes as GeneratedShapes
 from expt.surveys.folder import Survey as Survey

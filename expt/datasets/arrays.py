@@ -24,16 +24,6 @@ class LabelledClouds:
         return {"pos": np.array(self._points[row]), "y": int(self._labels[row])}
 
 
-def stratified_holdout(labels: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:
-    """A mask of evenly spaced samples of each class: at least one, where that leaves one to train on."""
-    held = np.zeros(len(labels), bool)
-    for label in np.unique(labels) if fraction else ():
-        members = np.flatnonzero(labels == label)
-        count = min(max(1, round(fraction * len(members))), len(members) - 1)
-        held[members[[(2 * i + 1) * len(members) // (2 * count) for i in range(count)]]] = True
-    return held
-
-
 def from_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.asarray(pixels, np.float32) / np.float32(255)
 

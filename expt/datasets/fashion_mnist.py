@@ -6,7 +6,7 @@ import hashlib
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
-from expt.datasets.arrays import LabelledImages, stratified_holdout
+from expt.datasets.arrays import LabelledImages
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download
 from expt.datasets.sample_readers import ImageReader, ImageSize
+from expt.datasets.splitting import Splitter
 from expt.errors import DataError
 
 CLASSES = ["T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
@@ -107,17 +108,15 @@ class FashionMNIST(Splits):
         folder = cached_folder("Fashion-MNIST", checksums, None, functools.partial(_unpack, paths))
         pixels = np.memmap(folder / "images", np.uint8, "r").reshape(-1, 1, 28, 28)
         labels = np.fromfile(folder / "labels", np.uint8).astype(np.int64)
-        held = stratified_holdout(labels[:_TRAIN_SIZE], val_fraction)
-        rows = Folds(folds, fold).applied_to({"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}, labels)
-        train, val = rows.values()
+        splits = ["train"] * _TRAIN_SIZE + ["test"] * (len(labels) - _TRAIN_SIZE)
+        rows = Splitter(val_fraction, 0, Folds(folds, fold)).rows(splits, labels)
         if train_size is not None:
-            by_class = [train[labels[train] == label] for label in range(len(CLASSES))]
+            by_class = [rows["train"][labels[rows["train"]] == label] for label in range(len(CLASSES))]
             in_turn = np.concatenate([np.arange(len(each)) for each in by_class]).argsort(kind="stable")
-            train = np.sort(np.concatenate(by_class)[in_turn[:train_size]])
+            rows["train"] = np.sort(np.concatenate(by_class)[in_turn[:train_size]])
+        datasets: dict[str, Any] = {split: LabelledImages(pixels, labels, members) for split, members in rows.items()}
         super().__init__(
-            train=LabelledImages(pixels, labels, train),
-            val=LabelledImages(pixels, labels, val) if len(val) else None,
-            test=LabelledImages(pixels, labels, np.arange(_TRAIN_SIZE, len(labels))),
+            **datasets,
             class_names=CLASSES,
             description=f"Fashion-MNIST from {next(iter(paths.values())).parent}",
             fingerprint=" ".join(checksum[:16] for checksum in checksums),

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.errors import ConfigError
-from expt.formats.values import NO_LABEL
+from expt.formats.fields import NO_LABEL
 
 # For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
 LabelMap = str | Mapping[Any, Any]

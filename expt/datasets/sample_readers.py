@@ -18,7 +18,7 @@ from expt.datasets.arrays import PointCount, from_bytes
 from expt.datasets.features import USUAL, Features, Scales
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
-from expt.formats.array_folders import read_array_folder
+from expt.formats.arrays import read_array_folder
 from expt.formats.columns import Columns, check_columns, field_name
 from expt.formats.fields import to_shape
 from expt.formats.geometry import Coordinates, Shape

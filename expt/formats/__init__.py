@@ -5,18 +5,16 @@ from collections.abc import Callable, Collection
 from pathlib import PurePath
 
 from expt.errors import DataError
+from expt.formats.arrays import read_npy, read_npz
 from expt.formats.columns import Columns
 from expt.formats.fields import Parsed, to_shape
 from expt.formats.geometry import Shape
 from expt.formats.limits import within_memory
-from expt.formats.npy import read_npy, read_npz
-from expt.formats.obj import read_obj
-from expt.formats.off import read_off
+from expt.formats.meshes import read_obj, read_off, read_stl
 from expt.formats.pcd import read_pcd
 from expt.formats.ply import read_ply
-from expt.formats.signatures import truer_cause
-from expt.formats.stl import read_stl
 from expt.formats.table import read_table
+from expt.formats.tree import truer_cause
 
 LAS_SUFFIXES = (".las", ".laz")
 _MORE_TABLES = (".xyzn", ".xyzrgb", ".xyzi", ".asc", ".tsv")

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from expt.errors import DataError
 from expt.formats.columns import AXES, ReadColumns
-from expt.formats.fields import Load, Parsed
+from expt.formats.fields import Load, Parsed, as_declared, floats
 from expt.formats.limits import check_count, check_size
 from expt.formats.text import Lines, count, split_binary
-from expt.formats.values import as_declared, floats
 
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f4", "f8"}
 _KEYS = ("version", "fields", "columns", "size", "type", "count", "width", "height", "viewpoint", "points", "data")

@@ -1,8 +1,9 @@
-"""What all text formats share: line ends, comments, numbers, and a text header before binary data."""
+"""What all text formats share: line ends, comments and numbers. Also lists of labels and of names."""
 
 import copy
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.text import decode
+from expt._base.text import SAVE_AS_UTF8, decode, is_garbled
 from expt.errors import DataError
+from expt.formats.fields import labels
 from expt.formats.limits import MOST_POINTS, check_count
 
 # A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
@@ -201,3 +203,29 @@ def count(lines: Lines, index: int, word: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", word):
         raise lines.error(index, f"expected a count, found {word[:30]!r}")
     return int(word)
+
+
+def read_labels(content: bytes) -> NDArray[np.int64]:
+    lines = Lines(content)
+    rows = range(len(lines.texts))
+    if rows and lines.texts[0].strip("\"'")[:1].isalpha() and lines.texts[0].lower() not in ("nan", "inf"):
+        rows = rows[1:]  # a header
+    if not rows:
+        raise DataError("it has no labels")
+    for index in rows:
+        if len(lines.texts[index].split()) > 1:
+            raise lines.error(index, f"expected one label a line, found {lines.texts[index][:60]!r}")
+    return labels(lines.numbers(rows, [0], np.float64, "a class number", value="a label"))
+
+
+def read_names(content: bytes) -> list[str]:
+    """Blank lines and lines that start with # do not count."""
+    lines = (line.strip() for line in unicodedata.normalize("NFC", read_text(content)).splitlines())
+    names = [line for line in lines if line and not line.startswith("#")]
+    if not names:
+        raise DataError("it names no class")
+    if garbled := next(filter(is_garbled, names), None):
+        raise DataError(f"the name {garbled!r} is in another encoding; {SAVE_AS_UTF8}")
+    if len(set(names)) < len(names):
+        raise DataError(f"it names {next(name for name in names if names.count(name) > 1)!r} twice")
+    return names

@@ -19,9 +19,9 @@ from expt.datasets.features import may_be_named
 from expt.datasets.folders.point_labels import label_file, point_labels
 from expt.datasets.sample_readers import CloudReader, ImageReader, Reading, sample_reader
 from expt.errors import DataError
+from expt.formats.arrays import array_of, open_npz
 from expt.formats.geometry import Coordinates, Shape
 from expt.formats.limits import within_memory
-from expt.formats.npy import array_of, open_npz
 from expt.formats.tree import FileTree, open_file, read_file
 from expt.tasks.calling import parameters_of
 

@@ -14,20 +14,20 @@ import numpy as np
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
 from expt.data.folds import FoldCount, Folds
-from expt.datasets.cache import CacheError
+from expt.datasets.cache import CacheError, bad_files_error, reading
 from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
 from expt.datasets.folders.classes import check_labels, numbered_classes
-from expt.datasets.folders.listing import Listing, check_splits, places_of, split_rows, suffix_of
+from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
 from expt.datasets.folders.point_labels import LABEL_SUFFIX, point_labels
 from expt.datasets.label_map import Classes, LabelMap, asprs_classes
-from expt.datasets.preparing import bad_files_error, reading
 from expt.datasets.sample_readers import Axis
+from expt.datasets.splitting import Splitter
 from expt.errors import DataError
 from expt.formats import LAS_SUFFIXES
 from expt.formats.columns import Columns
+from expt.formats.fields import NO_LABEL
 from expt.formats.limits import NoPoints
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 from expt.surveys.predicted_files import is_prediction
 from expt.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
 from expt.surveys.reader import SurveyReader, Units
@@ -137,15 +137,12 @@ def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, 
     return Classes(classes).leaving_free(ignored)
 
 
-def _by_split(
-    listing: Listing, found: Sequence[NamedCloud], folding: Folds, *fractions: float
-) -> dict[str, list[NamedCloud]]:
+def _by_split(listing: Listing, found: Sequence[NamedCloud], splitter: Splitter) -> dict[str, list[NamedCloud]]:
     places = places_of(listing.files)
     splits = {each.name: places[each.name].split for each in found}
     if None in splits.values():  # held-out folders alone will do for an evaluation
         check_splits(listing.tree, splits)
-    rows = split_rows(list(splits.values()), np.zeros(len(found), np.int64), *fractions)
-    rows = folding.applied_to(rows, files=list(splits))
+    rows = splitter.rows(list(splits.values()), files=list(splits))
     return {split: [found[row] for row in members] for split, members in rows.items() if len(members)}
 
 
@@ -221,7 +218,7 @@ class Survey(SplitsOfWindows):
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
         found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
-        clouds = _by_split(listing, found, Folds(folds, fold, group_by), val_fraction, test_fraction)
+        clouds = _by_split(listing, found, Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by)))
         if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
             raise DataError(
                 f"{listing.tree.path} has a {next(iter(clouds))} split but no train split. Check data.path."

@@ -6,7 +6,7 @@ import pytest
 
 from expt.datasets.folders.listing import places_of
 from expt.formats import read_shape
-from expt.formats.lists import read_names
+from expt.formats.text import read_names
 
 NAMES = {
     "utf-8": ["niño", "桌子"],

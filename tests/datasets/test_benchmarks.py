@@ -9,8 +9,8 @@ import pytest
 import expt
 from expt.data import S3DIS, Parts, ScanNet, SemanticKITTI, ShapeNetPart, sample_reader
 from expt.formats import read_shape
+from expt.formats.fields import NO_LABEL
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 from tests.datasets import benchmarks as written, copies
 
 

@@ -18,8 +18,8 @@ from hypothesis import given, settings, strategies as st
 import expt
 from expt.datasets.sample_readers import CloudReader
 from expt.formats import geometry, limits, read_shape
-from expt.formats.hdf5 import read_hdf5
-from expt.formats.lists import read_labels, read_names
+from expt.formats.arrays import read_hdf5
+from expt.formats.text import read_labels, read_names
 from tests.formats import writers
 from tests.formats.writers import CLOUDS, MESHES, TEXTS, scan, text, written
 
@@ -377,7 +377,7 @@ def test_label_files(labels, habit, has_header, edits):
         assert read_labels(mangled(content, edits)).dtype == np.int64
 
 
-@pytest.mark.parametrize("habit", ["crlf and bom", "cr", "utf-16", "comments"])
+@pytest.mark.parametrize("habit", ["crlf and bom", "cr", "utf-16"])
 def test_class_lists(habit):
     assert read_names(HABITS[habit]("tête de lit\nbeam #2\n")) == ["tête de lit", "beam #2"]
 

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from expt._base.files import expanded
 from expt.datasets.sample_readers import PartsReader
 from expt.errors import DataError
-from expt.formats.array_folders import read_array_folder
-from expt.formats.fields import to_shape
+from expt.formats.arrays import read_array_folder
+from expt.formats.fields import NO_LABEL, to_shape
 from expt.formats.geometry import Shape
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 
 log = logging.getLogger(__name__)
 Labels = NDArray[np.int64]

@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, Range, check_value
 from expt.data.folds import FoldCount, Folds
-from expt.datasets.arrays import stratified_holdout
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales
 from expt.datasets.sample_readers import Normalisation
+from expt.datasets.splitting import stratified_holdout
 from expt.errors import ConfigError, DataError
-from expt.formats.array_folders import POINTS_FILE
+from expt.formats.arrays import POINTS_FILE
+from expt.formats.fields import NO_LABEL
 from expt.formats.geometry import Shape
 from expt.formats.text import Lines
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 
 log = logging.getLogger(__name__)
 Area = Annotated[int, Range(at_least=1, at_most=6)]

@@ -12,7 +12,6 @@ import numpy as np
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.folds import FoldCount, Folds
-from expt.datasets.arrays import stratified_holdout
 from expt.datasets.benchmarks.layout import (
     BenchmarkFiles,
     BenchmarkReader,
@@ -27,13 +26,14 @@ from expt.datasets.benchmarks.layout import (
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales
 from expt.datasets.sample_readers import Normalisation
+from expt.datasets.splitting import stratified_holdout
 from expt.errors import DataError
 from expt.formats import READERS, read_shape
-from expt.formats.array_folders import POINTS_FILE
+from expt.formats.arrays import POINTS_FILE
 from expt.formats.columns import field_name
 from expt.formats.geometry import Shape
-from expt.formats.lists import read_names
-from expt.formats.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.text import read_names
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)

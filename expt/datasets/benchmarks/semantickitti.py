@@ -12,14 +12,13 @@ from expt._base.constructors import records_arguments
 from expt.data.folds import FoldCount, Folds
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, classes_of, folder_of
 from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.cache import bad_files_error
 from expt.datasets.features import Features, Scales
-from expt.datasets.preparing import bad_files_error
 from expt.errors import DataError
 from expt.formats import READERS
-from expt.formats.fields import Parsed, to_shape
+from expt.formats.fields import NO_LABEL, Parsed, to_shape
 from expt.formats.geometry import Coordinates, Shape
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 
 log = logging.getLogger(__name__)
 # With their codes in the label files. Those from 252 are of moving things.

@@ -19,9 +19,9 @@ from expt.datasets.folders.classes import Samples
 from expt.datasets.folders.parts import LabelledClouds
 from expt.datasets.folders.store import Contents, ReadContents, stored
 from expt.errors import DataError
+from expt.formats.fields import NO_LABEL
 from expt.formats.limits import within_memory
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 
 log = logging.getLogger(__name__)
 _PROBES = 32  # of the files that are read on demand, so many stand for all

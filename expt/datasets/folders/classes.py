@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import WeightedRandomSampler
 
-from expt.data.folds import Folds
 from expt.datasets.arrays import from_bytes
-from expt.datasets.folders.listing import Listing, check_splits, split_rows
+from expt.datasets.folders.listing import Listing, Place, check_splits
 from expt.datasets.folders.store import Store
+from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats.limits import MOST_CLASSES
 
@@ -61,7 +61,7 @@ def numbered_classes(labels: NDArray[np.int64], names: Sequence[str] | None) -> 
     return list(names or map(str, range(labels.max() + 1)))
 
 
-def labels_by_name(names: Sequence[str], class_names: Sequence[str] | None) -> tuple[NDArray[np.int64], list[str]]:
+def _labels_by_name(names: Sequence[str], class_names: Sequence[str] | None) -> tuple[NDArray[np.int64], list[str]]:
     classes = sorted(set(names)) if class_names is None else list(class_names)
     if unknown := sorted(set(names) - set(classes)):
         raise DataError(f"There is a class folder {unknown[0]!r}, which is not among the classes {', '.join(classes)}.")
@@ -84,17 +84,26 @@ def balanced_sampler(labels: Iterable[NDArray[np.int64]]) -> WeightedRandomSampl
 def classification_splits(
     listing: Listing,
     store: Store,
-    splits: Mapping[str, str | None],
-    labels: NDArray[np.int64],
-    classes: Sequence[str],
-    fractions: tuple[float, float],
+    places: Mapping[str, Place],
+    class_names: Sequence[str] | None,
+    splitter: Splitter,
     balanced: bool,
-    folding: Folds,
 ) -> dict[str, Any]:
-    """The arguments of Splits. `splits` has each file's, and `fractions` are those of val and test."""
-    check_splits(listing.tree, {file: splits[file] for file in store.files})
-    rows = split_rows([splits[file] for file in store.files], labels, *fractions)
-    rows = folding.applied_to(rows, labels, store.files)
+    """Make the arguments of Splits. A sample's class is what its file says, or else its folder. It may have none."""
+    files = store.files
+    check_splits(listing.tree, {file: places[file].split for file in files})
+    splits, folders = [places[file].split for file in files], [places[file].class_name for file in files]
+    if len(store.labels):
+        labels, classes = store.labels, numbered_classes(store.labels, class_names)
+    elif any(folders):
+        labels, classes = _labels_by_name(list(filter(None, folders)), class_names)
+    elif class_names or balanced:
+        raise ConfigError("Data without labels has no classes. Drop data.class_names and data.balanced.")
+    else:
+        rows = splitter.rows(splits, files=files)
+        datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
+        return datasets | {"fingerprint": store.fingerprint(*rows.values())}
+    rows = splitter.rows(splits, labels, files)
     if untrained := [classes[label] for label in np.setdiff1d(labels, labels[rows["train"]])]:
         log.warning("These classes have no training sample; is one spelled in two ways? %s", ", ".join(untrained))
     return {
@@ -103,26 +112,3 @@ def classification_splits(
         "sampler": balanced_sampler(labels[rows["train"], None]) if balanced else None,
         "fingerprint": store.fingerprint(labels, *rows.values()),
     }
-
-
-def folder_splits(
-    listing: Listing,
-    store: Store,
-    places: Mapping[str, Any],
-    class_names: Sequence[str] | None,
-    fractions: tuple[float, float],
-    balanced: bool,
-    folding: Folds,
-) -> dict[str, Any]:
-    """The same, where folders name the classes. Where no place has a class, the samples have no label."""
-    splits = {file: place.split for file, place in places.items()}
-    if all(place.class_name is None for place in places.values()):
-        if class_names or balanced:
-            raise ConfigError("Data without labels has no classes. Drop data.class_names and data.balanced.")
-        check_splits(listing.tree, {file: splits[file] for file in store.files})
-        rows = split_rows([splits[file] for file in store.files], np.zeros(len(store.files), np.int64), *fractions)
-        rows = folding.applied_to(rows, files=store.files)
-        datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
-        return datasets | {"fingerprint": store.fingerprint(*rows.values())}
-    labels, classes = labels_by_name([places[file].class_name for file in store.files], class_names)
-    return classification_splits(listing, store, splits, labels, classes, fractions, balanced, folding)

@@ -17,19 +17,18 @@ from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
 from expt.datasets.arrays import PointCount
 from expt.datasets.features import USUAL, Features, Scales, unused_remarks
-from expt.datasets.folders.classes import check_labels, classification_splits, folder_splits, numbered_classes
-from expt.datasets.folders.listing import SPLIT_NAMES, Listing, places_of, suffix_of
+from expt.datasets.folders.classes import check_labels, classification_splits
+from expt.datasets.folders.listing import SPLIT_NAMES, Listing, Place, places_of, suffix_of
 from expt.datasets.folders.store import Contents, Store, one_of_each_kind, stored
 from expt.datasets.sample_readers import Axis, CloudReader, Normalisation
 from expt.datasets.scale import CloudSplits
+from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
+from expt.formats.arrays import HDF5_SUFFIXES, from_array, read_hdf5
 from expt.formats.columns import Columns
-from expt.formats.fields import to_shape
-from expt.formats.hdf5 import HDF5_SUFFIXES, read_hdf5
+from expt.formats.fields import labels as as_labels, to_shape
 from expt.formats.limits import check_size
-from expt.formats.npy import from_array
 from expt.formats.tree import FileTree
-from expt.formats.values import labels as as_labels
 
 log = logging.getLogger(__name__)
 
@@ -56,12 +55,12 @@ def _read_many(reader: CloudReader, names: Sequence[str] | None, tree: FileTree,
     return Contents(samples, labels.tolist(), one_of_each_kind(remarks))
 
 
-def _hdf5_splits(listing: Listing, is_chosen: bool) -> dict[str, str | None]:
-    """From a word in the file's name, or else from its folder."""
-    splits, editions = {}, {}
+def _hdf5_places(listing: Listing, is_chosen: bool) -> dict[str, Place]:
+    """Take each file's split from a word in its name, or else from its folder."""
+    places, editions = {}, {}
     for name, place in places_of(listing.files).items():
         words = re.findall(r"[a-z]+", PurePosixPath(name).stem.lower())
-        splits[name] = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), place.split)
+        places[name] = Place(next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), place.split), None)
         editions[place.class_name, *(word for word in words if word not in SPLIT_NAMES)] = name
     if len(editions) > 1 and not is_chosen:
         first, second, *_ = editions.values()
@@ -70,7 +69,7 @@ def _hdf5_splits(listing: Listing, is_chosen: bool) -> dict[str, str | None]:
             f"Choose the files with data.pattern, such as 'data.pattern=\"*{PurePosixPath(first).name[-12:]}\"', "
             "or all of them with 'data.pattern=\"*.*\"'."
         )
-    return splits
+    return places
 
 
 def settings_of(reader: CloudReader, store: Store) -> dict[str, Any]:
@@ -143,7 +142,7 @@ class CloudFolder(CloudSplits):
         group_by: str | None = None,
     ) -> None:
         reader = CloudReader(num_points, features, normalise, up, columns)
-        splitting = (val_fraction, test_fraction), balanced, Folds(folds, fold, group_by)
+        splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
         check_value("feature_scales", feature_scales, Scales)
         listing.leave_out_exports()
@@ -152,15 +151,14 @@ class CloudFolder(CloudSplits):
                 raise ConfigError("HDF5 files hold their labels, which a task need not use. Drop data.labelled.")
             if others := sorted(set(listing.files) - set(many)):
                 log.warning("Left out %d file(s) beside the HDF5 files, such as %s", len(others), others[0])
-            listing.files, names = many, class_names or listing.listed_classes()
-            splits = _hdf5_splits(listing, pattern != "*")
-            store = stored(listing, functools.partial(_read_many, reader, names), (reader, names), skip_bad_files)
-            classes = numbered_classes(store.labels, names)
-            arguments = classification_splits(listing, store, splits, store.labels, classes, *splitting)
+            listing.files, class_names = many, class_names or listing.listed_classes()
+            places = _hdf5_places(listing, pattern != "*")
+            settings = reader, class_names
+            store = stored(listing, functools.partial(_read_many, *settings), settings, skip_bad_files)
         else:
             places = listing.keep_files_in_classes(labelled)
             store = stored(listing, functools.partial(_read, reader), reader, skip_bad_files)
-            arguments = folder_splits(listing, store, places, class_names, *splitting)
+        arguments = classification_splits(listing, store, places, class_names, splitter, balanced)
         store.standardise(feature_scales, arguments["train"].rows)
         super().__init__(
             **arguments,

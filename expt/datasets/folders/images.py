@@ -12,11 +12,12 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
-from expt.datasets.folders.classes import folder_splits
+from expt.datasets.folders.classes import classification_splits
 from expt.datasets.folders.listing import Listing
 from expt.datasets.folders.store import Contents, prepared
 from expt.datasets.pixels import extent_of, fitting_range, remarks_on
 from expt.datasets.sample_readers import Fit, ImageReader, ImageSize, PixelRange
+from expt.datasets.splitting import Splitter
 from expt.formats.image import read_image
 from expt.formats.tree import FileTree
 
@@ -86,16 +87,16 @@ class ImageFolder(Splits):
         reader = ImageReader(size, channels, fit, pixel_range)
         listing = Listing(path, reader.suffixes, pattern)
         places = listing.keep_files_in_classes(labelled)
-        splitting = places, class_names, (val_fraction, test_fraction), balanced, Folds(folds, fold, group_by)
+        splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
         store = prepared(listing, functools.partial(_read, reader), reader, skip_bad_files)
-        arguments = folder_splits(listing, store, *splitting)
+        arguments = classification_splits(listing, store, places, class_names, splitter, balanced)
         if pixel_range == "auto" and store.extents:
             training = [store.extents[file] for file in arguments["train"].files if file in store.extents]
             if found := fitting_range(training, list(store.extents.values())):
                 log.info("In images of more than 8 bits, %g is black and %g white (data.pixel_range).", *found)
                 reader = dataclasses.replace(reader, pixel_range=(found[0], found[1]))
                 store = prepared(listing, functools.partial(_read, reader), reader, skip_bad_files)
-                arguments = folder_splits(listing, store, *splitting)
+                arguments = classification_splits(listing, store, places, class_names, splitter, balanced)
         store.report(listing.tree)
         super().__init__(**arguments, description=f"images from {listing.tree.path}")
         self.settings = {"pixel_range": reader.range and list(reader.range)}

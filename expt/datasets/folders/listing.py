@@ -10,16 +10,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-import numpy as np
-from numpy.typing import NDArray
-
 from expt._base.files import expanded
 from expt._base.text import decode
-from expt.datasets.arrays import stratified_holdout
 from expt.errors import DataError
 from expt.formats import EXPORT_SUFFIXES
-from expt.formats.array_folders import field_files
-from expt.formats.lists import read_names
+from expt.formats.arrays import field_files
+from expt.formats.text import read_names
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
@@ -157,15 +153,3 @@ def check_splits(tree: FileTree, splits: dict[str, str | None]) -> None:
         )
     if not examples.keys() & {None, "train"}:
         raise DataError(f"{tree.path} has a {next(iter(examples))} split but no train split. Check data.path.")
-
-
-def split_rows(
-    splits: Sequence[str | None], labels: NDArray[np.int64], val_fraction: float, test_fraction: float
-) -> dict[str, NDArray[np.intp]]:
-    """The rows of each split that has any. What the folder does not set aside is taken evenly from each class."""
-    names = np.array([split or "train" for split in splits], object)
-    fractions = {"test": 0 if any(splits) else test_fraction, "val": 0 if "val" in splits else val_fraction}
-    for split, fraction in fractions.items():
-        rows = np.flatnonzero(names == "train")
-        names[rows[stratified_holdout(labels[rows], fraction)]] = split
-    return {split: np.flatnonzero(names == split) for split in ("train", "val", "test") if split in ("train", *names)}

@@ -20,18 +20,19 @@ from expt.data.splits import Splits
 from expt.datasets.features import Features, Scales, gap_remarks, unused_remarks
 from expt.datasets.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
 from expt.datasets.folders.clouds import describe, settings_of
-from expt.datasets.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, split_rows, suffix_of
+from expt.datasets.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, suffix_of
 from expt.datasets.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.datasets.folders.store import Contents, stored
 from expt.datasets.label_map import Classes, LabelMap
 from expt.datasets.sample_readers import Axis, Normalisation, PartsReader
 from expt.datasets.scale import CloudSplits, points_by_class
+from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import LAS_SUFFIXES
 from expt.formats.columns import Columns
-from expt.formats.ply_labels import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.fields import NO_LABEL
+from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.formats.tree import FileTree
-from expt.formats.values import NO_LABEL
 
 log = logging.getLogger(__name__)
 _MOST_USUAL_CLASSES = 64  # in one cloud
@@ -174,8 +175,8 @@ class Parts(LabelledClouds):
             )
         splits = {file: places[file].split for file in store.files}
         check_splits(listing.tree, splits)
-        rows = split_rows(list(splits.values()), np.zeros(len(splits), np.int64), val_fraction, test_fraction)
-        rows = Folds(folds, fold, group_by).applied_to(rows, files=store.files)
+        splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
+        rows = splitter.rows(list(splits.values()), files=store.files)
         store.standardise(feature_scales, rows["train"])
         _mention_categories(store.files, listing.tree)
         if any(suffix_of(file) in LAS_SUFFIXES for file in store.files):

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from expt.errors import DataError
 from expt.formats import LAS_SUFFIXES
-from expt.formats.array_folders import POINTS_FILE
+from expt.formats.arrays import POINTS_FILE
 from expt.formats.columns import override
 from expt.formats.fields import how_to_name
 from expt.formats.geometry import Shape
-from expt.formats.lists import read_labels
+from expt.formats.text import read_labels
 from expt.formats.tree import FileTree
 
 LABEL_SUFFIX = ".seg"

@@ -14,10 +14,9 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.datasets.cache import cached_folder
+from expt.datasets.cache import bad_files_error, cached_folder, reading
 from expt.datasets.features import Scales, fit_scales, standardised
 from expt.datasets.pixels import Extent
-from expt.datasets.preparing import bad_files_error, reading
 from expt.errors import DataError
 from expt.formats.tree import FileTree
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from expt.errors import DataError
-from expt.formats.signatures import truer_cause
+from expt.formats.tree import truer_cause
 
 # Each field's place in the header, its type, and the first minor version that has it.
 _FIELDS = {

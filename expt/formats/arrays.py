@@ -1,13 +1,15 @@
-"""NumPy's array formats, read without unpickling and without trusting the header's size."""
+"""Arrays in NumPy's formats, in Pointcept's folders and in HDF5. Nothing is unpickled, and no size is trusted."""
 
 import dataclasses
 import functools
 import io
 import math
+import re
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import IO, Any
 
 import numpy as np
@@ -15,13 +17,16 @@ from numpy.typing import NDArray
 
 from expt.errors import DataError
 from expt.formats.columns import AXES, check_not_transposed
-from expt.formats.faces import numbered_face_error, triangles_of
-from expt.formats.fields import Load, Parsed
+from expt.formats.fields import Load, Parsed, finite
 from expt.formats.limits import MOST_COLUMNS, check_count, check_ratio, check_size
-from expt.formats.tree import ZIP_ERRORS, unpack
-from expt.formats.values import finite
+from expt.formats.meshes import numbered_face_error, triangles_of
+from expt.formats.tree import ZIP_ERRORS, FileTree, unpack
 
 _POINT_KEYS = ("pos", "xyz", "coord", "coords", "vertices", "point_cloud", "pointcloud", "data")
+POINTS_FILE = "coord.npy"
+_FIELD_FILE = re.compile(r"(color|normal|strength|instance|segment\d*)\.npy")
+HDF5_SUFFIXES = (".h5", ".hdf5")
+_BEST_RATIO = 1100  # gzip reaches about 1,030
 
 
 def read_array(file: IO[bytes], size: int) -> NDArray[Any]:
@@ -137,3 +142,60 @@ def open_npz(content: bytes) -> dict[str, Load]:
 
 def read_npz(content: bytes) -> Parsed:
     return from_arrays({name.lower(): load for name, load in open_npz(content).items()})
+
+
+def field_files(names: Iterable[str]) -> list[str]:
+    """Those of `names` that are no clouds, but belong to the coord.npy beside them."""
+    paths = [PurePosixPath(name) for name in names if name.endswith(".npy")]
+    folders = {path.parent for path in paths if path.name == POINTS_FILE}
+    folders &= {path.parent for path in paths if _FIELD_FILE.fullmatch(path.name)}
+    return [str(path) for path in paths if path.parent in folders and path.name != POINTS_FILE]
+
+
+def _array_file(tree: FileTree, name: str) -> NDArray[Any]:
+    try:
+        return array_of(tree.read(name))
+    except DataError as error:
+        raise DataError(f"{PurePosixPath(name).name}: {error}") from error
+
+
+def read_array_folder(tree: FileTree, name: str) -> Parsed | None:
+    """None if the file `name` is not the coord.npy of such a folder."""
+    if PurePosixPath(name).name != POINTS_FILE or not (others := field_files(tree.beside(name))):
+        return None
+    arrays = {PurePosixPath(each).stem.lower(): functools.partial(_array_file, tree, each) for each in others}
+    return from_arrays({**arrays, "points": functools.partial(_array_file, tree, name)})
+
+
+def _hdf5_array(file: Any, name: str) -> NDArray[Any]:
+    import h5py
+
+    if not isinstance(file.get(name, getlink=True), h5py.HardLink) or not isinstance(file[name], h5py.Dataset):
+        raise DataError(f"it has no array called {name!r}, only {', '.join(map(str, file))[:80] or 'nothing'}")
+    stored = file[name]
+    if stored.external or stored.is_virtual or stored.dtype.kind not in "fiu" or not stored.shape:
+        raise DataError(f"{name!r} is not an array of numbers that is stored in the file itself")
+    if stored.nbytes > stored.id.get_storage_size() * (_BEST_RATIO if stored.compression else 1):
+        raise DataError(f"it is cut off: it does not hold the {name!r} of shape {stored.shape} that it promises")
+    check_size(stored.nbytes, f"its {name!r} has")
+    check_size(math.prod(stored.chunks or ()) * stored.dtype.itemsize, f"a chunk of its {name!r} has")
+    check_ratio(stored.nbytes, stored.id.get_storage_size(), f"its {name!r}")
+    check_count(math.prod(stored.shape[:2]))
+    return np.asarray(stored[()])
+
+
+def read_hdf5(content: bytes) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+    """The clouds, their labels and their normals."""
+    import h5py
+
+    try:
+        with h5py.File(io.BytesIO(content)) as file:
+            data, labels = _hdf5_array(file, "data"), _hdf5_array(file, "label").reshape(-1)
+            normals = _hdf5_array(file, "normal") if "normal" in file else None
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        raise DataError(f"it is not a whole HDF5 file of 'data' and 'label' ({error})") from error
+    if data.ndim != 3 or data.shape[2] < 3 or 0 in data.shape or len(data) != len(labels):
+        raise DataError(f"expected (n, points, 3) data with n labels, found {data.shape} and {len(labels)}")
+    if normals is not None and normals.shape != (*data.shape[:2], 3):
+        raise DataError(f"its 'normal' of shape {normals.shape} does not fit its 'data' of shape {data.shape}")
+    return data, labels, normals
