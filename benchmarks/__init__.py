@@ -1,1 +1,1 @@
-"""Run each as `python -m benchmarks.NAME` from the checkout, on an otherwise idle machine."""
+"""The measurements of docs/performance.md. Run `python -m benchmarks.NAME` in the checkout, on an idle machine."""

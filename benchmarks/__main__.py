@@ -3,6 +3,8 @@
 import argparse
 import importlib
 
+from benchmarks.side_by_side import print_table
+
 # Each is a module whose `rows()` yields its rows.
 BENCHMARKS = ["networks", "arithmetic", "neighbours", "engine_cost", "start_up", "preparing", "data_scaling"]
 
@@ -13,10 +15,7 @@ def main() -> None:
     names = parser.parse_args().names or BENCHMARKS
     if unknown := sorted(set(names) - set(BENCHMARKS)):
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
-    print("| Work | Beside | expt | The other | Ratio: median (range) | Aim |\n|---|---|---|---|---|---|")
-    for name in names:
-        for row in importlib.import_module(f"benchmarks.{name}").rows():
-            print(f"| {' | '.join(row.cells())} |", flush=True)
+    print_table(row for name in names for row in importlib.import_module(f"benchmarks.{name}").rows())
 
 
 if __name__ == "__main__":

@@ -50,7 +50,10 @@ def counted_by_torch(network, batch):
 
 
 def in_fused_layers(batch):
-    """Each MLP's second layer: its product forwards; backwards, one with a square matrix and half a Gram matrix."""
+    """Counts the operations that torch does not see, those of each MLP's second layer.
+
+    They are its product forwards; and backwards, one with a square matrix and half a Gram matrix.
+    """
     pos, model = torch.from_numpy(batch[0]), PointNeXt(40)
     products = []
     for block in model.blocks:

@@ -48,7 +48,7 @@ def room(size: int, side: float, random: np.random.RandomState) -> np.ndarray:
 
 
 def prepare(work: str, size: int) -> Callable[[], object]:
-    """On a batch of two rooms, of `size` points and of half as many. Their area grows with the points."""
+    """The call for `work`, on two rooms of `size` points and of half as many. Their area grows with the points."""
     random, area = np.random.RandomState(0), SPACING**2 * (SIZES[0] if "denser" in work else size)
     rooms = [room(size // share, (area / share / 6) ** 0.5, random) for share in (1, 2)]
     batch = pack_clouds([{"pos": pos, "y": random.randint(13, size=len(pos))} for pos in rooms])

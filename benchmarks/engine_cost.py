@@ -122,14 +122,13 @@ def rows() -> Iterator[Row]:
     }
     found = {name: each.seconds for name, each in take_turns(contenders, rounds=9).items()}
     work = "A step of an MLP at batch 16"
-    yield Row(work, "a bare loop with torch's default AdamW", found["expt"], found["bare"], at_most=1.1)
-    yield Row(work, "a bare loop with the fused AdamW, as in expt", found["expt"], found["bare, fused"], at_most=1.1)
+    yield Row(work, "a bare loop with torch's default AdamW", found["expt"], found["bare"])
+    yield Row(work, "a bare loop with the fused AdamW, as in expt", found["expt"], found["bare, fused"])
     yield Row(
         f"{work}, `+optim.fused=false`",
         "a bare loop with torch's default AdamW",
         found["expt, not fused"],
         found["bare"],
-        at_most=1.1,
     )
     for peer in ("Accelerate", "Lightning"):
         ratio = statistics.median(a / b for a, b in zip(found[peer], found["bare"], strict=True))

@@ -24,7 +24,7 @@ OVERRIDES = """
 
 
 def attempt(folder, workers, kill_after=None, whole_group=False):
-    """Returns how long it ran once it held the folder, or None if it was killed."""
+    """Starts the run, and returns how long it ran once it held the folder, or None if it was killed."""
     command = [
         sys.executable,
         "-m",
@@ -86,7 +86,7 @@ def survive(folder, seed, kills, duration, last_step):
 
 
 def trial(root, kills, seed, parallel=1):
-    """Returns where the kills landed, and for each run what differs from the unbroken one."""
+    """Kills runs, and returns where the kills landed and what differs from the unbroken run in each."""
     unbroken = root / "unbroken"
     attempt(root / "warm-up", 0)  # compiles the kernels, which would stretch the measured duration
     duration = attempt(unbroken, 2)

@@ -57,7 +57,9 @@ def their_ways(case: Case, points: np.ndarray, centres: np.ndarray) -> list[Call
         # The NPDU methods are not exact. Low trees and no tree take seconds on a large cloud.
         heights = [h for h in range(1, 15) if 4 <= len(points) >> h <= 2048]
         methods = [functools.partial(fpsample.bucket_fps_kdline_sampling, h=h) for h in heights]
-        methods += [fpsample.bucket_fps_kdtree_sampling] + [fpsample.fps_sampling] * (len(points) <= 20_000)
+        methods.append(fpsample.bucket_fps_kdtree_sampling)
+        if len(points) <= 20_000:
+            methods.append(fpsample.fps_sampling)
         return [functools.partial(method, points, len(centres), start_idx=0) for method in methods]
 
     points, centres = points.astype(np.float64), centres.astype(np.float64)
@@ -122,5 +124,5 @@ def rows() -> Iterator[Row]:
             f"{case.work}, {len(case.clouds[0]):,} points{neighbours}",
             "fpsample's fastest exact method" if case.work == SAMPLING else "SciPy's cKDTree, fastest settings",
             *(side.seconds[number :: len(cases)] for side in (ours, theirs)),
-            at_least=1,
+            as_speed_up=True,
         )

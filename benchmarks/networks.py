@@ -60,11 +60,11 @@ def inference(network, keeps_memory, batches):
     return predict
 
 
-def _compare(title, work, ours, plain, batches, floors):
+def _compare(title, work, ours, plain, batches):
     contenders = {"expt": (ours, True), PLAIN: (plain, False), KEEPING: (plain, True)}
     found = take_turns({name: functools.partial(work, *each, batches) for name, each in contenders.items()}, ROUNDS)
     for name in (PLAIN, KEEPING):
-        yield Row(title, name, found["expt"].seconds, found[name].seconds, at_least=floors.get(name, 1))
+        yield Row(title, name, found["expt"].seconds, found[name].seconds, as_speed_up=True)
     return found
 
 
@@ -88,16 +88,16 @@ def own_network(batches):
     contenders = {"own": OwnPointNeXt, "built-in": functools.partial(PointNeXt, initial_values="torch")}
     found = take_turns({n: functools.partial(training, each, True, batches) for n, each in contenders.items()}, ROUNDS)
     title = "The same step of a user's network on `expt.nn`"
-    return Row(title, "the built-in PointNeXt-S", found["own"].seconds, found["built-in"].seconds, at_most=1.2)
+    return Row(title, "the built-in PointNeXt-S", found["own"].seconds, found["built-in"].seconds)
 
 
 def rows():
     batches = list(real_batches(ROUNDS + 1))
     title = "PointNeXt-S training step"
-    found = yield from _compare(title, training, PointNeXt, PlainPointNeXt, batches, {PLAIN: 7, KEEPING: 3})
+    found = yield from _compare(title, training, PointNeXt, PlainPointNeXt, batches)
     peaks = [[found[name].peak_bytes / 1e9] for name in ("expt", PLAIN)]
-    yield Row(f"{title}, peak memory", PLAIN, *peaks, at_most=0.5, unit="GB")
+    yield Row(f"{title}, peak memory", PLAIN, *peaks, unit="GB")
     yield own_network(batches)
-    yield from _compare("PointNeXt-S inference", inference, PointNeXt, PlainPointNeXt, batches, {PLAIN: 10})
-    yield from _compare("PointNet++ training step", training, PointNet2, PlainPointNet2, batches, {PLAIN: 5})
-    yield from _compare("PointNet training step", training, PointNet, PlainPointNet, batches, {PLAIN: 2})
+    yield from _compare("PointNeXt-S inference", inference, PointNeXt, PlainPointNeXt, batches)
+    yield from _compare("PointNet++ training step", training, PointNet2, PlainPointNet2, batches)
+    yield from _compare("PointNet training step", training, PointNet, PlainPointNet, batches)

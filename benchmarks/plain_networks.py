@@ -40,7 +40,7 @@ def ball_query(pos, centres, radius, count):
 
 
 class Mlp(nn.Module):
-    """Channels last, which is faster on a CPU than the usual 1x1 convolutions."""
+    """A shared MLP with channels last, which is faster on a CPU than the usual 1x1 convolutions."""
 
     def __init__(self, *widths):
         super().__init__()
@@ -120,7 +120,7 @@ class PlainPointNet2(nn.Module):
 
 
 class PlainPointNet(nn.Module):
-    """Without the T-Nets."""
+    """PointNet without the T-Nets."""
 
     def __init__(self, num_classes, dropout=0.3):
         super().__init__()

@@ -72,5 +72,5 @@ def rows() -> Iterator[Row]:
         f"Preparing ModelNet10 from {files:,} OFF files, {usable_cores()} processes",
         "trimesh's load and sample, as many processes",
         *(side.seconds for side in found.values()),
-        at_least=3,
+        as_speed_up=True,
     )

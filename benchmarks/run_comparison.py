@@ -15,7 +15,7 @@ def as_bits(value):
 
 
 def events(folder):
-    """Read without TensorBoard's purging, so that a repeated step shows."""
+    """Reads a run's events without TensorBoard's purging, so that a repeated step shows."""
     return [
         (event.step, value.tag, repr(value.simple_value), value.image.encoded_image_string)
         for path in sorted((folder / "tensorboard").iterdir())

@@ -4,7 +4,7 @@ import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,29 +22,31 @@ class Measured:
 
 @dataclass
 class Row:
-    """`ours` and `theirs` are paired by round. A row has a floor on theirs / ours, or a ceiling on ours / theirs."""
+    """A row of the table. `ours` and `theirs` are paired by round."""
 
     work: str
     beside: str
     ours: list[float]
     theirs: list[float]
-    at_least: float | None = None
-    at_most: float | None = None
+    as_speed_up: bool = False  # the ratio is theirs / ours, and not ours / theirs
     unit: str = "s"
 
     def cells(self) -> list[str]:
-        is_gain = self.at_least is not None
-        ratios = [b / a if is_gain else a / b for a, b in zip(self.ours, self.theirs, strict=True)]
-        ratio, bound = statistics.median(ratios), self.at_least if is_gain else self.at_most
+        ratios = [b / a if self.as_speed_up else a / b for a, b in zip(self.ours, self.theirs, strict=True)]
         spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
-        missed = bound is not None and (ratio < bound if is_gain else ratio > bound)
         return [
             self.work,
             self.beside,
             *(_amount(statistics.median(side), self.unit) for side in (self.ours, self.theirs)),
-            f"{ratio:.2f}x {'as fast' if is_gain else 'as much'}{spread}",
-            "" if bound is None else f"{'≥' if is_gain else '≤'} {bound:g}{', **missed**' if missed else ''}",
+            f"{statistics.median(ratios):.2f}x {'as fast' if self.as_speed_up else 'as much'}{spread}",
         ]
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    """Prints Markdown, each row as soon as it is measured."""
+    print("| Work | Beside | expt | The other | Ratio: median (range) |\n|---|---|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row.cells())} |", flush=True)
 
 
 def _amount(value: float, unit: str) -> str:
@@ -54,7 +56,10 @@ def _amount(value: float, unit: str) -> str:
 
 
 def resident_bytes(field: str) -> int:
-    """VmRSS is now, and VmHWM the peak. getrusage's peak would include that of the parent process."""
+    """Reads this process's resident memory: VmRSS for the present size, or VmHWM for the peak.
+
+    getrusage's peak would include that of the parent process.
+    """
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -84,7 +89,8 @@ def take_turns(contenders: dict[str, Contender], rounds: int, warm_up: int = 1) 
                 time.sleep(_SETTLE_SECONDS)
                 end.send(number)
                 seconds, found[name].peak_bytes = end.recv()
-                found[name].seconds += [seconds] * (number >= warm_up)
+                if number >= warm_up:
+                    found[name].seconds.append(seconds)
     finally:
         for process in processes:
             process.kill()

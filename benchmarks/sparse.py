@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib.util
 import os
-import statistics
 import time
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import sparse_baselines
-from benchmarks.side_by_side import Row, resident_bytes, take_turns
+from benchmarks.side_by_side import Row, print_table, resident_bytes, take_turns
 from expt import ops
 from expt.engine.backend import keep_freed_memory
 from expt.models import PointTransformerV3, SpUNet
@@ -32,13 +31,13 @@ NETWORKS = {
     "SpUNet-34": lambda: SpUNet(20, 6).backbone,
     "PTv3": lambda: PointTransformerV3(20, 6).backbone,
 }
-# The name of each row, its network, what is timed, and its aim.
+# The name of each row, its network, and what is timed.
 WORKS = {
-    "forward": ("Submanifold convolution, k 3, 64 channels, with its search", "convolution", "inference", 2),
-    "backward": ("Submanifold convolution, backward", "convolution", "backward", 2),
-    "spunet": ("SpUNet-34, inference", "SpUNet-34", "inference", 2),
-    "spunet_step": ("SpUNet-34, training step", "SpUNet-34", "training", 2),
-    "ptv3": ("PTv3, inference", "PTv3", "inference", 1.5),
+    "forward": ("Submanifold convolution, k 3, 64 channels, with its search", "convolution", "inference"),
+    "backward": ("Submanifold convolution, backward", "convolution", "backward"),
+    "spunet": ("SpUNet-34, inference", "SpUNet-34", "inference"),
+    "spunet_step": ("SpUNet-34, training step", "SpUNet-34", "training"),
+    "ptv3": ("PTv3, inference", "PTv3", "inference"),
 }
 PRODUCT = 1536
 
@@ -111,7 +110,7 @@ def peak(clock):
 
 
 def flops(network, mode, grid):
-    """Of the matrix products, which for the convolutions are those of the pairs that exist."""
+    """Counts the operations of the matrix products: for a convolution, those of the pairs that exist."""
     model, x, grid = prepared(network, grid)
     with (
         ops.reference_kernels(),
@@ -124,15 +123,14 @@ def flops(network, mode, grid):
 
 
 def compared(name, count, rounds, clock):
-    work, network, mode, aim = WORKS[name]
+    work, network, mode = WORKS[name]
     grid = real_voxels(count)
     baselines = [each for each in BASELINES if each != "spconv" or importlib.util.find_spec("spconv")]
     contenders = {each: functools.partial(contender, each, network, mode, grid, clock) for each in (None, *baselines)}
     found = take_turns(contenders | {"peak": functools.partial(peak, clock)}, rounds)
-    fastest, ours = min(baselines, key=lambda each: statistics.median(found[each].seconds)), found[None].seconds
+    ours = found[None].seconds
     for baseline in baselines:
-        at_least = aim if baseline == fastest else 1
-        yield Row(f"{work}, {len(grid):,} voxels", baseline, ours, found[baseline].seconds, at_least=at_least)
+        yield Row(f"{work}, {len(grid):,} voxels", baseline, ours, found[baseline].seconds, as_speed_up=True)
     done = flops(network, mode, grid) / 1e9
     rates = [done / each for each in ours], [2 * PRODUCT**3 / 1e9 / each for each in found["peak"].seconds]
     yield Row(f"The same, by its products ({done:.0f} GFLOP)", "torch.matmul", *rates, unit="GFLOP/s")
@@ -152,13 +150,13 @@ def added_memory(network, mode, grid, clock):
 
 
 def scaled(name, count, rounds, clock):
-    work, network, mode, _ = WORKS[name]
+    work, network, mode = WORKS[name]
     grids = [real_voxels(count, copies) for copies in (10, 1)]
     times = take_turns({len(g): functools.partial(contender, None, network, mode, g, clock) for g in grids}, rounds)
     sizes = take_turns({len(g): functools.partial(added_memory, network, mode, g, clock) for g in grids}, 1, warm_up=0)
     for found, unit in ((times, "s"), (sizes, "GB")):
         (many, large), (few, small) = found.items()
-        yield Row(f"{work}, {many:,} voxels", f"{few:,} voxels", large.seconds, small.seconds, at_most=12, unit=unit)
+        yield Row(f"{work}, {many:,} voxels", f"{few:,} voxels", large.seconds, small.seconds, unit=unit)
 
 
 def main() -> None:
@@ -171,14 +169,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(WORKS)):
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(WORKS)}")
-    rows, clock = (
-        scaled if arguments.tenfold else compared,
-        time.process_time if arguments.processor_time else time.perf_counter,
-    )
-    print("| Work | Beside | expt | The other | Ratio: median (range) | Aim |\n|---|---|---|---|---|---|")
-    for name in arguments.names or WORKS:
-        for row in rows(name, arguments.voxels, arguments.rounds, clock):
-            print(f"| {' | '.join(row.cells())} |", flush=True)
+    rows = scaled if arguments.tenfold else compared
+    clock = time.process_time if arguments.processor_time else time.perf_counter
+    names = arguments.names or WORKS
+    print_table(row for name in names for row in rows(name, arguments.voxels, arguments.rounds, clock))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ from expt.nn.sparse.convolution import SparseConvolution
 
 
 class GatherMatmulScatter(torch.autograd.Function):
-    """A tap of None pairs each row with itself. This backward pass is faster than autograd's, and keeps less."""
+    """A convolution by gather, product and scatter, whose backward pass is faster than autograd's and keeps less.
+
+    A tap of None pairs each row with itself.
+    """
 
     @staticmethod
     def forward(ctx, x, weight, taps, rows):
@@ -39,7 +42,7 @@ class GatherMatmulScatter(torch.autograd.Function):
 
 @functools.lru_cache(8)
 def _neighbours(voxels, size):
-    """Half of the taps are searched, and the others are those turned round."""
+    """Finds each tap's pairs of rows. Half of the taps are searched, and the others are those turned round."""
     grid = voxels.grid - voxels.grid.amin(0)
     x, y, z = (grid.amax(0) + size).tolist()
     keys, order = (((voxels.cloud * x + grid[:, 0]) * y + grid[:, 1]) * z + grid[:, 2]).sort()
@@ -72,7 +75,7 @@ def use_plain_pytorch():
 
 
 def use_spconv():
-    """For the submanifold convolutions, which are nearly all of the work. Its CPU wheel is right only on one thread."""
+    """Hands spconv the submanifold convolutions, nearly all of the work. Its CPU wheel is right only on one thread."""
     from spconv.pytorch import ConvAlgo, functional, ops
 
     ops.get_current_stream = lambda: 0  # its backward pass asks for CUDA's

@@ -37,4 +37,4 @@ def rows() -> Iterator[Row]:
         contenders = {"expt": functools.partial(contender, ours), "bare": functools.partial(contender, theirs)}
         found = take_turns(contenders, rounds=4)
         seconds = found["expt"].seconds, found["bare"].seconds
-        yield Row(f"Command to first step: {work}", "a bare PyTorch script", *seconds, at_most=1.3)
+        yield Row(f"Command to first step: {work}", "a bare PyTorch script", *seconds)

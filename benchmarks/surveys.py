@@ -32,7 +32,7 @@ def _write(path: Path, like: laspy.LasData, parts: Iterator[np.ndarray], shift: 
 
 
 def _beside(las: laspy.LasData, column: int, row: int, mirrored: bool) -> np.ndarray:
-    """Mirrored copies meet without a cliff."""
+    """A copy of the tile's points at that place of a grid. Mirrored copies meet without a cliff."""
     points = las.points.array.copy()
     for axis, place in {"X": column, "Y": row}.items():
         low, high = int(points[axis].min()), int(points[axis].max())

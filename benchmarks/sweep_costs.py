@@ -41,7 +41,7 @@ def isolation(folder):
 
 
 def comparison(folder):
-    """On copies of a real run's records, with 200 rates and 5 seeds written in."""
+    """Times `expt compare` on copies of a real run's records, with 200 rates and 5 seeds written in."""
     source = (folder / "outputs" / "latest").resolve()
     config, record = (
         yaml.safe_load((source / "config.yaml").read_text()),

@@ -55,7 +55,7 @@ def describe_machine(device):
 
 
 def run_apart(command, seconds):
-    """Whether it passed; and its last line, or the end of its output."""
+    """Runs one check. Returns whether it passed, and its last line or the end of its output."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
@@ -76,7 +76,7 @@ def run_apart(command, seconds):
 
 
 def check_all(commands, seconds):
-    """`commands` has each one's command and limit. Yields its name, whether it passed, its seconds and its text."""
+    """Runs each check's command within its limit, and yields its name, whether it passed, its seconds and its text."""
     deadline = time.monotonic() + seconds
     for place, (name, (command, limit)) in enumerate(commands.items(), 1):
         began = time.monotonic()
@@ -115,7 +115,9 @@ def main():
     if device == "cuda" and not torch.cuda.is_available():
         outcomes = [("gpu", False, 0, "torch finds no GPU, so nothing was checked.")]
     else:
-        command = [sys.executable, "-m", "benchmarks.gpu_check", "--here", *["--rehearse"] * options.rehearse]
+        command = [sys.executable, "-m", "benchmarks.gpu_check", "--here"]
+        if options.rehearse:
+            command.append("--rehearse")
         patience = 10 if options.rehearse else 1
         commands = {name: ([*command, name], patience * CHECKS[name][1]) for name in names}
         outcomes = list(check_all(commands, patience * SECONDS))

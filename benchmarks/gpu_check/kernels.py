@@ -13,7 +13,7 @@ from expt.ops.gpu import checked
 
 
 def no_fallback():
-    """A kernel that fails its check at first use gives way to the reference, which would then pass for it."""
+    """Fails if a kernel gives way to the reference at its first use, since that would then pass for the kernel."""
     return mock.patch.object(checked, "_warn", side_effect=lambda cause, remedy: _fail(f"{cause}. {remedy}"))
 
 

@@ -147,7 +147,10 @@ def killed_and_resumed(device, scratch):
 
 @contextlib.contextmanager
 def _as_the_one_rank(device, make_strategy):
-    """NCCL takes one rank for each card, and the engine would wrap no model for one rank."""
+    """Tries the collectives and wrappers directly, on one rank.
+
+    NCCL takes one rank for each card, and the engine would wrap no model for one rank.
+    """
     backend = "nccl" if device.type == "cuda" else "gloo"
     c10d.init_process_group(backend, store=c10d.HashStore(), rank=0, world_size=1)
     try:

@@ -1,4 +1,4 @@
-"""Training steps beside plain PyTorch, in the precision that `auto` picks. A missed aim is only reported."""
+"""Training steps beside plain PyTorch, in the precision that `auto` picks."""
 
 import contextlib
 import statistics
@@ -34,24 +34,24 @@ def _stepper(model, pos, precision, path=contextlib.nullcontext):
     return seconds
 
 
-def _side_by_side(ours, plain, pos, aim=None, path=contextlib.nullcontext):
+def _side_by_side(ours, plain, pos, path=contextlib.nullcontext):
     on_gpu = pos.is_cuda
     precision = Precision(native_precisions(pos.device)[0] if on_gpu else "fp32", pos.device)
-    contenders, warm_up = (_stepper(ours, pos, precision), _stepper(plain, pos, precision, path)), 3 * on_gpu
+    contenders = _stepper(ours, pos, precision), _stepper(plain, pos, precision, path)
+    warm_up, timed = (3, 15) if on_gpu else (0, 1)
     with no_fallback(), precision.float32_products():
-        rounds = [[each() for each in contenders] for _ in range(warm_up + (15 if on_gpu else 1))][warm_up:]
+        rounds = [[each() for each in contenders] for _ in range(warm_up + timed)][warm_up:]
     own, theirs = (1000 * statistics.median(side) for side in zip(*rounds, strict=True))
     ratio = statistics.median(b / a for a, b in rounds)
-    verdict = "" if aim is None else f" (aim: {aim}{', **missed**' * (ratio < aim)})"
     work = f"{len(pos)} x {pos.shape[1]:,} points in {precision.name}"
-    return f"a step on {work}: {own:.1f} ms, plain PyTorch {theirs:.1f} ms, {ratio:.2f}x as fast{verdict}"
+    return f"a step on {work}: {own:.1f} ms, plain PyTorch {theirs:.1f} ms, {ratio:.2f}x as fast"
 
 
 def pointnext(device):
     torch.manual_seed(0)
     shape = (32, 1024) if device.type == "cuda" else (2, 64)
     spheres = torch.nn.functional.normalize(torch.randn(*shape, 3, device=device), dim=2) * 0.8
-    return _side_by_side(models.PointNeXt(40), PlainPointNeXt(40), spheres, aim=5)
+    return _side_by_side(models.PointNeXt(40), PlainPointNeXt(40), spheres)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ class Command:
 
 @dataclass
 class File:
-    """One without a name is a Python script to run."""
+    """A block of code that a page shows. One without a name is a Python script to run."""
 
     name: str | None
     text: str
@@ -30,7 +30,7 @@ def tokens(page):
 
 
 def shown(page):
-    """In order: each command of a shell block, each other block, and each whole command within a sentence."""
+    """Yields, in order, each command of a shell block, each other block, and each whole command within a sentence."""
     for token in tokens(page):
         if token.type == "code_inline" and re.match(r"python -m (benchmarks|expt\.run \S)", token.content):
             if not re.search(r"[ =][A-Z]{3,}\b|\.\.\.", token.content):  # a placeholder

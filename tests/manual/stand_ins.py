@@ -104,7 +104,7 @@ _MAKERS = {
 
 
 def provide(folder, code):
-    """Whatever `code` names and is not there yet. The standard data sets always are, so nothing is downloaded."""
+    """Makes the files that `code` names, and always the standard data sets, so that nothing is downloaded."""
     if not (root := folder / os.environ["EXPT_DATA"]).exists():
         _standard_data(root)
     for name in re.findall(r"[\w.]+", code.replace("=mine", "=mine.py")):

@@ -22,7 +22,7 @@ NOT_RUN = {
     r"make [\w-]+": "CI itself is these targets, apart from bench, which is shortened below. They must exist",
     r"pip install .*": "it would replace this environment; test_wheel.py installs into one of its own",
     r"python -m tests\.[\w.]+": "it writes into the checkout; tests/promises runs what it calls. It must import",
-    r"python -m benchmarks\.\w+( \S+)?": "minutes of timing on an idle machine. It must import",
+    r"python -m benchmarks\.\w+( \S+)*": "minutes of timing on an idle machine. It must import",
 }
 LAUNCHERS = {
     "PET_MASTER_ADDR": "127.0.0.1",
@@ -44,7 +44,7 @@ def is_excused(line):
 
 
 def is_benchmark(line):
-    """The table has a test of its own."""
+    """Whether the line prints the speed table, which has a test of its own."""
     return line.split()[:3] == ["python", "-m", "benchmarks"] and set(line.split()[3:]) <= set(BENCHMARKS)
 
 
@@ -56,10 +56,14 @@ def shortened(words):
     continues = "ckpt.resume=" in line
     is_short = re.search(r"engine.max_steps=\d\d?\b", line)
     added = ["engine.batch_size=8", "engine.eval_batches=1"]
-    added += [f"engine.max_steps={4 if continues else 2}"] * (not is_short)
-    added += ["ckpt.resume=never"] * (not continues)
-    added += ["hydra.sweeper.n_trials=2"] * ("hydra/sweeper=" in line)
-    added += ["dist.gpus_per_node=0"] * ("dist=slurm" in line)
+    if not is_short:
+        added.append(f"engine.max_steps={4 if continues else 2}")
+    if not continues:
+        added.append("ckpt.resume=never")
+    if "hydra/sweeper=" in line:
+        added.append("hydra.sweeper.n_trials=2")
+    if "dist=slurm" in line:
+        added.append("dist.gpus_per_node=0")
     return [*words, *added]
 
 
@@ -79,7 +83,7 @@ def skip_if_lacking(line, request):
 
 
 def run(line, project):
-    """The shell reads the words. expt's own commands and scripts are then forked, which saves importing torch."""
+    """Runs a line as the shell reads it. expt's own commands and scripts are forked, which saves importing torch."""
     assert not re.search(r"[;&|<>]", re.sub(r"'.*?'|\".*?\"", "", line)), "write one plain command a line"
     said = subprocess.run(
         ["bash", "-uc", f"printf '%s\\0' {line}"], cwd=project.folder, check=True, capture_output=True

@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_file_that_is_shown_is_used_further_down(page):
-    """Or running the page would not try it."""
+    """Running the page would not try a file that nothing uses."""
     blocks = list(shown(page))
     for index, block in enumerate(blocks):
         if isinstance(block, File) and block.name:
