@@ -2,23 +2,91 @@
 
 import contextlib
 import functools
+import io
+import mmap
 import multiprocessing
 import os
 import pickle
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import IO, Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from expt._base.compat import forget_being_a_worker, shut_down_workers
 from expt._base.limits import LONGEST_WAIT
 from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt.data.hangs import HangWatch, timed_out
-from expt.data.mapped_arrays import MappedArrays
 from expt.errors import ConfigError, ExptError
 
+_LARGE = 2**20  # bytes
 _SECONDS_TO_END = 2  # for all workers together; torch would wait five for each one that hangs
+
+
+def _map(path: str) -> mmap.mmap:
+    """Copy-on-write, so a worker's changes stay its own, as in a forked one."""
+    with Path(path).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+class _File(str):
+    """Its path, which arrives as its mapping. Each mapping holds a descriptor, of which macOS grants 256."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map, (str(self),)
+
+
+def _view(kind: type[Any], content: mmap.mmap, offset: int, shape: Any, dtype: Any, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, content, offset, strides).view(kind)
+
+
+def _place_in_file(array: NDArray[Any]) -> tuple[str, int] | None:
+    """Of a view of a memory-mapped file that holds what the array holds."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and Path(root.filename).exists()):
+        return None
+    return str(root.filename), root.offset + array.ctypes.data - root.ctypes.data
+
+
+class MappedArrays:
+    """Pickles a data set so that spawned workers map its large arrays, as torch has them do with tensors.
+
+    The arrays that lie in no file are written once to a temporary one, which lasts as long as this object.
+    """
+
+    def __init__(self) -> None:
+        self._written: dict[int, tuple[NDArray[Any], int]] = {}  # the array is kept, so that its id stays its own
+        self._file_at = functools.cache(_File)  # pickle sends one object once
+
+    @functools.cached_property
+    def _scratch(self) -> IO[bytes]:
+        return tempfile.NamedTemporaryFile(prefix="expt-")
+
+    def _reduced(self, array: Any) -> Any:
+        if type(array) not in (np.ndarray, np.memmap) or array.nbytes < _LARGE or array.dtype.hasobject:
+            return NotImplemented
+        if place := _place_in_file(array):
+            return _view, (type(array), self._file_at(place[0]), place[1], array.shape, array.dtype, array.strides)
+        if id(array) not in self._written:
+            self._written[id(array)] = array, self._scratch.seek(-self._scratch.tell() % mmap.PAGESIZE, io.SEEK_CUR)
+            array.tofile(self._scratch)
+            self._scratch.flush()
+        offset = self._written[id(array)][1]
+        return _view, (type(array), self._file_at(self._scratch.name), offset, array.shape, array.dtype, None)
+
+    def pickled(self, value: Any) -> bytes:
+        class Pickler(ForkingPickler):
+            reducer_override = staticmethod(self._reduced)
+
+        Pickler(content := io.BytesIO()).dump(value)
+        return content.getvalue()
 
 
 class _ErrorsAsValues(Dataset[Any]):

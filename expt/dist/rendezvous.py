@@ -11,19 +11,75 @@ import os
 import secrets
 import socket
 import sys
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch.distributed as c10d
 
 from expt.dist.environment import Environment
-from expt.dist.link import Link, Message
 from expt.dist.slurm import node_address
 from expt.errors import ConfigError, TrainingError
+
+Message = dict[str, Any]
+_LOOPBACK = "127.0.0.1"
+_SECONDS_TO_ANSWER = 5
+_LONGEST_MESSAGE = 2**22
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+class Link:
+    """A connection between rank 0 and another rank, with one JSON object a line. It closes when either dies."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(_SECONDS_TO_ANSWER)
+        # A last message that waited to be joined with the next would be lost: closing with unread data drops it.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.own_address: str = connection.getsockname()[0]
+        self._connection, self._unread = connection, b""
+        self._sending = threading.Lock()
+        _links.add(self)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, **message: Any) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `receive` reports a closed link
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, no_timeout: bool = False) -> Message | None:
+        """None if the other side has gone, or does not speak this language. Reads nothing beyond the message."""
+        try:
+            if no_timeout:
+                wait([self._connection])
+            while not self._unread.endswith(b"\n"):
+                waiting = self._connection.recv(65536, socket.MSG_PEEK)
+                if not waiting or len(self._unread) > _LONGEST_MESSAGE:
+                    return None
+                self._unread += self._connection.recv(waiting.find(b"\n") + 1 or len(waiting))
+            line, self._unread = self._unread, b""
+            message = json.loads(line)
+        except (OSError, ValueError):
+            return None
+        return message if isinstance(message, dict) else None
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _close_all() -> None:
+    for link in list(_links):
+        link.close()
+
+
+os.register_at_fork(after_in_child=_close_all)  # or a loader worker would keep a dead rank's link open
 
 
 class AddressStore:
@@ -112,9 +168,6 @@ def _choose_store(here: Environment, key: str, folder: Path, wait: timedelta) ->
     return addresses
 
 
-LOOPBACK = "127.0.0.1"
-
-
 @dataclass
 class Rendezvous:
     links: dict[int, Link]  # by the rank at the other end
@@ -138,7 +191,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _host(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendezvous:
     if here.on_one_machine and not addresses.port:
-        host = LOOPBACK
+        host = _LOOPBACK
     else:
         host = addresses.host or os.environ.get("MASTER_ADDR") or node_address() or socket.gethostname()
     links: dict[int, Link] = {}

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import NoReturn
 
 from expt.dist.environment import environment
-from expt.dist.link import Link, Message
+from expt.dist.rendezvous import Link, Message
 from expt.dist.signals import StopSignals
 from expt.errors import Failure
 

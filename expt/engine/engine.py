@@ -29,8 +29,7 @@ from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint, weight
 from expt.data.fingerprint import comparable, data_changes, describe_inputs, fingerprint
 from expt.data.loader import Loader
 from expt.data.splits import Splits, Transforms, files_of
-from expt.dist.averages import Averages
-from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
+from expt.dist.collectives import Averages, barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
 from expt.dist.group import failing_together, init_group, no_timeout, on_failure
 from expt.dist.settings import Dist
@@ -46,8 +45,7 @@ from expt.engine.settings import Settings
 from expt.engine.summary import show_summary
 from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError, Failure, Interrupted, suggest
-from expt.log.console import show_result
-from expt.log.debugger import usable_breakpoints
+from expt.log.console import show_result, usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
 from expt.log.reporter import Reporter
 from expt.log.settings import Log

@@ -15,8 +15,7 @@ from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
 from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
-from expt.dist.averages import Averages
-from expt.dist.collectives import all_reduce_max, broadcast, from_rank_zero
+from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
 from expt.engine.callbacks import Run, scores_of

@@ -22,7 +22,7 @@ from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
 from expt.engine.ema import Ema
-from expt.engine.eval_module import EvalModule
+from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
 from expt.engine.modules import (
     Freezing,

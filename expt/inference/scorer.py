@@ -30,8 +30,7 @@ from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import backend_settings, check_can_compile
-from expt.engine.eval_module import EvalModule
-from expt.engine.evaluation import ema_prefix, evaluate
+from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
 from expt.engine.modules import trained_part
 from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings

@@ -18,8 +18,8 @@ from expt.ckpt.frozen import LEFT_OUT
 from expt.ckpt.initial import InitialWeights
 from expt.ckpt.pretrained.entries import monitors_ema
 from expt.ckpt.pretrained.files import read_file
+from expt.ckpt.pretrained.layers import check_origin
 from expt.ckpt.pretrained.loading import with_base
-from expt.ckpt.pretrained.origins import check_origin
 from expt.ckpt.state import ModelState
 from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
 from expt.config.build import build, wanted_from_data

@@ -1,12 +1,19 @@
-"""What a run draws on the console: its progress bar and its result."""
+"""A run on the console: its progress bar, its speed, its result, and the prompt of `breakpoint()`."""
 
+import bdb
+import contextlib
+import inspect
 import logging
+import math
 import os
+import resource
+import sys
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeVar
 
+import torch
 from rich import box
 from rich.console import Group
 from rich.live import Live
@@ -15,8 +22,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from expt._base.files import short_path
+from expt._base.processes import usable_cores
 from expt._base.terminal import console, is_interactive, print_line
-from expt.dist.environment import rank
+from expt.dist.environment import environment, local_world_size, rank
+from expt.dist.group import no_timeout
+from expt.errors import TrainingError
 from expt.log.messages import FILE_ONLY
 from expt.runs.folder import Result
 from expt.runs.records import is_summary
@@ -24,6 +34,10 @@ from expt.runs.records import is_summary
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_DRAWS = 0.25
+Item = TypeVar("Item")
+# A loader is slow once the run has waited this long for it, and for this share of the recent steps.
+_SLOW_SECONDS, _SLOW_SHARE = 1.0, 0.4
+_SECONDS_THROUGH_A_WORKER = 0.002  # about what handing a batch over costs: a shorter wait is not worth a word
 
 
 class Bar:
@@ -97,3 +111,109 @@ def show_result(result: Result, heading: str) -> None:
     else:
         print_line(lines)
     print_line(f"Run folder: {short_path(result.folder)}")
+
+
+class Throughput:
+    """Speed and data wait over the recent steps; time left from this attempt's mean, evaluation included."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._recent: deque[tuple[int, float, float]] = deque(maxlen=50)  # samples, wait, whole step
+        self._asked = self._received = self._first_done = 0.0
+        self._steps, self._waited, self._has_mentioned = 0, 0.0, False
+
+    def timed(self, batches: Iterator[Item]) -> Item:
+        self._asked = time.perf_counter()
+        batch = next(batches)
+        self._received = time.perf_counter()
+        return batch
+
+    def step_done(self, samples: int) -> None:
+        now = time.perf_counter()
+        if self._steps == 0:
+            self._first_done = now
+        else:
+            self._waited += self._received - self._asked
+        if self._steps == 1:
+            self._recent.clear()  # the first step starts workers and compiles kernels
+        self._steps += 1
+        self._recent.append((samples, self._received - self._asked, now - self._asked))
+
+    def mention_slow_loader(self, workers: int, is_stream: bool) -> None:
+        """Once in an attempt."""
+        if self._has_mentioned or self._waited < _SLOW_SECONDS or len(self._recent) < 3:
+            return
+        _, waited, spent = map(sum, zip(*self._recent, strict=True))
+        if waited < max(_SLOW_SHARE * spent, _SECONDS_THROUGH_A_WORKER * len(self._recent)):
+            return
+        reading = workers * spent or waited  # workers that are waited for have been busy all along
+        enough = min(math.ceil(reading / (spent - waited)), usable_cores() // local_world_size())
+        if is_stream and workers:
+            remedy = "One process reads a stream. Move work from it into data.transforms, which all workers share."
+        elif enough > workers:
+            remedy = f"Try engine.workers={enough}, which changes neither the run's id nor its result."
+        else:
+            remedy = "There are no cores for more workers: make samples cheaper to read, or give the run more cores."
+        log.warning("The run spends %.0f%% of its steps waiting for data. %s", 100 * waited / spent, remedy)
+        self._has_mentioned = True
+
+    def _peak_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def describe(self, steps_left: int) -> list[str]:
+        if not self._recent:
+            return []
+        samples, waited, spent = map(sum, zip(*self._recent, strict=True))
+        parts = [
+            f"{samples / spent:,.0f} samples/s",
+            f"wait {waited / spent:.0%}",
+            f"mem {self._peak_bytes() / 1e9:.1f} GB",
+        ]
+        if self._steps > 1:
+            left = round(steps_left * (time.perf_counter() - self._first_done) / (self._steps - 1))
+            parts.append(f"ETA {left // 3600}:{left // 60 % 60:02d}:{left % 60:02d}")
+        return parts
+
+
+def _reopen_input() -> None:
+    """multiprocessing gives a rank that expt starts no input, though the terminal is still there."""
+    if getattr(sys.stdin, "name", 0) != "<stdin>" and environment().launcher == "expt":
+        sys.stdin = os.fdopen(0, closefd=False)
+
+
+@contextlib.contextmanager
+def usable_breakpoints() -> Iterator[None]:
+    """The progress bar gives way to the prompt, and other ranks wait for as long as it takes. Only rank 0 stops."""
+    earlier, owner, passed = sys.breakpointhook, os.getpid(), set()
+
+    def stop(*arguments: Any, **named: Any) -> Any:
+        caller, choice = inspect.stack(0)[1].frame, os.environ.get("PYTHONBREAKPOINT")
+        if choice == "0":
+            return None
+        if environment().rank or os.getpid() != owner:
+            if (place := (caller.f_code.co_filename, caller.f_lineno)) not in passed:
+                passed.add(place)
+                cause = (
+                    "only rank 0 stops" if os.getpid() == owner else "a loader worker cannot stop: set engine.workers=0"
+                )
+                log.warning("Passing the breakpoint at %s:%d, as %s.", *place, cause)
+            return None
+        if Bar.shown:
+            Bar.shown.hide()
+        _reopen_input()
+        stack.enter_context(no_timeout())
+        if choice or earlier is not sys.__breakpointhook__:  # the user's own debugger
+            return earlier(*arguments, **named)
+        import pdb
+
+        return pdb.Pdb(nosigint=True).set_trace(caller)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, sys, "breakpointhook", earlier)
+        sys.breakpointhook = stop
+        try:
+            yield
+        except bdb.BdbQuit:
+            raise TrainingError("The debugger was quit. The same command goes on from the last checkpoint.") from None

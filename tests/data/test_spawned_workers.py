@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.run_comparison import differences
-from expt.data.mapped_arrays import MappedArrays
+from expt.data.workers import MappedArrays
 
 
 def test_large_arrays_travel_by_name_and_keep_their_values(tmp_path):

@@ -3,7 +3,7 @@
 import socket
 from contextlib import closing
 
-from expt.dist.link import Link
+from expt.dist.rendezvous import Link
 
 
 def test_a_goodbye_arrives_though_its_sender_leaves_heartbeats_unread():

@@ -17,7 +17,7 @@ import expt
 from expt._base import transfers
 from expt.data.batches import to_device
 from expt.data.loader import usual_workers
-from expt.engine import eval_module, precision, train_module
+from expt.engine import evaluation, precision, train_module
 from expt.engine.experiment import Components, Experiment
 from expt.engine.settings import Settings
 from expt.ops import reference_kernels
@@ -208,7 +208,7 @@ def test_a_queued_step_never_looks_at_the_device(monkeypatch):
             return None if "_fused_" in str(function) else function(*arguments, **keywords or {})
 
     monkeypatch.setattr(train_module, "_RUNS_BEHIND_THE_HOST", {"meta"})
-    monkeypatch.setattr(eval_module, "seed_globals", lambda *_: None)
+    monkeypatch.setattr(evaluation, "seed_globals", lambda *_: None)
     monkeypatch.setattr(sys.modules["torch.optim.sgd"], "_device_dtype_check_for_fused", lambda *_: None)
     components = Components(Settings(precision="fp32", ema=0.9, clip_norm=1, micro_batch=8), optim=sgd())
     experiment = Experiment(mlp(norm=True), splits(), components, 0)

@@ -10,7 +10,7 @@ import expt
 from benchmarks.run_comparison import differences
 from expt.engine.experiment import Components, Experiment
 from expt.engine.profiling import flops_per_sample
-from expt.log import throughput
+from expt.log import console
 from expt.models import PointNet
 from tests.harness import checkpoint, contents
 from tests.small import blobs, fit, mlp
@@ -116,9 +116,9 @@ def test_a_model_that_cannot_be_copied_is_profiled_without_flops(tmp_path, capsy
 )
 def test_advice_on_a_slow_loader(monkeypatch, caplog, wait, rest, workers, cores, is_stream, advice):
     times = (step * (wait + rest) + offset for step in range(2000) for offset in (0, wait, wait + rest))
-    monkeypatch.setattr(throughput, "time", type("Clock", (), {"perf_counter": times.__next__}))
-    monkeypatch.setattr(throughput, "usable_cores", lambda: cores)
-    watched = throughput.Throughput(torch.device("cpu"))
+    monkeypatch.setattr(console, "time", type("Clock", (), {"perf_counter": times.__next__}))
+    monkeypatch.setattr(console, "usable_cores", lambda: cores)
+    watched = console.Throughput(torch.device("cpu"))
     for _ in range(2000):
         watched.timed(iter([None]))
         watched.step_done(8)

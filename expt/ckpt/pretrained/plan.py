@@ -10,13 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from expt.ckpt.initial import InitialWeights, as_list
-from expt.ckpt.pretrained.conversions import folded, reshaped
 from expt.ckpt.pretrained.entries import Entry, find_entries, named_entries, stored_model
-from expt.ckpt.pretrained.keys import Item, Keys, submodules_of, unwrap
-from expt.ckpt.pretrained.layers import adapt_channels, head_keys, input_weight, layer_of
-from expt.ckpt.pretrained.origins import check_origin
+from expt.ckpt.pretrained.keys import RULE_SETS, Item, Keys, submodules_of, unwrap
+from expt.ckpt.pretrained.layers import (
+    adapt_channels,
+    check_origin,
+    folded,
+    head_keys,
+    input_weight,
+    layer_of,
+    reshaped,
+)
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, keys_of, summarise
-from expt.ckpt.pretrained.rule_sets import RULE_SETS
 from expt.errors import ConfigError, DataError, suggest
 
 _SHOWN = 8
