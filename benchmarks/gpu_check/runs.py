@@ -147,7 +147,7 @@ def killed_and_resumed(device, scratch):
 
 @contextlib.contextmanager
 def _as_the_one_rank(device, make_strategy):
-    """Tries the collectives and wrappers directly, on one rank.
+    """Makes the engine wrap its model by `make_strategy`, in a process group of one rank.
 
     NCCL takes one rank for each card, and the engine would wrap no model for one rank.
     """
