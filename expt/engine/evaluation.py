@@ -24,9 +24,8 @@ from expt.engine.ema import Ema
 from expt.engine.precision import Precision
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
-from expt.tasks.metrics import Accuracy
+from expt.tasks.metrics import Accuracy, MetricTotals
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
-from expt.tasks.totals import MetricTotals
 
 log = logging.getLogger(__name__)
 Batches = Iterator[MicroBatch | None]

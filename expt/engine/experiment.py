@@ -33,8 +33,7 @@ from expt.errors import ConfigError, DataError, suggest
 from expt.log.settings import Log
 from expt.runs.describe import describe
 from expt.sched import Cosine, Schedule, follows_monitor
-from expt.tasks.class_weights import count_classes
-from expt.tasks.classification import Classification, needs_class_counts
+from expt.tasks.classification import Classification, count_classes, needs_class_counts
 from expt.tasks.monitor import Monitor
 from expt.tasks.protocols import Task, phases_of, wants_whole_batch
 

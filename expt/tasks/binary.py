@@ -1,4 +1,4 @@
-"""Yes or no, to one question or to several. The metrics take probabilities, and targets of 0 and 1."""
+"""Tasks that answer yes or no, to one question or to several. Their metrics take probabilities, and 0 or 1."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from expt.tasks.protocols import Output
 
 
 def _by_label(values: Tensor, has_labels: bool) -> Tensor:
-    """(labels, answers)."""
+    """Arrange answers as (labels, answers)."""
     return values.movedim(1, 0).flatten(1) if has_labels else values.reshape(1, -1)
 
 
@@ -28,7 +28,7 @@ def _is_right(threshold: float, has_labels: bool, probabilities: Tensor, target:
 
 @dataclass(frozen=True)
 class _F1:
-    """The mean over the labels, or with `pools` that of all their answers together. Without any yes it is 0."""
+    """A metric: the mean F1 of the labels, or with `pools` that of all their answers. It is 0 without any yes."""
 
     threshold: float
     has_labels: bool
@@ -45,7 +45,7 @@ class _F1:
 
 
 def _counts_above(probabilities: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The true and the false positives at each distinct threshold, from the highest down."""
+    """Count the true and the false positives at each distinct threshold, from the highest down."""
     ranked, order = probabilities.sort(descending=True)
     ends = ranked.unique_consecutive(return_counts=True)[1].cumsum(0)
     true = target[order].double().cumsum(0)[ends - 1]
@@ -62,7 +62,7 @@ def _average_precision(true: Tensor, false: Tensor) -> Tensor:
 
 
 def _ranking(area: Callable[[Tensor, Tensor], Tensor], has_labels: bool, prediction: Tensor, target: Tensor) -> Tensor:
-    """The mean over the labels for which it is defined."""
+    """Average the area under a curve over the labels for which it is defined."""
     if isinstance(prediction, list):  # masks of varying sizes, without their batch axis
         columns = ([_by_label(row[None], has_labels) for row in side] for side in (prediction, target))
         prediction, target, has_labels = *(torch.cat(side, dim=1).T for side in columns), True
@@ -104,8 +104,9 @@ class Binary:
         if has_labels:
             self.metrics["micro_f1"] = _F1(threshold, True, pools=True)
             self.metrics["label_acc"] = Mean(partial(_is_right, threshold, False), True)
-        for name, area in {"auroc": _auroc, "ap": _average_precision}.items() if ranking else ():
-            self.metrics[name] = Gathered(partial(_ranking, area, has_labels), True)
+        if ranking:
+            self.metrics["auroc"] = Gathered(partial(_ranking, _auroc, has_labels), True)
+            self.metrics["ap"] = Gathered(partial(_ranking, _average_precision, has_labels), True)
         self.metrics |= extra_metrics or {}
 
     def _logits_and_target(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,9 +139,8 @@ class Binary:
         )
         probabilities, answers = precise(logits.detach()).sigmoid(), (target > 0.5).long()
         hits = _is_right(self.threshold, self._has_labels, probabilities, answers)
-        return Output(
-            loss, logits.numel(), probabilities, answers, {"acc": hits.float().mean()} if model.training else {}
-        )
+        values = {"acc": hits.float().mean()} if model.training else {}
+        return Output(loss, logits.numel(), probabilities, answers, values)
 
 
 class Multilabel(Binary):

@@ -32,7 +32,7 @@ _known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary
 
 
 class ModelWrapper(nn.Module):
-    """Passes its arguments on to `model`, which is therefore what tells how to call it."""
+    """A module that passes its arguments on to `model`, whose signature therefore tells how to call it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ def _parameters_of(kind: type[nn.Module]) -> dict[str, bool]:
 
 
 def parameters_of(model: nn.Module) -> dict[str, bool]:
-    """The names that its `forward` takes, and whether each is required."""
+    """Map each name that a model's `forward` takes to whether it is required."""
     inner: Any = unwrapped(model)
     kind: type = type(inner)
     if not hasattr(kind, "get_base_model"):
@@ -65,7 +65,7 @@ def parameters_of(model: nn.Module) -> dict[str, bool]:
 
 
 def _is_columns(value: Any) -> bool:
-    """torch stacks samples that are lists of numbers into a list with a tensor for each place."""
+    """Tell whether `value` is what torch makes of samples that are lists of numbers: a tensor for each place."""
     is_list = isinstance(value, list) and len(value) > 0
     return is_list and all(isinstance(each, Tensor) and each.shape == (len(value[0]),) for each in value)
 
@@ -108,7 +108,7 @@ def _arguments_from_graph(model: nn.Module, graph: Any) -> Arguments:
 
 
 def arguments_for(model: nn.Module, batch: Any) -> Arguments:
-    """`x`, or `pos` and the features, by position. Any other field goes by name, if `forward` has that name."""
+    """Pick a model's arguments: `x`, or `pos` and the features, by position, and further fields by name."""
     if is_pair(batch):
         if len(batch) > 2:
             places = {f"member {place}": value for place, value in enumerate(batch[2:], 3)}
@@ -120,6 +120,10 @@ def arguments_for(model: nn.Module, batch: Any) -> Arguments:
         return _arguments_from_graph(model, batch)
     if (fields := named_fields(batch)) is None:
         raise DataError(f"This task cannot find the inputs in a {type(batch).__name__}. Write a task of your own.")
+    return _arguments_from_fields(model, fields)
+
+
+def _arguments_from_fields(model: nn.Module, fields: Mapping[str, Any]) -> Arguments:
     (positional, named), further = model_arguments(fields), further_fields(fields)
     if further:
         named |= {name: further.pop(name) for name in list(parameters_of(model))[len(positional) :] if name in further}
@@ -136,26 +140,25 @@ def arguments_for(model: nn.Module, batch: Any) -> Arguments:
 
 
 def _converted(model: nn.Module, arguments: Arguments) -> Arguments | None:
-    """With float64 as the weights' dtype, and lists of numbers as tensors. None if it has neither."""
-    changed: list[Any] = []
+    """Cast float64 to the weights' dtype, and stack lists of numbers. Return None if there is nothing to convert."""
+    positional, named = arguments
+    is_changed = any(map(_is_columns, (*positional, *named.values())))
 
     def cast(tensor: Tensor) -> Tensor:
+        nonlocal is_changed
         if tensor.dtype != torch.float64:
             return tensor
         dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), tensor.dtype)
-        changed.extend([tensor] * (dtype != tensor.dtype))
+        is_changed |= dtype != tensor.dtype
         return tensor.to(dtype)
 
-    def convert(value: Any) -> Any:
-        changed.extend([value] * _is_columns(value))
-        return map_tensors(cast, rows_of(value))
-
-    converted = list(map(convert, arguments[0])), {name: convert(value) for name, value in arguments[1].items()}
-    return converted if changed else None
+    positional = [map_tensors(cast, rows_of(value)) for value in positional]
+    named = {name: map_tensors(cast, rows_of(value)) for name, value in named.items()}
+    return (positional, named) if is_changed else None
 
 
 def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
-    """A trial that leaves no trace."""
+    """Try whether a model runs on these arguments, leaving no trace."""
     modes, (positional, named) = {each: each.training for each in model.modules()}, map_tensors(torch.clone, arguments)
     try:
         with torch.no_grad(), own_random_state(next((each.device for each in model.parameters()), None)):
@@ -172,7 +175,7 @@ def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
 
 
 def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
-    """Converted, unless the model takes them as they are: it may need float64 to subtract an origin first."""
+    """Convert the arguments, unless the model takes them as they are: it may need float64 to subtract an origin."""
     are_usual = all(
         type(each) is Tensor and each.dtype != torch.float64 for each in (*arguments[0], *arguments[1].values())
     )
@@ -185,7 +188,7 @@ def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
 
 
 def logits_of(output: Any) -> Any:
-    """Many libraries' models return an object with these."""
+    """Take the logits out of the object that many libraries' models return."""
     if isinstance(output, Tensor):
         return output
     return output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
@@ -197,9 +200,11 @@ def call_model(model: nn.Module, batch: Any) -> Any:
 
 
 def one_tensor(output: Any, task: str) -> Tensor:
-    """In float32 at least."""
+    """Check that a model's output is one tensor, and widen it to float32 at least."""
     if not isinstance(output, Tensor):
-        found = type(output).__name__ + (f" of {len(output)}" if isinstance(output, tuple | list | Mapping) else "")
+        found = type(output).__name__
+        if isinstance(output, tuple | list | Mapping):
+            found += f" of {len(output)}"
         raise ConfigError(
             f"{task} needs a model that returns one tensor, but this one returns a {found}. Return the main output "
             "alone, or write a task of your own that uses the others."
@@ -208,7 +213,7 @@ def one_tensor(output: Any, task: str) -> Tensor:
 
 
 def shaped_like(target: Tensor, output: Tensor, what: str) -> Tensor:
-    """`output` in the shape of `target`. They may differ by a channel axis of one, and are never broadcast."""
+    """Give `output` the shape of `target`. They may differ by a channel axis of one, and are never broadcast."""
     shapes = [[*each.shape[:1], *(size for size in each.shape[1:] if size != 1)] for each in (target, output)]
     if shapes[0] != shapes[1] and not (len(target) == target.numel() == output.numel() == 1):
         raise DataError(

@@ -1,29 +1,88 @@
-"""The default task."""
+"""Tasks that give a class to each sample, and class weights from how often each class occurs in training."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from expt._base.limits import MOST_CLASSES
+from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.transfers import on_host
-from expt._base.validation import Fraction, Label, PositiveInt, check_value
+from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt, check_value
+from expt.data.progress import progress
+from expt.data.samples import fields_of, is_pair, target_name
+from expt.data.splits import Splits, is_stream, naming_sample
 from expt.errors import ConfigError, DataError
-from expt.tasks.calling import call_model, one_tensor, target_of
-from expt.tasks.class_weights import GIVE_NUMBERS, ClassWeights, weights_from_counts
+from expt.tasks.calling import ModelWrapper, call_model, one_tensor, target_of
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
+Weighting = Literal["inverse", "inverse_sqrt", "inverse_log"]
+ClassWeights = Sequence[NonNegativeAmount] | Weighting | None
+
+_OF_FREQUENCY: dict[str, Callable[[Tensor], Tensor]] = {
+    "inverse": torch.reciprocal,
+    "inverse_sqrt": torch.rsqrt,
+    "inverse_log": lambda frequency: 1 / (1.02 + frequency).log(),  # of ENet (Paszke et al., 2016)
+}
+_GIVE_NUMBERS = "Give task.class_weights as a list of numbers."
 _REPORTS: dict[str, type[ConfusionMatrix]] = {
     "mean_class_acc": MeanClassAccuracy,
     "miou": MeanIoU,
     "iou": IoU,
     "confusion": ConfusionMatrix,
 }
+_NO_T_NET = "task=orthogonal needs model=pointnet with model.feature_transform=true. Set those, or task=classification."
+
+
+def weights_from_counts(weighting: str, counts: Sequence[int]) -> Tensor:
+    """Weigh the classes so that the mean training label weighs 1. A class without labels weighs 1 too."""
+    frequencies = torch.tensor(counts, dtype=torch.float64) / sum(counts)
+    is_present = frequencies > 0
+    weights = _OF_FREQUENCY[weighting](frequencies)
+    return torch.where(is_present, weights / (weights * frequencies)[is_present].sum(), 1).float()
+
+
+def _labels_of(sample: Any) -> Any:
+    fields = dict(zip("xy", sample, strict=False)) if is_pair(sample) else fields_of(sample)
+    labels = np.asarray(fields.get(target_name(fields) or "y"))
+    if labels.dtype.kind not in "biu":
+        raise DataError(f"Classes can be counted only where every sample has whole numbers as labels. {_GIVE_NUMBERS}")
+    return labels.astype(np.int64, copy=False)
+
+
+def count_classes(data: Splits, ignore_index: int) -> list[int]:
+    """Count the train split's labels by class, before the transforms. The list ends at the highest label."""
+    if data.class_counts is not None:
+        return data.class_counts
+    if is_stream(train := data.datasets["train"]):
+        raise ConfigError(f"The train split is a stream, whose classes cannot be counted ahead. {_GIVE_NUMBERS}")
+    counts: Counter[int] = Counter()
+    with own_random_state(), progress("Counting the training labels", len(train)) as advance:
+        for index in range(len(train)):
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))  # a data set may crop at random
+            with naming_sample("train", index):
+                labels, numbers = np.unique(_labels_of(train[index]), return_counts=True)
+            counts.update(dict(zip(labels.tolist(), numbers.tolist(), strict=True)))
+            advance(1)
+    del counts[ignore_index]
+    if not counts:
+        raise DataError("Every training label is the ignored one, so no class has a weight. Check task.ignore_index.")
+    classes = data.num_classes or MOST_CLASSES
+    if outside := sorted(label for label in counts if not 0 <= label < classes):
+        raise DataError(
+            f"The train split has the label {outside[0]}, which is outside 0 to {classes - 1}. "
+            "Check data.num_classes, or set task.ignore_index to a label that is not to count."
+        )
+    return [counts[label] for label in range(max(counts) + 1)]
 
 
 def _are_few(labels: Tensor) -> bool:
-    """Then Python counts them faster than torch's operators start, which shows in a step of a millisecond."""
+    """Tell whether Python counts these labels faster than torch's operators start, as shows in a step of 1 ms."""
     return labels.is_cpu and labels.ndim == 1 and labels.numel() <= 256
 
 
@@ -80,7 +139,7 @@ class Classification:
         }
 
     def set_class_counts(self, counts: Sequence[int]) -> None:
-        """Where `class_weights` is a name, the engine calls this with the train split's number of labels by class."""
+        """Derive named `class_weights` from the train split's number of labels by class, which the engine gives."""
         if isinstance(self.class_weights, str):
             self._counted_weights = weights_from_counts(self.class_weights, counts)
 
@@ -95,7 +154,7 @@ class Classification:
             if (weights := self._counted_weights) is None:
                 raise ConfigError(
                     f"class_weights={self.class_weights} needs the counts of the training labels, which only the task "
-                    f"of a run that trains with such weights is given. {GIVE_NUMBERS}"
+                    f"of a run that trains with such weights is given. {_GIVE_NUMBERS}"
                 )
             if (unseen := logits.shape[1] - len(weights)) < 0:
                 raise DataError(
@@ -117,13 +176,14 @@ class Classification:
         self._fit_weights_to(logits)
         if not (target.is_cpu or target.is_floating_point()):
             self._check_labels(on_host(target), logits.shape[1])
-        loss, weight = (
-            self._soft_loss(logits, target) if target.is_floating_point() else self._loss(logits, target.long())
-        )
+        if target.is_floating_point():
+            loss, weight = self._soft_loss(logits, target)
+        else:
+            loss, weight = self._loss(logits, target.long())
         return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
 
     def _check_labels(self, labels: Tensor, classes: int) -> None:
-        """A CPU's loss does that itself. A GPU's would end in a device-side assert, and Apple's give any number."""
+        """Check the labels' range, since a GPU's loss would end in a device-side assert, and Apple's in any number."""
         labels = labels.long()
         if (is_outside := ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)).any():
             raise _label_outside(classes, f"Target {int(labels[is_outside][0])} is out of bounds.")
@@ -150,7 +210,7 @@ class Classification:
         return self._cross_entropy(logits, labels, "sum")
 
     def _loss(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The weight is the divisor of torch's own mean."""
+        """Return the summed loss and its weight, which is the divisor of torch's own mean."""
         try:
             loss = self._summed_loss(logits, labels)
         except IndexError as error:
@@ -163,7 +223,7 @@ class Classification:
         counted = labels != self.ignore_index
         return (counted if self._weights_in_use is None else self._weights_in_use[labels * counted] * counted).sum()
 
-    def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, float]:
+    def _soft_loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
         shares = on_host(target)
         is_outside = ((shares < 0) | (shares > 1.001)).any()
         if is_outside or (shares.sum(dim=1) > 1.01).any():
@@ -200,3 +260,66 @@ class Classification:
 
 def needs_class_counts(task: Any) -> TypeGuard[Classification]:
     return isinstance(task, Classification) and isinstance(getattr(task, "class_weights", None), str)
+
+
+class _KeepingMatrices(ModelWrapper):
+    """A PointNet that gives only its scores, and keeps the matrices of its feature T-Net."""
+
+    matrices: Tensor | None = None
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        try:
+            inspect.signature(self.model.forward).bind_partial(with_matrices=True)
+        except TypeError as error:
+            raise ConfigError(_NO_T_NET) from error
+        logits, self.matrices = self.model(*inputs, **named, with_matrices=True)
+        return logits
+
+
+class OrthogonalClassification(Classification):
+    """Classification for a `PointNet` with `feature_transform`, which keeps the T-Net's matrices near rotations.
+
+    Args:
+        penalty: In training, each sample's loss gains this times the squared norm of `A @ A.T - I`, for its matrix A.
+        label_smoothing: The share of each label's probability that is spread over all classes.
+        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
+            the classes' frequencies in the train split.
+        ignore_index: The label that does not count.
+        topk: For each k in this list, the score `topK` is added, such as `top5`.
+        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
+        extra_metrics: Further scores by name, as for `Classification`.
+    """
+
+    def __init__(
+        self,
+        *,
+        penalty: NonNegativeAmount = 0.016,
+        label_smoothing: Fraction = 0.0,
+        class_weights: ClassWeights = None,
+        ignore_index: Label = -100,
+        topk: Sequence[PositiveInt] = (),
+        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+        extra_metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            ignore_index=ignore_index,
+            topk=topk,
+            report=report,
+            extra_metrics=extra_metrics,
+        )
+        self.penalty = penalty
+
+    def __call__(self, model: nn.Module, batch: Any) -> Output:
+        if not model.training:
+            return super().__call__(model, batch)
+        keeping = _KeepingMatrices(model)
+        output = super().__call__(keeping, batch)
+        if (matrices := keeping.matrices) is None:
+            raise ConfigError(_NO_T_NET)
+        identity = torch.eye(matrices.shape[1], device=matrices.device)
+        errors = (matrices @ matrices.mT - identity).square().sum(dim=(1, 2))
+        output.loss = output.loss + self.penalty * errors.sum()
+        output.values = {**output.values, "orthogonality_error": errors.mean()}
+        return output

@@ -1,21 +1,29 @@
-"""Metrics. Predictions are class scores (samples, classes, ...); targets are labels or soft labels."""
+"""Metrics, and how each kind is added up over batches and ranks so that every sample counts once."""
 
-from collections.abc import Callable
+import copy
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from expt._base.validation import Checked, PositiveInt
+from expt.data.batches import join_batches, map_tensors, on_cpu, to_device
+from expt.dist.collectives import all_gather_objects, gather_on_rank_zero
+from expt.dist.environment import rank
+
+Pair = tuple[Any, Any]  # a prediction and a target
+_MOST_DENSE_CLASSES = 1024
 
 
 def precise(values: Tensor) -> Tensor:
-    return values.float() if values.device.type == "mps" else values.double()  # which has no float64
+    return values.float() if values.device.type == "mps" else values.double()  # MPS has no float64
 
 
 def _labels(target: Tensor) -> Tensor:
-    """A soft label counts as its most likely class."""
+    """Turn targets into class numbers. A soft label counts as its most likely class."""
     return target.argmax(dim=1) if target.is_floating_point() else target.long()
 
 
@@ -110,19 +118,19 @@ class ConfusionMatrix:
 
 
 def confusion_cells(prediction: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """For each label that counts, its place in the flattened confusion matrix."""
+    """Find the place in the flattened confusion matrix of each label that counts."""
     labels = _labels(target).flatten()
     return (labels * prediction.shape[1] + prediction.argmax(dim=1).flatten())[labels != ignore_index]
 
 
 def sparse_confusion(cells: Tensor, counts: Tensor, classes: int) -> Tensor:
-    """The counts of a cell that is named several times add up."""
+    """Build a sparse confusion matrix. The counts of a cell that is named several times add up."""
     places = torch.stack([cells // classes, cells % classes])
     return torch.sparse_coo_tensor(places, counts.double(), (classes, classes), check_invariants=True).coalesce()
 
 
 def class_counts(confusion: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """How often each class was predicted rightly, was true, and was predicted. The matrix may be sparse."""
+    """Count how often each class was predicted rightly, was true, and was predicted. The matrix may be sparse."""
     if not confusion.is_sparse:
         return confusion.diagonal(), confusion.sum(dim=1), confusion.sum(dim=0)
     confusion = confusion.coalesce()
@@ -172,3 +180,101 @@ class MeanIoU(IoU):
 
     def score(self, sums: Tensor) -> Tensor:
         return super().score(sums).nanmean()
+
+
+def is_updated(metric: Any) -> bool:
+    """Tell whether a metric keeps its own state, as torchmetrics' objects do."""
+    return not hasattr(metric, "sums") and all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+
+
+def _fresh(metric: Any, device: torch.device) -> Any:
+    """Copy and reset a metric, so that the task may use its own in training."""
+    metric = copy.deepcopy(metric)
+    metric.reset()
+    if isinstance(metric, nn.Module):
+        for part in metric.to(device).modules():
+            if hasattr(part, "distributed_available_fn"):  # it is fed on one rank, and must not wait for the others
+                vars(part)["distributed_available_fn"] = lambda: False
+    return metric
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _counts_sparsely(metric: Any, prediction: Any) -> bool:
+    """Tell whether to keep a confusion matrix as cells. A user's subclass gets the dense one that it expects."""
+    is_built_in = type(metric) in (ConfusionMatrix, MeanClassAccuracy, IoU, MeanIoU)
+    return is_built_in and prediction.shape[1] > _MOST_DENSE_CLASSES
+
+
+class _Cells:
+    """A confusion matrix as the cells that are not 0, so that its memory is not quadratic in the classes."""
+
+    def __init__(self) -> None:
+        self.classes = 0
+        self.counts: Counter[int] = Counter()
+
+    def add(self, prediction: Tensor, target: Tensor, ignore_index: int) -> None:
+        cells, counts = confusion_cells(prediction, target, ignore_index).unique(return_counts=True)
+        self.classes = prediction.shape[1]
+        self.counts.update(dict(zip(cells.tolist(), counts.tolist(), strict=True)))
+
+    def matrix(self) -> Tensor:
+        cells, counts = (torch.tensor(list(each), dtype=torch.int64) for each in (self.counts, self.counts.values()))
+        return sparse_confusion(cells, counts, self.classes)
+
+
+def _added(parts: list[Any]) -> Tensor:
+    if isinstance(first := parts[0], _Cells):
+        for part in parts[1:]:
+            first.counts.update(part.counts)
+        return first.matrix()
+    return torch.stack(parts).sum(dim=0)
+
+
+class MetricTotals:
+    """The running totals of a task's metrics over one split."""
+
+    def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
+        self._metrics, self._device = metrics, device
+        self._updated = {name: _fresh(metric, device) for name, metric in metrics.items() if is_updated(metric)}
+        self._gathers = any(isinstance(metric, Gathered) for metric in metrics.values())
+        self._sums: dict[str, Tensor] = {}
+        self._cells: dict[str, _Cells] = {}
+        self._kept: dict[int, Pair] = {}
+
+    def add(self, number: int, pair: Pair | None) -> None:
+        """Add the batch at place `number` of the split. All ranks call it equally often, with None for no batch."""
+        if self._updated:
+            for each in filter(None, gather_on_rank_zero(on_cpu(pair) if rank() else pair)):
+                for metric in self._updated.values():
+                    metric.update(*map_tensors(_widened, to_device(each, self._device)))
+        if pair is None:
+            return
+        if self._gathers:
+            self._kept[number] = on_cpu(pair)
+        for name, metric in self._metrics.items():
+            if _counts_sparsely(metric, pair[0]):
+                self._cells.setdefault(name, _Cells()).add(*pair, metric.ignore_index)
+            elif name not in self._updated and not isinstance(metric, Gathered):
+                part = metric.sums(*pair)
+                part = precise(part) if part.is_floating_point() else part
+                self._sums[name] = self._sums[name] + part if name in self._sums else part
+
+    def scores(self) -> dict[str, Tensor]:
+        """Compute the scores, one for each key where a metric gives a dict. All ranks call it, and rank 0's count."""
+        sums = all_gather_objects({name: total.cpu().double() for name, total in self._sums.items()} | self._cells)
+        kept = dict(item for each in all_gather_objects(self._kept) for item in each.items())
+        columns = [join_batches(column) for column in zip(*(kept[number] for number in sorted(kept)), strict=True)]
+        scores: dict[str, Tensor] = {}
+        for name, metric in self._metrics.items():
+            if name in self._updated:
+                score = {} if rank() else self._updated[name].compute()
+            elif isinstance(metric, Gathered):
+                score = metric.function(*columns)
+            else:
+                score = metric.score(_added([each[name] for each in sums if each]))
+            named = {f"{name}/{key}": each for key, each in score.items()} if isinstance(score, dict) else {name: score}
+            scores |= {key: torch.as_tensor(on_cpu(each), dtype=torch.float64) for key, each in named.items()}
+        return scores

@@ -1,4 +1,4 @@
-"""For models that compute their own loss, as Hugging Face's do."""
+"""The task for models that compute their own loss, as Hugging Face's do."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -29,7 +29,7 @@ def _call_by_name(model: nn.Module, batch: Any) -> Any:
 
 
 def predict_by_name(model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    """The logits for a batch without labels."""
+    """Compute the logits of a batch without labels, by calling `model(**batch)`."""
     if missing := [name for name, is_required in parameters_of(model).items() if is_required and name not in batch]:
         raise DataError(f"the model's forward needs {missing[0]}; give that a default, and return `logits` without it")
     return logits_of(_call_by_name(model, batch))
@@ -85,9 +85,9 @@ class ModelLoss:
     def _mean_over(self, model: nn.Module, labels: Any) -> MeanOver:
         has_tokens = isinstance(labels, Tensor) and not labels.is_floating_point() and labels.shape[1:].numel() > 1
         if self.mean_over == "auto":
-            return (
-                "samples" if not has_tokens else "next_tokens" if _predicts_next_token(unwrapped(model)) else "tokens"
-            )
+            if not has_tokens:
+                return "samples"
+            return "next_tokens" if _predicts_next_token(unwrapped(model)) else "tokens"
         if self.mean_over != "samples" and not isinstance(labels, Tensor):
             raise ConfigError(f"task.mean_over={self.mean_over} counts the batch's `labels`, but it has none.")
         return self.mean_over

@@ -25,13 +25,17 @@ class Monitor:
     def find(
         cls, name: str, task: Task, has_ema: bool, of_callbacks: Mapping[str, bool], sets: Sequence[str] | None = None
     ) -> "Monitor":
-        """`sets` are the names of the validation sets, or None while the data is not known."""
+        """Find the score of this name. `sets` names the validation sets, or is None while the data is not known."""
         if name in of_callbacks:
             return cls(name, of_callbacks[name])
         metrics = {key: getattr(metric, "higher_is_better", None) for key, metric in metrics_of(task).items()}
         directions = {key: higher for key, higher in ({"loss": False} | metrics).items() if higher is not None}
-        prefixes, (prefix, _, key) = ("val", "val_ema") if has_ema else ("val",), name.partition("/")
-        chosen, _, key = (sets[0] if sets else "", "", key) if key in directions else key.partition("/")
+        prefixes = ("val", "val_ema") if has_ema else ("val",)
+        prefix, _, key = name.partition("/")
+        if key in directions:
+            chosen = sets[0] if sets else ""
+        else:
+            chosen, _, key = key.partition("/")
         if prefix in prefixes and key in directions and (sets is None or chosen in (sets or [""])):
             return cls("/".join(filter(None, [prefix, chosen, key])), directions[key])
         if prefix == "val_ema" and not has_ema:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from expt.errors import ConfigError
-from expt.tasks.metrics import Gathered
+from expt.tasks.metrics import Gathered, is_updated
 
 
 @dataclass
@@ -23,11 +23,11 @@ class Output:
         values: Further means over the batch, by name. They are logged as `train/NAME` and `val/NAME`.
     """
 
-    loss: Tensor  # summed over the batch, so that batches of any size add up
-    weight: Tensor | float  # what the sum is divided by: usually the number of samples
-    prediction: Any = None  # with `target`, what the metrics are given
+    loss: Tensor
+    weight: Tensor | float
+    prediction: Any = None
     target: Any = None
-    values: Mapping[str, Tensor | float] = field(default_factory=dict)  # batch means to log
+    values: Mapping[str, Tensor | float] = field(default_factory=dict)
 
 
 class Metric(Protocol):
@@ -92,11 +92,6 @@ class Task(Protocol):
         ...
 
 
-def is_updated(metric: Any) -> bool:
-    """Whether it keeps its own state, as torchmetrics' objects do."""
-    return not hasattr(metric, "sums") and all(hasattr(metric, name) for name in ("update", "compute", "reset"))
-
-
 def metrics_of(task: Task) -> dict[str, Any]:
     metrics = dict(getattr(task, "metrics", {}).items())
     for name, metric in metrics.items():
@@ -109,7 +104,7 @@ def metrics_of(task: Task) -> dict[str, Any]:
 
 
 def phases_of(task: Task) -> tuple[str, ...]:
-    """Empty for a task that is called without a phase, whatever it keeps under that name."""
+    """List a task's phases. A task that takes no phase has none, whatever it keeps under that name."""
     phases = getattr(task, "phases", None)
     if not (isinstance(phases, str | list | tuple) and phases and all(isinstance(each, str) for each in phases)):
         return ()

@@ -1,4 +1,4 @@
-"""Predicting numbers."""
+"""The task of predicting numbers, and its metrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,9 +28,8 @@ class MAE:
         outputs = target.shape[1] if target.ndim == 2 else 1
         y = precise(target).reshape(-1, outputs)
         errors = precise(prediction).reshape(y.shape) - y
-        return torch.stack([torch.ones_like(y), errors.abs(), errors.square(), y, y.square(), (y - y[:1]).abs()]).sum(
-            dim=1
-        )
+        terms = [torch.ones_like(y), errors.abs(), errors.square(), y, y.square(), (y - y[:1]).abs()]
+        return torch.stack(terms).sum(dim=1)
 
     def score(self, sums: Tensor) -> Tensor:
         return (sums[1] / sums[0]).mean()

@@ -5,6 +5,7 @@ None changes its input. They draw from NumPy's global generator, which the engin
 
 from expt.transforms.airborne import (
     AddBanks,
+    AddBuildings,
     AddStrays,
     BlankFeatures,
     CropWindow,
@@ -12,14 +13,21 @@ from expt.transforms.airborne import (
     ThinToDensity,
     WarpTerrain,
 )
-from expt.transforms.buildings import AddBuildings
-from expt.transforms.colour import AutoContrast, HueSaturation, JitterColour, NormaliseColour, ShiftColour
-from expt.transforms.elastic import ElasticDistortion
-from expt.transforms.features import AddHeight, DropFeatures
+from expt.transforms.features import (
+    AddHeight,
+    AddLocalShape,
+    AutoContrast,
+    DropFeatures,
+    HueSaturation,
+    JitterColour,
+    NormaliseColour,
+    ShiftColour,
+)
 from expt.transforms.geometric import (
     AlignAxes,
     AlignFloor,
     Centre,
+    ElasticDistortion,
     Flip,
     Jitter,
     Rotate,
@@ -28,17 +36,15 @@ from expt.transforms.geometric import (
     Translate,
     UnitSphere,
 )
-from expt.transforms.grid import GridSample
 from expt.transforms.images import CropImage, EraseImage, FlipImage, NormaliseImage, ResizeImage, ZoomImage
-from expt.transforms.local_shape import AddLocalShape
-from expt.transforms.mix3d import Mix3D
-from expt.transforms.mixing import CutMix, Mixup
+from expt.transforms.mixing import CutMix, Mix3D, Mixup
 from expt.transforms.selection import (
     CropBox,
     CropCylinder,
     CropPoints,
     DropPoints,
     FarthestSubsample,
+    GridSample,
     RandomSubsample,
     Shuffle,
     VoxelSubsample,

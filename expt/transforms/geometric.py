@@ -2,21 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from expt._base.validation import Fraction, NonNegativeAmount, PositiveAmount
-from expt.transforms.points import Axis, Cloud, Points, PointTransform, axis_numbers, check_order, moved
+from expt.errors import ConfigError, DataError
+from expt.transforms.points import Cloud, LowToHigh, Points, PointTransform, moved
+
+Axis = Literal["x", "y", "z"]
+_MOST_NODES = 10**7  # of the grid of an elastic distortion
+_BLURS = 2  # each takes a node off both ends of every axis
+_NUDGE = 1e-6  # of a cell, to find the warp's slope
+
+
+def _unit_vectors(vectors: Points, dtype: np.dtype[Any]) -> Points:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), dtype)
 
 
 def stretched(cloud: Cloud, factors: Points) -> Cloud:
     changes = moved(cloud, cloud["pos"][:, :3] * factors)
     if "normal" in cloud:
         normals = np.asarray(cloud["normal"])
-        tilted = normals / factors
-        lengths = np.linalg.norm(tilted, axis=1, keepdims=True)
-        changes["normal"] = (tilted / np.where(lengths > 0, lengths, 1)).astype(normals.dtype)
+        changes["normal"] = _unit_vectors(normals / factors, normals.dtype)
     return changes
 
 
@@ -28,15 +39,19 @@ def _turned(cloud: Cloud, turn: Points) -> Cloud:
     return changes
 
 
+def _axis_numbers(axes: Sequence[Axis]) -> list[int]:
+    return sorted({"xyz".index(axis) for axis in axes})
+
+
 def _signs(axes: Sequence[Axis], p: float) -> Points:
     signs = np.ones(3)
-    for axis in axis_numbers(axes):
+    for axis in _axis_numbers(axes):
         signs[axis] = -1 if np.random.random() < p else 1
     return signs
 
 
 @dataclass(frozen=True)
-class Scale(PointTransform):
+class Scale(PointTransform, LowToHigh):
     """Scale a cloud by a random factor, and perhaps mirror it.
 
     Args:
@@ -53,10 +68,6 @@ class Scale(PointTransform):
     high: PositiveAmount = 3 / 2
     per_axis: bool = True
     mirror: Sequence[Axis] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order(self.low, self.high)
 
     def change(self, cloud: Cloud) -> Cloud:
         factors = np.random.uniform(self.low, self.high, 3 if self.per_axis else 1)
@@ -90,7 +101,7 @@ class SwapAxes(PointTransform):
     axes: tuple[Axis, Axis] = ("y", "z")
 
     def change(self, cloud: Cloud) -> Cloud:
-        order, pair = np.arange(3), axis_numbers(self.axes)
+        order, pair = np.arange(3), _axis_numbers(self.axes)
         order[pair] = pair[::-1]
         return _turned(cloud, np.eye(3)[order])
 
@@ -173,7 +184,7 @@ class Centre(PointTransform):
 
     def change(self, cloud: Cloud) -> Cloud:
         pos = cloud["pos"][:, :3]
-        return moved(cloud, pos - pos.mean(axis=0, dtype=np.float64) * np.isin(range(3), axis_numbers(self.axes)))
+        return moved(cloud, pos - pos.mean(axis=0, dtype=np.float64) * np.isin(range(3), _axis_numbers(self.axes)))
 
 
 @dataclass(frozen=True)
@@ -209,3 +220,66 @@ class AlignAxes(PointTransform):
         axes = axes * np.where(skews < 0, -1, 1)
         axes[:, np.abs(skews).argmin()] *= np.sign(np.linalg.det(axes))
         return _turned(cloud, axes)
+
+
+def _smooth_noise(nodes: Sequence[int]) -> Tensor:
+    """Draw blurred noise (3, x, y, z), with a margin so that it is as strong at the edge as within."""
+    noise: Points = np.random.standard_normal((3, *(count + 2 * _BLURS for count in nodes))).astype(np.float32)
+    for _ in range(3 * _BLURS):  # along the last axis, which then makes way for the next
+        noise = np.moveaxis((noise[..., :-2] + noise[..., 1:-1] + noise[..., 2:]) / 3, 3, 1)
+    return torch.from_numpy(noise).double()
+
+
+def _interpolated(grid: Tensor, places: Points) -> Points:
+    """Read a grid between its nodes, trilinearly. torch wants places from -1 to 1, with the last axis first."""
+    scaled = (2 * torch.from_numpy(places) / (torch.tensor(grid.shape[1:]) - 1) - 1).flip(1)
+    values = torch.nn.functional.grid_sample(grid[None], scaled[None, None, None], align_corners=True)
+    return values.reshape(3, -1).T.numpy()
+
+
+def _warped(cloud: Cloud, granularity: float, magnitude: float) -> Cloud:
+    pos = cloud["pos"][:, :3].astype(np.float64)
+    places = (pos - pos.min(axis=0)) / granularity
+    nodes = np.floor(places.max(axis=0) + _NUDGE) + 2
+    if not (nodes + 2 * _BLURS).prod() <= _MOST_NODES:
+        raise DataError(
+            f"With a granularity of {granularity}, this cloud needs a grid of over {_MOST_NODES:,} nodes, or it has a "
+            "coordinate that is not finite. Raise the granularity of the ElasticDistortion step, or crop before it."
+        )
+    grid = _smooth_noise(nodes.astype(int).tolist()).mul_(magnitude)
+    shifts = _interpolated(grid, places)
+    changes = moved(cloud, pos + shifts)
+    if "normal" in cloud:
+        # Where the warp takes each axis. Normals turn by the cofactors of these.
+        x, y, z = (a + (_interpolated(grid, places + _NUDGE * a) - shifts) / (_NUDGE * granularity) for a in np.eye(3))
+        normals = np.asarray(cloud["normal"])
+        tilted = np.einsum("pa,apb->pb", normals, [np.cross(y, z), np.cross(z, x), np.cross(x, y)])
+        changes["normal"] = _unit_vectors(tilted, normals.dtype)
+    return changes
+
+
+@dataclass(frozen=True)
+class ElasticDistortion(PointTransform):
+    """Move the points by Gaussian noise on a grid, blurred twice over three nodes along each axis and interpolated.
+
+    Args:
+        granularity: The grid's spacing, in the cloud's units, for each of the warps that follow each other.
+        magnitude: The noise's deviation before the blur, for each warp. Points move by a tenth of it along each axis.
+    """
+
+    granularity: Sequence[PositiveAmount] = (0.2, 0.8)
+    magnitude: Sequence[NonNegativeAmount] = (0.4, 1.6)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.granularity) == len(self.magnitude) > 0:
+            raise ConfigError(
+                f"granularity has {len(self.granularity)} entries and magnitude {len(self.magnitude)}. "
+                "Give one of each for every warp, and at least one warp."
+            )
+
+    def change(self, cloud: Cloud) -> Cloud:
+        changes: Cloud = {}
+        for granularity, magnitude in zip(self.granularity, self.magnitude, strict=True):
+            changes = _warped(cloud | changes, granularity, magnitude)
+        return changes

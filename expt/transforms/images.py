@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from expt._base.limits import MOST_MAGNITUDE, MOST_PIXELS_ACROSS
 from expt._base.validation import Amount, Checked, Fraction, PositiveAmount, Range
 from expt.errors import DataError
-from expt.transforms.points import check_order
+from expt.transforms.points import LowToHigh
 
 Pixels = NDArray[np.floating[Any]]
 Aspect = Annotated[float, Range(at_least=1, limit=MOST_MAGNITUDE)]
@@ -41,7 +41,7 @@ def _resized(image: Pixels, height: int, width: int) -> Pixels:
 
 
 def _random_box(image: Pixels, low: float, high: float, aspect: float) -> tuple[slice, slice]:
-    """It covers between `low` and `high` of the image, and is up to `aspect` times wider or higher in proportion."""
+    """Draw a box that covers `low` to `high` of the image, and is up to `aspect` times wider or higher than it."""
     share = np.random.uniform(low, high)
     limit = min(math.log(aspect), -math.log(share or 1))  # so that both sides fit
     stretch = math.exp(np.random.uniform(-limit, limit))
@@ -80,7 +80,7 @@ class CropImage(_ImageTransform):
 
 
 @dataclass(frozen=True)
-class ZoomImage(_ImageTransform):
+class ZoomImage(_ImageTransform, LowToHigh):
     """Cut a random box out of an image, and resize it.
 
     Args:
@@ -97,10 +97,6 @@ class ZoomImage(_ImageTransform):
     low: Fraction = 0.35
     high: Fraction = 1.0
     aspect: Aspect = 4 / 3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order(self.low, self.high)
 
     def change(self, image: Pixels) -> Pixels:
         rows, columns = _random_box(image, self.low, self.high, self.aspect)
@@ -161,7 +157,7 @@ class NormaliseImage(_ImageTransform):
 
 
 @dataclass(frozen=True)
-class EraseImage(_ImageTransform):
+class EraseImage(_ImageTransform, LowToHigh):
     """Fill a random box of an image with one value.
 
     Args:
@@ -180,10 +176,6 @@ class EraseImage(_ImageTransform):
     high: Fraction = 0.33
     aspect: Aspect = 3.0
     value: Amount = 0.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_order(self.low, self.high)
 
     def change(self, image: Pixels) -> Pixels:
         if np.random.random() >= self.p:

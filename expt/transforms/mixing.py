@@ -1,17 +1,19 @@
-"""Transforms of training batches, which mix each sample with another and make the labels soft."""
+"""Transforms that mix two training samples: within a batch, which makes the labels soft, or as one scene."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from expt._base.validation import Checked, PositiveAmount
-from expt.data.samples import FEATURES
+from expt._base.validation import Checked, Fraction, PositiveAmount
+from expt.data.samples import FEATURES, point_fields, target_name
 from expt.errors import ConfigError, DataError
+from expt.transforms.points import Cloud
+from expt.transforms.selection import taken
 
 Batch = dict[str, Tensor]
 
@@ -27,7 +29,7 @@ def _soft(labels: Tensor, num_classes: int | None) -> Tensor:
 
 
 def _partners(values: Tensor) -> Tensor:
-    """The batch's order is random already, and so no sample is its own partner."""
+    """Pair each sample with the one before it. The batch's order is random already."""
     return values.roll(1, dims=0)
 
 
@@ -36,7 +38,7 @@ class _Mixing(Checked):
     alpha: PositiveAmount = 1.0
 
     def mix(self, batch: Batch, share: float) -> tuple[Batch, float]:
-        """The mixed fields, and the share of them that really comes from the partner."""
+        """Return the mixed fields, and the share of them that really comes from the partner."""
         raise NotImplementedError
 
     def __call__(self, batch: Any, num_classes: int | None) -> Any:
@@ -101,3 +103,49 @@ def _cut_clouds(batch: Batch, share: float) -> tuple[Batch, float]:
     for name in batch.keys() & {"pos", *FEATURES}:
         mixed[name] = batch[name].index_put((clouds, side), _partners(batch[name][clouds, side]))
     return mixed, count / pos.shape[1]
+
+
+def _check_cloud(sample: Any) -> None:
+    if not (isinstance(sample, Mapping) and "pos" in sample and target_name(sample) in point_fields(sample)):
+        raise DataError("Mix3D takes dicts with 'pos' and a label for each point. For one label a cloud, use CutMix.")
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return torch.cat([first, second]) if isinstance(first, torch.Tensor) else np.concatenate([first, second])
+
+
+@dataclass(frozen=True)
+class Mix3D(Checked):
+    """Add the points of the global batch's next cloud, with their labels (Nekrasov et al., 3DV 2021).
+
+    It is a step of `train`. Each cloud goes through the earlier steps by itself, and the mix through the later ones.
+    Neither cloud is moved. Fields without a row for each point stay those of the first.
+
+    Args:
+        p: The probability that a sample is mixed.
+    """
+
+    takes_partner: ClassVar[bool] = True
+    p: Fraction = 0.8
+
+    def __call__(self, sample: Any, partner: Callable[[], Any] | None = None) -> Any:
+        """Mix `sample` with the cloud that `partner` reads."""
+        if not callable(partner):
+            raise ConfigError(
+                "Mix3D gets its second cloud only as a step of data.transforms.train itself. Take it out of the step "
+                "that holds it; it has a probability p of its own."
+            )
+        _check_cloud(sample)
+        if np.random.random() >= self.p:
+            return sample
+        _check_cloud(other := partner())
+        if odd := sorted(sample.keys() ^ other.keys()):
+            raise DataError(f"Mix3D needs clouds with the same fields, but only one of two has {odd[0]!r}.")
+        names = set(point_fields(sample)) & set(point_fields(other))
+        if "original_y" in sample:
+            names.add("original_y")
+        mixed: Cloud = {**sample, **{name: _joined(sample[name], other[name]) for name in names}}
+        if "inverse" in sample:
+            mixed["inverse"] = _joined(sample["inverse"], other["inverse"] + len(sample["pos"]))
+        # Ball query takes the first points that it finds, which would all be the first cloud's.
+        return mixed | taken(mixed, np.random.permutation(len(mixed["pos"])))

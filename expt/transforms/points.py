@@ -1,7 +1,7 @@
 """What the transforms of clouds share."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,13 @@ from expt.errors import ConfigError, DataError
 
 Points = NDArray[np.floating[Any]]
 Cloud = dict[str, Any]
-Axis = Literal["x", "y", "z"]
 
 
 class PointTransform(Checked):
-    """Takes a dict with `pos`, or an array whose first three columns are coordinates, and returns a new one."""
+    """A transform of a dict with `pos`, or of an array whose first three columns are coordinates."""
 
     def change(self, cloud: Cloud) -> Cloud:
-        """The fields that change. Nothing in `cloud` may be written to."""
+        """Return the fields that change. Nothing in `cloud` may be written to."""
         raise NotImplementedError
 
     def __call__(self, sample: Any) -> Any:
@@ -37,15 +36,23 @@ class PointTransform(Checked):
 
 
 def moved(cloud: Cloud, coordinates: Points) -> Cloud:
+    """Return the change that gives a cloud other coordinates, and keeps any further columns of `pos`."""
     pos = cloud["pos"].copy()
     pos[:, :3] = coordinates
     return {"pos": pos}
 
 
-def axis_numbers(axes: Any) -> list[int]:
-    return sorted({"xyz".index(axis) for axis in axes})
-
-
 def check_order(low: float, high: float) -> None:
     if low > high:
         raise ConfigError(f"low ({low}) must not be above high ({high}).")
+
+
+class LowToHigh(Checked):
+    """A transform that draws between its fields `low` and `high`, which must be in order."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_order(self.low, self.high)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from expt._base.validation import FractionBelowOne, PositiveAmount, PositiveFloat, PositiveInt, Size
 from expt.data.samples import point_fields
 from expt.errors import DataError
+from expt.nn import voxelise
 from expt.ops import farthest_point_sample, knn
 from expt.transforms.points import Cloud, Points, PointTransform
 
@@ -21,7 +22,7 @@ def _as_batch(pos: Points) -> torch.Tensor:
 
 
 def taken(cloud: Cloud, rows: Rows) -> Cloud:
-    """Every per-point field at `rows`. In `inverse`, the nearest point that is kept stands in for a dropped one."""
+    """Take every per-point field at `rows`. In `inverse`, the nearest kept point stands in for a dropped one."""
     changes = {name: cloud[name][rows] for name in point_fields(cloud)}
     if "inverse" in cloud:
         new_rows = np.full(len(cloud["pos"]), -1)
@@ -33,10 +34,13 @@ def taken(cloud: Cloud, rows: Rows) -> Cloud:
     return changes
 
 
+def _generator(random: bool) -> Any:
+    return np.random if random else np.random.RandomState(0)
+
+
 def _order(size: int, random: bool) -> Rows:
-    """Never the file's order: ball query takes the first points that it finds, which there lie to one side."""
-    generator: Any = np.random if random else np.random.RandomState(0)
-    return np.asarray(generator.permutation(size))
+    """Shuffle the rows. Ball query takes the first points that it finds, which in a file's order lie to one side."""
+    return np.asarray(_generator(random).permutation(size))
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ class CropPoints(PointTransform):
 
 
 def _from_random_point(cloud: Cloud) -> Points:
-    """Where each point lies from it. A crop around a point is never empty."""
+    """Measure each point from a random one. A crop around a point is never empty."""
     pos: Points = cloud["pos"][:, :3].astype(np.float64)
     if not np.isfinite(pos).all():
         raise DataError("A cloud with a coordinate that is not finite cannot be cropped. Remove such points.")
@@ -184,3 +188,26 @@ class DropPoints(PointTransform):
         size = len(cloud["pos"])
         kept = np.sort(np.random.permutation(size)[int(size * np.random.uniform(0, self.most)) :])
         return taken(cloud, np.resize(kept, size) if self.keep_size else kept)
+
+
+@dataclass(frozen=True)
+class GridSample(PointTransform):
+    """Keep one point of each voxel that `expt.nn.voxelise` finds, in shuffled order.
+
+    `VoxelSubsample` lays its grid from the cloud's corner, so its points leave holes in a network's voxels of the same
+    size. These fill them all, as long as no later step moves them.
+
+    Args:
+        size: A voxel's edge, in the cloud's units.
+        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
+            needs.
+    """
+
+    size: PositiveAmount = 0.02
+    random: bool = True
+
+    def change(self, cloud: Cloud) -> Cloud:
+        generator = _generator(self.random)
+        order = generator.permutation(len(cloud["pos"]))
+        voxel_of_point = voxelise(torch.from_numpy(cloud["pos"][order, :3]), self.size)[1].numpy()
+        return taken(cloud, generator.permutation(order[np.unique(voxel_of_point, return_index=True)[1]]))

@@ -12,15 +12,14 @@ from expt._base.validation import Checked, Fraction
 from expt.data.samples import FEATURES, point_fields
 from expt.errors import ConfigError, DataError
 from expt.transforms.points import Cloud, PointTransform
-from expt.transforms.selection import taken
+from expt.transforms.selection import Rows, taken
 
 Step = Callable[..., Any]
 
 
-def _check_callable(**steps: Any) -> None:
-    for name, step in steps.items():
-        if not callable(step):
-            raise ConfigError(f"{name} is not a transform. Give it a _target_, with _partial_: true for a function.")
+def _check_callable(name: str, step: Any) -> None:
+    if not callable(step):
+        raise ConfigError(f"{name} is not a transform. Give it a _target_, with _partial_: true for a function.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,9 @@ class Sometimes(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_callable(step=self.step, otherwise=self.otherwise or self.step)
+        _check_callable("step", self.step)
+        if self.otherwise is not None:
+            _check_callable("otherwise", self.otherwise)
 
     def __call__(self, sample: Any, *arguments: Any) -> Any:
         step = self.step if np.random.random() < self.p else self.otherwise
@@ -70,7 +71,7 @@ class CoordFeatLabel(PointTransform):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_callable(step=self.step)
+        _check_callable("step", self.step)
 
     def _call(self, cloud: Cloud, label: Any, seed: int) -> tuple[Any, Any, Any]:
         parts = [np.asarray(cloud[name]) * self._scale(name) for name in FEATURES if name in cloud]
@@ -85,29 +86,37 @@ class CoordFeatLabel(PointTransform):
         return self.colour_scale if name == "colour" else 1.0
 
     def _features(self, cloud: Cloud, feat: Any) -> Cloud:
-        """Columns that the step added go to `x`."""
+        """Split `feat` into the cloud's fields. Columns that the step added go to `x`."""
         rest, changes = np.asarray(feat, cloud["pos"].dtype), {}
-        for name in (name for name in ("normal", "colour") if name in cloud):
-            if rest.ndim != 2 or rest.shape[1] < 3:
-                raise DataError(f"The step of CoordFeatLabel must keep the columns of {name!r} in feat.")
-            changes[name], rest = rest[:, :3] / self._scale(name), rest[:, 3:]
-        return changes | ({"x": rest} if "x" in cloud or rest.size else {})
+        for name in ("normal", "colour"):
+            if name in cloud:
+                if rest.ndim != 2 or rest.shape[1] < 3:
+                    raise DataError(f"The step of CoordFeatLabel must keep the columns of {name!r} in feat.")
+                changes[name], rest = rest[:, :3] / self._scale(name), rest[:, 3:]
+        if "x" in cloud or rest.size:
+            changes["x"] = rest
+        return changes
+
+    def _kept_rows(self, cloud: Cloud, coord: Any, seed: int) -> Rows:
+        again, _, rows = self._call(cloud, np.arange(len(cloud["pos"])), seed)
+        if not np.array_equal(again, coord) or np.shape(rows) != (len(coord),):
+            raise DataError(
+                "The step of CoordFeatLabel chooses points by their labels, or by a generator of its own, so the "
+                "cloud's other fields cannot follow. Use it only in training, on clouds without further fields."
+            )
+        return np.asarray(rows, np.intp)
 
     def change(self, cloud: Cloud) -> Cloud:
         seed, per_point = int(np.random.randint(2**63, dtype=np.int64)), set(point_fields(cloud))
         label: Any = cloud.get("y")
         coord, feat, label = self._call(cloud, np.array(label) if np.ndim(label) else label, seed)
-        changes = {"pos": coord} | ({"y": label} if "y" in cloud else {})
+        changes = {"pos": coord}
+        if "y" in cloud:
+            changes["y"] = label
         if feat is not None or cloud.keys() & set(FEATURES):
             changes |= self._features(cloud, feat)
         if "inverse" in cloud or per_point - changes.keys():
-            again, _, rows = self._call(cloud, np.arange(len(cloud["pos"])), seed)
-            if not np.array_equal(again, coord) or np.shape(rows) != (len(coord),):
-                raise DataError(
-                    "The step of CoordFeatLabel chooses points by their labels, or by a generator of its own, so the "
-                    "cloud's other fields cannot follow. Use it only in training, on clouds without further fields."
-                )
-            changes = taken(cloud, np.asarray(rows, np.intp)) | changes
+            changes = taken(cloud, self._kept_rows(cloud, coord, seed)) | changes
         if ragged := [name for name in per_point if len(changes[name]) != len(coord)]:
             raise DataError(
                 f"The step of CoordFeatLabel returned {len(coord)} points, but not as many of {ragged[0]!r}."

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 import expt
 from expt.runs.describe import describe
 from expt.tasks import Classification, Segmentation
-from expt.tasks.class_weights import count_classes, weights_from_counts
+from expt.tasks.classification import count_classes, weights_from_counts
 from tests import small
 from tests.harness import checkpoint
 

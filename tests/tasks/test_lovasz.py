@@ -10,7 +10,7 @@ from expt.data import pack_clouds
 from expt.runs.describe import describe
 from expt.runs.identity import RunSpec
 from expt.tasks import Segmentation
-from expt.tasks.lovasz import lovasz_softmax
+from expt.tasks.segmentation import lovasz_softmax
 from tests.configs import config_of
 
 

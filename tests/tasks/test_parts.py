@@ -4,6 +4,7 @@ import torch
 
 import expt
 from expt.data import pack_clouds
+from expt.datasets.benchmarks import shapenet_part
 from expt.inference.views import vote
 from expt.tasks import PartSegmentation
 
@@ -49,3 +50,7 @@ def test_labels_that_do_not_fit_the_categories_are_refused():
         PartSegmentation(categories=CATEGORIES)(Echo().eval(), pack_clouds([shape([1, 2])]))
     with pytest.raises(expt.ConfigError, match="has 50 parts in all"):
         PartSegmentation()(Echo(), pack_clouds([shape([0, 1])]))
+
+
+def test_the_default_categories_are_those_of_shapenet_part():
+    assert PartSegmentation().categories == [(name, parts) for _, name, parts in shapenet_part.CATEGORIES]

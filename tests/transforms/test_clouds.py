@@ -53,7 +53,7 @@ def test_the_input_is_left_alone_and_arrays_work_like_dicts(name, cloud):
     assert any(not np.array_equal(out[field], before.get(field)) for field in out)
     assert {out[field].dtype.name for field in ("pos", "normal", "colour")} == {"float32"}
     np.random.seed(1)
-    if "colour" in type(step).__module__:
+    if hasattr(step, "recolour"):
         with pytest.raises(expt.DataError, match="needs a field 'colour'"):
             step(cloud["pos"])
     else:
