@@ -13,9 +13,8 @@ from benchmarks.plain_networks import PlainPointNeXt
 from benchmarks.side_by_side import Row, take_turns
 from expt import ops
 from expt.models import PointNeXt
-from expt.ops.cpu.mlp.products import multiply, scratch
-from expt.ops.cpu.mlp.vectors import LANES
 from expt.ops.cpu.threads import run_parallel
+from expt.ops.cpu.vectors import LANES, multiply, scratch
 
 SIZE = 3072
 PRODUCT = 2 * SIZE**3

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from expt.errors import DataError
-from expt.nn.points import for_each_point as for_each_point
 
 
 def point_inputs(pos: Tensor, x: Tensor | None, in_channels: int, offsets: Tensor | None = None) -> Tensor:
-    """Coordinates and features side by side. Features may also come as further columns of `pos`."""
+    """Check coordinates and features, and put them side by side. Features may also be further columns of `pos`."""
     inputs = pos if x is None else torch.cat([pos, x], dim=-1)
     if inputs.ndim != (3 if offsets is None else 2) or inputs.shape[-1] != in_channels:
         shape = f"(clouds, points, {in_channels})" if offsets is None else f"(points, {in_channels}) with offsets"
@@ -28,5 +27,5 @@ def check_images(x: Tensor, in_channels: int) -> None:
 
 
 def channels_last(maps: Tensor) -> Tensor:
-    """The layout in which convolutions are fastest. On Apple's GPUs they are reported to give wrong results in it."""
+    """Give images the layout in which convolutions are fastest, but on Apple's GPUs, where it is reported to fail."""
     return maps if maps.device.type == "mps" else maps.contiguous(memory_format=torch.channels_last)

@@ -96,7 +96,7 @@ class PointNeXt(nn.Module):
 
     @torch.no_grad()
     def _start_from_geometry(self) -> None:
-        """With torch's initial values, features drown the three coordinates beside them for hundreds of steps."""
+        """Strengthen the coordinates, which under torch's initial values the features drown for hundreds of steps."""
         for mlp in self.modules():
             if isinstance(mlp, SharedMLP):
                 weight = mlp.get_parameter("linears.0.weight")

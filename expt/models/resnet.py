@@ -19,7 +19,7 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
 
 
 class _Block(nn.Module):
-    """`layers` holds the outputs, kernel size and stride of conv1, conv2 and so on."""
+    """A residual block. `layers` holds the outputs, kernel size and stride of conv1, conv2 and so on."""
 
     def __init__(self, inputs: int, layers: Sequence[tuple[int, int, int]], stride: int) -> None:
         super().__init__()
@@ -29,11 +29,9 @@ class _Block(nn.Module):
             self.add_module(f"bn{number}", norm := nn.BatchNorm2d(outputs))
             self.outputs = outputs
         nn.init.zeros_(norm.weight)  # the block starts as its shortcut
-        self.downsample = (
-            nn.Sequential(_convolution(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs))
-            if stride > 1 or inputs != self.outputs
-            else nn.Identity()
-        )
+        self.downsample: nn.Module = nn.Identity()
+        if stride > 1 or inputs != self.outputs:
+            self.downsample = nn.Sequential(_convolution(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = self.downsample(x)

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.constructors import records_arguments
-from expt._base.validation import (
-    ClassCount,
-    Fraction,
-    LayerCount,
-    PositiveAmount,
-    Size,
-)
+from expt._base.validation import ClassCount, Fraction, LayerCount, PositiveAmount, Size
 from expt.errors import ConfigError
 from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
 from expt.nn import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels

@@ -11,17 +11,16 @@ from torch.nn import functional
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, PositiveAmount, Size
 from expt.errors import ConfigError, DataError
-from expt.models.inputs import channels_last, for_each_point, point_inputs
-from expt.models.raster import Raster
-from expt.models.terrain import BLOCK, ENVELOPES, envelopes, fit_planes, is_supported
-from expt.nn.points import PointChannels
+from expt.models.inputs import channels_last, point_inputs
+from expt.models.terrain import BLOCK, ENVELOPES, Raster, envelopes, fit_planes, is_supported
+from expt.nn.points import PointChannels, for_each_point
 
 _MOST_CELLS = 1024  # along an edge
 _HIGHEST = 1e4  # metres from the window's middle; only strays lie beyond
 
 
 class _PointLinear(nn.Linear):
-    """On (channels, points), where each channel is contiguous for the raster."""
+    """A linear layer on (channels, points), where each channel is contiguous for the raster."""
 
     has_channels_first = True  # which embeddings need to know
 
@@ -44,7 +43,7 @@ def _doubled(maps: Tensor) -> Tensor:
 
 
 def _halved(maps: Tensor) -> Tensor:
-    """Overlapping means, which change less than maxima or strides when the points move against the grid."""
+    """Halve maps by overlapping means, which change less than maxima or strides when points move against the grid."""
     return functional.avg_pool2d(maps, 4, stride=2, padding=1)
 
 
@@ -75,7 +74,7 @@ class _Context(nn.Module):
 
 
 def _squashed(heights: Tensor) -> Tensor:
-    """Centimetres count near a surface, and nothing counts beyond 60 m."""
+    """Compress heights so that centimetres count near a surface, and nothing counts beyond 60 m."""
     return 0.4 * heights.sign() * (1 + 20 * heights.abs().clamp(max=60)).log()
 
 
@@ -84,7 +83,7 @@ def _heights(raster: Raster, z: Tensor, planes: Sequence[Tensor]) -> Tensor:
 
 
 def _shape(plane: Tensor) -> Tensor:
-    """Slope, roughness and support, of about unit size."""
+    """Describe a plane by its slope, roughness and support, each of about unit size."""
     _, slope, variance, support = plane.unbind(1)
     logarithms = [0.4 * (slope + 0.01).log() + 1, 0.3 * (variance + 2e-3).log() + 1, 0.4 * (support + 0.1).log() - 0.5]
     return torch.stack(logarithms, dim=1)

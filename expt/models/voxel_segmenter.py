@@ -26,7 +26,7 @@ def _voxel_size(voxel_size: float | None, window: float | None) -> float:
 
 
 class VoxelNorm(nn.BatchNorm1d):
-    """With Pointcept's epsilon. Where no gradient is needed, it writes into its input, which is still in the cache."""
+    """BatchNorm with Pointcept's epsilon. Without gradients it writes into its input, which is still in the cache."""
 
     def __init__(self, channels: int, momentum: float) -> None:
         super().__init__(channels, eps=1e-3, momentum=momentum)
@@ -43,17 +43,14 @@ class VoxelNorm(nn.BatchNorm1d):
 
 
 class _ToPoints(nn.Module):
-    """A module, so that its output can be asked for by name: each point's features before the head."""
+    """Gives each point its voxel's features. It is a module so that its output can be asked for by name."""
 
     def forward(self, x: Tensor, voxel_of_point: Tensor) -> Tensor:
         return take_rows(x, voxel_of_point)
 
 
 class VoxelSegmenter(nn.Module):
-    """Scores for each point: (clouds, points, classes), or (points, classes) with `offsets`.
-
-    A voxel's input is the mean of its points' inputs, and they all get its scores.
-    """
+    """The base of the networks on voxels. A voxel's input is the mean of its points', and they all get its scores."""
 
     embedding_layer = "to_points"
     unchecked_arguments = ("variant", "coordinates", "voxel_size", "feature_order")  # left to `check_pretrained`
@@ -78,12 +75,12 @@ class VoxelSegmenter(nn.Module):
                 f"model.feature_order={self.feature_order} counts the data's {len(features)} features from 0. "
                 "Correct it, or add the missing ones to data.features."
             )
-        self.voxel_channels = len(self.feature_order) + 3 * (coordinates != "none")
+        self.voxel_channels = len(self.feature_order) + (0 if coordinates == "none" else 3)
         if not self.voxel_channels:
             raise ConfigError("The network would have no input. Set data.features, or model.coordinates=within_voxel.")
 
     def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
-        """(points, classes) from (voxels, voxel_channels)."""
+        """Compute the points' scores (points, classes) from the voxels' inputs (voxels, voxel_channels)."""
         raise NotImplementedError
 
     def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
@@ -115,7 +112,7 @@ class VoxelSegmenter(nn.Module):
         return scores.reshape(*pos.shape[:-1], scores.shape[1])
 
     def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
-        """Warnings about a file with these keys. `trained_as` is its model's config, if expt wrote it."""
+        """List warnings about a file with these keys. `trained_as` is its model's config, if expt wrote it."""
         if trained_as is None and self.coordinates == "within_voxel":
             return [
                 "This network's first inputs are a point's place within its voxel. Most of Pointcept's weights expect "

@@ -14,7 +14,7 @@ _QUERIES_AT_ONCE = 1024
 
 @torch.no_grad()
 def _similar(features: Tensor, count: int, offsets: Tensor | None) -> Tensor:
-    """Indices (clouds, points, count) of the nearest points in feature space; in a smaller cloud, repeated."""
+    """Find the nearest points in feature space, as indices (clouds, points, count). A smaller cloud repeats them."""
     if offsets is not None:
         starts = [0, *offsets[:-1].tolist()]
         clouds = zip(each_cloud(features, offsets), starts, strict=True)

@@ -154,7 +154,7 @@ class GlobalPooling(SharedMLP):
     """
 
     def __init__(self, widths: Sequence[int], with_pos: bool = False) -> None:
-        super().__init__([3 * with_pos + widths[0], *widths[1:]])
+        super().__init__([3 + widths[0] if with_pos else widths[0], *widths[1:]])
         self.with_pos, self._channels = with_pos, widths[0]
 
     def forward(self, points: Points) -> Tensor:  # type: ignore[override]

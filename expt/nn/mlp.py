@@ -60,11 +60,11 @@ class SharedMLP(nn.Module):
         return rows
 
     def norms_of_layers(self) -> dict[str, str]:
-        """The norm that directly follows each linear layer, into which a stored bias can be folded."""
+        """Name the norm that directly follows each linear layer, into which a stored bias can be folded."""
         return {f"linears.{depth}": f"norms.{depth}" for depth in range(len(self.linears))}
 
     def max_over_clouds(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
-        """(clouds, channels) from (clouds, points, inputs)."""
+        """Apply the layers to (clouds, points, inputs), and take each cloud's maximum, as (clouds, channels)."""
         if layers := self._fusable_layers(x.shape[0] * x.shape[1]):
             from expt.ops.cpu.mlp.pooled import over_clouds
 
@@ -84,7 +84,7 @@ class SharedMLP(nn.Module):
         centre_offsets: Tensor | None = None,
         relu: bool = False,
     ) -> Tensor:
-        """(clouds, centres, channels), from each neighbour's offset, in `unit`s, and its features."""
+        """Pool each ball to (clouds, centres, channels), from each neighbour's offset, in `unit`s, and features."""
         if offsets is None or centre_offsets is None:
             found = ball_query(pos, centres, radius, count)
         else:
@@ -103,7 +103,7 @@ class SharedMLP(nn.Module):
         return pooled.relu() if relu else pooled
 
     def _of_neighbours(self, to_neighbours: Tensor, features: Tensor | None, found: Tensor) -> Tensor:
-        """(clouds, centres, neighbours, channels).
+        """Apply the layers to each neighbour, as (clouds, centres, neighbours, channels).
 
         On a GPU, offsets and features are never joined: that tensor is float32 under autocast, and 35 or 67 wide, which
         tensor cores cannot use. The features go through the first layer before they are gathered.
@@ -124,7 +124,7 @@ class SharedMLP(nn.Module):
         return self._after_first_linear(rows).view(*found.shape, -1)
 
     def _fusable_layers(self, rows: int) -> list[tuple[Tensor, nn.BatchNorm1d]]:
-        """The layers for the fused kernels. Those call no module and check no bounds, so all else is left to torch."""
+        """List the layers if all suit the fused kernels, which call no module and check no bounds. Else list none."""
         layers: list[tuple[Tensor, nn.BatchNorm1d]] = []
         for linear, norm in zip(self.linears, self.norms, strict=True):
             if not (type(linear) is nn.Linear and type(norm) is nn.BatchNorm1d and _is_ordinary(linear, norm)):

@@ -112,14 +112,14 @@ def _rows_of_maxima(x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def max_of_each(x: Tensor, offsets: Tensor | None) -> Tensor:
-    """(clouds, channels)."""
+    """Take each cloud's maximum, as (clouds, channels)."""
     if offsets is None:
         return torch.max(x, dim=1).values
     return x[0].gather(0, _rows_of_maxima(x.detach(), offsets))
 
 
 def for_each_point(of_clouds: Tensor, points: int, offsets: Tensor | None) -> Tensor:
-    """Repeats each row of (clouds, channels) for the points of its cloud."""
+    """Repeat each row of (clouds, channels) for the points of its cloud."""
     if offsets is None:
         return of_clouds[:, None].expand(-1, points, -1)
     cloud_of_point = torch.repeat_interleave(offsets.diff(prepend=offsets.new_zeros(1)), output_size=points)
@@ -139,7 +139,7 @@ def _thinned_offsets(offsets: Tensor, stride: int, most: int | None) -> Tensor:
 def sample_centres(
     pos: Tensor, offsets: Tensor | None, stride: int = 1, most: int | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The indices of each cloud's farthest points, one for every `stride` and up to `most`, and their offsets."""
+    """Pick each cloud's farthest points, one for every `stride` and up to `most`. Return indices and offsets."""
     if offsets is None:
         return farthest_point_sample(pos, _thinned(pos.shape[1], stride, most)), None
     ends = _thinned_offsets(offsets, stride, most)
@@ -149,7 +149,7 @@ def sample_centres(
 def carry_over(
     values: Tensor, pos: Tensor, offsets: Tensor | None, queries: Tensor, query_offsets: Tensor | None
 ) -> Tensor:
-    """Three-neighbour interpolation."""
+    """Interpolate values from three neighbours, in a batch with or without offsets."""
     if offsets is None or query_offsets is None:
         return interpolate(values, pos, queries)
     return packed.interpolate(values[0], pos[0], offsets, queries[0], query_offsets)[None]

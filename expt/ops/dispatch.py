@@ -17,7 +17,7 @@ _KERNELS = {"cpu": "numba", "cuda": "triton"}
 
 
 def _when_traced(stand_in: Callable[..., Any], function: Function) -> Function:
-    """A traced graph gets `stand_in`. Every other caller gets `function`, which torch.compile never looks into."""
+    """Give a traced graph `stand_in`, and every other caller `function`, which torch.compile never looks into."""
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         return (stand_in if torch.compiler.is_compiling() else eager)(*arguments, **keywords)
@@ -27,7 +27,7 @@ def _when_traced(stand_in: Callable[..., Any], function: Function) -> Function:
 
 
 def not_compiled(function: Function) -> Function:
-    """torch.compile breaks its graph and runs `function` as it is, since it cannot trace through Numba."""
+    """Have torch.compile break its graph and run `function` as it is, since it cannot trace through Numba."""
     return _when_traced(
         lambda *arguments, **keywords: torch.compiler.disable(function)(*arguments, **keywords), function
     )

@@ -1,12 +1,13 @@
 """The public kernels: argument checks, then the best path for the device."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
 from expt.ops import reference, traced
 from expt.ops.dispatch import operator, use_cpu_kernels, use_gpu_kernels
 from expt.ops.gpu import checked
-from expt.ops.interpolation import weighted_by_nearness
 
 
 def as_coordinates(*clouds: Tensor) -> list[Tensor]:
@@ -171,3 +172,49 @@ def interpolate(values: Tensor, points: Tensor, queries: Tensor) -> Tensor:
     """
     count = 3 if torch.compiler.is_exporting() else min(3, points.shape[1])  # a graph serves clouds of any size
     return weighted_by_nearness(values, points, queries, knn(points, queries, count))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def weighted_by_nearness(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    """Interpolate from neighbours that are already found. It is linear, and each direction is the other's gradient."""
+    if values.ndim != 3 or values.shape[:2] != points.shape[:2] or values.device != points.device:
+        raise ValueError(
+            f"expected a row of values for each point of {tuple(points.shape)} on {points.device}, "
+            f"got {tuple(values.shape)} on {values.device}"
+        )
+    values, points, queries = _widened(values), _widened(points), _widened(queries)
+    is_tuned = use_gpu_kernels(values) and use_gpu_kernels(points) and use_gpu_kernels(queries)
+    if not is_tuned or torch.compiler.is_exporting():
+        return reference.interpolate(values, points, queries, found)
+    return cast(Tensor, _interpolate(values, points.detach(), queries.detach(), found))
+
+
+@torch.library.custom_op("expt::interpolate", mutates_args=())
+def _interpolate(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    kernel = checked.interpolate(values.device) if use_gpu_kernels(values) else None
+    return (kernel or reference.interpolate)(values, points, queries, found)
+
+
+@torch.library.custom_op("expt::interpolate_backward", mutates_args=())
+def _interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
+    # The kernel adds in no fixed order. In deterministic mode, the reference's index_add does.
+    may_vary = use_gpu_kernels(gradient) and not torch.are_deterministic_algorithms_enabled()
+    kernel = checked.interpolate_backward(gradient.device) if may_vary else None
+    return (kernel or reference.interpolate_backward)(gradient, points, queries, found)
+
+
+def _save_neighbourhoods(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+_interpolate.register_fake(lambda x, points, queries, found: x.new_empty((*queries.shape[:2], x.shape[2])))
+_interpolate_backward.register_fake(lambda x, points, queries, found: x.new_empty((*points.shape[:2], x.shape[2])))
+_interpolate.register_autograd(
+    lambda ctx, x: (_interpolate_backward(x, *ctx.saved_tensors), None, None, None), setup_context=_save_neighbourhoods
+)
+_interpolate_backward.register_autograd(
+    lambda ctx, x: (_interpolate(x, *ctx.saved_tensors), None, None, None), setup_context=_save_neighbourhoods
+)

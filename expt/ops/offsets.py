@@ -24,7 +24,7 @@ def _is_worth_remembering(offsets: Tensor) -> bool:
 
 @contextlib.contextmanager
 def read_afresh() -> Iterator[None]:
-    """For calls from compiled code, which fills a tensor anew without counting that as a change."""
+    """Forget all sizes around a call from compiled code, which refills a tensor without counting that as a change."""
     _known.clear()
     try:
         yield
@@ -46,7 +46,7 @@ def _read(offsets: Tensor) -> list[int]:
 
 
 def sizes_of(offsets: Tensor, total: int | None = None) -> list[int]:
-    """How many points each cloud has. `total` is the number of rows that the offsets must cover."""
+    """Read how many points each cloud has. `total` is the number of rows that the offsets must cover."""
     if torch.compiler.is_compiling() or not _is_worth_remembering(offsets):
         sizes = _read(offsets)
     else:

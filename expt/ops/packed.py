@@ -11,7 +11,7 @@ from torch import Tensor
 from expt.ops import neighbours
 from expt.ops.dispatch import operator, use_cpu_kernels, use_gpu_kernels
 from expt.ops.gpu import checked
-from expt.ops.interpolation import weighted_by_nearness
+from expt.ops.neighbours import weighted_by_nearness
 from expt.ops.offsets import sizes_of
 
 _Sizes = tuple[list[int], list[int]]
@@ -31,7 +31,7 @@ def _sizes(offsets: Tensor, total: int, other_offsets: Tensor, other_total: int 
 
 
 def _clouds(points: Tensor, others: Tensor, sizes: _Sizes) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each cloud's first row, with its `points` and `others` as batches of one."""
+    """Yield each cloud's first row, with its `points` and `others` as batches of one."""
     first = 0
     for cloud, other in zip(points.split(sizes[0]), others.split(sizes[1]), strict=True):
         yield first, cloud[None], other[None]

@@ -49,7 +49,7 @@ def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
 
 
 class _HalfRows(torch.autograd.Function):
-    """`index_select` adds its gradients up in the values' own type, and in bf16 a sum of ones stops at 256."""
+    """A gather whose gradient adds up in float32. `index_select` uses bf16, in which a sum of ones stops at 256."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, rows: Tensor) -> Tensor:
@@ -64,14 +64,14 @@ class _HalfRows(torch.autograd.Function):
 
 
 def take_rows(values: Tensor, rows: Tensor) -> Tensor:
-    """`values[rows]`, whose gradient is added up in float32 at least."""
+    """Take `values[rows]`, with a gradient that is added up in float32 at least."""
     if values.dtype in (torch.float16, torch.bfloat16) and values.requires_grad:
         return cast(Tensor, _HalfRows.apply(values, rows))  # type: ignore[no-untyped-call]
     return values.index_select(0, rows)
 
 
 def gather_points(values: Tensor, indices: Tensor) -> Tensor:
-    """For indices that a search has returned, which need no check."""
+    """Take each cloud's rows at indices that a search has returned, which need no check."""
     clouds, size, channels = values.shape
     first_row = torch.arange(clouds, device=values.device).mul(size).view(-1, *[1] * (indices.ndim - 1))
     return take_rows(values.reshape(-1, channels), (indices + first_row).flatten()).view(*indices.shape, channels)
@@ -86,7 +86,7 @@ def _weights(points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
 
 
 def interpolate(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
-    """The mean of `values` at `found` (clouds, queries, count), by inverse distance. Padding does not count."""
+    """Average `values` at `found` (clouds, queries, count), by inverse distance. Padding does not count."""
     weights = _weights(points, queries, found)
     total = gather_points(values, found[..., 0]) * weights[..., :1]
     for k in range(1, found.shape[2]):  # one at a time, so that no tensor is wider than the result
@@ -95,7 +95,7 @@ def interpolate(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) 
 
 
 def interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
-    """The gradient of the values, given that of the result."""
+    """Compute the gradient of the interpolated values, given that of the result."""
     (clouds, size, _), weights = points.shape, _weights(points, queries, found)
     rows = found + size * torch.arange(clouds, device=found.device)[:, None, None]
     total = gradient.new_zeros((clouds * size, gradient.shape[2]))

@@ -18,7 +18,7 @@ def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Te
 
 
 def top_k(scores: Tensor, count: int) -> Tensor:
-    """Indices along the last axis, padded with the first where it is too short. In ONNX, ties go to the lower."""
+    """Find the highest along the last axis, padded with the first if it is too short. In ONNX, ties go to the lower."""
     best, found = torch.nn.functional.pad(scores, (0, count), value=-torch.inf).topk(count)
     return torch.where(best == -torch.inf, found[..., :1], found)
 

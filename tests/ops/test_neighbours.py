@@ -94,7 +94,7 @@ def test_a_second_process_loads_the_kernels_from_disk():
     ops.farthest_point_sample(torch.rand(1, 9, 3), 2)
     script = (
         "import torch; from expt.ops.cpu import search; search.farthest_point_sample(torch.rand(1, 9, 3), 2);"
-        "stats = search.scan.farthest.stats; print(len(stats.cache_hits), len(stats.cache_misses))"
+        "stats = search._sample_by_scan.stats; print(len(stats.cache_hits), len(stats.cache_misses))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
 

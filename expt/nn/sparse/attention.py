@@ -1,4 +1,4 @@
-"""Attention within patches of voxels that follow one another on a curve (Wu et al., CVPR 2024)."""
+"""Attention within patches of voxels that follow one another on a space-filling curve (Wu et al., CVPR 2024)."""
 
 import functools
 import itertools
@@ -10,9 +10,46 @@ from torch.nn import functional
 
 from expt._base.validation import Size, check_value
 from expt.errors import ConfigError, DataError
-from expt.nn.sparse.curves import CURVES, places_on_curve
 from expt.nn.sparse.voxels import MOST_BITS, Voxels
 from expt.ops.dispatch import not_compiled, use_cpu_kernels
+
+CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")  # "trans" swaps x and y
+# Each step moves the upper half of every run of bits away from the lower, until two zeros follow each bit.
+_SPREADS = (
+    (32, 0x1F00000000FFFF),
+    (16, 0x1F0000FF0000FF),
+    (8, 0x100F00F00F00F00F),
+    (4, 0x10C30C30C30C30C3),
+    (2, 0x1249249249249249),
+)
+
+
+def _interleaved(axes: Tensor) -> Tensor:
+    for shift, mask in _SPREADS:
+        axes = (axes | axes << shift) & mask
+    return axes[0] << 2 | axes[1] << 1 | axes[2]
+
+
+def _hilbert(axes: Tensor, depth: Tensor) -> Tensor:
+    """Find places on the Hilbert curve (Skilling, "Programming the Hilbert curve", 2004)."""
+    turned = axes.clone()
+    for bit in range(int(depth.max()) - 1 if depth.numel() else 0, 0, -1):
+        low = (depth > bit) * (2**bit - 1)
+        for axis in turned:
+            inverted = low * (axis >> bit & 1)
+            exchanged = (turned[0] ^ axis) & (low ^ inverted)
+            turned[0] ^= inverted | exchanged
+            axis ^= exchanged
+    code = _interleaved(turned)
+    for shift in (1, 2, 4, 8, 16, 32):  # from a Gray code
+        code ^= code >> shift
+    return code
+
+
+def places_on_curve(grid: Tensor, curve: str, depth: Tensor) -> Tensor:
+    """Find how far along one of CURVES each row of `grid` lies. Each row's curve fills a cube of `2 ** depth`."""
+    axes = grid.T[[1, 0, 2] if curve.endswith("-trans") else [0, 1, 2]].contiguous()
+    return _hilbert(axes, depth) if curve.startswith("hilbert") else _interleaved(axes)
 
 
 class Patches:
@@ -53,7 +90,7 @@ class Patches:
 
     @functools.cached_property
     def stacked(self) -> tuple[list[Tensor], Tensor]:
-        """The voxels as (patches, length) for each length, and where each voxel is a query in all those together."""
+        """The voxels as a (patches, length) stack for each length, and where in all those each voxel is a query."""
         stacks, is_query = [], []
         for length, spans in itertools.groupby(sorted(self.spans, key=_length), key=_length):
             first_key, first_query, _ = self.order.new_tensor(list(spans)).T[..., None]
@@ -78,13 +115,10 @@ class _RelativePositions(nn.Module):
         self.rpe_table = nn.Parameter(nn.init.trunc_normal_(torch.empty(3 * (2 * self.reach + 1), heads), std=0.02))
 
     def forward(self, grid: Tensor) -> Tensor:
-        """(patches, heads, queries, keys) from (patches, length, 3)."""
-        biases = (
-            table.index_select(
-                0, (axis[:, :, None] - axis[:, None]).clamp(-self.reach, self.reach).flatten() + self.reach
-            )
-            for axis, table in zip(grid.int().unbind(2), self.rpe_table.chunk(3), strict=True)
-        )
+        """Compute the biases (patches, heads, queries, keys) from coordinates (patches, length, 3)."""
+        apart = ((axis[:, :, None] - axis[:, None]).clamp(-self.reach, self.reach) for axis in grid.int().unbind(2))
+        tables = zip(apart, self.rpe_table.chunk(3), strict=True)
+        biases = (table.index_select(0, each.flatten() + self.reach) for each, table in tables)
         return functools.reduce(torch.add, biases).view(*grid.shape[:2], grid.shape[1], -1).movedim(3, 1)
 
 
@@ -139,10 +173,8 @@ class PatchAttention(nn.Module):
             return attend(qkv, patches.order, torch.tensor(patches.spans))
         (stacks, queries), mixed = patches.stacked, []
         for stack in stacks:
-            q, k, v = (
-                each.transpose(1, 2)
-                for each in qkv.index_select(0, stack.flatten()).unflatten(0, stack.shape).unbind(2)
-            )
+            of_stack = qkv.index_select(0, stack.flatten()).unflatten(0, stack.shape)
+            q, k, v = (each.transpose(1, 2) for each in of_stack.unbind(2))
             bias = None if self.rpe is None else self.rpe(patches.grid[stack]).to(q.dtype)
             mixed.append(functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(0, 1))
         return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).index_select(0, queries)

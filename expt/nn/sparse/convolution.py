@@ -8,18 +8,17 @@ from torch import Tensor, nn
 
 from expt._base.validation import Range, Size, check_value
 from expt.errors import ConfigError, DataError
-from expt.nn.sparse.maps import KernelMap
-from expt.nn.sparse.voxels import LARGEST_KERNEL, Voxels
+from expt.nn.sparse.voxels import LARGEST_KERNEL, KernelMap, Voxels
 from expt.ops.dispatch import not_compiled, use_cpu_kernels
 
 
 def _is_for_kernels(x: Tensor) -> bool:
-    """A backward pass that is itself differentiated needs torch's operators."""
+    """Tell whether the CPU kernels may run. A backward pass that is itself differentiated needs torch's operators."""
     return use_cpu_kernels(x) and not torch.is_grad_enabled()
 
 
 def _convolve(x: Tensor, weight: Tensor, pairs: KernelMap, transposed: bool = False) -> Tensor:
-    """`weight` is (outputs, taps, inputs), or the other way round if `transposed`."""
+    """Convolve `x` with a `weight` of (outputs, taps, inputs), or the other way round if `transposed`."""
     if _is_for_kernels(x):
         from expt.ops.cpu.sparse.convolution import convolve
 
@@ -40,7 +39,7 @@ def _weight_gradient(x: Tensor, gradient: Tensor, pairs: KernelMap) -> Tensor:
 
 
 class _Convolution(torch.autograd.Function):
-    """It keeps only its input. Autograd would keep a gathered copy for every tap."""
+    """A sparse convolution that keeps only its input, where autograd would keep a gathered copy for every tap."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, pairs: KernelMap) -> Tensor:
@@ -63,7 +62,7 @@ class _Convolution(torch.autograd.Function):
 
 
 class SparseConvolution(nn.Module):
-    """The weights of the layers below. They start as those of torch's convolutions do."""
+    """The base of the sparse convolutions, whose weights start as those of torch's convolutions do."""
 
     prefers_cpu_to_mps = True
     input_axis: int | None = -1  # of the weight, for `ckpt.init`

@@ -1,6 +1,7 @@
-"""The occupied voxels of a batch of clouds, and the way from points to them."""
+"""The occupied voxels of a batch of clouds, the way from points to them, and the maps that convolutions follow."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,12 +13,75 @@ from torch import Tensor
 
 from expt._base.validation import Size, check_value
 from expt.errors import ConfigError, DataError
-from expt.nn.sparse.maps import KernelMap, strided_map, submanifold_map
-from expt.ops.dispatch import not_compiled
+from expt.ops.dispatch import not_compiled, use_cpu_kernels
 
+_BLOCK = 512  # voxels whose features stay in a core's cache together
 LARGEST_KERNEL = 15
 MOST_BITS = 20  # of a coordinate within its cloud, so that three fit one integer
 _voxelised: ContextVar[list[tuple["Voxels", Tensor]] | None] = ContextVar("voxelised", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelMap:
+    """The pairs of an input row and an output row that each tap of a kernel joins, tap after tap.
+
+    No row occurs twice on one side of a tap, so no two writes of a tap collide. The pairs of a tap and a block are
+    those from `bounds[tap, block]` to `bounds[tap, block + 1]`. Blocks share no target. `bounds` is on the host.
+    """
+
+    sources: Tensor
+    targets: Tensor
+    bounds: Tensor
+    inputs: int
+    outputs: int
+    is_symmetric: bool  # opposite taps have the same pairs, turned round
+    order: Tensor | None = None  # in which the pairs count the rows on both sides, unless it is the given one
+
+    def transposed(self) -> "KernelMap":
+        """Turn the map round, to go from the outputs back to the inputs by the same taps."""
+        if self.is_symmetric:
+            return dataclasses.replace(self, bounds=self.bounds.flip(0))
+        return KernelMap(self.targets, self.sources, self.bounds, self.outputs, self.inputs, False)
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """Sort rows as the pairs count them, which costs less than reading each from anywhere for every tap."""
+        return x.contiguous() if self.order is None else x.index_select(0, self.order)
+
+    def as_given(self, x: Tensor) -> Tensor:
+        if self.order is None:
+            return x
+        places = torch.empty_like(self.order).scatter_(0, self.order, torch.arange(len(x), device=x.device))
+        return x.index_select(0, places)
+
+    def taps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the sources and the targets of each tap."""
+        for start, stop in self.bounds[:, [0, -1]].tolist():
+            yield self.sources[start:stop], self.targets[start:stop]
+
+
+def _sorted_pairs(tap: Tensor, rank: Tensor, taps: int, ranks: int) -> tuple[Tensor, Tensor]:
+    """Sort pairs by tap and then by rank. Return their order, and their bounds for blocks of ranks."""
+    places, order = torch.sort(tap * ranks + rank)
+    edges = torch.arange(0, ranks + _BLOCK, _BLOCK, device=tap.device).clamp(max=ranks)
+    return order, torch.searchsorted(places, torch.arange(taps, device=tap.device)[:, None] * ranks + edges).cpu()
+
+
+def _neighbour_pairs(keys: Tensor, steps: tuple[int, int, int], size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Find a submanifold map's sources, targets and bounds. `keys` ascend, by `steps` for a voxel along each axis."""
+    reach = torch.arange(size, device=keys.device) - size // 2
+    shifts = (reach[:, None, None] * steps[0] + reach[:, None] * steps[1] + reach * steps[2]).flatten()[: size**3 // 2]
+    if use_cpu_kernels(keys.new_empty(0, dtype=torch.float32)):
+        from expt.ops.cpu.sparse.convolution import neighbour_pairs
+
+        return neighbour_pairs(keys, shifts, size, _BLOCK)
+    wanted, middle = keys + shifts[:, None], len(shifts)
+    places = torch.searchsorted(keys, wanted)  # within the keys, as the shifts are below zero
+    tap, upper = torch.nonzero(keys[places] == wanted, as_tuple=True)
+    lower, own = places[tap, upper], torch.arange(len(keys), device=keys.device)
+    sources, targets = torch.cat([lower, own, upper]), torch.cat([upper, own, lower])
+    tap = torch.cat([tap, torch.full_like(own, middle), 2 * middle - tap])
+    pairs, bounds = _sorted_pairs(tap, targets, 2 * middle + 1, len(keys))
+    return sources[pairs].int(), targets[pairs].int(), bounds
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -36,7 +100,7 @@ def _sizes(offsets: Tensor | None, rows: int) -> list[int]:
 
 
 def _from_corners(grid: Tensor, sizes: list[int]) -> Tensor:
-    """(3, rows): the coordinates less their minimum over the cloud."""
+    """Subtract each cloud's least coordinates, and return (3, rows)."""
     clouds = [cloud - cloud.amin(1, keepdim=True) for cloud in grid.T.contiguous().split(sizes, 1) if cloud.numel()]
     return torch.cat(clouds, dim=1) if clouds else grid.T
 
@@ -46,7 +110,7 @@ def _cloud_of_each(sizes: list[int], device: torch.device) -> Tensor:
 
 
 def _keys(grid: Tensor, sizes: list[int]) -> tuple[Tensor, tuple[int, int, int]]:
-    """Numbers that order the rows by cloud, x, y and z, and what one voxel along each axis adds to them."""
+    """Number the rows in the order of cloud, x, y and z. Also return what one voxel along each axis adds to a key."""
     local = _from_corners(grid, sizes)
     least, most = (int(local.min()), local.amax(1).tolist()) if len(grid) else (0, [0, 0, 0])
     x, y, z = (each + 1 + LARGEST_KERNEL // 2 for each in most)  # with room, so that no kernel reaches the next line
@@ -59,7 +123,7 @@ def _keys(grid: Tensor, sizes: list[int]) -> tuple[Tensor, tuple[int, int, int]]
 
 
 def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
-    """The distinct rows of each cloud, and the voxel of each row. They are sorted, but see `noting_voxels`."""
+    """Find each cloud's distinct rows, and the voxel of each row. They are sorted, but see `noting_voxels`."""
     keys, order = torch.sort(_keys(grid, sizes)[0])
     is_first = keys.diff(prepend=keys[:1] - 1) != 0
     if _voxelised.get() is not None and is_first.all():
@@ -71,7 +135,7 @@ def _distinct(grid: Tensor, sizes: list[int]) -> tuple["Voxels", Tensor]:
 
 @contextlib.contextmanager
 def noting_voxels() -> Iterator[list[Tensor]]:
-    """After the block, the list has each point's row at every level of voxels that came from `voxelise` in it.
+    """Note each point's row at every level of voxels from `voxelise`, in a list that is filled when the block ends.
 
     A matrix does not say which level its rows are of, and their number must tell. So within the block, a level that
     merges nothing keeps the order of the level before, and levels of equal size are equal.
@@ -163,7 +227,7 @@ class Voxels:
         return self._coarser[stride]
 
     def _at_every_level(self, rows: Tensor) -> Iterator[Tensor]:
-        """`rows`, and those of their ancestors in each coarser level that has been asked for."""
+        """Yield `rows`, and those of their ancestors in each coarser level that has been asked for."""
         yield rows
         for coarser, parents in self._coarser.values():
             yield from coarser._at_every_level(parents[rows])
@@ -194,17 +258,21 @@ class Voxels:
 
     @not_compiled
     def submanifold_map(self, kernel_size: int) -> KernelMap:
-        """From each voxel's neighbours to it."""
+        """Map each voxel's neighbours to it."""
         if kernel_size not in self._neighbours:
-            self._neighbours[kernel_size] = submanifold_map(self._keys, self._order, self._steps, kernel_size)
+            pairs = _neighbour_pairs(self._keys, self._steps, kernel_size)
+            self._neighbours[kernel_size] = KernelMap(*pairs, len(self), len(self), True, self._order)
         return self._neighbours[kernel_size]
 
     @not_compiled
     def strided_map(self, stride: int) -> KernelMap:
-        """From each voxel to its parent."""
+        """Map each voxel to its parent."""
         if stride not in self._strided:
             coarser, parents = self.coarser(stride)
-            self._strided[stride] = strided_map(self.grid, parents, len(coarser), stride)
+            x, y, z = (self.grid % stride).unbind(1)
+            children, bounds = _sorted_pairs((x * stride + y) * stride + z, parents, stride**3, len(coarser))
+            pairs = children.int(), parents[children].int(), bounds
+            self._strided[stride] = KernelMap(*pairs, len(self), len(coarser), is_symmetric=False)
         return self._strided[stride]
 
 
@@ -235,10 +303,8 @@ def voxelise(pos: Tensor, size: float, offsets: Tensor | None = None) -> tuple[V
         raise ConfigError(f"A voxel's size must be a number above 0, but it is {size}.")
     if pos.ndim != 2 or pos.shape[1] != 3:
         raise DataError(f"voxelise takes points of shape (points, 3), got {tuple(pos.shape)}.")
-    cells, sizes = (
-        (pos.detach().to(torch.promote_types(pos.dtype, torch.float32)) / size).floor(),
-        _sizes(offsets, len(pos)),
-    )
+    cells = (pos.detach().to(torch.promote_types(pos.dtype, torch.float32)) / size).floor()
+    sizes = _sizes(offsets, len(pos))
     if not cells.isfinite().all():
         raise DataError("A point has a coordinate that is not finite. Remove such points.")
     level = _distinct(_from_corners(cells, sizes).clamp(max=2**MOST_BITS).T.long(), sizes)

@@ -33,7 +33,7 @@ def _data(context: Any, builder: Any, array: Any, kind: Any) -> Any:
 
 
 def _lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    """A number fills them."""
+    """Convert an argument to lanes. A number fills them all."""
     if kind == _LANES:
         return value
     return repeated(builder, numba_internals.cast(context, builder, value, kind, types.uint32), WIDTH)
@@ -60,19 +60,16 @@ def _squared_length(builder: Any, query: list[Any], points: list[Any]) -> Any:
 
 @instruction(_LANES, _data, types.intp, *[types.float32] * 3)
 def to_points(builder: Any, blocks: Any, block: Any, *query: Any) -> Any:
-    """The distances from x, y, z to the points `blocks[block]`, which are (3, 32)."""
+    """Measure the squared distances from x, y, z to the points `blocks[block]`, which are (3, 32)."""
     spread = [repeated(builder, each, WIDTH) for each in query]
     return _squared_length(builder, spread, _coordinates(builder, blocks, block, 3))
 
 
 @instruction(_LANES, _data, types.intp, *[types.float32] * 3)
 def to_boxes(builder: Any, boxes: Any, block: Any, *query: Any) -> Any:
-    """The distances from x, y, z to `boxes[block]`, which are (6, 32): the lower corners, then the upper."""
-    spread, corners, closest = (
-        [repeated(builder, each, WIDTH) for each in query],
-        _coordinates(builder, boxes, block, 6),
-        [],
-    )
+    """Measure the squared distances from x, y, z to `boxes[block]`, (6, 32): the lower corners, then the upper."""
+    spread = [repeated(builder, each, WIDTH) for each in query]
+    corners, closest = _coordinates(builder, boxes, block, 6), []
     for value, low, high in zip(spread, corners[:3], corners[3:], strict=True):
         raised = builder.select(builder.fcmp_ordered(">", value, low), value, low)
         closest.append(builder.select(builder.fcmp_ordered("<", raised, high), raised, high))
@@ -112,13 +109,13 @@ def most(builder: Any, values: Any) -> Any:
 
 @instruction(_LANES, _lanes, _lanes, _lanes)
 def where_equal(builder: Any, a: Any, b: Any, values: Any) -> Any:
-    """`values` where `a` equals `b`, and the largest number elsewhere."""
+    """Take `values` where `a` equals `b`, and the largest number elsewhere."""
     return builder.or_(values, builder.sext(builder.icmp_unsigned("!=", a, b), _INTEGERS))
 
 
 @instruction(_LANES, _lanes, types.uint32)
 def without(builder: Any, values: Any, lane: Any) -> Any:
-    """`values`, with the largest number in one lane."""
+    """Put the largest number in one lane of `values`."""
     is_lane = builder.icmp_unsigned("==", _INTEGERS(list(range(WIDTH))), repeated(builder, lane, WIDTH))
     return builder.or_(values, builder.sext(is_lane, _INTEGERS))
 
@@ -135,14 +132,13 @@ def below(builder: Any, a: Any, b: Any) -> Any:
 
 @instruction(types.int64, _lanes, types.float32)
 def within(builder: Any, distances: Any, limit: Any) -> Any:
-    return _mask(
-        builder, builder.fcmp_ordered("<", builder.bitcast(distances, _FLOATS), repeated(builder, limit, WIDTH))
-    )
+    floats = builder.bitcast(distances, _FLOATS)
+    return _mask(builder, builder.fcmp_ordered("<", floats, repeated(builder, limit, WIDTH)))
 
 
 @instruction(types.int64, types.int64)
 def first(builder: Any, mask: Any) -> Any:
-    """The lowest lane in a mask."""
+    """Find the lowest lane in a mask."""
     return builder.cttz(mask, ir.IntType(1)(0))
 
 

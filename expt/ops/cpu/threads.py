@@ -43,7 +43,7 @@ def as_arrays(*arguments: Any) -> list[Any]:
 
 
 def shares(items: int | Array) -> list[tuple[int, int]]:
-    """A start and a stop for each thread. `items` is their number, or the work of each if that differs."""
+    """Divide work into a start and a stop for each thread. `items` is their number, or the cost of each item."""
     if isinstance(items, np.ndarray):
         halfway, starts = items.cumsum() - items / 2, [start for start, _ in shares(int(items.sum()))]
         return list(itertools.pairwise([*np.searchsorted(halfway, starts).tolist(), len(items)]))
@@ -68,7 +68,7 @@ _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def run_on_team(function: Callable[..., None], items: int | Array, *arguments: Any) -> None:
-    """As `run_parallel`, on torch's own OpenMP threads, which spin after each operator and would starve the pool.
+    """Do as `run_parallel` on torch's OpenMP threads, which spin after each operator and would starve the pool.
 
     It is for the fused layers only: OpenMP hangs in a forked process, where a network would hang in torch anyway.
     """

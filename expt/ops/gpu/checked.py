@@ -84,7 +84,7 @@ def _random(device: torch.device, *shape: int) -> Tensor:
 
 
 def _lattice(device: torch.device, size: int) -> Tensor:
-    """Two clouds, full of ties and of near ties that rounding decides. The second ends in NaN."""
+    """Make two clouds that are full of ties, and of near ties that rounding decides. The second ends in NaN."""
     points = (_random(device, 2, size, 3) * 7).round() / 10
     points[1, -1, 0] = torch.nan
     return points

@@ -13,7 +13,7 @@ _BLOCK = 2048
 
 @triton.jit
 def range_of(values: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The least and the greatest on one axis, of `size` points. NaN does not count."""
+    """Find the least and the greatest of `size` points on one axis. NaN does not count."""
     low, high = tl.full([BLOCK], INFINITY, tl.float32), tl.full([BLOCK], -INFINITY, tl.float32)
     for begin in range(0, size, BLOCK):
         index = begin + tl.arange(0, BLOCK)
@@ -24,7 +24,7 @@ def range_of(values: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _spread_cell(scaled: tl.tensor) -> tl.tensor:
-    """The cell of a number from 0 to 1, with two zeros before each of its bits."""
+    """Find the cell of a number from 0 to 1, and put two zeros before each of its bits."""
     cell = (tl.where((scaled >= 0) & (scaled <= 1), scaled, 0.0) * (2**_CURVE_BITS - 1)).to(tl.int32)
     spread = cell & 1
     for bit in tl.static_range(1, _CURVE_BITS):
@@ -34,7 +34,7 @@ def _spread_cell(scaled: tl.tensor) -> tl.tensor:
 
 @kernel
 def _places_on_curve(points: tl.tensor, ends: tl.tensor, places: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Sorted by these, a cloud keeps its rows of the batch. The order within it changes only the speed."""
+    """Give each point a sort key that keeps its cloud's rows of the batch. The order within changes only the speed."""
     cloud = tl.program_id(0).to(tl.int64)
     start, size = extent(ends, cloud)
     points += 3 * start
@@ -51,12 +51,12 @@ def _places_on_curve(points: tl.tensor, ends: tl.tensor, places: tl.tensor, BLOC
 
 @triton.jit
 def gap(at: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """To a box, on one axis. Rounding is monotonic, so no point in the box measures nearer."""
+    """Measure the distance to a box on one axis. Rounding is monotonic, so no point in the box measures nearer."""
     return tl.where(at < low, low - at, tl.where(at > high, at - high, 0.0))
 
 
 def along_curve(points: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows of the batch in that order, and their coordinates."""
+    """Sort each cloud along the curve. Return the batch's rows in that order, and their coordinates."""
     places = points.new_empty(points.numel() // 3, dtype=torch.long)
     launch(_places_on_curve, len(ends), points, ends, places, _BLOCK, warps=16)
     order = places.argsort()

@@ -76,7 +76,7 @@ def interpolate(values: Tensor, points: Tensor, queries: Tensor, found: Tensor) 
 
 
 def interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, found: Tensor) -> Tensor:
-    """The sums are atomic, so their rounding varies from run to run."""
+    """Compute the values' gradient. The sums are atomic, so their rounding varies from run to run."""
     result = gradient.new_zeros((*points.shape[:2], gradient.shape[2]))
     _run(result, gradient, points, queries, found, backward=True)
     return result

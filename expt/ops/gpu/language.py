@@ -18,20 +18,20 @@ LARGEST = tl.constexpr(2**31 - 1)  # above every index, and above the bits of ev
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Built once for each set of constants. Triton would build it again for sizes and addresses that divide by 16."""
+    """Make a kernel that is built once for each set of constants, not again for sizes and addresses that 16 divides."""
     parameters = inspect.signature(function).parameters.values()
     return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is not tl.constexpr])
 
 
 def launch(built: Any, programs: int, *arguments: Any, warps: int) -> None:
-    """On the current stream of the first argument's device. Only a grid's first axis is long enough for any batch."""
+    """Launch on the current stream of the first argument's device. Only a grid's first axis fits any batch."""
     with torch.cuda.device_of(arguments[0]):
         # A fused multiply-add would round differently from the reference, and so break ties differently.
         built[(programs,)](*arguments, num_warps=warps, enable_fp_fusion=False)
 
 
 def ends_of(batch: Tensor, offsets: Tensor | None) -> Tensor:
-    """Offsets as the kernels read them. A batch without any is dense: (clouds, points, ...)."""
+    """Give a batch's offsets as the kernels read them. A batch without any is dense: (clouds, points, ...)."""
     if offsets is None:
         clouds, size = batch.shape[:2]
         return torch.arange(size, clouds * size + 1, size, device=batch.device)
@@ -40,14 +40,14 @@ def ends_of(batch: Tensor, offsets: Tensor | None) -> Tensor:
 
 @triton.jit
 def extent(ends: tl.tensor, cloud: tl.tensor) -> tl.tensor:
-    """A cloud's first row and its size."""
+    """Load a cloud's first row and its size."""
     start = tl.load(ends + cloud - 1, mask=cloud > 0, other=0)
     return start, (tl.load(ends + cloud) - start).to(tl.int32)
 
 
 @triton.jit
 def coordinates(points: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Masked rows are NaN, which is near to nothing."""
+    """Load x, y and z of some rows. Masked rows are NaN, which is near to nothing."""
     at = points + 3 * tl.cast(rows, tl.int64)
     nan = float("nan")
     return tl.load(at, mask, nan), tl.load(at + 1, mask, nan), tl.load(at + 2, mask, nan)
@@ -60,5 +60,5 @@ def squared_length(dx: tl.tensor, dy: tl.tensor, dz: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ordered_bits(distances: tl.tensor) -> tl.tensor:
-    """Integers in the order of the distances, with NaN as infinity. A warp reduces integers in one instruction."""
+    """Turn distances into integers of the same order, NaN as infinity. A warp reduces integers in one instruction."""
     return tl.where(distances < INFINITY, distances, INFINITY).to(tl.int32, bitcast=True)

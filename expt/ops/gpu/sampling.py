@@ -51,7 +51,7 @@ def _in_registers(
 
 @triton.jit
 def _key(distances: tl.tensor, countdown: tl.tensor) -> tl.tensor:
-    """With `LARGEST - index` as the countdown, the greatest key is the farthest point's, and of several the first's."""
+    """Make keys whose greatest is that of the first farthest point. `countdown` is `LARGEST - index`."""
     return (ordered_bits(distances).to(tl.int64) << 32) | countdown
 
 
@@ -117,7 +117,7 @@ def _in_tiles(
 def farthest_point_sample(
     block: int | None, points: Tensor, offsets: Tensor | None, count: int, sample_offsets: Tensor | None
 ) -> Tensor:
-    """`block` points fit in registers; None uses tiles. With offsets, `count` is that of the whole batch."""
+    """Sample with `block` points in registers, or with None in tiles. With offsets, `count` is the whole batch's."""
     chosen = points.new_empty((*points.shape[:-2], count), dtype=torch.long)
     ends = ends_of(points, offsets)
     arguments = points, ends, chosen, ends_of(chosen, sample_offsets), int(offsets is not None)

@@ -16,13 +16,13 @@ _BLOCK = 128
 
 @triton.jit
 def _any(mask: tl.tensor) -> tl.tensor:
-    """Axis by axis: over both at once, Triton goes through shared memory."""
+    """Tell whether a mask has any element set, axis by axis: over both at once, Triton goes through shared memory."""
     return tl.max(tl.max(mask.to(tl.int32), 0), 0) > 0
 
 
 @triton.jit
 def _own_queries(query_ends: tl.tensor, clouds: tl.tensor, QUERIES: tl.constexpr) -> tl.tensor:
-    """This program's cloud, its rows of the queries, and which of those exist.
+    """Find this program's cloud, its rows of the queries, and which of those exist.
 
     A cloud's programs begin at `its first query // QUERIES + its number`. That leaves each cloud enough of them, and
     the host need not know the clouds' sizes.
@@ -90,7 +90,7 @@ def _nearest(
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The best so far stay in their slots, and only their ranks move. A newcomer takes the slot that drops out."""
+    """Find neighbours. The best so far keep their slots and change ranks. A newcomer takes the slot that drops out."""
     cloud, rows, exists = _own_queries(query_ends, clouds, QUERIES)
     start, size = extent(ends, cloud)
     qx, qy, qz = coordinates(queries, rows, exists)
@@ -146,6 +146,6 @@ def ball_query(
 def knn(
     slots: int, points: Tensor, offsets: Tensor | None, queries: Tensor, query_offsets: Tensor | None, count: int
 ) -> Tensor:
-    """`slots` is a power of two, at least `count`."""
+    """Find the nearest points. `slots` is a power of two, at least `count`."""
     at_once = 4 if slots <= 32 else 2  # more would spill from the registers
     return _search(_nearest, points, offsets, queries, query_offsets, count, slots, at_once)

@@ -24,7 +24,7 @@ _INFINITY_BITS = 0x7F800000
 def _to_boxes(
     boxes: tl.tensor, index: tl.tensor, first: tl.tensor, last: tl.tensor, qx: tl.tensor, qy: tl.tensor, qz: tl.tensor
 ) -> tl.tensor:
-    """A box is its two corners. Those outside `first` to `last` are beyond any reach."""
+    """Measure the distances to boxes, each given by two corners. Those outside `first` to `last` are out of reach."""
     is_own = (index >= first) & (index <= last)
     x0, y0, z0 = coordinates(boxes, 2 * index, is_own)
     x1, y1, z1 = coordinates(boxes, 2 * index + 1, is_own)
@@ -33,7 +33,7 @@ def _to_boxes(
 
 @triton.jit
 def _take_nearest(distances: tl.tensor, least: tl.tensor, lanes: tl.tensor) -> tl.tensor:
-    """Its lane, and the distances without it."""
+    """Return the lane of the least distance, and the distances without it."""
     lane = tl.min(tl.where(distances == least, lanes, LARGEST), 0)
     return lane, tl.where(lanes == lane, LARGEST, distances)
 
@@ -103,7 +103,7 @@ def _in_boxes(
 
 
 def _boxes(low: Tensor, high: Tensor) -> Tensor:
-    """(boxes, 2, 3) around each `_TILE` rows of corners."""
+    """Enclose each `_TILE` rows of corners in a box, as (boxes, 2, 3)."""
     padding = 0, 0, 0, -len(low) % _TILE
     low = torch.nn.functional.pad(low, padding, value=torch.inf).view(-1, _TILE, 3).amin(1)
     high = torch.nn.functional.pad(high, padding, value=-torch.inf).view(-1, _TILE, 3).amax(1)
@@ -139,7 +139,7 @@ def ball_query(
     radius: float,
     count: int,
 ) -> Tensor:
-    """`slots` is a power of two, at least `count`."""
+    """Find the first points in each ball. `slots` is a power of two, at least `count`."""
     [limit] = struct.unpack("i", bytes(ctypes.c_float(radius * radius)))
     return _search(slots, points, offsets, centres, centre_offsets, count, is_knn=False, reach=limit - 1)
 

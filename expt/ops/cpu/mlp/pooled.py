@@ -6,24 +6,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from expt.ops.cpu.mlp.linear import Linear
-from expt.ops.cpu.mlp.linear_max import LinearMax
-from expt.ops.cpu.mlp.maximum import Maximum
-from expt.ops.cpu.mlp.rows import Rows, from_ball_query, from_whole_clouds
-from expt.ops.cpu.mlp.statistics import Statistics
-from expt.ops.cpu.mlp.vectors import LANES
+from expt.ops.cpu.mlp.layers import Linear, LinearMax, Maximum
+from expt.ops.cpu.mlp.rows import Rows, Statistics, from_ball_query, from_whole_clouds
+from expt.ops.cpu.vectors import LANES
 from expt.ops.dispatch import Function, not_compiled
 
 Layers = Sequence[tuple[Tensor, nn.BatchNorm1d]]  # each a linear map's weight and the norm after it
 
 
 def _in_float32(function: Function) -> Function:
-    """The kernels have no other precision, so autocast is off around them."""
+    """Turn autocast off around a function, as the kernels have no other precision."""
     return not_compiled(cast(Function, torch.autocast("cpu", enabled=False)(function)))
 
 
 def _padded(tensor: Tensor, axes: int = 1) -> Tensor:
-    """With zeros, until the last `axes` axes hold whole vectors."""
+    """Pad with zeros until the last `axes` axes hold whole vectors."""
     amounts = [amount for size in tensor.shape[::-1][:axes] for amount in (0, -size % LANES)]
     return (nn.functional.pad(tensor, amounts) if any(amounts) else tensor).contiguous()
 
@@ -33,7 +30,7 @@ def _apply(function: Any, *arguments: Any) -> Any:
 
 
 def _terms(norm: nn.BatchNorm1d, statistics: Tensor | None, total: int) -> Tensor:
-    """An activation's terms. In training, the norm's running statistics move as they do in torch."""
+    """Compute an activation's terms from a norm. In training, its running statistics move as they do in torch."""
     assert norm.running_mean is not None
     assert norm.running_var is not None
     assert norm.num_batches_tracked is not None
@@ -45,13 +42,15 @@ def _terms(norm: nn.BatchNorm1d, statistics: Tensor | None, total: int) -> Tenso
         momentum = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
         norm.running_mean.lerp_(mean.detach(), momentum)
         norm.running_var.lerp_(variance.detach() * (total / (total - 1)), momentum)
-    return _padded(
-        torch.stack([mean, norm.weight * torch.rsqrt(variance + norm.eps), norm.bias, torch.zeros_like(mean)])
-    )
+    scale = norm.weight * torch.rsqrt(variance + norm.eps)
+    return _padded(torch.stack([mean, scale, norm.bias, torch.zeros_like(mean)]))
 
 
 def _linear_norm_max(rows: Rows, activation: Sequence[Tensor], weight: Tensor, norm: nn.BatchNorm1d) -> Tensor:
-    """BatchNorm is monotonic, so only each group's extreme is normalised. With a negative gain, that is the least."""
+    """Apply a last layer and pool it.
+
+    BatchNorm is monotonic, so only each group's extreme is normalised. With a negative gain, that is the least.
+    """
     gain = _padded(norm.weight)
     sign = torch.ones_like(gain).masked_fill_(gain < 0, -1)
     top, statistics = _apply(LinearMax, rows, *activation, _padded(weight, axes=2) * sign[:, None], norm.training)
@@ -62,7 +61,7 @@ def _linear_norm_max(rows: Rows, activation: Sequence[Tensor], weight: Tensor, n
 
 
 def _finish(rows: Rows, values: Tensor, shifts: Tensor | None, norm: nn.BatchNorm1d | None, layers: Layers) -> Tensor:
-    """(groups, channels), from the input of `norm` and the layers after that. Without a norm there is no ReLU."""
+    """Pool the input of `norm` through `layers`, to (groups, channels). Without a norm there is no first ReLU."""
     channels, values = len(layers[-1][0]) if layers else values.shape[1], _padded(values)
     shifts = values.new_zeros((rows.groups, values.shape[1])) if shifts is None else _padded(shifts)
     if norm is None:
@@ -82,9 +81,10 @@ def _finish(rows: Rows, values: Tensor, shifts: Tensor | None, norm: nn.BatchNor
 def over_balls(
     points: Tensor, features: Tensor | None, centres: Tensor, found: Tensor, unit: float, layers: Layers
 ) -> Tensor:
-    """(clouds, centres, channels). The inputs are ((point - centre) / unit, the point's features).
+    """Pool each ball through `layers`, to (clouds, centres, channels).
 
-    A single layer is followed by a ReLU; the last of several is not.
+    The inputs are ((point - centre) / unit, the point's features). A single layer is followed by a ReLU; the last of
+    several is not.
     """
     weight, norm = layers[0]
     # The first linear map commutes with the gather, so it runs on each point once. Measuring from the
@@ -101,7 +101,7 @@ def over_balls(
 
 @_in_float32
 def over_clouds(x: Tensor, sizes: Sequence[int], layers: Layers) -> Tensor:
-    """(clouds, channels) from (points, inputs), of which each cloud has its entry of `sizes`."""
+    """Pool the rows (points, inputs) of clouds of these `sizes` through `layers`, to (clouds, channels)."""
     (rows, groups), (weight, norm), x = from_whole_clouds(sizes), layers[0], x.float()
     if x.shape[1] != weight.shape[1]:  # padding would hide it
         raise ValueError(f"expected {weight.shape[1]} input channels, got {x.shape[1]}")

@@ -9,10 +9,21 @@ import math
 import numpy as np
 from torch import Tensor
 
-from expt.ops.cpu.mlp.products import scratch
-from expt.ops.cpu.mlp.vectors import LANES, load, multiply_add, spread, spread_element, store
-from expt.ops.cpu.sparse.tiles import ROWS, add_along_row, filled, largest, powers_of_two
 from expt.ops.cpu.threads import Array, kernel, run_on_team
+from expt.ops.cpu.vectors import (
+    LANES,
+    ROWS,
+    add_along_row,
+    filled,
+    largest,
+    load,
+    multiply_add,
+    powers_of_two,
+    scratch,
+    spread,
+    spread_element,
+    store,
+)
 
 _KEYS = 8 * ROWS  # whose weights wait in the cache for the values
 _LEAST, _MOST = -30, 60  # that a query's highest score may be, as a power of two
@@ -22,7 +33,7 @@ Head = tuple[int, ...]  # as long as a head is wide, which makes that a constant
 
 @kernel
 def _mix(head: Head, size: int, queries: Array, keys: Array, values: Array, work: tuple[Array, ...]) -> None:
-    """Leaves the weighted sums of the values in `mixed`, and the highest score and the weights' total in `state`."""
+    """Write the weighted sums of the values to `mixed`, and the highest score and the weights' total to `state`."""
     width, (is_key, weights, mixed, state) = len(head), work
     highest, total = spread(-np.inf), spread(0)
     for k in range(width):
@@ -49,7 +60,7 @@ def _mix(head: Head, size: int, queries: Array, keys: Array, values: Array, work
 
 @kernel
 def _pack(head: Head, qkv: Array, column: int, rows: Array, keys: Array, values: Array, is_key: Array) -> None:
-    """In the order in which tiles read them. Copies fill the last tile, and leave its maximum as it is."""
+    """Lay keys and values out as tiles read them. Copies fill the last tile, and leave its maximum as it is."""
     width, channels = len(head), qkv.shape[1] // 3
     for key in range(len(rows) + -len(rows) % ROWS):
         row, place = np.uintp(rows[min(key, len(rows) - 1)]), key // ROWS * ROWS * width + key % ROWS
@@ -64,12 +75,8 @@ def _attend(start: int, stop: int, head: Head, qkv: Array, order: Array, spans: 
     width, room = len(head), (spans[:, 2] - spans[:, 0]).max() + ROWS
     scale = np.float32(math.log2(math.e) / math.sqrt(width))
     queries, keys, values = scratch(1, width * LANES), scratch(1, room * width), scratch(width // ROWS, room * ROWS)
-    is_key, _, mixed, state = work = (
-        scratch(1, room),
-        scratch(1, _KEYS * LANES),
-        scratch(width, LANES),
-        scratch(3, LANES),
-    )
+    is_key, mixed, state = scratch(1, room), scratch(width, LANES), scratch(3, LANES)
+    work = is_key, scratch(1, _KEYS * LANES), mixed, state
     for item in range(start, stop):
         patch, column = divmod(item * width, out.shape[1])
         first_key, first_query, end = spans[patch]
@@ -94,7 +101,7 @@ def _attend(start: int, stop: int, head: Head, qkv: Array, order: Array, spans: 
 
 
 def attend(qkv: Tensor, order: Tensor, spans: Tensor) -> Tensor:
-    """(rows, heads, width) from (rows, 3, heads, width). A span is (first key, first query, end) in `order`."""
+    """Attend within spans (first key, first query, end) of `order`. `qkv` is (rows, 3, heads, width)."""
     rows, _, heads, width = qkv.shape
     out = qkv.new_empty((rows, heads, width))
     first_key, first_query, end = spans.numpy().T

@@ -1,19 +1,88 @@
-"""A sparse convolution and its weight's gradient, without a gathered copy of the features in memory.
+"""The neighbours of voxels, and a sparse convolution and its weight's gradient without a gathered copy of the features.
 
-Both go through the pairs block by block. A block's voxels lie close together, so all its taps find their rows in the
-cache. Every sum has one thread and a fixed order, so the number of threads does not change a bit of the result.
+Both products go through the pairs block by block. A block's voxels lie close together, so all its taps find their rows
+in the cache. Every sum has one thread and a fixed order, so the number of threads does not change a bit of the result.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from expt.ops.cpu.mlp.products import scratch
-from expt.ops.cpu.mlp.vectors import LANES, load, spread, store
-from expt.ops.cpu.sparse.tiles import LINE, ROWS, add_along_row, add_gathered, filled, prefetch
 from expt.ops.cpu.threads import Array, kernel, run_on_team
+from expt.ops.cpu.vectors import (
+    LANES,
+    LINE,
+    ROWS,
+    add_along_row,
+    add_gathered,
+    filled,
+    load,
+    prefetch,
+    scratch,
+    spread,
+    store,
+)
 
 _PAIRS = 96  # that the weight's gradient takes at once
+
+
+@kernel
+def _search(start: int, stop: int, keys: Array, shifts: Array, size: int, found: Array, counts: Array) -> None:
+    """Find the neighbours at each shift, all below zero. In sorted keys they ascend too, so one pass finds them.
+
+    The work is shared by lines of `size` taps along z, whose keys follow one another.
+    """
+    for line in range(start, stop):
+        first = line * size
+        taps, place = min(size, len(shifts) - first), 0
+        found[first : first + taps] = -1
+        for voxel in range(len(keys)):
+            lowest = keys[voxel] + shifts[first]
+            while keys[place] < lowest:
+                place += 1
+            other = place
+            while keys[other] < lowest + taps:
+                found[first + keys[other] - lowest, voxel] = other
+                other += 1
+        for tap in range(first, first + taps):
+            count = 0
+            for voxel in range(len(keys)):
+                count += found[tap, voxel] >= 0
+            counts[tap] = count
+
+
+@kernel
+def _collect(start: int, stop: int, found: Array, ends: Array, block: int, pairs: Array, bounds: Array) -> None:
+    """Write each tap's pairs and, turned round, those of the opposite tap."""
+    sources, targets = pairs[0], pairs[1]
+    for tap in range(start, stop):
+        opposite, first, voxel = len(ends) - 1 - tap, ends[tap - 1] if tap else 0, 0
+        place, there = first, ends[opposite - 1]
+        while place < ends[tap]:  # without a branch, which would be mispredicted for every third voxel
+            sources[np.uintp(place)], targets[np.uintp(place)] = found[tap, np.uintp(voxel)], voxel
+            place += found[tap, np.uintp(voxel)] >= 0
+            voxel += 1
+        for pair in range(place - first):
+            mirrored, own = np.uintp(there + pair), np.uintp(first + pair)
+            sources[mirrored], targets[mirrored] = targets[own], sources[own]
+        for edge in range(bounds.shape[1]):
+            bounds[tap, edge] = first + np.searchsorted(targets[first:place], edge * block)
+            bounds[opposite, edge] = there + np.searchsorted(sources[first:place], edge * block)
+
+
+def neighbour_pairs(keys: Tensor, shifts: Tensor, size: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the sources, targets and bounds of a kernel map. `shifts` are those of the taps before the middle one."""
+    half, voxels = len(shifts), len(keys)
+    found, counts = torch.empty((half, voxels), dtype=torch.int32), torch.empty(half, dtype=torch.long)
+    run_on_team(_search, -(-half // size), keys, shifts, size, found, counts)
+    ends = torch.cat([counts, torch.tensor([voxels]), counts.flip(0)]).cumsum(0)
+    pairs = torch.empty((2, int(ends[-1])), dtype=torch.int32)
+    edges, middle = torch.arange(0, voxels + block, block), int(ends[half]) - voxels
+    bounds = torch.empty((len(ends), len(edges)), dtype=torch.long)
+    pairs[:, middle : middle + voxels] = torch.arange(voxels, dtype=torch.int32)
+    bounds[half] = middle + edges.clamp(max=voxels)
+    run_on_team(_collect, half, found, ends, block, pairs, bounds)
+    return pairs[0], pairs[1], bounds
 
 
 def _padded(width: int) -> int:
@@ -22,7 +91,7 @@ def _padded(width: int) -> int:
 
 @kernel
 def _pack(start: int, stop: int, weight: Array, transposed: bool, panels: Array) -> None:
-    """`panels[panel, tap]` is the (inputs, LANES) matrix of a tap, for LANES of the outputs."""
+    """Lay the weight out so that `panels[panel, tap]` is a tap's (inputs, LANES) matrix, for LANES of the outputs."""
     taps, depth = panels.shape[1:3]
     for item in range(start, stop):
         panel, tap = divmod(item, taps)
@@ -52,7 +121,7 @@ def _convolve(
     middle: int,
     out: Array,
 ) -> None:
-    """Adds to `out`; or, given a `middle` tap that reaches every row, begins with that and overwrites."""
+    """Add the convolution to `out`; or, given a `middle` tap that reaches every row, begin with that and overwrite."""
     taps, depth = len(bounds), x.shape[1]
     for item in range(start, stop):
         block, panel = divmod(item, len(panels) // (taps * depth))
@@ -76,7 +145,7 @@ def _convolve(
 def convolve(
     x: Tensor, weight: Tensor, transposed: bool, sources: Tensor, targets: Tensor, bounds: Tensor, rows: int
 ) -> Tensor:
-    """`weight` is (outputs, taps, inputs), or the other way round if `transposed`."""
+    """Convolve `x` with a `weight` of (outputs, taps, inputs), or the other way round if `transposed`."""
     width, taps = weight.shape[2 if transposed else 0], len(bounds)
     panels = x.new_empty((_padded(width) // LANES, taps, x.shape[1], LANES))
     # Tensor.numpy would forbid resizing the weight's memory, which is how FSDP frees it.
@@ -103,7 +172,7 @@ def _gather(matrix: Array, rows: Array, first: int, count: int, into: Array) -> 
 def _correlate(
     start: int, stop: int, a: Array, a_rows: Array, b: Array, b_rows: Array, bounds: Array, owners: Array, out: Array
 ) -> None:
-    """Adds `a[a_rows].T @ b[b_rows]` for each tap whose owner is in the range. `out` has the taps side by side."""
+    """Add `a[a_rows].T @ b[b_rows]` for each tap whose owner is in the range. `out` has the taps side by side."""
     height, width = a.shape[1], out.shape[1] // len(bounds)
     left, right = scratch(_PAIRS, height), scratch(_PAIRS, width)
     for block in range(bounds.shape[1] - 1):
@@ -129,7 +198,7 @@ def _correlate(
 
 
 def _deal(bounds: Tensor, threads: int) -> Array:
-    """A thread for each tap, such that all have about as many pairs."""
+    """Give each tap a thread, such that all have about as many pairs."""
     pairs = (bounds[:, -1] - bounds[:, 0]).numpy()
     owners, loads = np.empty_like(pairs), [0] * threads
     for tap in np.argsort(-pairs):
@@ -139,7 +208,7 @@ def _deal(bounds: Tensor, threads: int) -> Array:
 
 
 def weight_gradient(x: Tensor, gradient: Tensor, sources: Tensor, targets: Tensor, bounds: Tensor) -> Tensor:
-    """(outputs, taps, inputs), from the gradient of the outputs."""
+    """Compute the weight's gradient (outputs, taps, inputs) from that of the outputs."""
     inputs, outputs, threads = x.shape[1], gradient.shape[1], min(torch.get_num_threads(), len(bounds))
     if inputs * _padded(outputs) < outputs * _padded(inputs):  # a stem's few inputs would leave most lanes empty
         return weight_gradient(gradient, x, targets, sources, bounds).permute(2, 1, 0).contiguous()
