@@ -194,7 +194,8 @@ class Backbone(nn.Module):
         skips.pop()
         for stage, level in zip(self.dec.values(), levels[-2::-1], strict=True):
             x = stage(x, level, skip=skips.pop())
-        return x
+        features: Tensor = x
+        return features
 
     def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
         """Refuse weights that would fit, but might have been trained for other arithmetic."""

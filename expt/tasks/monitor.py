@@ -1,4 +1,4 @@
-"""The held-out metric that picks the best checkpoint."""
+"""The held-out score that picks the best checkpoint, and the count of evaluations without a better one."""
 
 import math
 from collections.abc import Mapping, Sequence

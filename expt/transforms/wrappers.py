@@ -87,7 +87,8 @@ class CoordFeatLabel(PointTransform):
 
     def _features(self, cloud: Cloud, feat: Any) -> Cloud:
         """Split `feat` into the cloud's fields. Columns that the step added go to `x`."""
-        rest, changes = np.asarray(feat, cloud["pos"].dtype), {}
+        rest = np.asarray(feat, cloud["pos"].dtype)
+        changes: Cloud = {}
         for name in ("normal", "colour"):
             if name in cloud:
                 if rest.ndim != 2 or rest.shape[1] < 3:

@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def _load_numba() -> Any:
-    """The internals that the CPU kernels' vector instructions need. None if the kernels cannot be used."""
+    """Load the internals that the kernels' vector instructions need, or return None if Numba cannot be used."""
     try:
         from numba.core import base, cgutils, registry
 

@@ -1,4 +1,4 @@
-"""Large clouds are sorted along a Z-order curve. A stretch of it then has a small box, which a search can pass over."""
+"""Sorts large clouds along a Z-order curve. A stretch of it then has a small box, which a search can pass over."""
 
 import torch
 import triton
