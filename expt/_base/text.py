@@ -18,3 +18,8 @@ def decode(content: bytes) -> str:
 def is_garbled(text: str) -> bool:
     """Whether the text comes from bytes that did not decode."""
     return bool(_UNDECODED.search(text))
+
+
+def if_garbled(text: str) -> str:
+    """The end of a message about text of a file, if its encoding may be the cause."""
+    return f"; that is not UTF-8, so {SAVE_AS_UTF8}" if is_garbled(text) else ""

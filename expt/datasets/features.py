@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import is_garbled
 from expt._base.validation import PositiveFloat
 from expt.errors import ConfigError, DataError
 from expt.formats.columns import AXES, LABEL_NAMES, TRIPLES, field_name, override
@@ -41,7 +42,7 @@ def check_features(features: Features) -> None:
 
 
 def may_be_named(name: str) -> bool:
-    return name not in (*_MEANT, *AXES, *LABEL_NAMES) and not name.startswith("column ")
+    return not (name in (*_MEANT, *AXES, *LABEL_NAMES) or name.startswith("column ") or is_garbled(name))
 
 
 def named(features: Features) -> list[str]:

@@ -21,12 +21,13 @@ from expt.data.splits import Splits
 from expt.datasets.arrays import LabelledClouds, PointCount
 from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
 from expt.datasets.download import Archive, download
+from expt.datasets.folders.listing import check_folder_names
 from expt.datasets.sample_readers import CloudReader
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
 from expt.formats.arrays import read_hdf5
-from expt.formats.text import read_text
+from expt.formats.text import read_names
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
@@ -187,7 +188,7 @@ def _lines(tree: FileTree, names: Collection[str], file_name: str) -> tuple[str,
         raise DataError(f"{tree.path} is incomplete: it has no {file_name}.")
     name = min(matches, key=len)
     try:
-        lines = [line.strip() for line in read_text(tree.read(name)).splitlines() if line.strip()]
+        lines = read_names(tree.read(name))
     except DataError as error:
         raise DataError(f"{tree.path / name}: {error}.") from error
     return name.removesuffix(file_name), lines
@@ -367,6 +368,7 @@ class ModelNet(Splits):
         row_classes = np.array(index["classes"])
         wanted = np.isin(row_classes, TEN_CLASSES) | (classes == 40 or found != "hdf5")
         names = np.unique(row_classes[wanted])
+        check_folder_names(tree, names.tolist())
         if len(names) > classes:
             raise DataError(f"{tree.path} has {len(names)} classes, so it is not {edition.name}. Check data.root.")
         labels = np.searchsorted(names, row_classes).astype(np.int64)

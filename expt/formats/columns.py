@@ -26,12 +26,11 @@ _MEANINGS = {
     **{name: all_[0][at] for all_ in TRIPLES.values() for triple in all_ for at, name in enumerate(triple)},
     **dict.fromkeys(LABEL_NAMES, "label"),
 }
-_MEASUREMENT = re.compile(r"^i$|intens|reflect|remission|amplitude|strength|time|return|curvature|confidence|alpha")
 
 
 def field_name(title: str) -> str:
-    """As it can be typed in an override, and without CloudCompare's prefix."""
-    return re.sub(r"\W+", "_", title.lower()).strip("_").removeprefix("scalar_") or "_"
+    """Spell a title as it can be typed in an override, without CloudCompare's prefix. A garbled one stays so."""
+    return re.sub(r"[^\w\ufffd]+", "_", title.lower()).strip("_").removeprefix("scalar_") or "_"
 
 
 def as_word(name: str) -> str:
@@ -167,12 +166,6 @@ def readings(extra: Coordinates) -> list[list[str]]:
         other = dict(zip(COLOUR, ("intensity", "", "" if "label" in usual else "label"), strict=True))
         return [[other.get(name, name) for name in usual], usual]
     return [usual]
-
-
-def contradict(titles: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether a header, though it names no axis, says something else of a column than its values suggest."""
-    meanings = (_MEANINGS.get(title, title if _MEASUREMENT.search(title) else None) for title in titles)
-    return any(meaning not in (None, name) for meaning, name in zip(meanings, names, strict=True))
 
 
 def _describe(values: Coordinates) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import if_garbled, is_garbled
 from expt.errors import DataError
 from expt.formats import columns as naming
 from expt.formats.columns import AXES, LABEL_NAMES, TRIPLES, Columns, ReadColumns, as_word, field_name, override
@@ -103,7 +104,6 @@ class Parsed:
     arrays: Mapping[str, Load] = field(default_factory=dict)  # further fields, each with a row for each point
     remarks: Sequence[str] = ()  # to which reading a field may add
     passed_over: Sequence[str] = ()  # what the file has, but not for each point
-    titles: Sequence[str] | None = None  # of a header that names no x, y and z
     presumed: Sequence[str] | None = None  # what the format makes of columns whose values leave a doubt
     is_scan: bool = False  # then one coordinate that is not finite marks a point as empty
     error: Callable[[int, str], DataError] = point_error  # says where a point stands in the file
@@ -113,17 +113,13 @@ def _guessed_names(parsed: Parsed) -> tuple[list[str], DataError | None]:
     """Also the error of those columns that are left in doubt."""
     unknown = [*AXES, *[""] * (parsed.width - 3)]
     if parsed.width not in (4, 6, 7, 9, 10):
-        return [*AXES, *parsed.titles[3:]] if parsed.titles else unknown, None
+        return unknown, None
     try:
         extra = floats(parsed.read(range(3, parsed.width)))
     except DataError as error:
-        if parsed.titles:
-            return [*AXES, *parsed.titles[3:]], None
         example = override("columns", [name or "_" for name in unknown])
         return unknown, DataError(f"{error}; name its columns, with _ for one to skip, as in {example}")
     first, *others = choices = naming.readings(extra)
-    if parsed.titles and naming.contradict(parsed.titles[3:], choices[-1]):
-        return [*AXES, *parsed.titles[3:]], None
     if others and [*AXES, *first] != parsed.presumed:
         agreed = [name if name == other and name in naming.NORMAL else "" for name, other in zip(*choices, strict=True)]
         return [*AXES, *agreed], naming.ambiguity_error(extra, choices)
@@ -176,7 +172,8 @@ class _Sources:
         return functools.partial(self._read, [self._columns.pop(title) for title in titles])
 
     def called(self, name: str) -> str | None:
-        return next((title for title in self.left() if field_name(title) == field_name(name)), None)
+        readable = (title for title in self.left() if not is_garbled(title))
+        return next((title for title in readable if field_name(title) == field_name(name)), None)
 
     def usual(self, name: str) -> Sequence[str]:
         """The titles under which normals, colours or labels are found, if they are."""
@@ -249,6 +246,8 @@ def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collectio
 
 def how_to_name(shape: Shape, name: str) -> str:
     """The remedy for a field that was not found: the override that gives its name to what the file has."""
+    if garbled := next(filter(is_garbled, shape.unused), None):
+        return f"it has a field {garbled!r}{if_garbled(garbled)}"
     parts = TRIPLES[name][0] if name in TRIPLES else (name,)
     if len(shape.unused) < (len(parts) if set(shape.unused) <= set(shape.columns) else 1):
         return "it has " + ", ".join([*(each for each in shape.columns if each != "_"), *shape.unused])[:200]

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from expt._base.text import is_garbled
 from expt.errors import DataError
 from expt.formats.columns import AXES, COLOUR, NORMAL
 from expt.formats.fields import Load, Parsed, finite
@@ -196,6 +197,8 @@ def read_obj(content: bytes) -> Parsed:
     polygons, normals_pair_up = [], True
     for index, text in enumerate(lines.texts):
         keyword, *words = text.lower().split()
+        if is_garbled(keyword):  # a vertex or a face may hide behind it
+            raise lines.error(index, f"expected a keyword, found {text[:60]!r}")
         if keyword not in rows:
             continue
         rows[keyword].append(index)

@@ -124,33 +124,28 @@ def _channels(packed: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(packed).view(np.uint8).reshape(-1, 4)[:, 2::-1]
 
 
-def _text_colours(lines: Lines, header: _Header, read: ReadColumns, at: int, remarks: list[str]) -> NDArray[Any]:
-    """A float stands for its bits. But under TYPE F too, many programs write those bits as a whole number."""
+def _text_colours(lines: Lines, header: _Header, read: ReadColumns, at: int) -> NDArray[Any]:
+    """Unpack colours from text, where a float stands for its bits. Many programs write those as a whole number."""
     column, rows = sum(header.counts[:at]), range(header.end, len(lines.texts))
-    values = floats(read([at]))[:, 0]
+    values, is_float = floats(read([at]))[:, 0], header.types[at].kind == "f"
     is_lost = ~np.isfinite(values)  # opaque colours with much red are NaNs, which text does not tell apart
     numbers = np.where(is_lost, 0, values)
     with np.errstate(over="ignore"):
         as_floats = numbers.astype(np.float32)
     words = (lines.texts[row].split()[column] for row in itertools.compress(rows, ~is_lost))
-    are_whole = header.types[at].kind != "f" or all(word.lstrip("-").isdigit() for word in words)
-    are_whole = are_whole and ((numbers == numbers.round()) & (numbers >= -(2**31)) & (numbers < 2**32)).all()
-    channels = _channels(as_floats)
-    if are_whole:
-        by_bits, channels = channels, _channels(numbers.astype(np.int64).astype(np.uint32))
-        alphas = as_floats.view(np.uint32) >> 24  # which a file of floats has all alike
-        if header.types[at].kind == "f" and 0 < numbers.min() <= numbers.max() < 2**24 and not np.ptp(alphas):
-            readings = f"{by_bits[0].tolist()} as a float, and {channels[0].tolist()} as a whole number"
-            is_float = alphas[0] == _ALPHA_OF_PCLS_SAMPLES and len(np.unique(numbers)) <= 8  # more would show decimals
-            channels = by_bits if is_float else channels
-            remarks.append(
-                f"its rgb has TYPE F but no decimals: {numbers[0]:.0f} is {readings}, and the "
-                f"{'first' if is_float else 'second'} was taken; write a decimal point for the first, or TYPE U"
+    are_whole = not is_float or all(word.lstrip("-").isdigit() for word in words)
+    if are_whole and ((numbers == numbers.round()) & (numbers >= -(2**31)) & (numbers < 2**32)).all():
+        channels = _channels(numbers.astype(np.int64).astype(np.uint32))
+        is_like_samples = (as_floats.view(np.uint32) >> 24 == _ALPHA_OF_PCLS_SAMPLES).all()
+        if is_float and is_like_samples and len(np.unique(numbers)) <= 8:  # more floats would show decimals
+            raise DataError(
+                f"its rgb has TYPE F but no decimals: {numbers[0]:.0f} is {_channels(as_floats)[0].tolist()} as a "
+                f"float, and {channels[0].tolist()} as a whole number; write a decimal point for the first, or TYPE U"
             )
-    elif not numbers.any():
-        remarks.append(
-            "its rgb is 0 everywhere, as when a packed float is written with few decimals; save it as binary"
-        )
+    elif numbers.any():
+        channels = _channels(as_floats)
+    else:
+        raise DataError("its rgb is 0 everywhere, as when a packed float has too few decimals; save it as binary")
     return np.where(is_lost[:, None], np.nan, channels / 255) if is_lost.any() else channels
 
 
@@ -161,7 +156,7 @@ def read_pcd(content: bytes) -> Parsed:
     if not (header.form in ("binary", "binary_compressed") if parts else header.form == "ascii"):
         raise lines.error(header.end - 1, "expected DATA ascii, binary or binary_compressed, and then the points")
     read = _binary_reader(parts[1], header) if parts else _text_reader(lines, header)
-    names, remarks = list(header.names), list[str]()
+    names = list(header.names)
     arrays: dict[str, Load] = {}
     if name := next((name for name in ("rgb", "rgba") if name in names), None):
         at = names.index(name)
@@ -171,6 +166,6 @@ def read_pcd(content: bytes) -> Parsed:
         elif parts:
             arrays["colour"] = lambda: _channels(read([at]))
         else:
-            arrays["colour"] = functools.partial(_text_colours, lines, header, read, at, remarks)
+            arrays["colour"] = functools.partial(_text_colours, lines, header, read, at)
     vertices = floats(read([names.index(axis) for axis in AXES]))
-    return Parsed(read, len(names), names, vertices, arrays=arrays, remarks=remarks, is_scan=True)
+    return Parsed(read, len(names), names, vertices, arrays=arrays, is_scan=True)

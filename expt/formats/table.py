@@ -2,11 +2,13 @@
 
 import csv
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from expt._base.text import if_garbled, is_garbled
 from expt.errors import DataError
 from expt.formats.columns import (
     AXES,
@@ -26,6 +28,7 @@ _NUMBER = re.compile(r"""["']?[-+]?(?:[.,]?\d|nan\b|inf(?:inity)?\b)""", re.IGNO
 _WHOLE_CELL = re.compile(r'[ "]*[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?[ "]*')
 _THREE_CELLS = re.compile(r"(?:[,;\t] *[-+]?[0-9.]+){3}")  # of a point between its name and a long description
 _ONLY_DELIMITERS = re.compile(r"""[\s,;"|`]*""")
+_SPACED_THOUSANDS = re.compile(r"(?=[^\t]*(?:\t[^\t]*){0,2}\d \d)(?:[-+]?\d+(?: \d{3})*(?:[.,]\d+)?(?:\t|$)){3}")
 _COUNT = re.compile(r"[0-9]{1,18}")
 _SUMS = r"(?:grand |sub-?)?(?:totals?|totale|totaal|sum|summe|somme|suma|gesamt(?:ergebnis|summe)?|итого|合计|合計)"
 _STATISTICS = (
@@ -38,26 +41,19 @@ _TOTAL = re.compile(rf"""[\s,;"'|]*{_SUMS}{_ENDS_CELL}""", re.IGNORECASE)
 _LAST_TOTAL = re.compile(rf"""(?:^[\s,;"'|]*{_STATISTICS}|(?<![^\s,;"'|]){_SUMS}){_ENDS_CELL}""", re.IGNORECASE)
 _COMMENT_LINE = re.compile(r"#(?!\s*[,;])")  # not "#,x,y,z" or "Point #,x,y,z", whose # names a column
 _QUOTED_DECIMAL = re.compile(r'(?<![^,])"([-+]?\d*),(\d+(?:[eE][-+]?\d+)?)"(?![^,])')
-_NO_THOUSANDS = re.compile(r",(?!\d{3}(?!\d))|(?<!\d)0,|\d{4},")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # once commas have become points
 _AXES = set(AXES)
 _SURVEYORS_NAMES = {"easting": "x", "northing": "y", "elevation": "z"}
+_POSITION = "(p|pos|position|points?|coords?|location)"
 _LIKE_AXES = [
-    re.compile(
-        rf"(p|pos|position|points?|coords?|location)[ _.:]?[{axis}{at}]|{axis}([ _-]?(coord|pos)\w*|_\w?m)?|{own}"
-    )
-    for at, (axis, own) in enumerate(
-        zip(AXES, ("e|east(ing)?", "n|north(ing)?", "h|height|(elev|alt)\\w*"), strict=True)
-    )
+    re.compile(rf"{_POSITION}[ _.:]?[{axis}{at}]|{axis}([ _-]?(coord|pos)\w*|_\w?m)?|{own}")
+    for at, axis, own in [(0, "x", "e|east(ing)?"), (1, "y", "n|north(ing)?"), (2, "z", r"h|height|(elev|alt)\w*")]
 ]
-_LIKE_A_NAME = re.compile(r"|(point|pt)?[ _]?(id|index|no\.?|nr\.?|number|name)?|time\w*")
+_POINT_NAME = re.compile(r"[^\W\d]+[-_ ]?\d+")
+_NUMBERED = "no header names x, y and z, and its first column seems to number the points"
 _PLAIN_NUMBERS = "numbers for x, y and z, written like -1234.5"
 _PTS = [*AXES, "intensity", *COLOUR]
-_CONVENTIONS = {
-    ".xyzn": [[*AXES, *NORMAL]],
-    ".xyzrgb": [[*AXES, *COLOUR]],
-    ".xyzi": [_PTS[:4]],
-    ".pts": [_PTS[:4]],
-}
+_CONVENTIONS = {".xyzn": [*AXES, *NORMAL], ".xyzrgb": [*AXES, *COLOUR], ".xyzi": _PTS[:4]}
 
 
 def _words(line: str) -> list[str]:
@@ -69,7 +65,7 @@ def _names_the_axes(line: str) -> bool:
 
 
 def _is_data(line: str) -> bool:
-    """Mostly numbers count too, so that a first point with one spoiled value is not taken for a title."""
+    """Whether the line is mostly numbers, so that a first point with one spoiled value is not taken for a title."""
     numeric = [bool(_NUMBER.match(word)) for word in _words(line)]
     is_mostly_numbers = 2 * sum(numeric) > len(numeric) or bool(_THREE_CELLS.search(line))
     return numeric[0] or (is_mostly_numbers and not _names_the_axes(line))
@@ -79,11 +75,13 @@ def _count_numbers(cells: list[str]) -> int:
     return sum(bool(_WHOLE_CELL.fullmatch(cell)) for cell in cells)
 
 
-def delimiter_of(line: str) -> str | None:
+def _delimiter_of(line: str) -> str | None:
     if line.count(";") >= min(2, line.count(",") + 1):
         return ";"
     if line.count("|") >= 2:
         return "|"
+    if _SPACED_THOUSANDS.match(line):  # which must be refused, and not taken for more columns
+        return "\t"
     if "," not in line:
         return None
     words = line.split()
@@ -92,45 +90,48 @@ def delimiter_of(line: str) -> str | None:
     return None if spaced and not has_long_name else ","
 
 
-def cells_of(line: str, delimiter: str | None) -> list[str]:
+def _cells_of(line: str, delimiter: str | None) -> list[str]:
     if delimiter and '"' in line and len(line) < csv.field_size_limit():
         return next(csv.reader([line], delimiter=delimiter))
     return line.split(delimiter)
 
 
 def _is_spoiled_point(line: str, point: str) -> bool:
-    """Such as `P1,n/a,2,3,oak`, which must not pass for a title."""
-    delimiter = delimiter_of(point)
-    cells = cells_of(line, delimiter)
+    """Whether the line is like `P1,n/a,2,3` or `Old oak 1 2 3`, which must not pass for a title."""
+    delimiter = _delimiter_of(point)
+    cells, usual = _cells_of(line, delimiter), _cells_of(point, delimiter)
+    has_longer_name = len(usual) > _count_numbers(cells) == _count_numbers(usual) >= 3
     numbers = sum(bool(_NUMBER.match(cell.strip())) for cell in cells)
-    return numbers > 1 and len(cells) == len(cells_of(point, delimiter)) and not _names_the_axes(line)
+    return numbers > 1 and (len(cells) == len(usual) or has_longer_name) and not _names_the_axes(line)
 
 
-def _numbers_the_columns(line: str, point: str) -> bool:
-    """The header that pandas gives an array: 0,1,2."""
+def _numbers_the_columns(line: str, points: Iterable[str]) -> bool:
+    """Whether the line is 0,1,2, the header that pandas gives an array, and is written like none of the points."""
     cells = line.removeprefix(",").split(",")
-    return len(cells) >= 3 and cells == list(map(str, range(len(cells)))) and (line[0] == "," or point.count(".") >= 3)
+    if len(cells) < 3 or cells != list(map(str, range(len(cells)))):
+        return False
+    return line[0] == "," or all(point.count(".") >= 3 for point in points)
 
 
 def _is_footer(line: str, point: str) -> bool:
-    """A total, or words that do not stand in the points' columns."""
+    """Whether the line is called a total, or has words that do not stand in the points' columns."""
     if _LAST_TOTAL.search(line):
         return True
-    filled = [cell for cell in cells_of(line, delimiter_of(point)) if cell.strip()]
-    is_prose = not _is_data(line) and sum(word.isalpha() for word in _words(line)) > 0
-    return is_prose and (len(filled) == 1 or (delimiter_of(point) is None and not _is_spoiled_point(line, point)))
+    filled = [cell for cell in _cells_of(line, _delimiter_of(point)) if cell.strip()]
+    is_prose = not _is_data(line) and any(word.isalpha() or is_garbled(word) for word in _words(line))
+    return is_prose and (len(filled) == 1 or (_delimiter_of(point) is None and not _is_spoiled_point(line, point)))
 
 
 @dataclass(frozen=True)
-class Rows:
+class _Rows:
     titles: list[int]  # the lines before the points
     points: list[int]
-    others: list[int]  # totals and notes among and below the points
+    others: list[int]  # totals and notes
     is_counted: bool  # whether the number of points stands first, as in PTS
 
 
 def _counted_points(lines: Lines, rows: list[int]) -> list[int]:
-    """A PTS file has a count before each of its scans."""
+    """Pick the points of a PTS file, which has a count before each of its scans."""
     points: list[int] = []
     at = 0
     while at < len(rows):
@@ -144,7 +145,7 @@ def _counted_points(lines: Lines, rows: list[int]) -> list[int]:
     return points
 
 
-def find_rows(lines: Lines) -> Rows:
+def _find_rows(lines: Lines) -> _Rows:
     texts = lines.texts
     rows = [i for i, text in enumerate(texts) if text[-1].isdigit() or not _ONLY_DELIMITERS.fullmatch(text)]
     first = next((n for n, i in enumerate(rows) if _is_data(texts[i]) and not _TOTAL.match(texts[i])), None)
@@ -153,10 +154,10 @@ def find_rows(lines: Lines) -> Rows:
     while first and _is_spoiled_point(texts[rows[first - 1]], texts[rows[first]]):
         first -= 1
     titles, rows = rows[:first], rows[first:]
+    if len(rows) > 1 and not titles and _numbers_the_columns(texts[rows[0]], (texts[i] for i in rows[1:])):
+        titles.append(rows.pop(0))
     is_counted, headers = bool(_COUNT.fullmatch(texts[rows[0]])), {texts[i] for i in titles}
-    others = [i for i in rows if texts[i][0] not in "-0123456789" and _TOTAL.match(texts[i])]
-    if len(rows) > 1 and not titles and _numbers_the_columns(texts[rows[0]], texts[rows[1]]):
-        others.append(rows[0])
+    others = [i for i in [*titles, *rows] if texts[i][0] not in "-0123456789" and _TOTAL.match(texts[i])]
     if others or headers:  # which come again where files have been joined
         totals = set(others)
         rows = [i for i in rows if i not in totals and texts[i] not in headers]
@@ -164,53 +165,62 @@ def find_rows(lines: Lines) -> Rows:
         others.append(rows.pop())
     if not (points := _counted_points(lines, rows) if is_counted else rows):
         raise DataError("it has no points")
-    return Rows([i for i in titles if not _TOTAL.match(texts[i])], points, sorted(others), is_counted)
+    return _Rows([i for i in titles if i not in others], points, sorted(others), is_counted)
 
 
 def _widths(line: str, delimiter: str | None) -> tuple[int, int]:
-    """Without and with the empty cells at its end, as each line may end in a delimiter."""
-    return len(cells_of(line.rstrip(",;| \t"), delimiter)), len(cells_of(line, delimiter))
+    """Count the cells without and with the empty ones at the end, as each line may end in a delimiter."""
+    return len(_cells_of(line.rstrip(",;| \t"), delimiter)), len(_cells_of(line, delimiter))
 
 
-def _column_names(header: str, delimiter: str | None) -> list[str]:
-    """Without quotes, CloudCompare's slashes, or units in brackets."""
+def _titles(header: str, delimiter: str | None) -> list[str]:
+    """Split a header into titles, without quotes, CloudCompare's slashes, or units in brackets."""
     if not delimiter or delimiter not in header:
         delimiter = "\t" if header.count("\t") >= 2 else None
-    titles = cells_of(header, delimiter)
-    names = [re.sub(r"[(\[].*", "", title).strip("\"'/% \t").lower() for title in titles]
-    if set(names) >= _AXES:
-        return names
-    names = [_SURVEYORS_NAMES.get(name, name) for name in names]
+    return [re.sub(r"[(\[].*", "", title).strip("\"'/% \t").lower() for title in _cells_of(header, delimiter)]
+
+
+def _with_axes(titles: list[str]) -> list[str]:
+    """Rename titles such as easting, pos_x or `X mm` to x, y and z, if it is clear which three they are."""
+    if set(titles) >= _AXES:
+        return titles
+    names = [_SURVEYORS_NAMES.get(title, title) for title in titles]
     places = [[at for at, name in enumerate(names) if axis.fullmatch(name)] for axis in _LIKE_AXES]
-    if not all(places):  # centroid_x, X mm; but not behind three columns that may be the position
+    if not all(places):
         places = [[at for at, name in enumerate(names) if axis in re.split(r"[\W_]", name)][:1] for axis in AXES]
-        places = places if min(places) < [3] and len({*map(tuple, places)}) == 3 else [[]]
-    if all(len(each) == 1 for each in places) and sorted(places) != [[0], [1], [2]]:
+        if min(places) >= [3]:  # dir_x, behind three columns that may be the position
+            return names
+    if all(len(each) == 1 for each in places) and len({at for (at,) in places}) == 3:
         for axis, (at,) in zip(AXES, places, strict=True):
             names[at] = axis
     return names
 
 
-def _header(lines: Lines, rows: Rows, delimiter: str | None) -> list[str] | None:
-    """From the header row, or from a comment that fits, as NumPy writes one. None if neither names x, y and z."""
+def _header(lines: Lines, rows: _Rows, delimiter: str | None, exactly: bool) -> list[str] | None:
+    """Find the names in a header row with x, y and z, or in such a comment that fits, as NumPy writes one."""
+
+    def names_in(line: str) -> list[str]:
+        return _titles(line, delimiter) if exactly else _with_axes(_titles(line, delimiter))
+
     filled, width = _widths(lines.texts[rows.points[0]], delimiter)
     headers = [lines.texts[row] for row in rows.titles[:-3:-1]]  # a row of units may follow the header
     written = map(lines.above, [rows.points[0], *rows.titles[-1:]])
     headers += [line.replace("#", "") for line in written if not _COMMENT_LINE.match(line)]
-    names = next((each for line in headers if set(each := _column_names(line, delimiter)) >= _AXES), None)
+    names = next((each for each in map(names_in, headers) if set(each) >= _AXES), None)
     if names is None:
-        names = list(filter(None, _column_names(lines.above(rows.points[0]).lstrip("# "), delimiter)))
+        names = list(filter(None, names_in(lines.above(rows.points[0]).lstrip("# "))))
         return names if set(names) >= _AXES and len(names) == filled else None
     return list(filter(None, names)) if len(names) > width else names  # "// x y z", "x [m] y [m] z [m]"
 
 
-def _names(lines: Lines, rows: Rows, delimiter: str | None, columns: Sequence[str] | None, suffix: str) -> list[str]:
-    """From the header, else from `columns`, else by the format. Empty if only the values can tell."""
+def _names(lines: Lines, rows: _Rows, delimiter: str | None, columns: Sequence[str] | None, suffix: str) -> list[str]:
+    """Name the columns by the header, else by `columns`, else by the format. Empty if only the values can tell."""
     filled, width = _widths(lines.texts[rows.points[0]], delimiter)
-    header = _header(lines, rows, delimiter)
+    given = None if columns is None else fitting_names(columns, filled, width)
+    header = _header(lines, rows, delimiter, exactly=bool(given))
     if header and filled <= len(header) <= width and all(header.count(axis) == 1 for axis in AXES):
         return header
-    if columns is not None and (given := fitting_names(columns, filled, width)):
+    if given:
         return given
     if header:
         raise lines.error(
@@ -218,62 +228,110 @@ def _names(lines: Lines, rows: Rows, delimiter: str | None, columns: Sequence[st
             f"its {filled} column(s) do not fit the header row ({', '.join(header)[:80]}); mend that row, or name "
             f"them as in {override('columns', ['_'] * min(filled - 3, 30) + [*AXES])}",
         )
-    # Without its count, a .pts file is any table.
-    conventions = (_CONVENTIONS.get(suffix, []) if rows.is_counted or suffix != ".pts" else []) + [
-        _PTS
-    ] * rows.is_counted
+    conventions = [_CONVENTIONS.get(suffix, [])]
+    if rows.is_counted:  # without its count, a .pts file is any table
+        conventions += [_PTS, _PTS[:4]] if suffix == ".pts" else [_PTS]
     usual = next((names for names in conventions if len(names) == filled), [])
     if columns is not None and not usual:
         raise misfit_error(columns, filled)
     return usual
 
 
-def _even_out(lines: Lines, rows: list[int], delimiter: str | None, axes: list[int]) -> None:
-    """Check that all rows are equally wide, and turn decimal commas into points."""
-    width = len(cells_of(lines.texts[rows[0]], delimiter))
+def _check_starts_with_position(lines: Lines, rows: _Rows, delimiter: str | None, width: int) -> None:
+    """Refuse a table without names if anything speaks against its first three columns being x, y and z."""
+    check_not_transposed((len(rows.points), width))
+    if width <= 3:
+        return
+    above = lines.texts[rows.titles[-1]] if rows.titles else ""
+    first = _cells_of(lines.texts[rows.points[0]], delimiter)[0].strip("\"' ")
+    if _POINT_NAME.fullmatch(first) or above.startswith(",0,1,2"):  # as pandas writes a frame without names
+        raise _unnamed_error(width, _NUMBERED)
+    if delimiter and not above:  # among spaces, a comment with as many words is no evidence
+        above = lines.above(rows.points[0]).lstrip("# ")
+    titles = [title for title in _cells_of(above, delimiter) if title.strip()]
+    has_index = above.startswith(delimiter or " ")
+    if len(titles) + has_index == width and not above.startswith("0,1,2"):
+        raise _unnamed_error(width, f"its header row ({above[:80]}) names no x, y and z{if_garbled(above)}")
+
+
+def _even_out(lines: Lines, rows: list[int], delimiter: str | None, axes: list[int]) -> bool:
+    """Check that all rows are equally wide, turn decimal commas into points, and say whether a coordinate had one."""
+    width = len(_cells_of(lines.texts[rows[0]], delimiter))
     if max(axes) >= width:
         raise lines.error(rows[0], f"expected x, y and z, found {width} column(s)")
-    (x, y, z), with_comma, has_point, has_decimals = axes, None, False, False
+    (x, y, z), with_comma, has_point = axes, None, False
     for i in rows:
-        if len(cells := cells_of(lines.texts[i], delimiter)) != width:
+        if len(cells := _cells_of(text := lines.texts[i], delimiter)) != width:
             raise lines.error(i, f"it has {len(cells)} column(s), but the first point has {width}")
-        if delimiter != "," or '"' in lines.texts[i]:
-            coordinates = cells[x] + cells[y] + cells[z]
-            has_point = has_point or "." in coordinates
-            has_decimals = has_decimals or any(_NO_THOUSANDS.search(cells[axis]) for axis in axes)
-            with_comma = i if with_comma is None and "," in coordinates else with_comma
-        if delimiter != ",":
-            lines.texts[i] = lines.texts[i].replace(",", ".")
-        elif '"' in lines.texts[i]:
-            lines.texts[i] = _QUOTED_DECIMAL.sub(r"\1.\2", lines.texts[i])
-    if has_point and with_comma is not None:
+        if delimiter == "," and '"' not in text:
+            continue
+        coordinates = cells[x] + cells[y] + cells[z]
+        has_point = has_point or "." in coordinates
+        if with_comma is None and "," in coordinates:
+            with_comma = i
+        lines.texts[i] = _QUOTED_DECIMAL.sub(r"\1.\2", text) if delimiter == "," else text.replace(",", ".")
+    if with_comma is not None and has_point:
         raise lines.error(with_comma, "its numbers have both commas and points; save it without thousands separators")
-    if delimiter == "," and with_comma is not None and not has_decimals:
+    return with_comma is not None
+
+
+def _check_no_thousands(lines: Lines, rows: list[int], delimiter: str | None, axes: list[int]) -> None:
+    """Refuse coordinates such as 1,234 beside 567, unless one of them shows that its mark parts off decimals."""
+    marked, has_whole = None, False
+    for i in rows:
+        cells = _cells_of(lines.texts[i], delimiter)
+        for cell in (cells[axis].strip('" +-') for axis in axes):
+            if cell.isdigit():
+                has_whole = has_whole or bool(cell.strip("0"))
+            elif not _THOUSANDS.fullmatch(cell):
+                return
+            elif marked is None:
+                marked = i
+    if marked is not None and (has_whole or delimiter == ","):
         raise lines.error(
-            with_comma, "its commas may separate decimals or thousands; save it with decimal points and no such commas"
+            marked,
+            "its commas or points may separate decimals or thousands; save it without thousands separators, or with "
+            "other than three decimals",
         )
 
 
-def _delimiter(lines: Lines, rows: Rows) -> str | None:
-    """Tabs count as spaces, unless they part each row as they part the header. Then a cell may be empty, or words."""
-    delimiter = delimiter_of(lines.texts[rows.points[0]])
+def _delimiter(lines: Lines, rows: _Rows) -> str | None:
+    """Find what parts the cells.
+
+    Tabs count as spaces, unless they part each row as they part the header. Then a cell may be empty, or words.
+    """
+    delimiter = _delimiter_of(lines.texts[rows.points[0]])
     if not rows.titles or (header := lines.texts[rows.titles[-1]]).count("\t") < 2:
         return delimiter
     texts = lines.with_outer_tabs()
     members = [rows.titles[-1], *rows.points]
-    if not set(_column_names(header, "\t")) >= _AXES or len({texts[i].count("\t") for i in members}) > 1:
+    if not set(_with_axes(_titles(header, "\t"))) >= _AXES or len({texts[i].count("\t") for i in members}) > 1:
         return delimiter
     lines.texts = texts
     return "\t"
 
 
-def _ends_in_sums(vertices: Coordinates) -> bool:
-    """A spreadsheet's last row may be a total without saying so."""
-    if len(vertices) < 10 or not np.abs(vertices).max() < 1e100:
-        return False
-    others, last = vertices[:-1], vertices[-1]
-    are_sums = np.abs(np.einsum("pc->c", others) - last).max() <= 1e-4 * np.abs(last).max()
-    return bool(are_sums and (np.abs(last) > 2 * np.abs(others).max(axis=0)).any())
+def _check_totals(lines: Lines, rows: _Rows, delimiter: str | None, axes: list[int], vertices: Coordinates) -> None:
+    """Refuse a row that may be either a total or a point.
+
+    One that is called a total, and is laid out like a point, must have the sums. One without a name must not.
+    """
+    usual = _cells_of(lines.texts[rows.points[0]], delimiter)
+    numeric = [at for at, cell in enumerate(usual) if _WHOLE_CELL.fullmatch(cell)]
+    for row in rows.others:
+        cells = _cells_of(lines.texts[row], delimiter)
+        if len(cells) == len(usual) and all(_WHOLE_CELL.fullmatch(cells[at]) for at in [*numeric, *axes]):
+            values = [float(cells[at].strip('" ').replace(",", ".")) for at in axes]
+            if not _are_sums(values, vertices):
+                raise lines.error(row, f"{lines.texts[row][:40]!r} may be a statistic or a point; delete or rename it")
+    is_nameless = usual[0].strip() and not _cells_of(lines.texts[rows.points[-1]], delimiter)[0].strip()
+    if is_nameless and _are_sums(vertices[-1], vertices[:-1]):
+        raise lines.error(rows.points[-1], "it has no name, and may be a total or a point; delete it, or name it")
+
+
+def _are_sums(values: ArrayLike, vertices: Coordinates) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.allclose(values, vertices.sum(axis=0), rtol=1e-4)
 
 
 def _starts_with_numbering(parsed: Parsed, vertices: Coordinates) -> bool:
@@ -287,56 +345,49 @@ def _starts_with_numbering(parsed: Parsed, vertices: Coordinates) -> bool:
     return bool((fourth != fourth.round()).any() and (parsed.width % 3 or np.abs(fourth).max() > 1))
 
 
-def _numbering_error(width: int) -> DataError:
+def _unnamed_error(width: int, cause: str) -> DataError:
     further = ["_"] * min(width - 4, 30)
     return DataError(
-        "no header names x, y and z, and its first column seems to number the points; name the columns, such as with "
-        f"{override('columns', ['_', *AXES, *further])} or {override('columns', [*AXES, '_', *further])}"
+        f"{cause}; name the columns, such as with {override('columns', ['_', *AXES, *further])} or "
+        f"{override('columns', [*AXES, '_', *further])}"
     )
 
 
 def read_table(content: bytes, columns: Columns | None = None, suffix: str = "") -> Parsed:
-    """`columns` serves where the file names none. Those that it skips may hold text."""
+    """Read a table of points. `columns` serves where the file names none, and those that it skips may hold text."""
     lines = Lines(content, spaced=False)
-    rows = find_rows(lines)
-    points, others = rows.points, rows.others
-    delimiter = _delimiter(lines, rows)
+    rows = _find_rows(lines)
+    points, delimiter = rows.points, _delimiter(lines, rows)
     names = _names(lines, rows, delimiter, None if isinstance(columns, Mapping) else columns, suffix)
     width = len(names) or _widths(lines.texts[points[0]], delimiter)[0]
-    titles = _column_names(lines.texts[rows.titles[-1]], delimiter) if rows.titles and not names else []
-    titles = titles if len(titles) == width > 3 else []
-    first = cells_of(lines.texts[points[0]], delimiter)[0].strip("\"' ")
-    is_named = re.fullmatch(r"[^\W\d]+[-_ ]?\d+", first) or (titles and _LIKE_A_NAME.fullmatch(titles[0]))
-    has_index = others and lines.texts[others[0]].startswith(",0,1,2")  # as pandas writes a frame without names
-    if (is_named or has_index) and not names and width > 3:
-        raise _numbering_error(width)
     if not names:
-        check_not_transposed((len(points), width))
+        _check_starts_with_position(lines, rows, delimiter, width)
 
     axes = [names.index(axis) for axis in AXES] if names else [0, 1, 2]
     if (table := lines.table(points, max(width, 3), delimiter)) is not None:
-        vertices = table.take(axes, axis=1)
+        vertices, had_commas = table.take(axes, axis=1), False
     else:
-        _even_out(lines, points, delimiter, axes)
+        had_commas = _even_out(lines, points, delimiter, axes)
         vertices = lines.numbers(points, axes, np.float64, _PLAIN_NUMBERS, delimiter, value=None)
-    if _ends_in_sums(vertices):
-        vertices, points, others = vertices[:-1], points[:-1], [points[-1], *others]
-        table = None if table is None else table[:-1]
-    remarks = [f"{len(others)} row(s) of totals or notes were left out: {lines.texts[i][:40]!r}" for i in others[:1]]
+    if had_commas or delimiter == ";":  # where semicolons part the cells, points may part thousands
+        _check_no_thousands(lines, points, delimiter, axes)
+    _check_totals(lines, rows, delimiter, axes, vertices)
+
+    remarks = []
+    if rows.others:
+        example = lines.texts[rows.others[0]][:40]
+        remarks.append(f"{len(rows.others)} row(s) of totals or notes were left out: {example!r}")
     if not (names or rows.titles) and lines.texts[points[0]] == ",".join(map(str, range(width))):
         remarks.append("its first line was taken for a point; if pandas wrote it, save it with header=False")
-    if titles and not all(axis.fullmatch(title) for axis, title in zip(_LIKE_AXES, titles, strict=False)):
-        remarks.append("its header row names no x, y and z, so the first three columns were taken")
     parsed = Parsed(
         lines.columns(points, delimiter, table),
         width,
         names or None,
         vertices,
         remarks=remarks,
-        titles=titles or None,
-        presumed=([*_PTS, *NORMAL][:width] if rows.is_counted or suffix == ".pts" else None),
+        presumed=[*_PTS, *NORMAL][:width] if rows.is_counted or suffix == ".pts" else None,
         error=lambda index, cause: lines.error(points[index], cause),
     )
     if not names and _starts_with_numbering(parsed, vertices):
-        raise _numbering_error(width)
+        raise _unnamed_error(width, _NUMBERED)
     return parsed

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.text import SAVE_AS_UTF8, decode, is_garbled
+from expt._base.text import decode, if_garbled, is_garbled
 from expt.errors import DataError
 from expt.formats.fields import labels
 from expt.formats.limits import MOST_POINTS, check_count
@@ -21,6 +21,8 @@ _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?
 # What spreadsheets, R, pandas and Windows' C library write for a value that is missing.
 _MISSING = re.compile(r"|-|#?n/?a|null|none|[-+]?(?:nan\(\w*\)|1\.#(?:ind|[qs]nan)0*)", re.IGNORECASE)
 _FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
+_TITLE = re.compile(r"""(?!(?:nan|inf|n/?a|null|none)$)["']?(?:[^\W\d]|\ufffd+\D|\ufffd$)""", re.IGNORECASE)
+_NUMBERED_NAME = re.compile(r'"?([0-9]{1,9})"? *[,;:=\t] *"?([^\d\s"].*?)"?')
 _START, _LONGEST_HEADER = 2**16, 2**20
 _WIDEST_AT_ONCE = 16  # of a wider table, most columns are never needed
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
@@ -31,7 +33,7 @@ def read_text(content: bytes) -> str:
         check_count(max(content.count(b"\n"), content.count(b"\r")), "lines")
     if "\0" in (text := decode(content)):
         raise DataError("it holds binary data where text was expected; if it is text, save it as UTF-8")
-    return text if text.isascii() and "\x1a" not in text else text.translate(_ODD_SPACES)
+    return text if text.isascii() and "\x1a" not in text else unicodedata.normalize("NFC", text.translate(_ODD_SPACES))
 
 
 def _number_or_gap(cell: str) -> float:
@@ -117,7 +119,7 @@ class Lines:
         return next(filter(None, map(str.strip, reversed(start[:before]))), "") if before < len(start) else ""
 
     def error(self, index: int, cause: str) -> DataError:
-        return DataError(f"line {self._number(index)}: {cause}")
+        return DataError(f"line {self._number(index)}: {cause}{if_garbled(self.texts[index])}")
 
     def numbers(
         self,
@@ -208,8 +210,8 @@ def count(lines: Lines, index: int, word: str) -> int:
 def read_labels(content: bytes) -> NDArray[np.int64]:
     lines = Lines(content)
     rows = range(len(lines.texts))
-    if rows and lines.texts[0].strip("\"'")[:1].isalpha() and lines.texts[0].lower() not in ("nan", "inf"):
-        rows = rows[1:]  # a header
+    while rows and _TITLE.match(lines.texts[rows[0]]):  # one taken wrongly would show in the count
+        rows = rows[1:]
     if not rows:
         raise DataError("it has no labels")
     for index in rows:
@@ -218,14 +220,29 @@ def read_labels(content: bytes) -> NDArray[np.int64]:
     return labels(lines.numbers(rows, [0], np.float64, "a class number", value="a label"))
 
 
+def _in_order_of_numbers(lines: list[str]) -> list[str]:
+    """Take the names from lines like `0,floor`, which may have a header. Other lines are names as they stand."""
+    rows = [_NUMBERED_NAME.fullmatch(line) for line in lines]
+    if len(rows) < 2 or not all(rows[1:]) or not (rows[0] or re.search("[,;:=\t]", lines[0])):
+        return lines
+    numbered = sorted((int(row[1]), row[2]) for row in rows if row)
+    if [number for number, _ in numbered] != list(range(len(numbered))):
+        raise DataError("its lines are numbered, but not from 0 without a gap; name every class, the unused ones too")
+    return [name for _, name in numbered]
+
+
 def read_names(content: bytes) -> list[str]:
-    """Blank lines and lines that start with # do not count."""
-    lines = (line.strip() for line in unicodedata.normalize("NFC", read_text(content)).splitlines())
-    names = [line for line in lines if line and not line.startswith("#")]
+    """Read one name a line, also as a spreadsheet saves a column. Blank lines and comments do not count."""
+    lines = (line.strip().rstrip(",;") for line in read_text(content).splitlines())
+    names = [re.sub(r'^"([^"]*)"$', r"\1", line) for line in lines if not line.startswith(("#", "sep=", "```"))]
+    names = list(filter(None, names))
     if not names:
         raise DataError("it names no class")
     if garbled := next(filter(is_garbled, names), None):
-        raise DataError(f"the name {garbled!r} is in another encoding; {SAVE_AS_UTF8}")
+        raise DataError(f"it has the name {garbled!r}{if_garbled(garbled)}")
+    names = _in_order_of_numbers(names)
+    if all(re.search(r"[,;\t]\S", name) for name in names):  # whose header would pass for a class
+        raise DataError(f"it is a table, with rows such as {names[0][:60]!r}")
     if len(set(names)) < len(names):
         raise DataError(f"it names {next(name for name in names if names.count(name) > 1)!r} twice")
     return names

@@ -58,11 +58,10 @@ def _walk(folder: str, prefix: str, parents: frozenset[str], top_only: bool) -> 
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 without saying so, and some on Windows write backslashes."""
+    """Read a name as one on disk is read. Many tools write UTF-8 without saying so, and some write backslashes."""
     name = member.filename
-    if not member.flag_bits & _IS_UTF8:
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
+    if not member.flag_bits & _IS_UTF8 and name == member.orig_filename:  # then zipfile has presumed DOS' code page
+        name = name.encode("cp437").decode(errors="surrogateescape")
     return name.replace("\\", "/").removeprefix("./")
 
 

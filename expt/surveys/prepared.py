@@ -15,7 +15,7 @@ from expt.datasets.features import moments_of
 from expt.surveys.cells import CellIndex, CellWriter, Numbers, cells_of, keys_of
 from expt.surveys.windows import Windows
 
-_CACHE_VERSION = 1  # raise it whenever the same file would give other points
+_CACHE_VERSION = 2  # raise it whenever the same file would give other points
 _POINTS_IN_A_PATCH = 3
 _POINTS, _INDEX, _NOTES = "points", "index.npz", "notes.json"
 

@@ -115,3 +115,18 @@ def test_sizes_that_do_not_suit_the_clouds_units_are_mentioned_with_ones_that_do
         assert fault in output
         remedy = output.partition("For these units, try ")[2].splitlines()[0].split()
         assert "units wide" not in project.run(*run, *remedy).err
+
+
+def test_class_lists_that_lie_equally_high_must_agree(tmp_path):
+    for split, names in {"train": b"floor\nwall", "val": b"wall\nfloor"}.items():
+        put(tmp_path, f"{split}/a.xyz", b"1 2 3 0\n4 5 6 1\n")
+        put(tmp_path, f"{split}/classes.txt", names)
+    with pytest.raises(expt.DataError, match=r"train/classes\.txt and val/classes\.txt name different classes"):
+        expt.data.Parts(str(tmp_path))
+
+
+def test_a_last_column_of_many_values_is_a_label_only_by_name(tmp_path):
+    put(tmp_path, "a.xyz", b"".join(b"%d.5 2 3 %d\n" % (2 * row, row) for row in range(100)))
+    with pytest.raises(expt.DataError, match=r"100 values.*'data\.columns=\[x,y,z,label\]'.*intensity"):
+        expt.data.Parts(str(tmp_path))
+    assert len(expt.data.Parts(str(tmp_path), columns=["x", "y", "z", "label"]).class_names) == 100

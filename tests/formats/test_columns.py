@@ -120,9 +120,7 @@ def test_a_column_that_numbers_the_points_is_no_coordinate():
 
 
 @pytest.mark.parametrize("header", ["", "id,x,y,z\n"])
-@pytest.mark.parametrize(
-    "last", ["Total,{},{},{}", '"Grand Total",{},{},{}', "Summe:,{},{},{}", ",{},{},{}", "Mean,1,2,3"]
-)
+@pytest.mark.parametrize("last", ["Total,{},{},{}", '"Grand Total",{},{},{}', "Summe:,{},{},{}", "Mean,1,2,3"])
 def test_a_total_is_not_a_point(header, last):
     s = scan(size=30)
     s.points, s.number = np.abs(s.points), np.arange(30)
@@ -134,8 +132,34 @@ def test_a_total_is_not_a_point(header, last):
 
 @pytest.mark.parametrize("names", [["Mean", "Std"], ["Average", "Std dev", "Maximum"], ["Avg"], ["Sum of all"]])
 def test_statistics_below_the_points_are_no_points(names):
-    content = text("name,x,y,z", "A,1,2,3", "B,4,5,6", *(f"{name},7,8,9" for name in names))
+    content = text("id,x,y,z", "1,1,2,3", "2,4,5,6", *(f"{name},7,8,9" for name in names))
     assert read_shape("a.csv", content).vertices[:, 0].tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("last", ["Max,7,8,9", "Somme,7,8,9", ",5,7,9"])
+def test_a_row_that_may_be_a_point_or_a_total_is_refused(last):
+    with pytest.raises(expt.DataError, match=r"line 4: .* or a point; delete"):
+        read_shape("a.csv", text("name,x,y,z", "A,1,2,3", "B,4,5,6", last))
+
+
+@pytest.mark.parametrize(("last", "xs"), [("Total,5,7,9", [1, 4]), (",7,8,9", [1, 4, 7]), ("C,5,7,9", [1, 4, 5])])
+def test_among_named_points_a_total_has_both_the_name_and_the_sums(last, xs):
+    assert read_shape("a.csv", text("name,x,y,z", "A,1,2,3", "B,4,5,6", last)).vertices[:, 0].tolist() == xs
+
+
+def test_a_last_point_stays_though_it_is_the_sum_of_the_others():
+    shape = read_shape("a.xyz", text(*["1 2 3"] * 20, "20 40 60"))
+    assert (len(shape.vertices), shape.vertices[-1].tolist(), shape.remark) == (21, [20, 40, 60], None)
+
+
+def test_a_first_point_with_a_long_name_is_no_title():
+    with pytest.raises(expt.DataError, match="6 columns"):
+        read_shape("a.txt", text("Old oak tree 1 2 3", "Gate 4 5 6"), ["_", "x", "y", "z"])
+
+
+@pytest.mark.parametrize(("last", "first"), [("4.5,5.5,6.5", [1.5, 2.5, 3.5]), ("4,5,6", [0, 1, 2])])
+def test_the_header_of_pandas_is_written_like_no_point(last, first):
+    assert read_shape("a.csv", text("0,1,2", "1.5,2.5,3.5", last)).vertices[0].tolist() == first
 
 
 def test_the_index_of_a_filtered_frame_is_no_coordinate():
@@ -148,7 +172,7 @@ def test_the_index_of_a_filtered_frame_is_no_coordinate():
 
 @pytest.mark.parametrize(
     ("header", "first"),
-    [("k,centroid_x,centroid_y,centroid_z,a,b", 1), ("Cell,X mm,Y mm,Z mm,a,b", 1), ("a,b,c,dir_x,dir_y,dir_z", 0)],
+    [("k,centroid_x,centroid_y,centroid_z,a,b", 1), ("Cell,X mm,Y mm,Z mm,a,b", 1), ("X mm,Y mm,Z mm,a,b,c", 0)],
 )
 def test_a_title_may_have_its_axis_as_a_word(header, first):
     assert read_shape("a.csv", text(header, "5,6,7,8,9,10")).vertices.tolist() == [[5 + first, 6 + first, 7 + first]]

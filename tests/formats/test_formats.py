@@ -128,16 +128,17 @@ def test_a_scans_empty_points_are_left_out(form, height):
 def packed_colours(*words, kind="F"):
     header = "FIELDS x y z rgb", "SIZE 4 4 4 4", f"TYPE F F F {kind}", f"POINTS {len(words)}", "DATA ascii"
     shape = read_shape("a.pcd", text(*header, *(f"{at} 0 0 {word}" for at, word in enumerate(words))))
-    return (shape.fields["colour"] * 255).round().tolist(), shape.remark
+    colours = shape.fields["colour"]
+    return str(colours) if isinstance(colours, expt.DataError) else (colours * 255).round().tolist()
 
 
 def test_a_packed_colour_in_text_is_a_floats_bits_unless_it_is_written_as_a_whole_number():
-    assert packed_colours("4194304.0") == ([[128, 0, 0]], None)  # 0x4A800000
-    assert packed_colours("4194304", kind="U") == ([[64, 0, 0]], None)
-    assert packed_colours(0xFF102030, 0xFF405060) == ([[16, 32, 48], [64, 80, 96]], None)
-    colours, remark = packed_colours("4194304")
-    assert colours == [[128, 0, 0]]
-    assert "[128, 0, 0] as a float, and [64, 0, 0] as a whole number, and the first was taken" in remark
+    assert packed_colours("4194304.0") == [[128, 0, 0]]  # 0x4A800000
+    assert packed_colours("4194304", kind="U") == [[64, 0, 0]]
+    assert packed_colours(0xFF102030, 0xFF405060) == [[16, 32, 48], [64, 80, 96]]
+    assert packed_colours(0xC02030) == [[192, 32, 48]]
+    assert "[128, 0, 0] as a float, and [64, 0, 0] as a whole number" in packed_colours("4194304")
+    assert "save it as binary" in packed_colours("0.000000")
 
 
 def test_a_pixel_without_depth_is_empty_but_a_tables_missing_height_is_a_mistake():
@@ -380,6 +381,28 @@ def test_label_files(labels, habit, has_header, edits):
 @pytest.mark.parametrize("habit", ["crlf and bom", "cr", "utf-16"])
 def test_class_lists(habit):
     assert read_names(HABITS[habit]("tête de lit\nbeam #2\n")) == ["tête de lit", "beam #2"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["id,name\n0,floor\n1,low wall", "1: low wall\n0: floor", 'sep=,\n"floor"\n""\n"low wall"', "floor;\nlow wall;"],
+)
+def test_class_lists_from_a_spreadsheet(content):
+    assert read_names(content.encode()) == ["floor", "low wall"]
+
+
+@pytest.mark.parametrize("names", [["1 star", "2 stars"], ["1:100", "1:50"], ["tench, Tinca", "shark, white"]])
+def test_a_class_name_may_hold_numbers_and_commas(names):
+    assert read_names(text(*names)) == names
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("1,floor\n2,wall", "not from 0"), ("name,id\nfloor,0", "a table"), ("0,floor,red\n1,wall,blue", "a table")],
+)
+def test_class_lists_that_would_shift_the_names(content, cause):
+    with pytest.raises(expt.DataError, match=cause):
+        read_names(content.encode())
 
 
 @pytest.mark.parametrize("name", ["a.off", "a.obj", "text.ply", "text.stl", "text.pcd", "a.xyz", "a.npy"])

@@ -103,6 +103,10 @@ def test_survey_coordinates_keep_their_shape():
         "name,x,y,z,note\nP1,1.5,2,3,the big old oak\nP2,4,5,6,gate",
         "z,y,x\nm,m,m\n3,2,1.5\n6,5,4",
         "Point #,x,y,z\n,m,m,m\n0,1.5,2,3\n1,4,5,6",
+        "N,E,H\n2,1.5,3\n5,4,6",
+        "pz py px\n3 2 1.5\n6 5 4",
+        "Scan of the room\n1.5,2,3,9\n4,5,6,9",
+        "Scan,,,\n1.5,2,3,9\n4,5,6,9",
         "1.5,2,3,oak; old\n4,5,6,gate",
         "z,y,x,450,500,550,600\n3,2,1.5,0,0,0,0\n6,5,4,0,0,0,0",
         "// X [m] Y [m] Z [m]\n1.5 2 3\n4 5 6",
@@ -122,11 +126,26 @@ def test_numbers_with_equally_many_decimals_are_read_exactly(values, places, dat
     assert shape.vertices.ravel().tolist() == list(map(float, words))
 
 
-def test_a_header_that_names_no_axis_is_mentioned():
-    content = b"k,a,b,c\n1,2,3,4"
-    assert "first three columns" in read_shape("a.csv", content).remark
+@pytest.mark.parametrize("header", ["k,a,b,c", "rcs,rx,ry,rz", "# k,a,b,c", ",a,b,c", "k,a,b,dir_x"])
+def test_a_header_that_names_no_axis_is_refused_until_the_columns_are_named(header):
+    content = f"{header}\n1,2,3,4".encode()
+    with pytest.raises(expt.DataError, match=r"names no x, y and z.*'data\.columns=\[_,x,y,z\]'"):
+        read_shape("a.csv", content)
     named = read_shape("a.csv", content, ["_", "x", "y", "z"])
     assert (named.vertices.tolist(), named.remark) == ([[2, 3, 4]], None)
+
+
+def test_a_header_is_not_overruled_by_the_values_below_it():
+    shape = read_shape("a.csv", b"px,py,pz,vx,vy,vz\n1,2,3,0,0,1\n4,5,6,1,0,0")
+    assert (shape.fields, shape.unused) == ({}, ["vx", "vy", "vz"])
+
+
+def test_given_columns_go_before_titles_that_only_look_like_axes():
+    assert read_shape("a.csv", b"N,E,H\n1,2,3", ["x", "y", "z"]).vertices.tolist() == [[1, 2, 3]]
+
+
+def test_three_decimals_throughout_are_no_thousands():
+    assert read_shape("a.csv", b"1,234;2,500;0\n4,000;5,125;0").vertices.tolist() == [[1.234, 2.5, 0], [4, 5.125, 0]]
 
 
 def test_columns_that_are_skipped_may_hold_text():
@@ -148,6 +167,9 @@ def test_columns_that_are_skipped_may_hold_text():
         ("1.0 2.0 3.0\n4.0 .-5 6.0", "line 2"),
         ("1,2,3\n#N/A,5,6", "line 2: expected numbers"),
         ("1 2 3\n4 5 -1.#IND", "line 2: expected numbers"),
+        ("1,234;567;8\n890;12;3", "line 1: .*decimals or thousands"),
+        ("890;12;3\n1.234;567;8", "line 2: .*decimals or thousands"),
+        ("1 234,5\t2 345,5\t8\n1 235,5\t2 346,5\t9", "line 1: expected numbers"),
         ("1.5;2;3\n1,234;5;6", "line 2: .*both commas and points"),
     ],
 )

@@ -1,17 +1,15 @@
 """Which files a folder holds, and what their paths say about class and split."""
 
 import fnmatch
-import functools
 import logging
-import os
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from expt._base.files import expanded
-from expt._base.text import decode
+from expt._base.text import is_garbled
 from expt.errors import DataError
 from expt.formats import EXPORT_SUFFIXES
 from expt.formats.arrays import field_files
@@ -31,14 +29,8 @@ _NOTES = re.compile(
 
 
 def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
+    """Join each accent to its letter, as macOS stores them apart."""
     return unicodedata.normalize("NFC", name)
-
-
-@functools.cache
-def _folder_name(name: str) -> str:
-    """Old systems store names in another encoding than UTF-8."""
-    return _composed(decode(os.fsencode(name)))
 
 
 @dataclass(frozen=True)
@@ -86,15 +78,21 @@ class Listing:
             )
 
     def listed_classes(self) -> list[str] | None:
-        """The lines of classes.txt, if there is one."""
+        """Read the topmost classes.txt, if there is one. Several that lie equally high must agree."""
         found = [name for name in self._stamps if PurePosixPath(name).name.lower() in _CLASS_LISTS]
-        if not found:
-            return None
-        name = min(found, key=lambda name: (name.count("/"), name.lower()))
-        try:
-            return read_names(self.tree.read(name))
-        except DataError as error:
-            raise DataError(f"{self.tree.path / name}: {error}. Write one class name a line.") from error
+        depth = min((name.count("/") for name in found), default=0)
+        lists = {}
+        for name in (name for name in found if name.count("/") == depth):
+            try:
+                lists[tuple(read_names(self.tree.read(name)))] = name
+            except DataError as error:
+                raise DataError(f"{self.tree.path / name}: {error}. Write one class name a line.") from error
+        if len(lists) > 1:
+            raise DataError(
+                f"In {self.tree.path}, {' and '.join(list(lists.values())[:2])} name different classes. "
+                "Keep one list, or set data.class_names."
+            )
+        return next(map(list, lists), None)
 
     def keep_files_in_classes(self, labelled: bool = True) -> dict[str, Place]:
         """The place of each file that is in a class folder. The others are left out, unless no class is wanted."""
@@ -104,6 +102,7 @@ class Listing:
         if {place for place in places.values() if place.split} == {Place("train", None)}:  # the vehicle
             places = {name: Place(None, "train") if place.split else place for name, place in places.items()}
         places = {name: place for name, place in places.items() if place.class_name is not None}
+        check_folder_names(self.tree, {place.class_name or "" for place in places.values()})
         if len({place.class_name for place in places.values()}) < 2:
             raise DataError(
                 f"{self.tree.path} needs a folder for each of two or more classes: <class>/, <class>/<split>/ or "
@@ -116,13 +115,21 @@ class Listing:
         return places
 
 
+def check_folder_names(tree: FileTree, names: Iterable[str]) -> None:
+    """Refuse a class folder whose name is in another encoding than UTF-8."""
+    if garbled := min(filter(is_garbled, names), default=None):
+        shown = garbled.encode(errors="surrogateescape").decode(errors="replace")
+        remedy = "Unpack the archive, or pack it again with names in UTF-8" if tree.is_archive else "Rename it in UTF-8"
+        raise DataError(f"In {tree.path}, the name of the class folder {shown!r} is not UTF-8. {remedy}.")
+
+
 def suffix_of(name: str) -> str:
     return PurePosixPath(name).suffix.lower()
 
 
 def places_of(files: Sequence[str]) -> dict[str, Place]:
     """The folders of one level, all named like splits, give the split, and the first other folder the class."""
-    folders = {name: [_folder_name(part) for part in name.split("/")[:-1] if part] for name in files}
+    folders = {name: [_composed(part) for part in name.split("/")[:-1] if part] for name in files}
 
     def names_at(level: int) -> set[str]:
         return {parts[level] for parts in folders.values() if len(parts) > level}

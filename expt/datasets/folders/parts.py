@@ -29,7 +29,7 @@ from expt.datasets.scale import CloudSplits, points_by_class
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import LAS_SUFFIXES
-from expt.formats.columns import Columns
+from expt.formats.columns import Columns, override
 from expt.formats.fields import NO_LABEL
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.formats.tree import FileTree
@@ -50,9 +50,12 @@ def _read(
     labels = Classes(codes).numbers(labels, ignored) if codes else np.where(labels == NO_LABEL, ignored, labels)
     distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else if_no_label(shape, name)
     check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
-    remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
     if doubt and not names and len(distinct) > _MOST_USUAL_CLASSES:
-        remarks.append(f"its last column was taken for labels, though it has {len(distinct)} values{doubt}")
+        raise DataError(
+            f"its last column has no name, and {len(distinct)} values, which is many for labels; if they are labels, "
+            f"add {override('columns', shape.columns)}{doubt}"
+        )
+    remarks = [*reader.remarks(shape), *gap_remarks(shape, [] if file else ["label"])]
     remarks += unused_remarks(shape, reader.features, uses_label=not file)
     return Contents([reader.sample(shape) | {"y": labels}], distinct.tolist(), remarks)
 

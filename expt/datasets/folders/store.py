@@ -21,7 +21,7 @@ from expt.errors import DataError
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
-_CACHE_VERSION = 4  # raise it whenever the same files would give other samples
+_CACHE_VERSION = 5  # raise it whenever the same files would give other samples
 _INDEX_FILE = "index.json"
 _PARTICULARS = re.compile(r"(?<![\w.])(?<!column )-?\d[\d.e+-]*|(?<=: )'.*?'")  # which do not make it another remark
 _MOST_REMARKS = 20
