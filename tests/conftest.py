@@ -2,12 +2,15 @@ import gc
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from expt._base.seeding import seed_globals
 from expt.launch import training
+from tests import shortcuts
 from tests.dist.cluster import cluster, sandbox  # noqa: F401
 from tests.harness import Project
 from tests.trained_runs import elsewhere, home, images_run, own_run, parts_run, shapes, shapes_run  # noqa: F401
@@ -28,8 +31,19 @@ def pytest_collection():
 
 
 @pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("EXPT_CACHE", str(tmp_path_factory.mktemp("cache")))
+def _same_draws():
+    """What a test draws depends neither on chance nor on the tests before it."""
+    seed_globals(0)
+
+
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(caches, monkeypatch):
+    monkeypatch.setenv("EXPT_CACHE", tempfile.mkdtemp(dir=caches))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
@@ -48,7 +62,11 @@ def _tests_stay_imported(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_state(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    of_all_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    (of_all_workers / "shared").mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(shortcuts.SHARED_RESULTS, str(of_all_workers / "shared"))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

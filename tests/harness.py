@@ -24,12 +24,12 @@ from unittest import mock
 
 import psutil
 import torch
-from hydra._internal.hydra import Hydra
 from hydra.core.plugins import Plugins
 
 from expt._base import files
 from expt._base.processes import STOP_SIGNALS
 from expt.cli.main import COMMANDS
+from tests import shortcuts
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -41,15 +41,13 @@ _CONTEXT.set_forkserver_preload(
         "expt.ops.cpu.mlp.pooled",
         "numba.np.arraymath",
         "torch.distributed.fsdp",
+        "PIL.PngImagePlugin",
         "tests.harness",
     ]
 )
 Plugins.instance()  # which imports them all
 gc.freeze()  # or each fork would copy every page that the collector looks at
-# Hydra composes every config twice, the first time only to look for hydra.mode. That is a third of a small run's time.
-Hydra.get_mode = lambda self, config_name, overrides, real=Hydra.get_mode: (
-    real(self, config_name, overrides) if "hydra.mode" in str(overrides) else None
-)
+shortcuts.take()
 
 # Sweeps, ranks, workers, scripts and trackers have processes of their own, and signals need one.
 _NEEDS_A_PROCESS = re.compile(

@@ -14,8 +14,7 @@ from expt import ops
 from expt.ops import reference
 from expt.ops.gpu import checked
 
-pytest.importorskip("triton", reason="Triton exists only for Linux")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on NaN
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # the interpreter's, on NaN
 FAULT = "\n@triton.jit\ndef squared_length(dx, dy, dz):\n    return dx * dx + dy * dy\n"
 
 
@@ -30,7 +29,6 @@ def gradient(points):
     return torch.autograd.grad(ops.interpolate(values, points, points[:, :2] + 0.1).sum(), values)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "names", "call"),
     [
@@ -86,13 +84,13 @@ if not torch.cuda.is_available():
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "cause"),
     [("sys.modules['triton'] = None", "Triton cannot be imported"), (_WITH_DRIVER, "Failed to find C compiler")],
     ids=["no Triton", "no compiler"],
 )
 def test_a_missing_tool_is_named_once(prepare, cause, tmp_path):
+    pytest.importorskip("triton", reason="Triton exists only for Linux")
     environment = {name: value for name, value in os.environ.items() if name not in ("CC", "TRITON_INTERPRET")}
     environment |= dict.fromkeys(["PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH"], str(tmp_path))
     done = subprocess.run(

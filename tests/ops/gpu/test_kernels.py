@@ -12,12 +12,8 @@ from expt.models import PointNeXtSegmenter
 from expt.ops import offsets as offsets_module, packed
 from expt.ops.gpu import checked
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on NaN
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # the interpreter's, on NaN
 KINDS = ["even", "ties", "one point", "broken"]
-
-
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def clouds(kind, count, size, device):
@@ -64,20 +60,19 @@ def test_a_batch_with_offsets_is_one_launch(device, launches, kind):
     assert launches == ["_in_registers", "_in_registers", "_ball", "_nearest"]
 
 
-@pytest.mark.parametrize("count", [1, 32, *slow(33, 128), 129])
+@pytest.mark.parametrize("count", [1, 32, 33, 128, 129])
 def test_any_number_of_neighbours(device, launches, count):
     points = clouds("ties", 1, 200, device)
     assert_as_reference(ops.knn, points, points[:, :2], count)
     assert launches == ["_nearest"] * (count <= 128)
 
 
-@pytest.mark.parametrize("size", [256, 257, 1025, 8192, *slow(1024, 4000, 8193, 100_001)])
+@pytest.mark.parametrize("size", [256, 257, 1024, 1025, 4000, 8192, 8193, 100_001])
 def test_sampling_at_any_size(device, launches, size):
     assert_as_reference(ops.farthest_point_sample, clouds("ties", 1, size, device), 6)
     assert launches[-1] == ("_in_registers" if size <= 8192 else "_in_tiles")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_sampling_in_tiles_of_several_blocks(device, launches, monkeypatch, kind):
     from expt.ops.gpu import sampling
@@ -105,7 +100,7 @@ def small_tiles(monkeypatch):
     return tiled_search
 
 
-@pytest.mark.parametrize("kind", ["broken", *slow("even", "ties", "one point")])
+@pytest.mark.parametrize("kind", KINDS)
 def test_searching_in_boxes(device, launches, small_tiles, kind):
     sizes, counts = [1, 150, 2, 9], [1, 3, 1, 2]
     points, offsets, own = clouds(kind, 1, sum(sizes), device)[0], ends(sizes, device), ends(counts, device)
@@ -119,7 +114,6 @@ def test_searching_in_boxes(device, launches, small_tiles, kind):
     assert launches == ["_places_on_curve", "_in_boxes"] * 4
 
 
-@pytest.mark.slow
 def test_a_query_in_a_scene_reads_no_more_points_as_the_scene_grows(device, launches, monkeypatch):
     from expt.ops.gpu import tiled_search
 
@@ -190,7 +184,7 @@ def test_half_precision_is_widened_and_double_is_left_to_the_reference(device, l
     assert len(launches) == (0 if dtype == torch.float64 else 5)
 
 
-@pytest.mark.parametrize("is_packed", [*slow(False), True])
+@pytest.mark.parametrize("is_packed", [False, True])
 def test_a_networks_outputs_and_gradients(device, launches, is_packed):
     torch.manual_seed(0)
     model = PointNeXtSegmenter(3, width=4, stages=2, radius=0.4, neighbours=4, dropout=0.0).to(device)
@@ -206,7 +200,6 @@ def test_a_networks_outputs_and_gradients(device, launches, is_packed):
     assert launches == ["_in_registers", "_ball"] * 2 + ["_nearest", "_interpolate"] * 2 + ["_interpolate"] * 2
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
 def test_a_compiled_network_launches_the_same_kernels(device, launches):
     torch.manual_seed(0)
