@@ -62,11 +62,11 @@ def is_cached(label: str, recipe: Any, sources: Any) -> bool:
 
 
 class CacheError(DataError):
-    """No fault of the file that was being prepared."""
+    """The cache cannot be written, which is no fault of the file that was being prepared."""
 
 
 def cached_folder(label: str, recipe: Any, sources: Any, build: Callable[[Path], None]) -> Path:
-    """A folder filled by `build`. Each `recipe` has one, which is rebuilt when `sources` change."""
+    """Return a folder filled by `build`. Each `recipe` has one, which is rebuilt when `sources` change."""
     home = (folder := _place(label, recipe, sources)).parent
     if _is_whole(folder):
         return folder
@@ -117,7 +117,7 @@ def _content_or_error(read: Callable[[FileTree, File], Content], tree: FileTree,
 def reading(
     tree: FileTree, files: Sequence[File], read: Callable[[FileTree, File], Content]
 ) -> Iterator[Iterator[tuple[File, Content | DataError]]]:
-    """Each file with what `read` made of it, in order."""
+    """Read the files on all cores, and give each with what `read` made of it, in order."""
     workers = min(usable_cores(), len(files), 16)
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, _become_reader, (os.getpid(),))

@@ -28,16 +28,16 @@ _GAP_FILLERS = {"normal": "zero", "colour": "black", "label": "the ignored label
 
 
 def check_features(features: Features) -> None:
-    for name in map(field_name, () if features == "auto" else features):
+    if features == "auto":
+        return
+    for name in map(field_name, features):
         if name in _MEANT:
             meant = dict.fromkeys(_MEANT.get(each, each) for each in map(field_name, features))
             raise ConfigError(
                 f"In data.features, {name} is called {_MEANT[name]}. Write {override('features', list(meant))}."
             )
         if name in (*AXES, *LABEL_NAMES):
-            role = (
-                "a coordinate, which every model is given" if name in AXES else "the label, which a model must not see"
-            )
+            role = "a coordinate, which every model gets" if name in AXES else "the label, which a model must not see"
             raise ConfigError(f"data.features names {name}, {role}. Leave it out.")
 
 
@@ -46,10 +46,10 @@ def may_be_named(name: str) -> bool:
 
 
 def named(features: Features) -> list[str]:
-    """Those that lie side by side in a sample's `x`."""
-    return [
-        name for name in dict.fromkeys(map(field_name, () if features == "auto" else features)) if name not in USUAL
-    ]
+    """List the features that lie side by side in a sample's `x`."""
+    if features == "auto":
+        return []
+    return [name for name in dict.fromkeys(map(field_name, features)) if name not in USUAL]
 
 
 def missing_error(shape: Shape, name: str) -> DataError:
@@ -85,7 +85,7 @@ def unused_remarks(shape: Shape, features: Features, uses_label: bool) -> list[s
 
 
 def moments_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """For each column: how many values are known, their mean, and the sum of their squared distances from it."""
+    """Give each column's count of known values, their mean, and the sum of their squared distances from it."""
     is_known = np.isfinite(values)
     with np.errstate(over="ignore", invalid="ignore"):
         means = values.sum(axis=0, where=is_known) / np.maximum(counts := is_known.sum(axis=0), 1)
@@ -97,7 +97,7 @@ def fit_scales(clouds: Iterable[NDArray[np.float64]]) -> list[list[float]]:
 
 
 def scales_from(moments: Sequence[NDArray[np.float64]]) -> list[list[float]]:
-    """Over all the points that the `moments` are of. What never varies is only centred."""
+    """Pool the `moments` into a mean and a deviation for each column. What never varies is only centred."""
     counts, own_means, squares = np.stack(moments, axis=1)
     total = np.maximum(counts.sum(axis=0), 1)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -110,7 +110,7 @@ def scales_from(moments: Sequence[NDArray[np.float64]]) -> list[list[float]]:
 
 
 def standardised(values: NDArray[Any], scales: Sequence[Sequence[float]]) -> NDArray[np.float32]:
-    """A missing value is the mean."""
+    """Shift and scale each column. A missing value becomes the mean."""
     if values.shape[1] != len(scales):
         raise DataError(
             f"data.features gives {values.shape[1]} number(s) for each point, but data.feature_scales, which a run "

@@ -40,7 +40,7 @@ def _is_code(code: Any) -> bool:
 
 
 class Classes:
-    """Numbered in the order of the map. `codes` has those of each, by its name."""
+    """The classes of a label map, numbered in its order. `codes` has those of each, by its name."""
 
     def __init__(self, label_map: LabelMap) -> None:
         given = _NAMED.get(label_map) if isinstance(label_map, str) else label_map
@@ -54,10 +54,9 @@ class Classes:
         self.codes = {name: list(map(int, codes)) for name, codes in lists.items()}
         owners: dict[int, int] = {}
         for number, (name, codes) in enumerate(self.codes.items()):
-            for code in (code for code in codes if owners.setdefault(code, number) != number):
-                raise ConfigError(
-                    f"data.label_map gives the code {code} to {self.names[owners[code]]} and to {name}. Keep one."
-                )
+            for code in codes:
+                if (owner := self.names[owners.setdefault(code, number)]) != name:
+                    raise ConfigError(f"data.label_map gives the code {code} to {owner} and to {name}. Keep one.")
         self._known, self._numbers = np.array(sorted(owners.items())).T
 
     @property
@@ -66,11 +65,11 @@ class Classes:
 
     @property
     def first_codes(self) -> list[int]:
-        """As which predictions are written."""
+        """The code with which each class is written in predictions."""
         return [codes[0] for codes in self.codes.values()]
 
     def leaving_free(self, ignore_index: int) -> "Classes":
-        """The ignored label must be no class's number, unless that class is the code which is to be ignored."""
+        """Refuse an ignored label that is a class's number, unless that class is the code which is to be ignored."""
         if 0 <= ignore_index < len(self.codes) and self.codes[self.names[ignore_index]] != [ignore_index]:
             raise ConfigError(
                 f"task.ignore_index={ignore_index} is the number of the class {self.names[ignore_index]}. Remove it. "

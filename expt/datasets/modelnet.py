@@ -86,7 +86,7 @@ _OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".ra
 
 
 def _names(classes: int) -> list[tuple[str, str]]:
-    """Each packaging with a name that it goes by, the preferred first."""
+    """List each packaging with a name that it goes by, the preferred first."""
     own = [
         ("hdf5", f"modelnet{classes}_ply_hdf5_2048"),
         ("hdf5", f"modelnet{classes}_hdf5_2048"),
@@ -99,7 +99,7 @@ def _names(classes: int) -> list[tuple[str, str]]:
 
 
 def _entries(root: Path) -> dict[str, Path]:
-    """What `root` holds, by lower-case name, and `root` itself, which may be the data set."""
+    """List what `root` holds, by lower-case name, and `root` itself, which may be the data set."""
     try:
         return {path.name.lower(): path for path in [root, *(root.iterdir() if root.is_dir() else ())]}
     except OSError as error:
@@ -117,7 +117,7 @@ def _archive(classes: int, packaging: str) -> Archive | None:
 def find_or_download(
     root: Path, classes: int, packaging: str, may_download: bool, url: str | None, sha256: str | None
 ) -> tuple[str, FileTree]:
-    """The packaging found, and its files."""
+    """Find or fetch a copy, and return its packaging and its files."""
     entries = _entries(root)
     names = [(kind, name) for kind, name in _names(classes) if packaging in ("auto", kind)]
     for kind, name in names:
@@ -125,9 +125,9 @@ def find_or_download(
             # An empty folder is where someone wants the download to go.
             if path.is_file() or (path.is_dir() and any(path.iterdir())):
                 return kind, FileTree(path)
-    for _, name in names:
-        for path in filter(None, (entries.get(name.lower() + suffix) for suffix in _OTHER_ARCHIVES)):
-            raise DataError(f"Only zip archives are read in place. Unpack {path} beside itself.")
+    others = [name.lower() + suffix for _, name in names for suffix in _OTHER_ARCHIVES]
+    if packed := next(filter(None, map(entries.get, others)), None):
+        raise DataError(f"Only zip archives are read in place. Unpack {packed} beside itself.")
     archive = _archive(classes, packaging)
     if archive is None or not may_download:
         raise DataError(
@@ -182,7 +182,7 @@ SourceFile = ShapeFile | Hdf5File
 
 
 def _lines(tree: FileTree, names: Collection[str], file_name: str) -> tuple[str, list[str]]:
-    """The folder of a list file within the tree, and its lines."""
+    """Read a list file, and return its folder within the tree and its lines."""
     matches = [name for name in names if PurePosixPath(name).name == file_name]
     if not matches:
         raise DataError(f"{tree.path} is incomplete: it has no {file_name}.")

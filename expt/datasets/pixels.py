@@ -24,7 +24,7 @@ class Extent(NamedTuple):
 
 
 def extent_of(picture: Picture) -> Extent | None:
-    """None for an image of 8 bits."""
+    """Measure the values of an image of more than 8 bits."""
     if picture.deep is None:
         return None
     if not len(values := picture.deep[np.isfinite(picture.deep)]):
@@ -33,7 +33,7 @@ def extent_of(picture: Picture) -> Extent | None:
 
 
 def fitting_range(training: Sequence[Extent], others: Sequence[Extent]) -> list[float] | None:
-    """That of the training images, if their type's own would clip or flatten them."""
+    """Return the range of the training images, if their type's own would clip or flatten them."""
     if not (extents := training or others):
         return None
     low, high = min(each.low for each in extents), max(each.high for each in extents)
@@ -48,7 +48,7 @@ def _override(low: float, high: float) -> str:
 
 
 def _bulk(values: NDArray[Any]) -> tuple[float, float]:
-    """Where nearly all values lie, as a few dead or hot pixels say nothing."""
+    """Find where nearly all values lie, as a few dead or hot pixels say nothing."""
     some = values[:: 1 + len(values) // 256, :: 1 + values.shape[1] // 256].astype(np.float64)
     some = some[np.isfinite(some)]
     low, high = np.percentile(some, [1, 99]) if len(some) else (0, 0)
@@ -94,7 +94,7 @@ def _scaled(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint
 
 
 def eight_bit(picture: Picture, channels: int, pixel_range: Sequence[float] | None) -> Image.Image:
-    """Grey or RGB. Pillow's own conversion would clip deep values, and show what lies under transparent pixels."""
+    """Convert to grey or RGB. Pillow alone would clip deep values, and show what lies under transparent pixels."""
     image = picture.image
     if pixel_range is None and (extent := extent_of(picture)) and not extent.fits_type:
         raise DataError(

@@ -25,7 +25,7 @@ def _spacing(pos: NDArray[Any]) -> float:
 
 
 def _measure(samples: Sequence[Any]) -> tuple[float, float, float]:
-    """Their usual spacing, width and number of points."""
+    """Measure the usual spacing, width and number of points of some clouds."""
     clouds = [np.asarray(sample["pos"])[:, :3] for sample in samples]
     spacing, width, count = np.median([(_spacing(pos), np.ptp(pos, axis=0).max(), len(pos)) for pos in clouds], axis=0)
     return float(spacing), float(width), float(count)
@@ -36,7 +36,7 @@ def rounded(length: float) -> str:
 
 
 def _radii(model: nn.Module) -> list[float]:
-    """Ascending. For a network on voxels, how far the first and the deepest convolutions reach."""
+    """List a model's radii, ascending. On voxels, they are how far the first and the deepest convolutions reach."""
     if isinstance(size := getattr(model, "voxel_size", None), int | float) and size > 0:
         return [4 * size, 32 * size]
     found = (getattr(module, "radius", None) for module in model.modules())
@@ -55,7 +55,11 @@ def _radius_override(model: nn.Module, radii: Sequence[float], spacing: float) -
 
 def points_by_class(names: Sequence[str], counts: Sequence[int], ignored: int) -> str:
     shown = [f"{name} {count:,}" for name, count in zip(names[:_MOST_CLASSES], counts, strict=False)]
-    return ", ".join([*shown, *["..."] * (len(names) > _MOST_CLASSES), *[f"ignored {ignored:,}"] * bool(ignored)])
+    if len(names) > _MOST_CLASSES:
+        shown.append("...")
+    if ignored:
+        shown.append(f"ignored {ignored:,}")
+    return ", ".join(shown)
 
 
 class CloudSplits(Splits):

@@ -44,7 +44,7 @@ READERS: dict[str, Callable[[bytes], Parsed]] = {
 
 
 def read_shape(name: str, content: bytes, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:
-    """`columns` names what the file does not name itself. `features` are fields to read beside the usual ones."""
+    """Read a cloud or a mesh. `columns` names what the file does not, and `features` are further fields to read."""
     suffix = PurePath(name).suffix.lower()
     if suffix not in READERS:
         raise DataError(f"its name does not end in one of {', '.join(READERS)}")

@@ -100,7 +100,7 @@ def _joined(axes: Sequence[NDArray[Any]]) -> NDArray[Any]:
 
 
 def from_arrays(named: Mapping[str, Load]) -> Parsed:
-    """The points and their fields, each under its name."""
+    """Find the points, their faces and their fields among named arrays."""
     arrays = dict(named)
     if set(AXES) <= arrays.keys() and not arrays.keys() & {"points", *_POINT_KEYS}:
         parsed = from_array(_joined([arrays.pop(axis)() for axis in AXES]))
@@ -129,7 +129,7 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[A
 
 
 def open_npz(content: bytes) -> dict[str, Load]:
-    """For each array's name, a function that reads it."""
+    """Return, for each array's name, a function that reads it."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
     except ZIP_ERRORS as error:
@@ -145,7 +145,7 @@ def read_npz(content: bytes) -> Parsed:
 
 
 def field_files(names: Iterable[str]) -> list[str]:
-    """Those of `names` that are no clouds, but belong to the coord.npy beside them."""
+    """Pick the files that are no clouds, but belong to the coord.npy beside them."""
     paths = [PurePosixPath(name) for name in names if name.endswith(".npy")]
     folders = {path.parent for path in paths if path.name == POINTS_FILE}
     folders &= {path.parent for path in paths if _FIELD_FILE.fullmatch(path.name)}
@@ -160,7 +160,7 @@ def _array_file(tree: FileTree, name: str) -> NDArray[Any]:
 
 
 def read_array_folder(tree: FileTree, name: str) -> Parsed | None:
-    """None if the file `name` is not the coord.npy of such a folder."""
+    """Read Pointcept's folder of a file for each field, if the file `name` is the coord.npy of one."""
     if PurePosixPath(name).name != POINTS_FILE or not (others := field_files(tree.beside(name))):
         return None
     arrays = {PurePosixPath(each).stem.lower(): functools.partial(_array_file, tree, each) for each in others}
@@ -185,7 +185,7 @@ def _hdf5_array(file: Any, name: str) -> NDArray[Any]:
 
 
 def read_hdf5(content: bytes) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    """The clouds, their labels and their normals."""
+    """Read `data` (clouds, points, 3 or more), `label` and, if it is there, `normal`."""
     import h5py
 
     try:

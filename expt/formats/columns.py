@@ -34,13 +34,13 @@ def field_name(title: str) -> str:
 
 
 def as_word(name: str) -> str:
-    """A field's name, in quotes if Hydra would refuse it or take it for something else than text."""
+    """Quote a field's name if Hydra would refuse it, or take it for something else than text."""
     is_plain = name.isascii() and not name[0].isdigit() and name not in ("null", "true", "false", "inf", "nan")
     return name if is_plain else f'"{name}"'
 
 
 def override(key: str, names: Sequence[str]) -> str:
-    """In the quotes that a shell needs."""
+    """Write the override that sets a key of `data` to a list, in the quotes that a shell needs."""
     return f"'data.{key}=[{','.join(map(as_word, names))}]'"
 
 
@@ -66,7 +66,7 @@ def check_not_transposed(shape: tuple[int, ...]) -> None:
 
 
 def fitting_names(columns: Sequence[str], least: int, most: int) -> list[str] | None:
-    """`columns`, if they suit a file with `least` to `most` of them. Its label may be missing."""
+    """Return `columns`, if they suit a file with `least` to `most` of them. Its label may be missing."""
     choices = list(map(field_name, columns)), [name for name in map(field_name, columns) if name != "label"]
     return next((names for names in choices if least <= len(names) <= most), None)
 
@@ -80,7 +80,7 @@ def misfit_error(columns: Sequence[str], width: int) -> DataError:
 
 
 def renamed(names: Sequence[str], columns: Sequence[str]) -> tuple[list[str], bool]:
-    """A file's own names stand where they have a meaning. Also whether `columns` has been followed in full."""
+    """Apply `columns` where a file's own names have no meaning, and say whether it has been followed in full."""
     given = fitting_names(columns, len(names), len(names))
     if given is None or any(given.index(axis) != names.index(axis) for axis in AXES):
         return list(names), given is None and len(columns) - 1 <= len(names) == 3
@@ -116,7 +116,7 @@ def _levels(values: Coordinates) -> int:
 
 
 def _is_lopsided(triple: Coordinates) -> bool:
-    """A colour's channels have one depth, unlike an intensity beside a return's number and a class."""
+    """Whether the columns differ in depth as no colour's channels do, such as an intensity, a return and a class."""
     tops = triple.max(axis=0)
     least = tops[tops > 0].min(initial=np.inf)
     is_faint = least < 16 or 0 < 6 * np.median(tops) < tops.max()
@@ -140,7 +140,7 @@ def _triple_names(triple: Coordinates) -> tuple[str, ...]:
 
 
 def readings(extra: Coordinates) -> list[list[str]]:
-    """The plausible names of the columns after x, y and z: up to two triples, and perhaps one more. "" is unknown."""
+    """List the plausible names of the columns after x, y and z: up to two triples, and one more. "" is unknown."""
     width = extra.shape[1]
     if width > 1 and not np.isfinite(extra).all():
         extra = extra[np.isfinite(extra).all(axis=1)]

@@ -39,7 +39,7 @@ def floats(values: NDArray[Any]) -> Coordinates:
 
 
 def as_declared(values: Coordinates, types: Sequence[np.dtype[Any]]) -> NDArray[Any]:
-    """Numbers from text as bytes, if the header says so: a colour of 1 is then nearly black."""
+    """Turn numbers from text into bytes, if the header says so: a colour of 1 is then nearly black."""
     are_bytes = all(each == np.uint8 for each in types) and (values == values.round().clip(0, 255)).all()
     return values.astype(np.uint8) if are_bytes else values
 
@@ -54,7 +54,7 @@ def finite(
 
 
 def normals(values: NDArray[Any]) -> Coordinates:
-    """One that could not be estimated is zero."""
+    """Convert normals. One that could not be estimated becomes zero."""
     numbers = floats(values)
     if not (is_finite := np.isfinite(numbers)).all():
         numbers[~is_finite.all(axis=1)] = 0
@@ -62,7 +62,7 @@ def normals(values: NDArray[Any]) -> Coordinates:
 
 
 def colours(values: NDArray[Any]) -> Coordinates:
-    """Bytes run to 255, and other numbers to the first of 1, 255 and 65,535 that holds them all. None is black."""
+    """Scale colours to 1: bytes from 255, others from the first of 1, 255 and 65,535 that holds them. NaN is black."""
     numbers = normals(values)
     if numbers.min() < 0 or numbers.max() > 65535:
         raise DataError(f"its colours run from {numbers.min():g} to {numbers.max():g}; save them from 0 to 1 or to 255")
@@ -110,7 +110,7 @@ class Parsed:
 
 
 def _guessed_names(parsed: Parsed) -> tuple[list[str], DataError | None]:
-    """Also the error of those columns that are left in doubt."""
+    """Name the columns by their values, and give the error of those that are left in doubt."""
     unknown = [*AXES, *[""] * (parsed.width - 3)]
     if parsed.width not in (4, 6, 7, 9, 10):
         return unknown, None
@@ -140,7 +140,7 @@ def _names(parsed: Parsed, columns: Columns | None, remarks: list[str]) -> tuple
 
 
 def _located(parsed: Parsed, vertices: Coordinates) -> NDArray[np.bool_] | None:
-    """The points that have a position, unless all have. Cameras and scanners write NaN where they saw nothing."""
+    """Mark the points that have a position, unless all have. Cameras and scanners write NaN where they saw nothing."""
     if (is_finite := np.isfinite(vertices)).all():
         return None
     is_located: NDArray[np.bool_] = np.asarray(is_finite.all(axis=1))
@@ -176,7 +176,7 @@ class _Sources:
         return next((title for title in readable if field_name(title) == field_name(name)), None)
 
     def usual(self, name: str) -> Sequence[str]:
-        """The titles under which normals, colours or labels are found, if they are."""
+        """Find the titles of the normals, the colours or the labels, if there are any."""
         arrays = [(title,) for title in _ARRAY_NAMES[name] if title in self._arrays]
         spellings: Sequence[tuple[str, ...]] = TRIPLES.get(name) or [(title,) for title in LABEL_NAMES]
         found = arrays + [titles for titles in spellings if set(titles) <= self._columns.keys()]
@@ -186,18 +186,26 @@ class _Sources:
         return found[0] if found else ()
 
 
-def _values(name: str, title: str, load: Load, count: int) -> NDArray[Any]:
+def _field(name: str, title: str, load: Load, count: int, kept: NDArray[np.bool_] | None) -> tuple[NDArray[Any], int]:
+    """Read and convert a field of the `kept` ones of `count` points, and count those that have no value."""
     array = load()
     if array.dtype.names or len(array) != count:
         raise DataError(f"{title!r} has shape {array.shape}, but there are {count} points")
     array = array.reshape(count, -1)
-    if name in _WIDTHS and array.shape[1] not in _WIDTHS[name]:
-        raise DataError(f"{title!r} has {array.shape[1]} numbers for each point, but a {name} has {_WIDTHS[name][0]}")
-    return array[:, :3] if name in _WIDTHS else array
+    if name in _WIDTHS:
+        if array.shape[1] not in _WIDTHS[name]:
+            raise DataError(f"{title!r} has {array.shape[1]} numbers a point, but a {name} has {_WIDTHS[name][0]}")
+        array = array[:, :3]
+    values, missing = array if kept is None else array[kept], 0
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        missing = int((~np.isfinite(values)).any(axis=1).sum())
+    if missing == len(values):
+        raise DataError(f"no point's {name} is a finite number")
+    return _CONVERSIONS.get(name, floats)(values), missing
 
 
 def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:
-    """`features` are further fields to be read, if the file has them."""
+    """Keep the points that have a position, and read their usual fields and any of `features` that the file has."""
     remarks: list[str] = []
     names, doubt = _names(parsed, columns, remarks)
     vertices = floats(parsed.read([names.index(axis) for axis in AXES])) if parsed.vertices is None else parsed.vertices
@@ -212,20 +220,16 @@ def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collectio
             titles = sources.usual(name)
         else:
             titles = [title] if (title := sources.called(chosen.get(name, name))) else []
-        if not titles:
-            fields |= {name: doubt} if doubt else {}
-            continue
-        label_name = titles[0] if name == "label" else label_name
-        try:
-            values = _values(name, titles[0], sources.take(*titles), len(vertices))
-            values = values if kept is None else values[kept]
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                if (missing := int((~np.isfinite(values)).any(axis=1).sum())) == len(values):
-                    raise DataError(f"no point's {name} is a finite number")
+        if titles:
+            label_name = titles[0] if name == "label" else label_name
+            try:
+                fields[name], missing = _field(name, titles[0], sources.take(*titles), len(vertices), kept)
+            except DataError as error:
+                fields[name], missing = error, 0
+            if missing:
                 gaps[name] = missing
-            fields[name] = _CONVERSIONS[name](values) if name in _CONVERSIONS else floats(values)
-        except DataError as error:
-            fields[name] = error
+        elif doubt:
+            fields[name] = doubt
     if parsed.names is None and label_name and label_name not in parsed.arrays and names[-1] == label_name:
         label_name = f"column {len(names)}" if columns is None else label_name
 
@@ -245,7 +249,7 @@ def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collectio
 
 
 def how_to_name(shape: Shape, name: str) -> str:
-    """The remedy for a field that was not found: the override that gives its name to what the file has."""
+    """Give the remedy for a field that was not found: the override that gives its name to what the file has."""
     if garbled := next(filter(is_garbled, shape.unused), None):
         return f"it has a field {garbled!r}{if_garbled(garbled)}"
     parts = TRIPLES[name][0] if name in TRIPLES else (name,)

@@ -36,12 +36,12 @@ class Shape:
 
 
 def _near_one(points: Coordinates) -> Coordinates:
-    """Scaled by a power of two, which loses no bit, so that products neither overflow nor vanish."""
+    """Scale by a power of two, which loses no bit, so that products neither overflow nor vanish."""
     return np.asarray(np.ldexp(points, -np.frexp(np.abs(points).max())[1]))
 
 
 def triangulate(vertices: Coordinates, polygons: Indices) -> Indices:
-    """Triangles that cover `polygons` (count, corners) exactly, concave ones too."""
+    """Cover `polygons` (count, corners) exactly with triangles, concave ones too."""
     corners = polygons.shape[1]
     if corners == 3:
         return polygons
@@ -85,7 +85,7 @@ def vertex_normals(vertices: Coordinates, triangles: Indices) -> Coordinates:
 
 
 def unit_vectors(vectors: Coordinates) -> Coordinates:
-    """A zero vector stays zero."""
+    """Scale vectors to length 1. A zero vector stays zero."""
     vectors = _near_one(vectors)
     lengths = _lengths(vectors)[:, None]
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
@@ -106,7 +106,7 @@ class SurfacePoints:
 
 @functools.lru_cache(maxsize=1)
 def _draws(count: int) -> tuple[Coordinates, Coordinates, Coordinates]:
-    """For each point, a share of the whole area, and a place within a triangle."""
+    """Draw for each point a share of the whole area, and a place within a triangle."""
     # RandomState's stream is frozen across NumPy versions; Generator's is not.
     where, u, v = np.random.RandomState(0).random_sample((3, count))
     outside = u + v > 1
@@ -114,7 +114,7 @@ def _draws(count: int) -> tuple[Coordinates, Coordinates, Coordinates]:
 
 
 def spread_over_surface(vertices: Coordinates, triangles: Indices, count: int) -> SurfacePoints:
-    """By area. The draws are fixed, so the result depends on the mesh alone."""
+    """Place points on a mesh by area. The draws are fixed, so the result depends on the mesh alone."""
     cumulative = np.cumsum(triangle_areas(_near_one(vertices), triangles))
     if not len(cumulative) or not 0 < cumulative[-1] < np.inf:
         raise DataError("its faces have no measurable area, so there is no surface to sample")
@@ -127,7 +127,7 @@ def sample_surface(vertices: Coordinates, triangles: Indices, count: int) -> Coo
 
 
 def resize(points: Coordinates, count: int, *, any_prefix_is_even: bool = False) -> Coordinates:
-    """`count` points: a fixed random choice of a larger cloud, a smaller one repeated from its start."""
+    """Take `count` points: a fixed random choice of a larger cloud, or a smaller one repeated from its start."""
     if len(points) > count and not any_prefix_is_even:
         return points[np.random.RandomState(0).permutation(len(points))[:count]]
     return points[np.arange(count) % len(points)]
@@ -157,5 +157,5 @@ def x_up_to_z_up(points: Coordinates) -> Coordinates:
 
 
 def y_up_to_z_up(points: Coordinates) -> Coordinates:
-    """A rotation, not a mirror image."""
+    """Turn y to z by a rotation, which gives no mirror image."""
     return np.stack([-points[:, 0], points[:, 2], points[:, 1]], axis=1)

@@ -38,7 +38,7 @@ _TURNS = dict(
 
 @dataclass(frozen=True)
 class Picture:
-    """Upright. Of several frames, the first."""
+    """An image that is upright. Of several frames, it is the first."""
 
     image: Image.Image
     deep: NDArray[Any] | None = None  # (height, width, 1 or 3), if its values have more than 8 bits
@@ -46,7 +46,7 @@ class Picture:
 
     @property
     def white(self) -> int:
-        """Of `deep`, by its type."""
+        """The value of white in `deep`, by its type."""
         return 1 if self.image.mode == "F" else 65535
 
 
@@ -60,12 +60,12 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def _high_bytes(image: Image.Image) -> NDArray[np.uint16]:
-    """Where Pillow gives no more."""
+    """Make 16-bit colours from their high bytes, where Pillow gives no more."""
     return np.asarray(_upright(image))[..., :3].astype(np.uint16) * np.uint16(257)
 
 
 def _deep_colours(content: bytes) -> NDArray[np.uint16] | None:
-    """Pillow keeps only the high bytes of 16-bit colours. Told that they have the other order, it keeps the low."""
+    """Read 16-bit colours. Pillow keeps their high bytes; told that they have the other order, it keeps the low."""
     high, low = (Image.open(io.BytesIO(content), formats=_FORMATS) for _ in range(2))
     tiles: list[Any] = list(getattr(low, "tile", ()))
     if not tiles or not tiles[0][3]:

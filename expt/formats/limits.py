@@ -16,7 +16,7 @@ MOST_RATIO, ANY_RATIO_BYTES = 200, 2**30  # measured data packs to a tenth at be
 
 
 class NoPoints(DataError):
-    """Of a sound file, such as a tile beyond the edge of its survey."""
+    """A sound file has no points, such as a tile beyond the edge of its survey."""
 
 
 def check_size(size: int, subject: str = "it has") -> None:
@@ -39,7 +39,7 @@ def check_ratio(size: int, packed: int, subject: str = "it") -> None:
 
 @contextlib.contextmanager
 def within_memory() -> Iterator[None]:
-    """For a file that is within the limits, but too much for this process."""
+    """Refuse a file that is within the limits, but too much for this process."""
     try:
         yield
     except MemoryError:

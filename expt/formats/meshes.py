@@ -34,7 +34,7 @@ def numbered_face_error(index: int, cause: str) -> DataError:
 def triangles_of(
     groups: Iterable[Group], vertices: Coordinates, error: Callable[[int, str], DataError], first: int = 0
 ) -> Indices | None:
-    """None if there are only points and edges. The file numbers its vertices from `first`."""
+    """Turn polygons into triangles, or None if all are points and edges. The file numbers vertices from `first`."""
     parts = []
     for places, polygons in groups:
         if (outside := (polygons < 0) | (polygons >= len(vertices))).any():
@@ -56,7 +56,7 @@ def grouped_by_size(places: Sequence[int], polygons: Sequence[Sequence[int]]) ->
 
 
 def counted_faces(lines: Lines, faces: range, vertices: Coordinates, column: int = 0) -> Indices | None:
-    """From lines that give a number of corners in `column`, and then their indices."""
+    """Read faces from lines that give a number of corners in `column`, and then their indices."""
     if not faces:
         return None
     if lines.texts[faces[0]].startswith("3") and not column:
@@ -100,7 +100,10 @@ class _Words:
 
 
 def one_row_a_line(lines: Lines, first: int, tables: Sequence[tuple[int, Sequence[Item]]]) -> Lines:
-    """`tables` begin at the line `first`. Each has a number of rows, and what a row holds. No word may be left over."""
+    """Regroup the words from the line `first` on, as some programs wrap rows, or write several in one line.
+
+    Each of `tables` has a number of rows, and what a row holds. No word may be left over.
+    """
     words, texts, origins = _Words(lines, first), lines.texts[:first], list(range(first))
     for rows, items in tables:
         for _ in range(rows):
@@ -112,7 +115,7 @@ def one_row_a_line(lines: Lines, first: int, tables: Sequence[tuple[int, Sequenc
 
 
 def _off_header(lines: Lines) -> tuple[int, int, int]:
-    """The numbers of vertices and faces, and the index of the first vertex's line."""
+    """Read the numbers of vertices and faces, and find the first vertex's line."""
     if not lines.texts:
         raise DataError("it holds nothing but comments")
     at, text = 0, lines.texts[0]
@@ -140,39 +143,38 @@ def _off_rows(lines: Lines, names: list[str], vertex_count: int, face_count: int
     rows = range(first, first + vertex_count)
     vertices = lines.numbers(rows, range(3), np.float64, "a vertex: x y z")
     triangles = counted_faces(lines, range(rows.stop, rows.stop + face_count), vertices)
-    remarks = [f"{surplus} line(s) after the last face that the header counts were left out"] * bool(surplus)
+    remarks = [f"{surplus} line(s) after the last face that the header counts were left out"] if surplus else []
     width = max(len(names), min(len(lines.texts[row].split()) for row in (rows[0], rows[-1])))
-    return Parsed(
-        lines.columns(rows),
-        width,
-        names + ["_" if "r" in names else ""] * (width - len(names)),
-        vertices,
-        triangles,
-        remarks=remarks,
-    )
+    further = ["_" if "r" in names else ""] * (width - len(names))  # after a colour comes its opacity
+    return Parsed(lines.columns(rows), width, names + further, vertices, triangles, remarks=remarks)
+
+
+def _off_names(fields: str) -> list[str]:
+    """Name a vertex's numbers by the letters before OFF: N is a normal, and C a colour."""
+    if fields.startswith("NC"):  # MeshLab's own keyword, and its own order
+        return [*AXES, *COLOUR, "_", *NORMAL]
+    return [*AXES, *(NORMAL if "N" in fields else ()), *(COLOUR if "C" in fields else ())]
 
 
 def read_off(content: bytes) -> Parsed:
+    """Read OFF, also with colours, normals, polygons, no keyword, or ModelNet40's `OFF700 664 0`."""
     if re.match(rb"\s*\w*OFF\s+BINARY", content):
         raise DataError("binary OFF cannot be read; save it as text")
     lines = Lines(content)
     vertex_count, face_count, first = _off_header(lines)
     if not vertex_count:
         raise DataError("it has no vertices")
-    # The keyword says what follows a vertex's coordinates: N a normal, then C a colour, then ST a place in a texture.
     keyword = _OFF_KEYWORD.match(lines.texts[0])
-    fields = keyword["fields"].upper() if keyword else ""
-    normals, colours, texture = (each in fields for each in ("N", "C", "ST"))
-    names = [*AXES, *NORMAL * normals, *COLOUR * colours]
-    if fields.startswith("NC"):  # MeshLab's own keyword, and its own order
-        names = [*AXES, *COLOUR, "_", *NORMAL]
+    names = _off_names(fields := keyword["fields"].upper() if keyword else "")
     try:
         return _off_rows(lines, names, vertex_count, face_count, first)
     except DataError as error:
         cause = error
-    width = len(names) + 2 * texture
+
     number: list[Item] = ["number"]
-    vertex_layouts: list[list[Item]] = [number * width, *[number * (width + 1)] * colours, [*number * 3, "rest"]]
+    width = len(names) + (2 if "ST" in fields else 0)  # ST is a place in a texture
+    widths = [width, width + 1] if "C" in fields else [width]
+    vertex_layouts: list[list[Item]] = [*(number * each for each in widths), [*number * 3, "rest"]]
     face_layouts: list[list[Item]] = [["list"], ["list", "rest"]]  # a face's colour runs to the end of its line
     for vertex, face in itertools.product(vertex_layouts, face_layouts):
         with contextlib.suppress(DataError):
@@ -191,6 +193,7 @@ def _join_continued(texts: list[str]) -> None:
 
 
 def read_obj(content: bytes) -> Parsed:
+    """Read the vertices, colours, normals and faces of a Wavefront file, and pass over all else."""
     lines = Lines(content)
     _join_continued(lines.texts)
     rows: dict[str, list[int]] = {"v": [], "vn": [], "f": []}
@@ -219,7 +222,7 @@ def read_obj(content: bytes) -> Parsed:
     if normals_pair_up and len(rows["vn"]) == len(vertices):
         arrays["normal"] = functools.partial(lines.columns(rows["vn"]), [1, 2, 3])
     triangles = triangles_of(grouped_by_size(rows["f"], polygons), vertices, lines.error, 1)
-    passed_over = ["normals that do not pair up with the vertices"] * bool(rows["vn"] and "normal" not in arrays)
+    passed_over = ["normals that do not pair up with the vertices"] if rows["vn"] and "normal" not in arrays else []
     return Parsed(lambda which: vertices[:, which], 3, AXES, vertices, triangles, arrays, passed_over=passed_over)
 
 

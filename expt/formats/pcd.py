@@ -75,7 +75,8 @@ def _text_reader(lines: Lines, header: _Header) -> ReadColumns:
     table = lines.table(rows, starts[-1])
     if table is None and (is_short := lines.widths(rows) < starts[-1]).any():
         row = rows[int(is_short.argmax())]
-        raise lines.error(row, f"{'it is cut off: ' * (row == rows[-1])}a point has {starts[-1]} values")
+        cause = "it is cut off: " if row == rows[-1] else ""
+        raise lines.error(row, f"{cause}a point has {starts[-1]} values")
 
     def read(which: Sequence[int]) -> NDArray[Any]:
         columns = [column for each in which for column in range(starts[each], starts[each + 1])]
@@ -118,7 +119,7 @@ def _binary_reader(data: memoryview, header: _Header) -> ReadColumns:
 
 
 def _channels(packed: NDArray[Any]) -> NDArray[np.uint8]:
-    """Blue, green and red are the low bytes of one number, which is often stored as a float."""
+    """Unpack colours: blue, green and red are the low bytes of one number, which is often stored as a float."""
     if packed.itemsize != 4:
         raise DataError("its colours are not packed into four bytes")
     return np.ascontiguousarray(packed).view(np.uint8).reshape(-1, 4)[:, 2::-1]

@@ -94,7 +94,7 @@ class Header:
 
 
 def _is_prose(words: list[str]) -> bool:
-    """Old exporters write their remarks without `comment`. A line that is only mistyped must not pass for one."""
+    """Whether a header's line is a remark without `comment`, as old exporters write, and not just mistyped."""
     is_typed = len(words) > 1 and words[1] in (*_TYPES, "list")
     return not is_typed and not difflib.get_close_matches(words[0], _KEYWORDS, cutoff=0.8)
 
@@ -148,7 +148,10 @@ def _refuse() -> NoReturn:
 
 
 def without_label_colours(parsed: Parsed, vertex: Element) -> Parsed:
-    """It goes by the content, as a file may be renamed. Other clouds with one colour for each class keep them."""
+    """Withhold the colours of ScanNet's label meshes, which a model would copy its labels from.
+
+    It goes by the content, as a file may be renamed. Other clouds with one colour for each class keep them.
+    """
     names = vertex.names
     label = next((name for name in ("label", "scalar_label") if name in names), None)
     if label is None or not set(_CHANNELS) <= set(names):
@@ -233,7 +236,7 @@ def _read_text(lines: Lines, header: Header) -> Parsed:
 
 
 def _row(element: Element, data: memoryview, at: int) -> tuple[list[NDArray[Any]], int]:
-    """The values of each property in the row at `at`, and where the next row starts."""
+    """Read the values of each property in the row at `at`, and find where the next row starts."""
     values = []
     try:
         for each in element.properties:
@@ -251,7 +254,7 @@ def _row(element: Element, data: memoryview, at: int) -> tuple[list[NDArray[Any]
 
 
 def _even_rows(element: Element, data: memoryview, at: int) -> tuple[list[NDArray[Any]], int] | None:
-    """Each property as one array, if all rows are laid out like the first. Nothing is copied."""
+    """View each property as one array, if all rows are laid out like the first."""
     first, after = _row(element, data, at)
     stride = after - at
     end = at + stride * element.count
@@ -268,14 +271,23 @@ def _even_rows(element: Element, data: memoryview, at: int) -> tuple[list[NDArra
     return columns, end
 
 
+def _uneven_rows(element: Element, data: memoryview, at: int) -> tuple[list[list[Any]], int]:
+    rows = []
+    for _ in range(element.count):
+        values, at = _row(element, data, at)
+        if element.name == "face":
+            rows.append(values[element.corners()].astype(np.int64).tolist())
+        elif element.name == "vertex":
+            rows.append([each[0] if len(each) else 0 for each in values])
+    return rows, at
+
+
 def _read_binary(header: Header, data: memoryview) -> Parsed:
     at = 0
     groups: list[Group] = []
     for element in header.elements:
-        least = sum(
-            (each.type if each.length_type is None else each.length_type).itemsize for each in element.properties
-        )
-        if element.count * least > len(data) - at:
+        firsts = (each.type if each.length_type is None else each.length_type for each in element.properties)
+        if element.count * sum(kind.itemsize for kind in firsts) > len(data) - at:
             raise element.cut_off()
         check_count(element.count, f"of {element.name!r}")
         if element.name == "vertex":
@@ -287,18 +299,10 @@ def _read_binary(header: Header, data: memoryview) -> Parsed:
             elif element.name == "face":
                 groups = [(range(element.count), columns[element.corners()].astype(np.int64))]
             continue
-        rows = []
-        for _ in range(element.count):
-            values, at = _row(element, data, at)
-            if element.name == "face":
-                rows.append(values[element.corners()].astype(np.int64).tolist())
-            elif element.name == "vertex":
-                rows.append([each[0] if len(each) else 0 for each in values])
+        rows, at = _uneven_rows(element, data, at)
         if element.name == "vertex":
-            kinds = (each.type for each in element.properties)
-            of_vertices = [
-                np.array(each, kind)[:, None] for each, kind in zip(zip(*rows, strict=True), kinds, strict=True)
-            ]
+            pairs = zip(zip(*rows, strict=True), element.properties, strict=True)
+            of_vertices = [np.array(column, each.type)[:, None] for column, each in pairs]
         else:
             groups += grouped_by_size(range(len(rows)), rows)
     if bytes(data[at:]).strip(b" \t\r\n\0\x1a"):

@@ -52,14 +52,14 @@ def _first_refused(parse: Callable[[Sequence[int]], object], indices: Sequence[i
 
 
 def _loadtxt(*arguments: Any, **layout: Any) -> NDArray[Any]:
-    """Asked for integers, older releases of NumPy would cut 3.7 down to 3, with only a warning."""
+    """Call np.loadtxt, whose older releases would cut 3.7 down to the integer 3 with only a warning."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", r"loadtxt\(\): Parsing an integer via a float")
         return np.asarray(np.loadtxt(*arguments, **layout))
 
 
 def _fixed_point(texts: list[str], delimiter: str | None) -> NDArray[np.float64] | None:
-    """The table, if all its numbers have equally many decimals. Read as whole numbers, they take half the time.
+    """Read a table whose numbers all have equally many decimals as whole numbers, which takes half the time.
 
     Both a number's digits and the power of ten are exact as floats, so their quotient is rounded as parsing rounds.
     """
@@ -83,7 +83,7 @@ class Lines:
     """A file's lines without comments and blank ones, each with its number in the file."""
 
     def __init__(self, content: bytes, spaced: bool = True) -> None:
-        """`spaced` is for formats that separate by spaces, in which a comma can only be a decimal one."""
+        """Split a file into lines. With `spaced`, spaces part the numbers, so a comma can only be a decimal one."""
         text = read_text(content)
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -97,13 +97,13 @@ class Lines:
         self.origins: Sequence[int] = range(len(self.texts))
 
     def regrouped(self, texts: list[str], origins: Sequence[int]) -> "Lines":
-        """Other texts, each of which stands in the file where the line of that index does."""
+        """Put other texts in place of these, each of which stands in the file where the line of that index does."""
         lines = copy.copy(self)
         lines.texts, lines.origins = texts, origins
         return lines
 
     def with_outer_tabs(self) -> list[str]:
-        """`texts`, for a table in which a tab at a line's start or end stands beside an empty cell."""
+        """Give `texts` with the tabs at their ends, which in a table stand beside an empty cell."""
         return [line.strip(" ") for line in itertools.compress(self._tabbed, self._stripped)]
 
     def _texts(self, rows: Sequence[int]) -> list[str]:
@@ -114,7 +114,7 @@ class Lines:
         return next(itertools.islice((number for number, text in enumerate(self._stripped, 1) if text), index, None))
 
     def above(self, index: int) -> str:
-        """The line before, with its comment, if that is near the file's start."""
+        """Give the line before, with its comment, if that is near the file's start."""
         start, before = self._start.split("\n"), self._number(index) - 1
         return next(filter(None, map(str.strip, reversed(start[:before]))), "") if before < len(start) else ""
 
@@ -131,7 +131,7 @@ class Lines:
         value: str | None = "a coordinate",
         gaps: bool = False,
     ) -> NDArray[Any]:
-        """The numbers in some columns of some lines. `what` describes such a line, for the error.
+        """Read the numbers in some columns of some lines. `what` describes such a line, for the error.
 
         `value` describes one number, for the error that it is not finite. None lets such numbers through.
         With `gaps`, a value that is missing is NaN.
@@ -162,7 +162,7 @@ class Lines:
         return table
 
     def table(self, rows: Sequence[int], width: int, delimiter: str | None = None) -> NDArray[np.float64] | None:
-        """All columns in one pass, if each of these lines holds `width` plain numbers."""
+        """Read all columns in one pass, if each of these lines holds `width` plain numbers."""
         if width > _WIDEST_AT_ONCE:
             return None
         if (table := _fixed_point(texts := self._texts(rows), delimiter)) is None:
@@ -175,7 +175,7 @@ class Lines:
     def columns(
         self, rows: Sequence[int], delimiter: str | None = None, table: NDArray[np.float64] | None = None
     ) -> Callable[[Sequence[int]], NDArray[np.float64]]:
-        """Reads the columns that it is asked for, from these rows' `table` if there is one. A missing value is NaN."""
+        """Make a reader of these rows' columns, from their `table` if there is one. A missing value is NaN."""
 
         def read(which: Sequence[int]) -> NDArray[np.float64]:
             if table is not None:
@@ -186,12 +186,12 @@ class Lines:
         return read
 
     def widths(self, rows: range) -> NDArray[np.int64]:
-        """The number of words in each line."""
+        """Count the words in each line."""
         return np.fromiter(map(len, map(str.split, self.texts[rows.start : rows.stop])), np.int64, len(rows))
 
 
 def split_binary(content: bytes, last_line: bytes) -> tuple[Lines, memoryview] | None:
-    """The header and the data, if a line matches the pattern `last_line`."""
+    """Part a text header from binary data, if a line matches the pattern `last_line`."""
     start = content[:_LONGEST_HEADER]
     found = re.search(rb"(\r\n|\n|\r)[ \t]*" + last_line + rb"[ \t]*(?=[\r\n])", start, re.IGNORECASE)
     if not found:

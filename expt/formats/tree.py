@@ -22,6 +22,7 @@ from expt.formats.limits import check_ratio, check_size
 
 _IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
 ZIP_ERRORS = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+# Files that are not what their names say, by their first bytes.
 _IMPOSTORS = {
     rb"version https://git-lfs": "only Git LFS's pointer to the file; fetch that with git lfs pull",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)": "a web page; download the file itself",
@@ -67,14 +68,14 @@ def _member_name(member: zipfile.ZipInfo) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _open_archive(path: Path, process: int, modified: int) -> tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]:
-    """One handle for each process, as forked ones would share a read position."""
+    """Open an archive once for each process, as forked ones would share a read position."""
     archive = zipfile.ZipFile(path)
     members = {_member_name(member): member for member in archive.infolist()}
     return archive, {name: member for name, member in members.items() if not name.endswith("/")}
 
 
 def unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
-    """No more than the archive announces. zipfile holds to that within one read only for deflated files."""
+    """Unpack no more than the archive announces. zipfile holds to that within one read only for deflated files."""
     check_size(member.file_size, "it unpacks to")
     check_ratio(member.file_size, member.compress_size)
     if member.flag_bits & _IS_ENCRYPTED:
@@ -123,7 +124,7 @@ class FileTree:
         return _open_archive(self.path, os.getpid(), self.path.stat().st_ctime_ns)
 
     def stamps(self, top_only: bool = False) -> dict[str, tuple[int, ...]]:
-        """Each file's relative name, with its size and other numbers that change when its content does."""
+        """List each file's relative name, with its size and other numbers that change when its content does."""
         try:
             if not self.is_archive:
                 return dict(sorted(_walk(str(self.path), "", frozenset(), top_only)))
@@ -147,7 +148,7 @@ class FileTree:
         return name in self._archive()[1] if self.is_archive else (self.path / name).is_file()
 
     def beside(self, name: str) -> list[str]:
-        """The names in the folder of the file `name`."""
+        """List the names in the folder of the file `name`."""
         folder = name[: name.rfind("/") + 1]
         try:
             if self.is_archive:
@@ -160,7 +161,7 @@ class FileTree:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        """For a file of any size, unless it lies in an archive."""
+        """Open a file, which may have any size unless it lies in an archive."""
         with io.BytesIO(self.read(name)) if self.is_archive else open_file(self.path / name) as file:
             yield file
 
@@ -179,7 +180,7 @@ def is_web_page(start: bytes) -> bool:
 
 
 def truer_cause(error: DataError, suffix: str, content: bytes) -> DataError:
-    """For a file that could not be read."""
+    """Say what a file that could not be read really is, if its first bytes tell."""
     if suffix in _OWN_STARTS and content.startswith(_OWN_STARTS[suffix]):
         return error
     kind = next((kind for start, kind in _IMPOSTORS.items() if re.match(start, content[:256])), None)

@@ -65,7 +65,7 @@ _FIRST_TEST_SCAN = "scene0707_00"
 
 
 def _twin(tree: FileTree, name: str, shape: Shape) -> Shape | None:
-    """A scan's other mesh, which has the same vertices."""
+    """Read a scan's other mesh, which has the same vertices."""
     own, other = (SCAN_MESH, LABEL_MESH) if name.endswith(SCAN_MESH) else (LABEL_MESH, SCAN_MESH)
     if not tree.holds(file := name.removesuffix(own) + other):
         return None
@@ -82,7 +82,7 @@ def _twin(tree: FileTree, name: str, shape: Shape) -> Shape | None:
 
 @dataclass(frozen=True)
 class ScanNetReader(BenchmarkReader):
-    """Of a scan's two meshes either may be named. Colours come only from the one, and labels from the other."""
+    """Reads a scan by either of its two meshes. Colours come only from the one, and labels from the other."""
 
     normalise: Normalisation = "centre"
     suffixes: ClassVar[tuple[str, ...]] = tuple(each for each in READERS if each != ".txt")  # a scan's is no cloud
@@ -104,7 +104,7 @@ class ScanNetReader(BenchmarkReader):
 
 
 def _scans(listing: BenchmarkFiles) -> dict[str, str]:
-    """The file of each scan, but for those of the test set, whose labels are not public."""
+    """Find the file of each scan, but for those of the test set, whose labels are not public."""
     scans = {}
     for (scan,), names in listing.members.items():
         folder = listing.only([name.rpartition("/")[0] for name in names])
@@ -119,7 +119,7 @@ def _scans(listing: BenchmarkFiles) -> dict[str, str]:
 
 
 def _listed(listing: BenchmarkFiles) -> dict[str, str]:
-    """The split of each scan, by the official lists. They may also lie beside a data.path that is scans/ itself."""
+    """Read each scan's split from the official lists, which may also lie beside a data.path that is scans/."""
     root, places = listing.tree.path, {}
     for split, file in _LISTS.items():
         if names := [name for name in listing.all_names if PurePosixPath(name).name == file]:

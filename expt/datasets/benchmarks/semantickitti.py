@@ -62,7 +62,7 @@ def _label_file(name: str) -> str:
 
 @dataclass(frozen=True)
 class SemanticKITTIReader(BenchmarkReader):
-    """Points stay where they are, since their place relative to the sensor tells much about them."""
+    """Reads a scan and leaves its points where they are, as their place beside the sensor tells much about them."""
 
     features: Features = ("remission",)
     # A sequence's text files are its poses, times and calibration.
@@ -94,7 +94,7 @@ class SemanticKITTIReader(BenchmarkReader):
 
 
 def _usable(listing: BenchmarkFiles, splits: dict[str, str], skip_bad_files: bool) -> dict[str, str]:
-    """Judged by the files' sizes, so that a download that was cut off fails now and not hours into the run."""
+    """Check the files' sizes, so that a download that was cut off fails at once and not hours into the run."""
     causes = {}
     for name in splits:
         try:
@@ -108,7 +108,7 @@ def _usable(listing: BenchmarkFiles, splits: dict[str, str], skip_bad_files: boo
     if len(causes) == len(splits) > _MOST_LISTED:
         raise DataError(f"No scan in {listing.tree.path} can be used. The first is {next(iter(causes.values()))}.")
     if len(causes) == len(splits) or not skip_bad_files:
-        alternative = ", or leave them out with data.skip_bad_files=true" * (len(causes) < len(splits))
+        alternative = ", or leave them out with data.skip_bad_files=true" if len(causes) < len(splits) else ""
         raise bad_files_error(listing.tree, list(causes.values()), alternative)
     log.warning("Skipped %d scan(s) in %s, such as %s", len(causes), listing.tree.path, next(iter(causes.values())))
     return {name: split for name, split in splits.items() if name not in causes}

@@ -57,7 +57,7 @@ class _ShapeOfCategory(Shape):
 
 @dataclass(frozen=True)
 class ShapeNetPartReader(BenchmarkReader):
-    """A file in the folder of a category has that as its sample's `category`."""
+    """Reads a shape. The folder that it lies in gives its sample's `category`."""
 
     up: Axis = "y"
     if_unlabelled: ClassVar[str] = "it has no seventh column, and no .seg file in points_label"
@@ -104,7 +104,7 @@ class _WithCategory:
 
 
 def _listed(listing: BenchmarkFiles) -> dict[str, str]:
-    """The split of each CATEGORY/SHAPE."""
+    """Read the split of each CATEGORY/SHAPE from the official lists."""
     splits: dict[str, str] = {}
     for split in ("train", "val", "test"):
         file = f"shuffled_{split}_file_list.json"

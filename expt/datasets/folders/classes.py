@@ -35,7 +35,7 @@ class StoredSamples:
 
     @property
     def files(self) -> list[str]:
-        """Where each sample comes from, within data.path."""
+        """The file of each sample, within data.path."""
         return [self._store.files[row] for row in self.rows]
 
     def __len__(self) -> int:
@@ -57,7 +57,7 @@ def check_labels(labels: NDArray[np.int64], names: Sequence[str] | None, remedy:
 
 
 def numbered_classes(labels: NDArray[np.int64], names: Sequence[str] | None) -> list[str]:
-    """A label is its own class number. Without names, the highest says how many classes there are."""
+    """Name the classes of labels that are class numbers. Without names, the highest says how many there are."""
     return list(names or map(str, range(labels.max() + 1)))
 
 
@@ -70,7 +70,7 @@ def _labels_by_name(names: Sequence[str], class_names: Sequence[str] | None) -> 
 
 
 def balanced_sampler(labels: Iterable[NDArray[np.int64]]) -> WeightedRandomSampler:
-    """Draws with replacement, so that each class weighs the same. `labels` has an array for each sample.
+    """Draw with replacement, so that each class weighs the same. `labels` has an array for each sample.
 
     A sample's weight is its share of each class's labels, summed over the classes.
     """

@@ -67,7 +67,7 @@ class Listing:
             log.warning("Left out %d file(s) of other kinds, such as %s", len(others), _composed(others[0]))
 
     def leave_out_exports(self) -> None:
-        """Beside clouds of the other formats, unless all files are asked for. A copy must not count twice."""
+        """Leave out likely copies of the clouds in other formats, unless all files are asked for."""
         exports = [name for name in self.files if suffix_of(name) in EXPORT_SUFFIXES]
         if 0 < len(exports) < len(self.files) and self.selection[1] != "*.*":
             self.files = [name for name in self.files if suffix_of(name) not in EXPORT_SUFFIXES]
@@ -95,7 +95,7 @@ class Listing:
         return next(map(list, lists), None)
 
     def keep_files_in_classes(self, labelled: bool = True) -> dict[str, Place]:
-        """The place of each file that is in a class folder. The others are left out, unless no class is wanted."""
+        """Keep and place the files that are in a class folder, or all files if no class is wanted."""
         places = places_of(self.files)
         if not labelled:
             return {name: Place(place.split, None) for name, place in places.items()}
@@ -128,7 +128,7 @@ def suffix_of(name: str) -> str:
 
 
 def places_of(files: Sequence[str]) -> dict[str, Place]:
-    """The folders of one level, all named like splits, give the split, and the first other folder the class."""
+    """Place each file: a level of folders all named like splits gives the split, and the first other the class."""
     folders = {name: [_composed(part) for part in name.split("/")[:-1] if part] for name in files}
 
     def names_at(level: int) -> set[str]:

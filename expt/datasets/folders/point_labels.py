@@ -18,7 +18,7 @@ LABEL_SUFFIX = ".seg"
 
 
 def label_file(tree: FileTree, name: str) -> str | None:
-    """Beside the cloud; or as in ShapeNet's parts, in points_label beside its folder, points."""
+    """Find the label file beside a cloud or, as in ShapeNet's parts, in points_label beside points."""
     path = PurePosixPath(name)
     stems = [] if path.suffix.lower() in LAS_SUFFIXES else [str(path.with_suffix("")), name]
     if stems and path.parent.name == "points":
@@ -41,7 +41,7 @@ def _labels_from(tree: FileTree, file: str, shape: Shape) -> NDArray[np.int64]:
 
 
 def if_no_label(shape: Shape, name: str) -> str:
-    """The remedy where only its place made a column the label."""
+    """Give the end of a message about labels, if only its place made a column the label."""
     if not (shape.label_name or "").startswith("column "):
         return ""
     columns = override("columns", [*shape.columns[:-1], "intensity"])
@@ -50,7 +50,7 @@ def if_no_label(shape: Shape, name: str) -> str:
 
 
 def point_labels(tree: FileTree, name: str, shape: Shape) -> NDArray[np.int64]:
-    """NO_LABEL stands for one that is missing."""
+    """Read the label of each point, with NO_LABEL for one that is missing."""
     if file := label_file(tree, name):
         return _labels_from(tree, file, shape)
     labels = shape.fields.get("label")

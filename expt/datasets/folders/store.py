@@ -51,11 +51,11 @@ class FileList(Protocol):
 
     @property
     def stamps(self) -> Mapping[str, tuple[int, ...]]:
-        """Of all that is read for `files`."""
+        """The stamps of all that is read for `files`."""
 
     @property
     def selection(self) -> object:
-        """Tells it from other lists of the same folder."""
+        """What tells this list from others of the same folder."""
 
 
 def one_of_each_kind(remarks: Iterable[str]) -> list[str]:
@@ -131,7 +131,7 @@ class Store:
         self._digests = sorted(index["fields"].items())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned loader worker maps the files again, and does not copy them."""
+        """Let a spawned loader worker map the files again, and not copy them."""
         return Store, (self._folder, self.scales)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Store:
             standardised(self.fields["x"][:1], self.scales)  # so that a misfit is refused now
 
     def report(self, tree: FileTree) -> None:
-        """At each start, as the files are not read again."""
+        """Warn of what is odd about the files. That is done at each start, as they are not read again."""
         if self.skipped:
             log.warning("Skipped %d file(s) in %s:\n  %s", len(self.skipped), tree.path, "\n  ".join(self.skipped))
         for file, remark, count in self.remarks[:_MOST_REMARKS]:
@@ -165,14 +165,14 @@ class Store:
 
 
 def prepared(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
-    """`settings` is all that `read` depends on."""
+    """Open the store of the files, and build it first if need be. `settings` is all that `read` depends on."""
     recipe = [_CACHE_VERSION, str(listing.tree.path.resolve()), listing.selection, repr(settings), skip_bad_files]
     build = functools.partial(_write, listing, read, skip_bad_files)
     return Store(cached_folder("folder", recipe, [listing.stamps, listing.files], build))
 
 
 def stored(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
-    """The same, after saying what is odd about the files."""
+    """Open the store of the files, and say what is odd about them."""
     store = prepared(listing, read, settings, skip_bad_files)
     store.report(listing.tree)
     return store

@@ -55,7 +55,7 @@ def record_bytes(kind: Kind, content: bytes, like: Record | None = None) -> byte
 
 
 class Layout:
-    """`header` has the numbers that say where things are; one that the file's version lacks is 0."""
+    """The header and the records of a file. In `header`, a number that the file's version lacks is 0."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.size = file, file.seek(0, os.SEEK_END)
@@ -79,9 +79,12 @@ class Layout:
         numbers = struct.unpack_from("<12d", start, _SCALES_AT)
         self.scales, self.offsets, self.highest, self.lowest = numbers[:3], numbers[3:6], numbers[6::2], numbers[7::2]
         self.records = list(self._walk(_RECORD, header["header_size"], header["record_count"], header["points_start"]))
-        start_of_extended, has_waveforms = header["extended_start"], bool(header["encoding"] & _HOLDS_WAVEFORMS)
-        self.extended = list(self._walk(_EXTENDED_RECORD, start_of_extended, header["extended_count"], self.size))
-        later = [start_of_extended] * bool(self.extended) + [header["waveforms_start"]] * has_waveforms
+        self.extended = list(
+            self._walk(_EXTENDED_RECORD, header["extended_start"], header["extended_count"], self.size)
+        )
+        later = [header["extended_start"]] if self.extended else []
+        if header["encoding"] & _HOLDS_WAVEFORMS:
+            later.append(header["waveforms_start"])
         self.points_end = min([self.size, *(at for at in later if at >= header["points_start"])])
 
     def read(self, start: int, size: int) -> bytes:

@@ -32,19 +32,18 @@ _POINTWISE = 1  # LASzip's first compressor, which has no chunks
 
 
 def _of_crs(definition: str | int | None) -> tuple[float | None, float | None]:
-    """A definition that PROJ does not know tells nothing."""
+    """Find the units of a CRS, along the ground and of heights. One that PROJ does not know tells nothing."""
     try:
         crs = pyproj.CRS.from_epsg(definition) if isinstance(definition, int) else pyproj.CRS.from_wkt(definition or "")
     except pyproj.exceptions.CRSError:
         return None, None
     lengths = {axis.direction in ("up", "down"): axis.unit_conversion_factor for axis in crs.axis_info}
-    return _FROM_CENTRE if crs.is_geocentric else _ANGLES if crs.is_geographic else lengths.get(False), lengths.get(
-        True
-    )
+    along = _FROM_CENTRE if crs.is_geocentric else _ANGLES if crs.is_geographic else lengths.get(False)
+    return along, lengths.get(True)
 
 
 def _of_keys(content: bytes) -> tuple[float | None, float | None]:
-    """A key for the units goes before the CRS's own: files in feet often name the CRS in metres."""
+    """Find the units in GeoTIFF's keys. A key for them goes first: files in feet often name a CRS in metres."""
     entries = struct.iter_unpack("<4H", content[8 : len(content) // 8 * 8])
     keys = {key: value for key, place, _, value in entries if place == 0}
     lengths = {int(unit.code): unit.conv_factor for unit in pyproj.database.get_units_map("EPSG", "linear").values()}
@@ -54,7 +53,7 @@ def _of_keys(content: bytes) -> tuple[float | None, float | None]:
 
 
 def stated_units(layout: Layout) -> Units | None:
-    """Heights that have no unit of their own have that of the ground."""
+    """Find the units in either kind of CRS record. Heights that have none of their own have that of the ground."""
     found = [_of_keys(content) for content in layout.contents(_GEO_KEYS)]
     texts = [_of_crs(content.partition(b"\0")[0].decode(errors="replace")) for content in layout.contents(_WKT)]
     found = texts + found if layout.header["encoding"] & _PREFERS_WKT else found + texts
@@ -90,7 +89,7 @@ def _miscounted(count: int) -> DataError:
 
 
 class LasFile:
-    """Coordinates come in metres. `unit` is that of a file that states none; None presumes metres."""
+    """A file's points, in metres. `unit` is that of a file that states none; None presumes metres."""
 
     def __init__(self, file: BinaryIO, unit: float | None = 1.0) -> None:
         self.layout = layout = Layout(file)
@@ -127,7 +126,7 @@ class LasFile:
             self.remarks.append(f"it has room for {held:,} points, of which its header counts {self.count:,}")
 
     def _check_packing(self) -> None:
-        """lazrs takes memory for whatever the table of chunks announces."""
+        """Check the table of chunks, as lazrs takes memory for whatever that announces."""
         layout, start = self.layout, self.layout.header["points_start"]
         with _decoding():
             self.packing = lazrs.LazVlr(content := next(iter(layout.contents(LASZIP)), b""))
@@ -147,7 +146,7 @@ class LasFile:
             raise _miscounted(self.count)
 
     def _fewest_points_held(self) -> int:
-        """A copy would lose those that the header does not count."""
+        """Count the points that the chunks hold at least. A copy would lose those that the header does not count."""
         table = [(points, size) for points, size in self.chunk_table() if size > self.point_size]
         if self.packing.uses_variable_size_chunks() or not table:
             return sum(points for points, _ in table)
@@ -159,13 +158,13 @@ class LasFile:
         return (len(table) - 1) * int(self.packing.chunk_size()) + in_last
 
     def chunk_table(self) -> list[tuple[int, int]]:
-        """The points and the bytes of each chunk of a compressed file."""
+        """Read the points and the bytes of each chunk of a compressed file."""
         self.layout.file.seek(self.layout.header["points_start"])
         with _decoding():
             return list(lazrs.read_chunk_table(self.layout.file, self.packing))
 
     def _extras(self) -> Iterator[tuple[int, ExtraBytesStruct]]:
-        """Each extra field with its place in a point. Some programs write a record for each; laspy reads the first."""
+        """Give each extra field with its place in a point. laspy reads one record, but some write one for each."""
         content, at, size = b"".join(self.layout.contents(EXTRA_BYTES)), self.format.size, ExtraBytesStruct.size()
         for start in range(0, len(content) - size + 1, size):
             field = ExtraBytesStruct.from_buffer_copy(content, start)
@@ -175,7 +174,7 @@ class LasFile:
             at += field.dtype().itemsize
 
     def records(self) -> Iterator[Records]:
-        """Nothing else may read the file until the last has been taken."""
+        """Read the points' bytes by chunks. Nothing else may read the file until the last has been taken."""
         file, start = self.layout.file, self.layout.header["points_start"]
         most = min(limits.CHUNK_POINTS, _CHUNK_BYTES // self.point_size)
         file.seek(start)
@@ -192,14 +191,14 @@ class LasFile:
             yield np.frombuffer(content, np.uint8).reshape(-1, self.point_size)
 
     def points(self, records: Records) -> laspy.PackedPointRecord:
-        """The standard fields, as a view."""
+        """View the standard fields of some records."""
         return laspy.PackedPointRecord(records[:, : self.format.size].view(self.format.dtype())[:, 0], self.format)
 
     def _stored_colours(self, records: Records) -> NDArray[np.uint16]:
         return np.stack([self.points(records)[name] for name in _COLOURS], axis=1)
 
     def _white(self, chunks: Iterable[Records]) -> int | None:
-        """The standard asks for 16 bits, but many files have 8. A dark chunk must not decide that."""
+        """Find the value of white. The standard asks for 16 bits, but many files have 8, and a chunk may be dark."""
         if "red" not in self.format.dimension_names:
             return None
         return 65535 if any(self._stored_colours(records).max() > 255 for records in chunks) else 255
@@ -210,7 +209,8 @@ class LasFile:
         slack = np.abs(np.subtract(layout.highest, layout.lowest)) + 1
         if layout.is_compressed and ((stored < layout.lowest - slack) | (stored > layout.highest + slack)).any():
             remark = "some points lie far outside the bounds in its header, so it may be damaged"
-            self.remarks += [remark] * (remark not in self.remarks)
+            if remark not in self.remarks:
+                self.remarks.append(remark)
         names = [name for name in self.format.dimension_names if name not in ("X", "Y", "Z", *_COLOURS)]
         arrays: dict[str, Load] = {name: functools.partial(np.asarray, points[name]) for name in names}
         step, angles = (1, arrays.pop("scan_angle_rank")) if self.format.id < 6 else (0.006, arrays["scan_angle"])
@@ -223,11 +223,11 @@ class LasFile:
                 title = f"extra_{title}"
             arrays[title] = functools.partial(_extra_values, records, at, field)
         vertices = stored * self._metres
-        unread = ["colour"] * (not white and "red" in self.format.dimension_names)
+        unread = ["colour"] if not white and "red" in self.format.dimension_names else []
         return Parsed(lambda at: vertices[:, at], 3, AXES, vertices, None, arrays, list(self.remarks), unread)
 
     def chunks(self, with_colours: bool) -> Iterator[Parsed]:
-        """Colours may cost a further pass over the file."""
+        """Read the points by chunks. Colours may cost a further pass over the file."""
         white = self._white(self.records()) if with_colours else None
         return (self._parsed(records, white) for records in self.records())
 

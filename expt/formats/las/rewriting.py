@@ -25,11 +25,11 @@ _PIECE = 2**24
 
 
 def check_codes(las: LasFile, codes: Iterable[tuple[str, int]]) -> None:
-    """`codes` has each class's name and code."""
+    """Refuse a code that the point format cannot hold. `codes` has each class's name and code."""
     highest = 31 if las.format.id < 6 else 255
     for name, code in codes:
         if not 0 <= code <= highest:
-            convert = "convert the file to LAS 1.4 with point format 6, or " * (31 < code <= 255)
+            convert = "convert the file to LAS 1.4 with point format 6, or " if 31 < code <= 255 else ""
             raise DataError(
                 f"its point format {las.format.id} holds the classes 0 to {highest}, but the run's class {name!r} has "
                 f"the code {code}; {convert}choose other codes with --codes"
@@ -41,7 +41,7 @@ def _descriptor(name: bytes, data_type: int, options: int = 0, description: byte
 
 
 def _earlier_confidence(las: LasFile) -> int | None:
-    """Its place in a point, if an earlier prediction has left the field."""
+    """Find where in a point the confidence lies, if an earlier prediction has left that field."""
     return next((at for at, each in las.extras if (each.description, each.data_type) == (_DESCRIPTION, _FLOAT32)), None)
 
 
@@ -59,7 +59,7 @@ def _descriptors_with_confidence(las: LasFile) -> bytes:
 
 
 def _packing(point_format: int, extra_bytes: int, is_copc: bool) -> lazrs.LazVlr:
-    """lazrs calls its one coding of waveform packets version 2, which LASzip knows only as version 1."""
+    """Describe the compression. lazrs calls its coding of waveform packets version 2, which LASzip knows as 1."""
     content = bytearray(lazrs.LazVlr.new_for_compression(point_format, extra_bytes, is_copc).record_data())
     items = np.frombuffer(content, "<u2", offset=_ITEMS_AT).reshape(-1, 3)  # type, size, version
     items[items[:, 0] == _WAVEPACKET13, 2] = 1
@@ -67,7 +67,7 @@ def _packing(point_format: int, extra_bytes: int, is_copc: bool) -> lazrs.LazVlr
 
 
 def _records(layout: Layout, replaced: dict[tuple[bytes, int], bytes]) -> list[bytes]:
-    """The first of a kind in `replaced` gets that content, and further ones of its kind go."""
+    """Copy the records. The first of a kind in `replaced` gets that content, and further ones of its kind go."""
     waiting, records = dict(replaced), []
     for record in layout.records:
         if record.kind not in replaced:
@@ -78,7 +78,7 @@ def _records(layout: Layout, replaced: dict[tuple[bytes, int], bytes]) -> list[b
 
 
 def _compress(chunks: Iterator[Records], out: BinaryIO, packing: lazrs.LazVlr, counts: Iterable[int]) -> None:
-    """`counts` has the points of each compressed chunk, where those are to stay as they are."""
+    """Write packed points. `counts` has the points of each packed chunk, where those are to stay as they are."""
     compressor, ends, done = lazrs.LasZipCompressor(out, packing), list(itertools.accumulate(counts))[:-1][::-1], 0
     for records in chunks:
         while ends and ends[-1] < done + len(records):
@@ -92,13 +92,13 @@ def _compress(chunks: Iterator[Records], out: BinaryIO, packing: lazrs.LazVlr, c
 
 
 def _starts(table: list[tuple[int, int]], points_start: int) -> dict[int, int]:
-    """The size of each chunk that has points, by where it starts."""
+    """Give the size of each chunk that has points, by where it starts."""
     starts = itertools.accumulate((size for _, size in table), initial=points_start + 8)
     return {start: size for start, (points, size) in zip(starts, table, strict=False) if points}
 
 
 def _mend_octree(las: LasFile, out: BinaryIO, packing: lazrs.LazVlr, points_start: int, shift: int) -> None:
-    """COPC's index names the bytes of each node's chunk, and those of its own pages, which have moved by `shift`."""
+    """Point COPC's index at the new bytes of each node's chunk, and at its own pages, which have moved by `shift`."""
     layout = las.layout
     out.seek(points_start)
     new = _starts(lazrs.read_chunk_table(out, packing), points_start)
@@ -131,7 +131,7 @@ def _is_copc(las: LasFile) -> bool:
 
 
 class Rewriter:
-    """Refuses at once what it cannot write, so that no prediction is made in vain."""
+    """Writes a file with other classes. It refuses at once what it cannot write, so no prediction is made in vain."""
 
     def __init__(self, las: LasFile, with_confidence: bool) -> None:
         self._las, self._is_copc = las, _is_copc(las)
@@ -139,7 +139,7 @@ class Rewriter:
         descriptors = _descriptors_with_confidence(las) if with_confidence and not earlier else None
         self._confidence_at = las.point_size if descriptors else earlier
         self._digest = hashlib.sha256()  # of the points as they should be
-        self._point_size = las.point_size + 4 * (descriptors is not None)
+        self._point_size = las.point_size if descriptors is None else las.point_size + 4
         replaced = {} if descriptors is None else {EXTRA_BYTES: descriptors}
         if las.layout.is_compressed:
             extra = self._point_size - las.format.size
@@ -160,7 +160,7 @@ class Rewriter:
             yield records
 
     def write(self, out: BinaryIO, next_classes: NextClasses) -> None:
-        """`out` must be open for reading too."""
+        """Write the copy to `out`, which must be open for reading too."""
         las, layout, header = self._las, self._las.layout, self._las.layout.header
         records_end = layout.records[-1].start + layout.records[-1].size if layout.records else header["header_size"]
         out.write(layout.header_with() + b"".join(self._records))
@@ -188,7 +188,7 @@ class Rewriter:
             self._check_copy(out)
 
     def _check_copy(self, out: BinaryIO) -> None:
-        """lazrs 0.8 packs the waveform packets of several scanner channels wrongly."""
+        """Read the copy back, as lazrs 0.8 packs the waveform packets of several scanner channels wrongly."""
         digest = hashlib.sha256()
         for records in LasFile(out).records():
             digest.update(records.data)
