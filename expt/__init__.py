@@ -8,7 +8,13 @@ import sys
 
 import lazy_loader
 
+from expt._base import hooks as _hooks
+
 if sys.platform == "win32":  # not an ImportError, whose traceback would bury the one line
     raise SystemExit("Error: expt needs POSIX signals and locks. On Windows, install and run it in WSL: wsl --install")
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+_hooks.sample_painters.add("expt.clouds.pictures:cloud_tiles")
+_hooks.row_finders.add("expt.clouds.taps:finding_rows")
+_hooks.onnx_translations.add("expt.ops.onnx_sampling:TRANSLATIONS")

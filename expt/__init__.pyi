@@ -14,6 +14,8 @@ from .ckpt.pretrained.loading import load_weights as load_weights
 from .ckpt.pretrained.report import WeightsReport as WeightsReport
 from .ckpt.settings import Checkpoints as Checkpoints
 from .ckpt.state import Stateful as Stateful
+from .clouds.predictor import Predictor as Predictor
+from .data.protocol import FileReader as FileReader
 from .data.splits import Splits as Splits, Transforms as Transforms
 from .dist.settings import Dist as Dist, Slurm as Slurm
 from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
@@ -29,7 +31,7 @@ from .errors import (
 )
 from .inference.evaluating import evaluate as evaluate
 from .inference.exporting import export as export
-from .inference.predictor import Prediction as Prediction, Predictor as Predictor
+from .inference.predictor import Prediction as Prediction
 from .inference.probing import probe as probe
 from .inference.score_files import Evaluation as Evaluation
 from .inference.stored_run import load_model as load_model

@@ -15,7 +15,7 @@ LAYERS = [
     {"ckpt"},
     {"engine"},
     {"config"},
-    {"inference", "surveys", "viewer", "launch"},
+    {"inference", "surveys", "viewer", "launch", "clouds"},
     {"cli", "sweep"},
     {"run", "__main__", "__init__"},
 ]

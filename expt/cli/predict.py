@@ -30,13 +30,13 @@ def parser() -> argparse.ArgumentParser:
         type=Path,
         default=Path("predictions"),
         metavar="DIR",
-        help="the folder for the labels of a segmentation",
+        help="the folder for the predictions that are files",
     )
     parser.add_argument("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
     parser.add_argument("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")
     parser.add_argument("--overwrite", action="store_true", help="replace any LAS or LAZ file in --out but an input")
     parser.add_argument("--embeddings", metavar="LAYER", help="write a layer's output as .npy; auto: the head's input")
-    parser.add_argument("--reader", metavar="MODULE.NAME", help="your function from a file's path to a sample")
+    parser.add_argument("--reader", metavar="MODULE.NAME", help="your FileReader, or function from a path to a sample")
     add_reading_options(parser)
     return parser
 
@@ -61,9 +61,9 @@ def main() -> None:
     arguments = _parse()
     with exit_on_error():
         from expt._base.terminal import print_line
-        from expt.inference.label_files import LasOptions
-        from expt.inference.prediction_files import as_text, predict_files
-        from expt.inference.predictor import Predictor
+        from expt.clouds.outputs import CloudOutputs, LasOptions
+        from expt.clouds.predictor import Predictor
+        from expt.inference.prediction_files import as_text, input_files, predict_files
         from expt.log.messages import messages_to_console
 
         # Standard output is for the result alone, whatever the user's model prints.
@@ -72,8 +72,9 @@ def main() -> None:
             predictor = Predictor(arguments.run, reader=_reader(arguments.reader), **options)
             with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
                 las = LasOptions(arguments.confidence, arguments.codes or {}, arguments.overwrite)
-                output = arguments.top, arguments.out, las, arguments.embeddings
-                rows = list(predict_files(predictor, arguments.files, *output))
+                inputs = list(input_files(predictor, arguments.files, arguments.out))
+                outputs = CloudOutputs(predictor, inputs, arguments.out, arguments.top, arguments.embeddings, las)
+                rows = list(predict_files(predictor, inputs, outputs))
         bad = sum("error" in row for row in rows)
         if bad < len(rows) or arguments.format != "table":
             print_line(as_text(rows, arguments.format))

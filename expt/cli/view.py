@@ -38,7 +38,7 @@ def main() -> None:
     arguments = _parse()
     with exit_on_error():
         from expt._base.terminal import print_line
-        from expt.inference.predictor import Predictor
+        from expt.clouds.predictor import Predictor
         from expt.log.messages import messages_to_console
         from expt.viewer.viewing import view
 

@@ -13,6 +13,7 @@ from torch import nn
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.config.check import EXTRA_KEYS, FROM_DATA
 from expt.config.targets import SPECIAL_KEYS, locate, parameters_of
+from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
 from expt.engine.optimizers import ExtraOptim
@@ -77,6 +78,7 @@ def build_data(config: dict[str, Any], seed: int) -> Splits:
             f"data._target_ must give an expt.Splits, not a {type(data).__name__}. Write `_target_: expt.Splits`, "
             "and below it `train: {_target_: ...}` and `val: {_target_: ...}`."
         )
+    adopt_members(data, locate(config["data"]["_target_"], "data"))
     return data
 
 

@@ -16,8 +16,8 @@ from expt.config.check import checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
+from expt.data.protocol import settled
 from expt.data.splits import Splits
-from expt.datasets.sample_readers import settled
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
 from expt.errors import DataError
@@ -107,7 +107,8 @@ def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) 
     if not data.settings or (notes := from_rank_zero(lambda: notes_on_data(checkpoint))) is None:
         return data
     summary, stored = notes
-    then, now = (settled(config["data"], settings) for settings in (stored, data.settings))
+    target = locate(config["data"]["_target_"], "data")
+    then, now = (settled(config["data"], settings, target) for settings in (stored, data.settings))
     if not (changed := {name: value for name, value in then.items() if value != now.get(name, value)}):
         return data
     try:

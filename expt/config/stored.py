@@ -6,6 +6,7 @@ That config stays plain data: it never passes through OmegaConf, which would res
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import hydra
@@ -15,25 +16,19 @@ from hydra.core.override_parser.types import Override
 from expt.config.arguments import as_text, mend_overrides
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve, search_user_configs
 from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes, refusing_endless_configs
+from expt.config.targets import import_from, locate
+from expt.data.protocol import preprocessing_arguments
 from expt.errors import ConfigError, suggest
 
 _GROUPS = ("data", "data/transforms", "task")
 _SECTIONS = ("data", "model", "task", "engine", "dist")
 _BATCH_KEYS = ("batch_size", "micro_batch", "eval_batches", "workers")
 _ENGINE_KEYS = (*_BATCH_KEYS, "precision", "compile", "deterministic", "keep_freed_memory")
-# How a file becomes a sample. The model was trained on these, so other data is read the same way.
-PREPROCESSING = (
-    *("num_points", "features", "normalise", "size", "channels", "fit", "ignore_index"),
-    *("label_map", "window", "margin", "window_points"),
-)
-
-# The same, but in no YAML file. Each applies to the data sets that have the key beside it.
-_FITTED = {"feature_scales": "features", "pixel_range": "fit", "label_map": "class_names"}
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """Those of a command line, in Hydra's grammar."""
+    """The overrides of a command line, in Hydra's grammar."""
 
     parsed: Sequence[Override] = ()
 
@@ -53,6 +48,10 @@ class Overrides:
         own = (override.key_or_group.replace("/", ".") for override in self.parsed)
         return any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in own)
 
+    def names(self, key: str) -> bool:
+        """Whether one of them sets this very key."""
+        return any(override.key_or_group == key for override in self.parsed)
+
     def section(self, name: str) -> dict[str, Any]:
         """What they set within one section of the config."""
         config: dict[str, Any] = {name: {}}
@@ -62,7 +61,7 @@ class Overrides:
         return dict(config[name])
 
     def applied_to(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """A group that is chosen anew replaces the stored one, but other data keeps the stored transforms."""
+        """A changed copy of the config. A group that is chosen anew is replaced, but the transforms stay."""
         config = copy.deepcopy(stored)
         if groups := {override.key_or_group for override in self.parsed} & set(_GROUPS):
             self._choose_groups(config, groups, stored["data"])
@@ -71,7 +70,7 @@ class Overrides:
                 _apply(config, override)
         return config
 
-    def _choose_groups(self, config: dict[str, Any], groups: set[str], preprocessing: dict[str, Any]) -> None:
+    def _choose_groups(self, config: dict[str, Any], groups: set[str], trained: dict[str, Any]) -> None:
         lines = [str(override.input_line) for override in self.parsed if _group_of(override) in groups]
         search_user_configs()
         register_resolvers()
@@ -82,19 +81,18 @@ class Overrides:
             raise explain(error, lines) from error
         transforms = (composed if "data/transforms" in groups else config)["data"].get("transforms", {})
         if "data" in groups:
-            given = {override.key_or_group for override in self.parsed}
-            kept = [name for name in PREPROCESSING if name in preprocessing and f"data.{name}" not in given]
-            is_built_in = str(composed["data"].get("_target_")).startswith("expt.data.")
-            config["data"] = composed["data"] | {
-                n: preprocessing[n] for n in kept if is_built_in and n in composed["data"]
-            }
-            for name, beside in _FITTED.items():
-                is_open = beside in composed["data"] and composed["data"].get(name, "auto") == "auto"
-                if is_built_in and is_open and name in preprocessing:
-                    config["data"][name] = preprocessing[name]
+            config["data"] = composed["data"] | self._kept_preprocessing(trained, composed["data"])
         config["data"]["transforms"] = transforms
         if "task" in groups:
             config["task"] = composed["task"]
+
+    def _kept_preprocessing(self, trained: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that other data takes from the run's, so that its files become the same kind of sample."""
+        import_from(Path.cwd())
+        names = preprocessing_arguments(locate(other.get("_target_"), "data"))
+        kept = {name: trained[name] for name in names if name in trained and not self.names(f"data.{name}")}
+        is_same_kind = trained["_target_"] == other["_target_"]  # another data set may not take None
+        return {name: value for name, value in kept.items() if is_same_kind or value is not None}
 
 
 def _group_of(override: Override) -> str:

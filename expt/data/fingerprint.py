@@ -15,19 +15,21 @@ from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.data.batches import is_graph, named_fields, stack_samples
+from expt.data.batches import is_graph, named_fields
+from expt.data.files import file_stamps
+from expt.data.protocol import has_own_reader
 from expt.data.samples import (
     as_tensors,
     describe_arguments,
     describe_tensors,
     fields_of,
     further_fields,
+    is_own_collate,
+    is_packing,
     is_pair,
-    pack_clouds,
 )
 from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
 from expt.errors import ConfigError
-from expt.formats.tree import FileTree
 
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array
@@ -66,7 +68,7 @@ def _digest(parts: Iterable[bytes]) -> str:
 
 
 def sample_digest(sample: Any) -> str:
-    """Equal in two processes for equal arrays, numbers and text."""
+    """A digest of a sample's arrays, numbers and text, which is the same in any process."""
 
     def parts(value: Any) -> Iterator[bytes]:
         if (fields := named_fields(value)) is not None or isinstance(value, list | tuple):
@@ -92,7 +94,7 @@ def _plain(value: Any, depth: int = 4) -> Any:
 
 
 def _without_folders(rows: Any) -> bytes:
-    """The data may move, so of a file's path only its name counts."""
+    """Rows as text, with only the name of each file's path, since the data may move."""
     return re.sub(r"'[^']*/(?=[^'/]*\.\w{1,5}')", "'", ascii(rows)).encode()
 
 
@@ -156,12 +158,12 @@ def _files(path: Path) -> Iterator[bytes]:
     if not path.is_dir():
         yield str(path.stat().st_size).encode()
         return
-    for name, (size, *_) in FileTree(path).stamps().items():
+    for name, (size, *_) in file_stamps(path).items():
         yield f"{name} {size}".encode(errors="backslashreplace")
 
 
 def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
-    """`path` is the config's data.path, if it has one. No training sample is read."""
+    """Summarise the data without reading a training sample. `path` is the config's data.path, if it has one."""
     summary: dict[str, Any] = {"classes": data.class_names}
     for split, dataset in data.datasets.items():
         summary[f"{split} size"] = length_of(dataset)
@@ -189,7 +191,10 @@ def data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
 
 
 def comparable(summary: dict[str, Any], is_drawn: bool | None) -> dict[str, Any]:
-    """For the run's record. Data that the seed draws is another for each seed, but its `outline` stays the same."""
+    """Digest a fingerprint for the run's record.
+
+    Data that the seed draws is another for each seed, but its `outline` stays the same.
+    """
     total = sum(value or 0 for key, value in summary.items() if key.endswith("size"))
     outline = summary["classes"], total, summary.get("files in data.path")
     digests = {"whole": _digest([ascii(summary).encode()]), "outline": _digest([ascii(outline).encode()])}
@@ -197,7 +202,7 @@ def comparable(summary: dict[str, Any], is_drawn: bool | None) -> dict[str, Any]
 
 
 def have_same_samples(first: Splits, second: Splits) -> bool:
-    """Of data with equal fingerprints. A small split is compared whole, and a large one at random places."""
+    """Compare data whose fingerprints are equal: a small split whole, and a large one at random places."""
 
     def samples(dataset: Any) -> Iterator[Any]:
         if is_stream(dataset):
@@ -224,7 +229,9 @@ def have_same_samples(first: Splits, second: Splits) -> bool:
 
 def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
     """What the model is called with, from one sample as evaluation sees it. A stream gives no `arguments`."""
-    inputs: dict[str, Any] = {"arguments": {}, "packed": getattr(data.collate, "__name__", "") == "pack_clouds"}
+    inputs: dict[str, Any] = {"arguments": {}, "packed": is_packing(data.collate)}
+    if has_own_reader(data):
+        inputs["has_reader"] = True  # so that prediction imports a user's data set only if it has a reader to give
     seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
     for split in (*data.named("val"), *data.named("test"), "train"):
         if not is_stream(data.datasets[split]):
@@ -237,7 +244,7 @@ def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
                 "fields": describe_tensors(further_fields(fields)),
                 "graphs": is_graph(sample) or is_graph(fields_of(sample).get("x")),
                 "x_is_mapping": inputs["pairs"] and isinstance(fields_of(raw).get("x"), Mapping),
-                "own_collate": data.collate not in (stack_samples, pack_clouds),
+                "own_collate": is_own_collate(data.collate),
             }
             inputs |= {name: note for name, note in notes.items() if note}
             break

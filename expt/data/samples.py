@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from expt.data.batches import is_graph, named_fields
+from expt.data.batches import is_graph, named_fields, stack_samples
 from expt.errors import DataError
 
 FEATURES = ("normal", "colour", "x")
@@ -35,7 +35,7 @@ def point_fields(sample: Mapping[str, Any]) -> list[str]:
 
 
 def model_arguments(batch: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """For `model(x)`, `model(pos)` or `model(pos, features)`, with `offsets=` if the clouds are concatenated."""
+    """The arguments of `model(x)`, `model(pos)` or `model(pos, features)`, with `offsets=` if the batch has them."""
     if "pos" not in batch:
         return [batch["x"]] if "x" in batch else [], {}
     features = [batch[name] for name in FEATURES if name in batch]
@@ -44,7 +44,7 @@ def model_arguments(batch: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]
 
 
 def is_pair(sample: Any) -> bool:
-    """Whether its input is its first member. A named tuple goes by its names if they tell."""
+    """Whether a sample's input is its first member. A named tuple goes by its names if they tell."""
     names: Sequence[str] = getattr(sample, "_fields", ()) if isinstance(sample, tuple) else ()
     if len(names) == 2:
         return names[0] not in TARGETS or names[1] not in ("x", "pos")
@@ -52,7 +52,7 @@ def is_pair(sample: Any) -> bool:
 
 
 def fields_of(sample: Any) -> Mapping[str, Any]:
-    """By name. Of an `(x, y)` pair, only `x`."""
+    """A sample's fields by name. An `(x, y)` pair has only `x`."""
     return {"x": sample[0]} if is_pair(sample) and len(sample) else named_fields(sample) or {}
 
 
@@ -61,13 +61,13 @@ def target_name(fields: Mapping[str, Any]) -> str | None:
 
 
 def further_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are neither the target nor among `model_arguments`."""
+    """The fields that are neither the target nor among `model_arguments`."""
     known = {"x", target_name(fields), *(_OF_CLOUDS if "pos" in fields else ())}
     return {name: value for name, value in fields.items() if name not in known}
 
 
 def _shape_of(value: Any) -> tuple[int, ...]:
-    """Of an array, of a list of numbers, or of the first of several views."""
+    """The shape of an array, of a list of numbers, or of the first of several views."""
     if not isinstance(value, list | tuple):
         return tuple(np.shape(value)) if hasattr(value, "__array__") or hasattr(value, "__array_interface__") else ()
     if not value:
@@ -77,7 +77,7 @@ def _shape_of(value: Any) -> tuple[int, ...]:
 
 
 def count_channels(sample: Any) -> int | None:
-    """None if the sample does not show them."""
+    """A sample's channels, if it shows them: 3 + features for a cloud, an image's first axis, else the last."""
     fields = fields_of(sample) or {"x": sample}
     if is_graph(graph := fields.get("x")):
         fields = fields_of(graph)
@@ -128,6 +128,19 @@ def _stacked_or_listed(values: list[Any]) -> Any:
         return default_collate(values)
     except (RuntimeError, TypeError):  # of varying shapes, or not numbers
         return values
+
+
+def is_packing(collate: Any) -> bool:
+    """Whether a collate function concatenates its samples, and gives their `offsets`."""
+    return getattr(collate, "__name__", "") == pack_clouds.__name__
+
+
+def is_own_collate(collate: Any) -> bool:
+    return collate not in (stack_samples, pack_clouds)
+
+
+def batch_of_one(fields: Mapping[str, Any], is_packed: bool) -> dict[str, Any]:
+    return pack_clouds([fields]) if is_packed else dict(stack_samples([fields]))
 
 
 def pack_clouds(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

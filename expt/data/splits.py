@@ -2,13 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
 
 from expt._base.validation import ClassCount, Size, check_value
 from expt.data.batches import stack_samples
+from expt.data.protocol import FileReader
 from expt.data.samples import count_channels
 from expt.errors import ConfigError, DataError, suggest
 
@@ -31,11 +33,8 @@ def files_of(dataset: Any) -> list[str] | None:
     if isinstance(dataset, Subset):
         return (whole := files_of(dataset.dataset)) and [whole[index] for index in dataset.indices]
     files = getattr(dataset, "files", None)
-    return (
-        list(map(str, files))
-        if isinstance(files, list) and not is_stream(dataset) and len(files) == len(dataset)
-        else None
-    )
+    is_whole = isinstance(files, list) and not is_stream(dataset) and len(files) == len(dataset)
+    return list(map(str, dataset.files)) if is_whole else None
 
 
 class naming_sample:  # a class, as contextlib's generators cost too much to run for each sample
@@ -53,7 +52,7 @@ class naming_sample:  # a class, as contextlib's generators cost too much to run
 
 
 def role_of(split: str) -> str:
-    """`val` for the named set `val/clean`."""
+    """A split without the name of its set: `val` for `val/clean`."""
     return split.partition("/")[0]
 
 
@@ -82,6 +81,18 @@ class Splits:
         class_names: The names of the classes. Where none were given, they are the classes' numbers as text.
         sampler: The sampler, or None.
         batch_sampler: The batch sampler, or None.
+        file_reader: A subclass of `FileReader`, with which `expt predict` reads the data set's kind of file. This and
+            the next four are optional. Set them in a subclass, or on the function that is the data's `_target_`.
+        preprocessing_arguments: The arguments that say how a file becomes a sample. They keep the run's values when
+            `expt evaluate` is given other data. By default they are those that `file_reader` takes.
+        location_argument: The argument that says where the data lies, by default `root`. It may change while the run
+            stays the same, if the fingerprint is equal.
+        arguments_outside_id: The arguments that do not change the data, such as a mirror's address. They are no part
+            of a run's id.
+        draws_splits: True if the splits are drawn from the files of one folder, but for files in folders named after a
+            split. `expt evaluate` then scores all files of another folder, and never draws the run's own anew.
+        settings: What each argument that was `auto` turned out to be, by its name, as numbers, text, lists and dicts.
+            Fill it after `__init__`. Prediction and evaluation use these values in place of `auto`.
 
     Raises:
         ConfigError: A split is no data set, `num_classes` and `class_names` disagree, or both samplers are given.
@@ -92,8 +103,16 @@ class Splits:
         data = expt.Splits(rows[:80], val=rows[80:], class_names=["even", "odd"])
     """
 
+    file_reader: type[FileReader] | None = None
+    preprocessing_arguments: Sequence[str] | None = None
+    location_argument = "root"
+    arguments_outside_id: Sequence[str] = ()
+    draws_splits = False
     sampler: Any = None
     batch_sampler: Any = None
+    # The rest is for the built-in data sets.
+    folder: Path | None = None  # within which the data sets name their `files`, if it is known
+    published_splits: Collection[str] = ()  # those of a benchmark's own, which are scored whole or not at all
     class_counts: list[int] | None = None  # of the training labels, if they are known without reading the samples
     untrainable: DataError | None = None  # why, of data that will do for an evaluation
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
@@ -129,7 +148,7 @@ class Splits:
         self.batch_sampler = _built_sampler("batch_sampler", batch_sampler, train)
         self.description = description
         self.fingerprint = fingerprint
-        self.settings: dict[str, Any] = {}  # what the arguments that were `auto` turned out to be
+        self.settings: dict[str, Any] = {}
         self._in_channels = in_channels
 
     def named(self, role: str) -> list[str]:
@@ -145,11 +164,21 @@ class Splits:
         return []
 
     def as_scored(self) -> "Splits":
-        """For `expt evaluate`, which may score training samples too. A subclass may give those in another form."""
+        """The data for `expt evaluate`, which may score training samples too. A subclass may give those otherwise."""
         return self
 
+    def identity_of(self, path: str) -> str | None:
+        """What a file shows, if its path tells that. A subclass may know one sample in several layouts."""
+        return None
+
+    def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:
+        """Refuse to test a run with this data config, if that shows it to have trained on a published split."""
+
+    def warn_of_copies(self, split: str, dataset: Any, trained: Mapping[str, Any]) -> None:
+        """Warn of copies of a run's training files in `dataset`, if the `settings` of its data can tell."""
+
     def find_in_channels(self, transforms: "Transforms") -> int:
-        """As declared, or from a sample: 3 + features for a cloud, the first axis of an image, else the last."""
+        """The number of channels as it was declared, or else as a sample shows it."""
         if self._in_channels is not None:
             return self._in_channels
         split = next((each for each in self.named("val") if not is_stream(self.datasets[each])), "train")
@@ -238,7 +267,7 @@ class Transforms:
         steps = expt.Transforms(train={"rotate": expt.transforms.Rotate(), "jitter": expt.transforms.Jitter()})
     """
 
-    mixing_step: str | None = None  # the key of the step that joins two samples, such as Mix3D
+    mixing_step: str | None = None  # the key of the step that joins two samples
 
     def __init__(
         self,
@@ -254,19 +283,21 @@ class Transforms:
             for split, pipeline in given.items()
         }
         for split, steps in self.pipelines.items():
-            for name in (name for name, step in steps.items() if not callable(step)):
-                key = f"data.transforms.{split}.{name}"
-                others = set(steps) - {name}
-                raise ConfigError(
-                    f"{key} is not a transform. Give it a _target_, or remove it with ~{key}. "
-                    + (suggest(name, others, f"data.transforms.{split}.") if others else "")
-                )
-            for key in (f"data.transforms.{split}.{name}" for name, step in steps.items() if _takes_partner(step)):
-                if split != "train":
-                    raise ConfigError(f"{key} mixes two training samples. Move it to data.transforms.train.")
-                if self.mixing_step:
-                    raise ConfigError(f"{self.mixing_step} mixes two samples already. Remove {key}.")
-                self.mixing_step = key
+            for name, step in steps.items():
+                self._check_step(split, name, step)
+
+    def _check_step(self, split: str, name: str, step: Any) -> None:
+        key = f"data.transforms.{split}.{name}"
+        if not callable(step):
+            others = set(self.pipelines[split]) - {name}
+            hint = suggest(name, others, f"data.transforms.{split}.") if others else ""
+            raise ConfigError(f"{key} is not a transform. Give it a _target_, or remove it with ~{key}. {hint}")
+        if _takes_partner(step):
+            if split != "train":
+                raise ConfigError(f"{key} mixes two training samples. Move it to data.transforms.train.")
+            if self.mixing_step:
+                raise ConfigError(f"{self.mixing_step} mixes two samples already. Remove {key}.")
+            self.mixing_step = key
 
     def apply(self, split: str, sample: Any) -> Any:
         if split == "vote":
@@ -274,7 +305,7 @@ class Transforms:
         return _applied(list(self.pipelines[split].values()), sample)
 
     def apply_with_partner(self, sample: Any, partner: Callable[[], Any]) -> Any:
-        """The steps of `train` with the mixing step, which `apply` leaves out. `partner` reads its second sample."""
+        """Apply `train` with its mixing step, which `apply` leaves out. `partner` reads the second sample."""
         return _applied(list(self.pipelines["train"].values()), sample, partner)
 
     def apply_to_batch(self, batch: Any, num_classes: int | None) -> Any:

@@ -17,7 +17,7 @@ from expt.data.splits import Splits
 from expt.datasets.arrays import LabelledImages
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download
-from expt.datasets.sample_readers import ImageReader, ImageSize
+from expt.datasets.sample_readers import PREPROCESSING, ImageReader, ImageSize
 from expt.datasets.splitting import Splitter
 from expt.errors import DataError
 
@@ -91,6 +91,7 @@ class FashionMNIST(Splits):
     """
 
     file_reader = _Reader
+    preprocessing_arguments = PREPROCESSING
     arguments_outside_id = "root", "download", "url"
 
     def __init__(

@@ -22,7 +22,7 @@ from expt.datasets.arrays import LabelledClouds, PointCount
 from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
 from expt.datasets.download import Archive, download
 from expt.datasets.folders.listing import check_folder_names
-from expt.datasets.sample_readers import CloudReader
+from expt.datasets.sample_readers import PREPROCESSING, CloudReader
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
@@ -341,6 +341,7 @@ class ModelNet(Splits):
     """
 
     file_reader = CloudReader
+    preprocessing_arguments = PREPROCESSING
     arguments_outside_id = "root", "download", "url", "sha256"
 
     def __init__(

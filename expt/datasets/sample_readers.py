@@ -1,8 +1,9 @@
 """One file into one sample, before any transform. Data sets and prediction both go through here."""
 
 import dataclasses
+import io
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -13,18 +14,20 @@ from PIL import Image, ImageOps
 
 import expt.data
 from expt._base.validation import Checked, Range
+from expt.data.protocol import FileReader, declared, reader_arguments
 from expt.datasets import features as point_features, pixels as depths
 from expt.datasets.arrays import PointCount, from_bytes
 from expt.datasets.features import USUAL, Features, Scales
+from expt.datasets.folders.listing import Listing
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
-from expt.formats.arrays import read_array_folder
+from expt.formats.arrays import array_of, open_npz, read_array_folder
 from expt.formats.columns import Columns, check_columns, field_name
 from expt.formats.fields import to_shape
 from expt.formats.geometry import Coordinates, Shape
 from expt.formats.image import IMAGE_SUFFIXES, Picture, read_image
 from expt.formats.limits import within_memory
-from expt.formats.tree import FileTree, read_file
+from expt.formats.tree import FileTree, open_file, read_file
 
 log = logging.getLogger(__name__)
 ImageSize = Annotated[int, Range(at_least=1, at_most=8192)]
@@ -33,6 +36,11 @@ PixelRange = Literal["auto"] | tuple[Annotated[float, Range()], Annotated[float,
 Normalisation = Literal["sphere", "centre"]
 Axis = Literal["x", "y", "z"]
 Fit = Literal["crop", "pad", "stretch"]
+# The arguments of any built-in data set that a model depends on. `up`, `columns` and `units` belong to the files.
+PREPROCESSING = (
+    *("num_points", "features", "feature_scales", "normalise", "size", "channels", "fit", "pixel_range"),
+    *("ignore_index", "label_map", "window", "margin", "window_points"),
+)
 
 _TURN_UPRIGHT: dict[str, Callable[[Coordinates], Coordinates]] = {
     "x": geometry.x_up_to_z_up,
@@ -48,11 +56,47 @@ class Reading:
     remark: str | None = None  # something odd about the file that its user should hear
 
 
-class SampleReader(Checked):
-    suffixes: ClassVar[tuple[str, ...]]
+def _listed(folder: Path, suffixes: Sequence[str]) -> list[str]:
+    try:
+        return Listing(str(folder), suffixes, "*", [".seg"]).files
+    except DataError as error:
+        raise DataError(str(error).removesuffix(" Check data.path.")) from error
+
+
+class NumpyReader(FileReader):
+    """Stands in for the reader of a user's data set that has none: an .npy file is a sample's input.
+
+    With `takes_fields`, an .npz file is a whole sample. Its floats get the types in `dtypes`.
+    """
+
+    def __init__(self, dtypes: Mapping[str, str], takes_fields: bool) -> None:
+        self._dtypes, self._suffixes = dtypes, (".npy", ".npz") if takes_fields else (".npy",)
+
+    def files_in(self, folder: Path) -> list[str]:
+        return _listed(folder, self._suffixes)
+
+    def __call__(self, path: Path) -> Any:
+        if path.suffix.lower() not in self._suffixes:
+            raise DataError(
+                "the run's data set is your own, and had no file_reader to tell how it reads a file; name a function "
+                "or a FileReader that does with --reader MODULE.NAME, or save a sample's input as .npy"
+            )
+        if path.suffix.lower() == ".npy":
+            return array_of(read_file(path))
+        arrays = {name: load() for name, load in open_npz(read_file(path)).items()}
+        floats = {name: dtype for name, dtype in self._dtypes.items() if dtype.startswith("float")}
+        return {name: each.astype(floats.get(name, each.dtype)) for name, each in arrays.items()}
+
+
+class SampleReader(FileReader, Checked):
+    """The reader of a built-in data set."""
 
     def parse(self, name: str, content: bytes) -> Reading:
-        """`name` only tells the format."""
+        """Read a file's content, of which `name` only tells the format."""
+        raise NotImplementedError
+
+    def parse_array(self, array: NDArray[Any]) -> Reading:
+        """Read an array as the file of it would be read."""
         raise NotImplementedError
 
     def load(self, path: Path) -> Reading:
@@ -60,7 +104,7 @@ class SampleReader(Checked):
             return self.parse(path.name, read_file(path))
 
     def read(self, path: str | Path) -> Reading:
-        """Errors and warnings name the file."""
+        """Read a file, and name it in errors and warnings."""
         try:
             reading = self.load(Path(path))
         except DataError as error:
@@ -69,12 +113,24 @@ class SampleReader(Checked):
             log.warning("%s: %s", path, reading.remark)
         return reading
 
+    def __call__(self, path: Path) -> dict[str, Any]:
+        return self.read(path).sample
+
+    def from_array(self, array: Any) -> dict[str, Any]:
+        if (reading := self.parse_array(array)).remark:
+            log.warning("The input: %s", reading.remark)
+        return reading.sample
+
+    def files_in(self, folder: Path) -> list[str]:
+        return _listed(folder, self.suffixes)
+
 
 @dataclass(frozen=True)
 class CloudReader(SampleReader):
-    """`num_points=None` keeps every point, or every vertex. `features="auto"` takes the normals and colours stored.
+    """Reads a cloud or a mesh. `num_points=None` keeps every point, or every vertex.
 
-    Other features lie side by side in `x`. While `feature_scales` is `auto`, they keep the file's units.
+    `features="auto"` takes the normals and colours stored. Other features lie side by side in `x`. While
+    `feature_scales` is `auto`, they keep the file's units.
     """
 
     num_points: PointCount | None = 1024
@@ -103,6 +159,15 @@ class CloudReader(SampleReader):
         """The file's points in its own order. A subclass may give them in several chunks."""
         yield self.shape(tree, name)
 
+    def shapes_in(self, path: Path) -> Generator[Shape, None, None]:
+        open_file(path).close()  # which says why it cannot be read
+        with within_memory():
+            yield from self.shapes(FileTree(path.parent), path.name)
+
+    def parse_array(self, array: NDArray[Any]) -> Reading:
+        np.save(content := io.BytesIO(), array)
+        return self.parse("points.npy", content.getvalue())
+
     def parse(self, name: str, content: bytes) -> Reading:
         return self.reading(read_shape(name, content, self.columns, self.named))
 
@@ -126,7 +191,7 @@ class CloudReader(SampleReader):
         return [*filter(None, [shape.remark]), *point_features.gap_remarks(shape, wanted), *remarks]
 
     def sample(self, shape: Shape) -> dict[str, Any]:
-        """Its `x` is as the file has it, in float64."""
+        """The sample of a shape, whose `x` is still as the file has it, in float64."""
         fields = {"pos": shape.vertices, **self._stored_features(shape)}
         from_faces = "normal" not in fields and self.features != "auto" and "normal" in map(field_name, self.features)
         if shape.triangles is not None and self.num_points:
@@ -180,7 +245,7 @@ class PartsReader(CloudReader):
 
 @dataclass(frozen=True)
 class ImageReader(SampleReader):
-    """`x` is (channels, size, size), from 0 to 1. While `pixel_range` is `auto`, a deep image has its type's own."""
+    """Reads an image as `x` (channels, size, size), from 0 to 1. With `auto`, a deep one has its type's range."""
 
     size: ImageSize = 224
     channels: Literal[1, 3] = 3
@@ -209,6 +274,12 @@ class ImageReader(SampleReader):
             x = x if len(x) == self.channels else x.mean(axis=0, keepdims=True).repeat(self.channels, axis=0)
         return Reading({"x": x}, remark="; ".join(depths.remarks_on(picture, self.range)) or None)
 
+    def parse_array(self, array: NDArray[Any]) -> Reading:
+        if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
+            raise DataError(f"expected uint8 pixels (height, width[, 3]), found {array.dtype} of shape {array.shape}")
+        Image.fromarray(array).save(content := io.BytesIO(), "PNG", compress_level=0)
+        return self.parse("pixels.png", content.getvalue())
+
     def pixels(self, content: bytes) -> NDArray[np.uint8]:
         return self.pixels_of(read_image(content))
 
@@ -229,16 +300,6 @@ class ImageReader(SampleReader):
         return np.asarray(image)
 
 
-FITTED = ("feature_scales", "pixel_range")  # to the training split
-
-
-def _reader_class(data: Mapping[str, Any]) -> Any:
-    """Each built-in data set names its own, as `file_reader`. None for any other target, which is not imported."""
-    package, _, name = str(data.get("_target_")).rpartition(".")
-    is_built_in = package == "expt.data" and name in dir(expt.data)
-    return getattr(getattr(expt.data, name), "file_reader", None) if is_built_in else None
-
-
 def sample_reader(data: Mapping[str, Any]) -> SampleReader:
     """Make the reader with which a built-in data set turns a file into a sample. It needs no training data.
 
@@ -252,31 +313,12 @@ def sample_reader(data: Mapping[str, Any]) -> SampleReader:
     Raises:
         ConfigError: The section's `_target_` is no data set of `expt.data`.
     """
-    if (kind := _reader_class(data)) is None:
+    package, _, name = str(data.get("_target_")).rpartition(".")
+    target = getattr(expt.data, name, None) if package == "expt.data" else None
+    if (kind := declared(target, "file_reader")) is None:
         raise ConfigError(
             f"expt does not know how {data.get('_target_')} turns a file into a sample. "
             "It knows that only of the data sets in expt.data that read files."
         )
-    reader: SampleReader = kind(**{f.name: data[f.name] for f in dataclasses.fields(kind) if f.name in data})
+    reader: SampleReader = kind(**reader_arguments(kind, target, data))
     return reader
-
-
-def settled(data: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What the `auto` arguments of `data` turned out to be, from the `settings` that its Splits had.
-
-    They lie outside the config that was vetted, so they can only be words and numbers.
-    """
-    found: dict[str, Any] = {
-        name: list(map(str, words))
-        for name, words in settings.items()
-        if data.get(name) == "auto" and name not in FITTED
-    }
-    if "label_map" in found and isinstance(codes := settings["label_map"], Mapping):
-        found["label_map"] = {str(name): list(map(int, each)) for name, each in codes.items()}
-    kind = _reader_class(data)
-    for name in FITTED:
-        if hasattr(kind, name) and data.get(name, "auto") == "auto" and settings.get(name) is not None:
-            found[name] = np.array(settings[name], np.float64).tolist()
-    if data.get("_target_") == "expt.data.ImageFolder" and data.get("pixel_range", "auto") == "auto":
-        found.setdefault("pixel_range", None)  # the run took each type's own
-    return found

@@ -10,6 +10,7 @@ from torch import nn
 
 from expt._base.seeding import own_random_state, seed_globals
 from expt.data.splits import Splits, Transforms
+from expt.datasets.identity import benchmark_identity
 
 _CLOUDS, _PROBES, _DENSE = 3, 64, 1000
 _MOST_CLASSES = 30  # in the summary
@@ -64,6 +65,9 @@ def points_by_class(names: Sequence[str], counts: Sequence[int], ignored: int) -
 
 class CloudSplits(Splits):
     """Splits whose samples are clouds in arrays, and may be read at any time."""
+
+    def identity_of(self, path: str) -> str | None:
+        return benchmark_identity(path)
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
         radii = _radii(model)

@@ -10,7 +10,7 @@ from expt._base.validation import Size
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
 from expt.datasets.arrays import LabelledClouds, PointCount
-from expt.datasets.sample_readers import CloudReader
+from expt.datasets.sample_readers import PREPROCESSING, CloudReader
 from expt.formats.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 
 Mesh = tuple[Coordinates, Indices]
@@ -75,6 +75,7 @@ class GeneratedShapes(Splits):
     """
 
     file_reader = CloudReader
+    preprocessing_arguments = PREPROCESSING
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from expt.data.files import file_stamps, is_litter
 from expt.errors import DataError
 from expt.formats import limits
 from expt.formats.limits import check_ratio, check_size
@@ -36,26 +37,6 @@ _IMPOSTORS = {
     rb"(?s).{4}ftyp(hei|mif1|avi[fs])": "an HEIF or AVIF image; convert it to JPEG or PNG",
 }
 _OWN_STARTS = {".npz": b"PK", ".npy": b"\x93NUMPY", ".las": b"LASF", ".laz": b"LASF"}
-
-
-def _is_litter(part: str) -> bool:
-    return part.startswith(".") or part.lower() in ("__macosx", "thumbs.db", "desktop.ini")
-
-
-def _walk(folder: str, prefix: str, parents: frozenset[str], top_only: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
-    real = os.path.realpath(folder)
-    if real in parents:  # a link to a folder above
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if _is_litter(entry.name):
-                continue
-            if not entry.is_dir():
-                status = entry.stat(follow_symlinks=entry.is_file())  # a broken link fails when it is read
-                # The change time also moves when a tool replaces a file but keeps its modification time.
-                yield prefix + entry.name, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            elif not top_only:
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", parents | {real}, top_only)
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
@@ -125,9 +106,9 @@ class FileTree:
 
     def stamps(self, top_only: bool = False) -> dict[str, tuple[int, ...]]:
         """List each file's relative name, with its size and other numbers that change when its content does."""
+        if not self.is_archive:
+            return file_stamps(self.path, top_only)
         try:
-            if not self.is_archive:
-                return dict(sorted(_walk(str(self.path), "", frozenset(), top_only)))
             _, members = self._archive()
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or self.path}: {error.strerror}.") from error
@@ -141,7 +122,7 @@ class FileTree:
         return {
             name: (member.file_size, member.CRC)
             for name, member in sorted(members.items())
-            if not any(map(_is_litter, name.split("/")))
+            if not any(map(is_litter, name.split("/")))
         }
 
     def holds(self, name: str) -> bool:
@@ -157,7 +138,7 @@ class FileTree:
                 names = [path.name for path in (self.path / folder).iterdir()]
         except OSError as error:
             raise DataError(f"it cannot be read ({error.strerror})") from error
-        return sorted(folder + each for each in names if "/" not in each and not _is_litter(each))
+        return sorted(folder + each for each in names if "/" not in each and not is_litter(each))
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:

@@ -88,7 +88,7 @@ def evaluate(
 
     Args:
         run: A run folder, whose best checkpoint is taken, or a checkpoint file.
-        *overrides: Changes to the run's config, such as `"data=cloud_folder", "data.path=scans"` for other data.
+        *overrides: Changes to the run's config, such as `"data=image_folder", "data.path=photos"` for other data.
         split: `train`, `val`, `test`, `all`, or a named set such as `val/clean`. By default the held-out splits.
         weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
         votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.

@@ -1,24 +1,27 @@
-"""A run's model as a file for other programs. Nothing is written until the file has passed its check."""
+"""A run's model as a file for other programs, and such an ONNX file in the place of its run.
+
+Nothing is written until the file has passed its check. Its notes say how an input file becomes a sample.
+"""
 
 import json
 import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from expt._base.files import atomic_writer, expanded
 from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
-from expt.config.stored import PREPROCESSING
-from expt.datasets.sample_readers import FITTED
-from expt.errors import ConfigError, ExptError, require
+from expt.data.protocol import preprocessing_arguments
+from expt.errors import ConfigError, DataError, ExptError, require
 from expt.inference.model_folder import write_model_folder
+from expt.inference.score_files import writing
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
 from expt.runs.records import to_json
@@ -26,25 +29,36 @@ from expt.runs.records import to_json
 log = logging.getLogger(__name__)
 Format = Literal["safetensors", "onnx", "huggingface"]
 _NOTES_FORMAT = 1
-_LAYOUT, _OF_TASK = ("up", "columns", "units"), ("_target_", "threshold")
+_NEEDED_NOTES = {"data": dict, "task": dict, "transforms": dict, "prediction": dict, "class_names": list}
+
+
+def _reading_of(stored: StoredRun) -> dict[str, Any]:
+    """The part of the data's config that says how a file becomes a sample."""
+    named = {"_target_": stored.config["data"]["_target_"]}
+    if (reader := stored.reader_class()) is None:
+        return named
+    node = stored.settled_data()
+    arguments = {name: each for name, each in stored.arguments_of(reader).items() if name in node or "_args_" in node}
+    kept = [name for name in preprocessing_arguments(stored.data_target()) if name in node]
+    return named | {name: node[name] for name in kept} | arguments
 
 
 def _notes(stored: StoredRun) -> dict[str, str]:
     """What a user of the file needs beside the weights, each as JSON. It holds no path of this machine."""
-    data, settings = stored.config["data"], stored.checkpoint.get("data_settings", {})
+    data = _reading_of(stored)
     notes = {
         "expt_format": _NOTES_FORMAT,  # safetensors' readers have taken the name `format`
         "class_names": stored.class_names,
         "model": stored.config["model"],
         "inputs": stored.checkpoint["inputs"]["arguments"],
         "transforms": stored.pipelines("test").get("test") or stored.pipelines("test").get("val", {}),
-        "data": {name: data[name] for name in ("_target_", *PREPROCESSING, *FITTED, *_LAYOUT) if name in data},
-        "task": {name: value for name, value in stored.config["task"].items() if name in _OF_TASK},
+        "data": data,
+        "task": {name: value for name, value in stored.config["task"].items() if name in ("_target_", "threshold")},
         "prediction": {  # what else `expt predict` needs to use the file
             "inputs": stored.checkpoint["inputs"],
             "vote": stored.pipelines("vote").get("vote"),
             "data": {name: True for name in stored.checkpoint["data"] if name == "content"},
-            "data_settings": {name: value for name, value in settings.items() if name == "windows"},
+            "data_settings": {name: value for name, value in stored.data_settings.items() if name not in data},
         },
         "epoch": stored.checkpoint.get("epoch"),
         "metrics": stored.checkpoint.get("metrics"),
@@ -55,9 +69,9 @@ def _notes(stored: StoredRun) -> dict[str, str]:
 
 def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str]:
     state = model.state_dict()
-    for key in (key for key, value in state.items() if not isinstance(value, torch.Tensor) or value.is_sparse):
+    if unfit := [key for key, value in state.items() if not isinstance(value, Tensor) or value.is_sparse]:
         raise ConfigError(
-            f"The model's {key} is not a dense tensor, so safetensors cannot hold it. Use the checkpoint."
+            f"The model's {unfit[0]} is not a dense tensor, so safetensors cannot hold it. Use the checkpoint."
         )
     # Tied weights are stored under each of their names, so that a plain load_state_dict takes the file.
     tensors = {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
@@ -86,10 +100,8 @@ def _export_folder(stored: StoredRun, out: Path) -> Path:
     notes = to_json({name: json.loads(text) for name, text in _notes(stored).items()}, indent=2)
     with messages_to_console(), own_random_state():
         model = stored.model()
-        try:
+        with writing(out):
             verdict = write_model_folder(model, trained, stored.class_names or (), out, notes)
-        except OSError as error:
-            raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
         log.info("Wrote %s from %s.\n%s", out, stored, verdict)
     return out
 
@@ -154,11 +166,70 @@ def export(
             content, verdict = as_onnx(stored.model(), stored.checkpoint["inputs"], shape, _notes(stored), by_name)
         else:
             content, verdict = _as_safetensors(stored.model(), _notes(stored))
-        try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_writer(out) as file:
-                file.write(content)
-        except OSError as error:
-            raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+        with writing(out), atomic_writer(out) as file:
+            file.write(content)
         log.info("Wrote %s (%.1f MB) from %s.\n%s", out, len(content) / 1e6, stored, verdict)
     return out
+
+
+class _Session(nn.Module):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        require("onnx", "Predicting with an ONNX file", "onnxruntime")
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+        options.enable_cpu_mem_arena = False  # it keeps memory for each size of input
+        try:
+            self.session = onnxruntime.InferenceSession(path.read_bytes(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors have no other base
+            raise DataError(f"{path} cannot be loaded: {' '.join(str(error).split())[:200]}") from error
+
+    def forward(self, first: Tensor, second: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Run the file on one sample, of which a packed batch is a dense one without its first axis."""
+        given = [each.cpu() if offsets is None else each.cpu()[None] for each in (first, second) if each is not None]
+        try:
+            feed = {each.name: value.numpy() for each, value in zip(self.session.get_inputs(), given, strict=True)}
+            output = torch.from_numpy(self.session.run(None, feed)[0])
+        except Exception as error:
+            raise DataError(f"the ONNX file does not take it: {' '.join(str(error).split())[:200]}") from error
+        return output[0] if offsets is not None and output.ndim > 2 else output
+
+
+class ExportedRun(StoredRun):
+    """An ONNX file that `export` wrote."""
+
+    def __init__(self, file: str | Path, trust: bool, weights: Weights, given: Given) -> None:
+        if weights != "auto" or given.model is not None:
+            raise ConfigError(f"{file} holds one model with one set of weights. Drop the choice of them.")
+        self._session = _Session(expanded(file))
+        super().__init__(file, trust, "raw", given)
+
+    def _read(self, run: str | Path) -> tuple[Path, dict[str, Any]]:
+        texts = self._session.session.get_modelmeta().custom_metadata_map
+        try:
+            notes = {name: json.loads(texts[name]) for name in _NEEDED_NOTES}
+            more = notes["prediction"]
+            are_of_kind = all(isinstance(notes[name], kind) for name, kind in _NEEDED_NOTES.items())
+            is_whole = are_of_kind and "_target_" in notes["task"]
+            data = notes["data"] | {"transforms": {"val": notes["transforms"], "vote": more["vote"]}}
+            checkpoint = {name: dict(more[name]) for name in ("inputs", "data", "data_settings")}
+        except (KeyError, TypeError, ValueError, RecursionError):
+            is_whole = False
+        if not is_whole:
+            raise DataError(f"{run} does not say how files become its input. Export it with this version of expt.")
+        inputs = checkpoint["inputs"]
+        if inputs.get("fields") and len(self._session.session.get_inputs()) > len(inputs["arguments"]):
+            raise ConfigError(f"{run} takes further inputs than pos and x. Predict with its run.")
+        config = {"data": data, "task": notes["task"], "model": {"_target_": "torch.nn.Identity"}}
+        return expanded(run), checkpoint | {"config": config, "class_names": notes["class_names"], "step": 0}
+
+    def model(self) -> nn.Module:
+        return self._session.eval()
+
+
+def open_run(run: str | Path, trust: bool, weights: Weights, given: Given) -> StoredRun:
+    """Open a run folder, a checkpoint or an exported ONNX file."""
+    is_exported = Path(run).suffix.lower() == ".onnx" and expanded(run).is_file()
+    return (ExportedRun if is_exported else StoredRun)(run, trust, weights, given)

@@ -28,7 +28,7 @@ def _saveable(model: nn.Module) -> Any:
 
 
 def _check(model: nn.Module, folder: Path, trained: set[str]) -> int:
-    """Returns the number of tensors. They are found by value, as the libraries rename them."""
+    """Count the written tensors, and look for each trained one by its value, as the libraries rename them."""
     written = [
         digest_of(t) for path in folder.rglob("*.safetensors") for t in safetensors.torch.load_file(path).values()
     ]
@@ -44,7 +44,7 @@ def _check(model: nn.Module, folder: Path, trained: set[str]) -> int:
 
 
 def _name_classes(saveable: Any, names: Sequence[str]) -> None:
-    """transformers calls them LABEL_0 and so on, or as the task did that the weights were trained on before."""
+    """Give a transformers model the run's class names, in place of LABEL_0 or those of its earlier task."""
     config = getattr(saveable, "config", None)
     are_numbers = all(name == str(number) for number, name in enumerate(names))  # the data had no names
     if not are_numbers and len(getattr(config, "id2label", None) or ()) == len(names):
@@ -52,12 +52,11 @@ def _name_classes(saveable: Any, names: Sequence[str]) -> None:
 
 
 def write_model_folder(model: nn.Module, trained: set[str], class_names: Sequence[str], out: Path, notes: str) -> str:
-    """`trained` names the parameters that the run changed. Returns what was written."""
+    """Write the folder, and describe it. `trained` names the parameters that the run changed."""
     saveable = _saveable(model)
     if out.exists() and not (out.is_dir() and ((out / NOTES_FILE).is_file() or not any(out.iterdir()))):
         raise ConfigError(f"{out} exists, and is no earlier export. Name a new folder with --out.")
     _name_classes(saveable, class_names)
-    out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.absolute().parent) as scratch:
         saveable.save_pretrained(staged := Path(scratch, "new"))
         count = _check(model, staged, trained)

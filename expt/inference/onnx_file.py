@@ -13,15 +13,14 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
+from expt._base.hooks import onnx_translations
 from expt._base.kernels import reference_kernels
 from expt.errors import ConfigError, ExptError
-from expt.inference.onnx_sampling import OPSET, farthest_point_sample
-from expt.inference.sources import fields_taken
-from expt.models import DGCNN
+from expt.inference.passes import fields_taken
 from expt.tasks.calling import fitted, logits_of, parameters_of
 
-_TOLERANCE = 1e-3  # of the largest output
-_TOLERANCE_OF_DGCNN = 2e-2  # rounding decides which of two equally near features is a neighbour
+_OPSET = 18
+_TOLERANCE = 1e-3  # of the largest output, unless the model has an `onnx_tolerance`
 _MOST_BYTES = 2**31  # of a protobuf message
 _MOST_POINTS_TRIED = 2048
 Arguments = dict[str, dict[str, Any]]
@@ -58,7 +57,7 @@ def _arguments(inputs: Mapping[str, Any], shape: Sequence[int] | None) -> Argume
 
 
 def _examples(arguments: Arguments, batch: int, points: int | None = None) -> tuple[Tensor, ...]:
-    """The first cloud fills the unit ball's cube. Later ones are denser, so that balls also overflow."""
+    """A batch of random inputs from -1 to 1. Each sample's `pos` is denser than the last's, to try both cases."""
     generator, examples = torch.Generator().manual_seed(batch), []
     for name, each in arguments.items():
         shape = (batch, *each["shape"]) if points is None else (batch, points, *each["shape"][1:])
@@ -73,7 +72,7 @@ def _examples(arguments: Arguments, batch: int, points: int | None = None) -> tu
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter and its libraries report every pass, and print the graph when they fail."""
+    """Silence the exporter and its libraries, which report every pass and print the graph when they fail."""
     with contextlib.ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
@@ -93,8 +92,8 @@ def _convert(model: nn.Module, arguments: Arguments, free_axis: str | None) -> o
                 output_names=["output"],
                 dynamic_shapes=(tuple(axes),) if isinstance(model, _WithNames) else axes,
                 dynamo=True,
-                opset_version=OPSET,
-                custom_translation_table={torch.ops.expt.farthest_point_sample.default: farthest_point_sample},
+                opset_version=_OPSET,
+                custom_translation_table=dict(item for table in onnx_translations for item in table.items()),
                 optimize=False,  # its rewrite rules take a small epsilon for zero
                 verbose=False,
             )
@@ -130,12 +129,10 @@ def _answer(model: nn.Module, example: tuple[Tensor, ...]) -> Tensor:
 def _largest_difference(content: bytes, model: nn.Module, names: list[str], trials: list[tuple[Tensor, ...]]) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-    session, largest, tolerance = None, 0.0, _TOLERANCE_OF_DGCNN if isinstance(model, DGCNN) else _TOLERANCE
+    session, largest, tolerance = None, 0.0, getattr(model, "onnx_tolerance", _TOLERANCE)
     for example in trials:
-        expected, failure = (
-            _answer(model, example),
-            f"Nothing was written. On input of shape {tuple(example[0].shape)},",
-        )
+        expected = _answer(model, example)
+        failure = f"Nothing was written. On input of shape {tuple(example[0].shape)},"
         try:
             session = session or onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
             found = torch.from_numpy(session.run(None, dict(zip(names, (x.numpy() for x in example), strict=True)))[0])
@@ -159,6 +156,28 @@ def _describe(value: onnx.ValueInfoProto) -> str:
     return f"{value.name} ({', '.join(axes)})"
 
 
+def _signature(
+    model: nn.Module, inputs: Mapping[str, Any], shape: Sequence[int] | None, by_name: bool
+) -> tuple[Arguments, int, str | None]:
+    """The file's inputs, how many of them the model takes by position, and the name of a second axis of any size."""
+    further = fields_taken(model, inputs, by_name)
+    arguments = _arguments(inputs, shape) if inputs["arguments"] or not further else {}
+    positional = 0 if by_name else len(arguments)
+    if not arguments:
+        further = {name: each | {"shape": list(shape or each["shape"])} for name, each in further.items()}
+        positional = int(not by_name and further.keys().isdisjoint(parameters_of(model)))
+    arguments |= further
+    forms = {(tuple(each["shape"]), each["dtype"]) for each in arguments.values()}
+    are_tokens = further and len(forms) == 1 and all(len(size) == 1 and dtype == "int64" for size, dtype in forms)
+    free_axis = "points" if inputs["packed"] else "tokens" if are_tokens else None
+    if any(each["dtype"] == "float64" for each in arguments.values()):
+        example = dict(zip(arguments, _examples(arguments, 2), strict=True))
+        given = fitted(model, (list(example.values())[:positional], dict(list(example.items())[positional:])))
+        for each, tensor in zip(arguments.values(), [*given[0], *given[1].values()], strict=True):
+            each["dtype"] = str(tensor.dtype).removeprefix("torch.")
+    return arguments, positional, free_axis if shape is None else None
+
+
 @torch.no_grad()
 def as_onnx(
     model: nn.Module,
@@ -167,32 +186,17 @@ def as_onnx(
     notes: dict[str, str],
     by_name: bool = False,
 ) -> tuple[bytes, str]:
-    """The file, and a description of it and its check. A model of clouds of varying size takes any number of points.
+    """The file, and a description of it and its check. With `by_name`, the model gets no input by position.
 
-    A model of tokens takes rows of any length. With `by_name`, the model gets no input by position.
+    A model of packed batches takes any number of points, and one of tokens rows of any length.
     """
-    further = fields_taken(model, inputs, by_name)
-    arguments = _arguments(inputs, shape) if inputs["arguments"] or not further else {}
-    positional = 0 if by_name else len(arguments)
-    if not arguments:
-        further = {name: each | {"shape": list(shape or each["shape"])} for name, each in further.items()}
-        positional = int(not by_name and further.keys().isdisjoint(parameters_of(model)))
-    arguments, any_points = arguments | further, bool(inputs["packed"]) and shape is None
-    forms = {(tuple(each["shape"]), each["dtype"]) for each in arguments.values()}
-    are_tokens = (
-        bool(further) and shape is None and len(forms) == 1 and all(len(s) == 1 and d == "int64" for s, d in forms)
-    )
-    if any(each["dtype"] == "float64" for each in arguments.values()):
-        example = dict(zip(arguments, _examples(arguments, 2), strict=True))
-        given = fitted(model, (list(example.values())[:positional], dict(list(example.items())[positional:])))
-        for each, tensor in zip(arguments.values(), [*given[0], *given[1].values()], strict=True):
-            each["dtype"] = str(tensor.dtype).removeprefix("torch.")
+    arguments, positional, free_axis = _signature(model, inputs, shape, by_name)
     if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) >= _MOST_BYTES:
         raise ConfigError("One ONNX file holds at most 2 GB, and this model is larger. Use --format safetensors.")
     trials = [_examples(arguments, 1), _examples(arguments, 3)]
-    if any_points:
+    if free_axis == "points":
         trials += [_examples(arguments, 2, 37), _examples(arguments, 1, _MOST_POINTS_TRIED + 451)]
-    if are_tokens:
+    if free_axis == "tokens":
         trials += [_examples(arguments, 2, max(1, len(trials[0][0][0]) - 1))]
     try:
         if positional < len(arguments) or not isinstance(model(*trials[0]), Tensor):
@@ -204,7 +208,7 @@ def as_onnx(
         raise ConfigError(
             f"The model does not take inputs of shape {tuple(shape)} ({error}). Correct --shape."
         ) from error
-    proto = _convert(model, arguments, "points" if any_points else "tokens" if are_tokens else None)
+    proto = _convert(model, arguments, free_axis)
     onnx.helper.set_model_props(proto, notes)
     content = proto.SerializeToString()
     difference = _largest_difference(content, model, list(arguments), trials)

@@ -1,80 +1,159 @@
-"""One sample through a run's transforms and its model: once, or several times to vote, or as far as some layer."""
+"""One input as a sample like the run's, and through its transforms and its model: once, to vote, or to some layer."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt.data.batches import is_graph, named_fields, stack_samples, to_device
-from expt.data.samples import as_tensors, fields_of, further_fields, is_pair, pack_clouds, target_name
+from expt.data.samples import (
+    as_tensors,
+    batch_of_one,
+    describe_arguments,
+    fields_of,
+    further_fields,
+    is_pair,
+    target_name,
+)
 from expt.data.splits import Transforms
 from expt.errors import ConfigError, DataError
 from expt.inference.taps import Tap
-from expt.nn.points import Points
-from expt.tasks.calling import call_model
+from expt.tasks.calling import call_model, parameters_of
 from expt.tasks.model_loss import predict_by_name
+
+
+def as_array(source: Any) -> NDArray[Any]:
+    array = source.detach().cpu().numpy() if isinstance(source, Tensor) else np.asarray(source)
+    if array.dtype.hasobject:
+        raise DataError(f"it is a {type(source).__name__}; give a path, an array of numbers or a dict")
+    return array
+
+
+def fields_taken(model: nn.Module, inputs: Mapping[str, Any], by_name: bool) -> dict[str, dict[str, Any]]:
+    """The shape and dtype of the fields of the run's samples that its model is given beside `x` or `pos`."""
+    fields = dict(inputs.get("fields", {}))
+    taken = {name: each for name, each in fields.items() if by_name or name in parameters_of(model)}
+    return fields if not (taken or inputs["arguments"]) and len(fields) == 1 else taken
+
+
+class TrainedInputs:
+    """What a model was called with in training, from the `notes` that `describe_inputs` made."""
+
+    def __init__(self, notes: Mapping[str, Any], model: nn.Module, by_name: bool) -> None:
+        self.notes, self.by_name = notes, by_name
+        self.arguments, self.further = notes["arguments"], fields_taken(model, notes, by_name)
+        self.dtypes = {name: each["dtype"] for name, each in {**self.arguments, **self.further}.items()}
+        self.are_checked = True
+
+    def sample_of(self, source: Any) -> dict[str, Any]:
+        """The sample whose first input is the array `source`, in the type that training had."""
+        if not self.dtypes:
+            raise DataError(
+                "the run's samples came from a stream, or hold no array, so expt cannot make one; give a dict with the "
+                "model's inputs, or a --reader that returns one"
+            )
+        (name, dtype), array = next(iter(self.dtypes.items())), as_array(source)
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise DataError("it holds a value that is not a finite number")
+        if name == "pos" and (array.ndim != 2 or array.shape[1] < 3):
+            raise DataError(f"expected numbers of shape (points, 3 or more), found {array.shape}")
+        is_cast = dtype.startswith("float") and array.dtype != np.uint8
+        array = array.astype(dtype if is_cast else array.dtype.newbyteorder("="))
+        return {name: torch.from_numpy(array) if self.notes["tensors"] else array}
+
+    def as_given(self, sample: dict[str, Any]) -> Any:
+        """The sample as the run's data set gave its own: a pair, if those were."""
+        if self.notes.get("x_is_mapping"):
+            return sample, 0
+        if not self.notes.get("pairs"):
+            return sample
+        if "x" not in sample:
+            raise DataError("the run's samples are (x, y) pairs, so a dict needs an 'x'")
+        return sample["x"], 0
+
+    def _described(self, arguments: Mapping[str, Any]) -> str:
+        def axes(shape: list[int]) -> str:
+            if self.notes.get("own_collate") or self.notes.get("graphs"):  # then any size may vary
+                return ", ".join(["n"] * len(shape))
+            return ", ".join(["points", *map(str, shape[1:])] if "pos" in arguments else map(str, shape))
+
+        return " and ".join(f"{name} ({axes(each['shape'])}) of {each['dtype']}" for name, each in arguments.items())
+
+    def check(self, fields: Mapping[str, Tensor]) -> None:
+        """Refuse fields that differ from training's after the transforms. Only the number of rows of `pos` may."""
+        if not self.are_checked:
+            return
+        if missing := [name for name in self.further if name not in fields]:
+            raise DataError(
+                f"the model was trained with {' and '.join(missing)} too; give a dict or an .npz file with all"
+            )
+        found, expected = self._described(describe_arguments(fields)), self._described(self.arguments)
+        if expected and found != expected:
+            raise DataError(f"the model takes {expected}, but this is {found or 'neither pos nor x'}")
+
+    def batch_of(self, sample: Any, fields: dict[str, Tensor]) -> Any:
+        """A batch of one sample, with the fields that the model got in training."""
+        if is_graph(sample):
+            return stack_samples([sample])
+        if is_pair(sample) and named_fields(sample[0]) is not None:
+            return [stack_samples([sample[0]]), None]
+        left_out = {target_name(fields)}
+        if self.dtypes:  # else training's fields are not known
+            left_out |= further_fields(fields).keys() - self.further.keys()
+        texts = {name: [each] for name, each in fields_of(sample).items() if isinstance(each, str)}
+        return batch_of_one({n: each for n, each in fields.items() if n not in left_out}, self.notes["packed"]) | texts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Passes:
-    model: nn.Module
+    """Takes one sample through the transforms and a model. With a `tap`, that layer's value is the output."""
+
     device: torch.device
     transforms: Transforms
-    check: Callable[[Mapping[str, Tensor]], None]  # of the fields, after the transforms
-    is_packed: bool
-    by_name: bool  # how the model takes its inputs
-    further: set[str] | None  # the fields that it takes beside the usual ones. None: not known, so all
+    inputs: TrainedInputs
     votes: int | None
     has_classes: bool
     tap: Tap | None = None
 
-    def __call__(self, sample: Any) -> tuple[Tensor, bool]:
+    def __call__(self, model: nn.Module, sample: Any) -> tuple[Tensor, bool]:
         """The output, or the mean of the votes'; and whether it has a row for each original point."""
         if not self.votes:
-            return self._once(sample, "test")
+            return self._once(model, sample, "test")
         total, of_classes = torch.zeros(()), self.has_classes and self.tap is None
         for vote in range(self.votes):
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, vote + 1))
-            output, is_of_points = self._once(copy.deepcopy(sample), "vote")
+            output, is_of_points = self._once(model, copy.deepcopy(sample), "vote")
             if output.ndim > 1 and not is_of_points:
                 raise ConfigError("The model's output has a value for each place, which the votes move. Drop --votes.")
             total = total + (output.double().softmax(-1) if of_classes else output.double()) / self.votes
         return (total.log() if of_classes else total).float(), is_of_points
 
-    def _batch_of(self, sample: Any, fields: dict[str, Tensor]) -> Any:
-        if is_graph(sample):
-            return stack_samples([sample])
-        if is_pair(sample) and named_fields(sample[0]) is not None:
-            return [stack_samples([sample[0]]), None]
-        fields = {name: each for name, each in fields.items() if name != target_name(fields)}
-        if self.further is not None:  # the model gets what it got in training
-            untaken = further_fields(fields).keys() - self.further
-            fields = {name: each for name, each in fields.items() if name not in untaken}
-        texts = {name: [each] for name, each in fields_of(sample).items() if isinstance(each, str)}
-        return (pack_clouds([fields]) if self.is_packed else stack_samples([fields])) | texts
-
-    def _once(self, sample: Any, pipeline: str) -> tuple[Tensor, bool]:
+    def _once(self, model: nn.Module, sample: Any, pipeline: str) -> tuple[Tensor, bool]:
         with one_thread():
             fields = as_tensors(sample := self.transforms.apply(pipeline, sample))
-        self.check(fields)
-        batch = to_device(self._batch_of(sample, fields), self.device)
+        self.inputs.check(fields)
+        batch = to_device(self.inputs.batch_of(sample, fields), self.device)
         seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.device)
-        call = predict_by_name if self.by_name else call_model
+
+        def forward() -> Any:
+            return predict_by_name(model, batch) if self.inputs.by_name else call_model(model, batch)
+
         if self.tap and "inverse" in fields:
-            rows = self.tap.of_each_point(lambda: call(self.model, batch), fields["pos"][:, :3].to(self.device))
+            rows = self.tap.of_each_point(forward, fields["pos"][:, :3].to(self.device))
             return rows.float().cpu()[fields["inverse"]], True
-        output = self.tap.during(lambda: call(self.model, batch)) if self.tap else call(self.model, batch)
-        output = output.as_output() if self.tap and isinstance(output, Points) else output
+        output = self.tap.tensor_during(forward) if self.tap else forward()
         if not isinstance(output, Tensor):
             raise DataError(f"the model returns a {type(output).__name__}, not a tensor; use expt.load_model instead")
         if output.isnan().any():
             raise DataError("the model's answer is not a number; check the scale of its values")
         output = torch.atleast_1d(output.float().cpu())
-        has_rows = self.is_packed or is_graph(sample) or self.tap is not None
+        has_rows = self.inputs.notes["packed"] or is_graph(sample) or self.tap is not None
         if not (has_rows and (len(output) > 1 or "inverse" in fields)):  # else a row for each point
             output = output[0]
         return (output[fields["inverse"]], True) if "inverse" in fields else (output, False)

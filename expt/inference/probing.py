@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from expt._base.seeding import own_random_state
 from expt._base.validation import Size, check_value
-from expt.config.build import build, build_data
+from expt.config.build import build
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
 from expt.data.batches import to_device
@@ -23,14 +23,12 @@ from expt.data.splits import Splits, Transforms, length_of
 from expt.dist.environment import world_size
 from expt.errors import ConfigError, DataError
 from expt.inference.evaluating import evaluation_folder
-from expt.inference.held_out import mention_training_files, stored_splits
+from expt.inference.held_out import choose_splits, listed_splits, mention_training_files
 from expt.inference.score_files import Evaluation, check_writable, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
 from expt.inference.stored_run import Given, Weights
 from expt.inference.taps import Tap
-from expt.inference.views import choose_splits
 from expt.log.messages import messages_to_console
-from expt.nn.points import Points
 from expt.tasks.calling import ModelWrapper, call_model, target_of
 from expt.tasks.classification import Classification
 from expt.tasks.segmentation import Segmentation
@@ -59,7 +57,7 @@ class _Probed(ModelWrapper):
             rows = self._tap.of_each_point(lambda: self.model(*inputs, **named), inputs[0].flatten(0, -2)[:, :3])
             return self.head(rows.float().unflatten(0, inputs[0].shape[:-1]))
         value = self._tap.during(lambda: self.model(*inputs, **named))
-        if isinstance(value, Points) or value.ndim < 2 or set(value.shape[2:]) - {1}:
+        if not isinstance(value, Tensor) or value.ndim < 2 or set(value.shape[2:]) - {1}:
             raise ConfigError(_NO_VECTOR.format(self._tap.name))
         return self.head(value.flatten(1).float())
 
@@ -113,9 +111,7 @@ class _Prober:
     def __init__(self, scorer: Scorer, data: Splits, layer: str) -> None:
         self._scorer, self._data, self.tap = scorer, data, Tap.at(scorer.model, layer)
         if not data.num_classes:
-            raise ConfigError(
-                "A probe needs data with classes. Name some after the run, such as data=cloud_folder data.path=DIR."
-            )
+            raise ConfigError("A probe needs data with classes. Name some after the run, as data=NAME data.path=DIR.")
         scorer.stored.class_names = data.class_names  # they need not be the run's
         self._ignored = scorer.stored.config["data"].get("ignore_index", -1)
         with contextlib.closing(scorer.batches(data, "train")) as batches:
@@ -154,10 +150,10 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
     with own_random_state(dist.pick_device()):
         scorer = Scorer(dataclasses.replace(options, overrides=in_full), dist, Classification())
         stored = scorer.stored
-        data = (options.given.data or build_data(stored.config, stored.checkpoint["seed"])).as_scored()
-        prober, chosen = _Prober(scorer, data, layer), choose_splits(data, None, False)
+        data = stored.data().as_scored()
+        prober, chosen = _Prober(scorer, data, layer), choose_splits(data, None, is_new=False)
         check_writable(folder := evaluation_folder(stored, options, probe=(layer, rows)))
-        mention_training_files(chosen, stored_splits(stored.path))
+        mention_training_files(chosen, listed_splits(stored.path))
         log.info("Probing %s at %s", stored, prober.tap)
         train, *val = (_drawn(prober.embeddings(split), rows) for split in ("train", *data.named("val")[:1]))
         if len(train[1].unique()) < 2:
@@ -188,7 +184,7 @@ def probe(
 
     Args:
         run: A run folder, whose best checkpoint is taken, or a checkpoint file.
-        *overrides: Changes to the run's config, such as `"data=cloud_folder", "data.path=scans"` for other data.
+        *overrides: Changes to the run's config, such as `"data=image_folder", "data.path=photos"` for other data.
         layer: A name in `model.named_modules()`, `output`, or `auto` for what goes into the model's head.
         rows: The most samples or points that the classifier is fitted on. The scores count all of them.
         weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.

@@ -1,10 +1,11 @@
 """An evaluation's rows for each sample and class, and its tables, pictures and files."""
 
+import contextlib
 import io
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from expt.tasks.protocols import Output, Task
 from expt.tasks.segmentation import Segmentation
 
 Row = dict[str, Any]
-_MOST_NUMBERS = 64  # in a row: of a prediction that is no class, or the IoUs of classes
+MOST_NUMBERS = 64  # in a row: of a prediction that is no class, or the IoUs of classes
 _MOST_FILES_SHOWN = 20
 _COUNTS = "right, true and predicted points by class"
 
@@ -48,14 +49,14 @@ def _classified(scores: Tensor, target: Tensor, class_names: Sequence[str], igno
 
 
 def _segmented(scores: Tensor, target: Tensor, ignored: int) -> Row:
-    """Counts, which add up over the windows of a file. `scored_rows` makes scores of them."""
+    """One sample's counts by class, which add up over the pieces of a file. `scored_rows` makes scores of them."""
     distinct, times = confusion_cells(scores, target, ignored).unique(return_counts=True)
     counts = torch.stack(class_counts(sparse_confusion(distinct, times, scores.shape[1])))
     return {_COUNTS: {int(number): counts[:, number].tolist() for number in counts.any(dim=0).nonzero()[:, 0]}}
 
 
 def _as_one(rows: Sequence[Row], class_names: Sequence[str]) -> Row:
-    """Of the pieces of one file."""
+    """Join the rows of one file's pieces."""
     if _COUNTS not in rows[0]:
         return rows[0]
     totals: defaultdict[int, Any] = defaultdict(lambda: np.zeros(3))
@@ -66,27 +67,28 @@ def _as_one(rows: Sequence[Row], class_names: Sequence[str]) -> Row:
     ious = {number: float(right / (true + predicted - right)) for number, (right, true, predicted) in totals.items()}
     right, points, _ = np.sum(list(totals.values()), axis=0)
     row = {"points": int(points), "acc": float(right / points), "miou": math.fsum(ious.values()) / len(ious)}
-    names = class_labels(class_names, len(class_names)) if len(class_names) <= _MOST_NUMBERS else []
+    names = class_labels(class_names, len(class_names)) if len(class_names) <= MOST_NUMBERS else []
     return row | {f"iou/{name}": ious.get(number) for number, name in enumerate(names)}
 
 
 def scored_rows(
     rows: Mapping[int, Row], files: Sequence[str] | None, joins_samples: bool, class_names: Sequence[str]
 ) -> list[Row]:
-    """From the `sample_rows` by their numbers. With `joins_samples`, the segmented samples of a file make one row."""
+    """Finish the `sample_rows`, given by number. With `joins_samples`, a file's segmented samples make one row."""
     groups: defaultdict[Any, list[int]] = defaultdict(list)
     for index in sorted(rows):
         groups[files[index] if files and joins_samples and _COUNTS in rows[index] else index].append(index)
-    return [
-        {"sample": place if joins_samples else numbers[0]}
-        | ({"file": files[numbers[0]]} if files else {})
-        | _as_one([rows[number] for number in numbers], class_names)
-        for place, numbers in enumerate(groups.values())
-    ]
+    scored = []
+    for place, numbers in enumerate(groups.values()):
+        row: Row = {"sample": place if joins_samples else numbers[0]}
+        if files:
+            row["file"] = files[numbers[0]]
+        scored.append(row | _as_one([rows[number] for number in numbers], class_names))
+    return scored
 
 
 def _numbers(name: str, values: Any, count: int) -> list[Row]:
-    if not isinstance(values, Tensor) or values.shape[:1] != (count,) or values.numel() > _MOST_NUMBERS * count:
+    if not isinstance(values, Tensor) or values.shape[:1] != (count,) or values.numel() > MOST_NUMBERS * count:
         return [{}] * count
     return [
         {name if len(row) == 1 else f"{name}_{index}": value for index, value in enumerate(row)}
@@ -95,7 +97,7 @@ def _numbers(name: str, values: Any, count: int) -> list[Row]:
 
 
 def sample_rows(task: Task, batch: Any, output: Output, count: int, class_names: Sequence[str]) -> list[Row]:
-    """`count` is the number of samples in `batch`."""
+    """A row for each of the `count` samples in `batch`."""
     if not isinstance(task, Classification):
         sides = _numbers("target", output.target, count), _numbers("prediction", output.prediction, count)
         return [target | prediction for target, prediction in zip(*sides, strict=True)]
@@ -121,7 +123,7 @@ class SplitScores:
 
     @property
     def classes(self) -> list[Row]:
-        """A share that has nothing to divide by is None."""
+        """A row for each class. A share that has nothing to divide by is None."""
         if self.confusion is None:
             return []
         counts, rows = self.confusion, []
@@ -181,10 +183,20 @@ def _refusal(folder: Path, cause: str | None) -> ConfigError:
 
 
 def check_writable(folder: Path) -> None:
-    """Before the work is done, and without leaving an empty folder if that fails."""
+    """Refuse a folder that cannot be written, before the work is done and without making it."""
     nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise _refusal(folder, f"{nearest} is no folder that you may write to")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make the folder of `path`, and explain a failure to write it within the block."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
 def _write_rows(path: Path, rows: list[Row]) -> None:

@@ -14,12 +14,10 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from expt._base.files import expanded
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.ckpt.state import Stateful
-from expt.config.build import build_data
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
@@ -35,12 +33,10 @@ from expt.engine.modules import trained_part
 from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.errors import ConfigError
-from expt.inference.held_out import draws_from_known_files, mention_training_files, own_data_as_trained, stored_splits
+from expt.inference.held_out import choose_splits, splits_of_changed_data
 from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
-from expt.inference.views import CollateViews, Relabel, Views, choose_splits, class_numbers, vote
-from expt.runs.identity import is_location, settings_in_id
-from expt.surveys.splits import SplitsOfWindows
+from expt.inference.views import CollateViews, Relabel, Views, class_numbers, vote
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
@@ -127,14 +123,6 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
     return task
 
 
-def _source_of(data: dict[str, Any]) -> dict[str, Any]:
-    """Which samples the config names, however it then splits and reads them."""
-    settings = settings_in_id({"data": data | {"transforms": None}})
-    paths = {key: expanded(str(value)).resolve() for key, value in settings.items() if is_location(key)}
-    is_folder = str(data["_target_"]).startswith("expt.data.") and "data.path" in paths
-    return paths | {name: data.get(name) for name in ("_target_", "pattern")} if is_folder else settings | paths
-
-
 class Scorer:
     def __init__(self, options: EvaluationOptions, dist: Dist, task: Task | None = None) -> None:
         """With a `task`, the run's own is not built."""
@@ -176,33 +164,19 @@ class Scorer:
 
     def load_data(self) -> tuple[Splits, dict[str, Any]]:
         """The data, and the data sets to score by the names of their splits."""
-        config, checkpoint = self.stored.config, self.stored.checkpoint
-        data = self.stored.given.data or build_data(config, checkpoint["seed"])
-
-        changes = from_rank_zero(
-            lambda: data_changes(checkpoint["data"], fingerprint(data, config["data"].get("path")))
-        )
+        stored, data = self.stored, self.stored.data()
+        path = stored.config["data"].get("path")
+        changes = from_rank_zero(lambda: data_changes(stored.checkpoint["data"], fingerprint(data, path)))
         data = data.as_scored()
-        if not changes:  # the run's own data in another place is not new either: most of it was trained on
-            return data, choose_splits(data, self._options.split, False)
-        trained, then = self.stored.trained_config["data"], stored_splits(self.stored.path)
-        is_own = _source_of(config["data"]) == _source_of(trained)
-        if not is_own:
-            chosen = choose_splits(data, self._options.split, self._overrides.sets("data.path"))
-            if not draws_from_known_files(data, chosen, then):
-                mention_training_files(chosen, then)
-                return data, chosen
-        if self._options.split != "all":
-            data = own_data_as_trained(data, changes, then)
-        return data, choose_splits(data, self._options.split, False)
+        if changes:
+            return splits_of_changed_data(stored, data, changes, self._options.split, self._overrides)
+        return data, choose_splits(data, self._options.split, is_new=False)  # even if it lies in another place
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
             log.warning("Only the first %d samples count. To score all, add engine.eval_batches=null.", self._limit)
-        if isinstance(data, SplitsOfWindows):
-            trained_on = self.stored.checkpoint.get("data_settings", {}).get("trained_on", ())
-            for split in sorted(chosen.keys() - {"train"}):
-                data.mention_copies(split, chosen[split], trained_on)
+        for split in sorted(chosen.keys() - {"train"}):
+            data.warn_of_copies(split, chosen[split], self.stored.data_settings)
         threads = self.stored.checkpoint["scored_with"]["threads"]
         with (
             backend_settings(self.device, self._settings),

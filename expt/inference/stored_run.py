@@ -1,6 +1,7 @@
 """A checkpoint of an expt run, and the objects that can be rebuilt from it."""
 
 import copy
+import inspect
 import logging
 import os
 from collections.abc import Callable
@@ -22,13 +23,13 @@ from expt.ckpt.pretrained.layers import check_origin
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.state import ModelState
 from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
-from expt.config.build import build, wanted_from_data
+from expt.config.build import build, build_data, wanted_from_data
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
+from expt.data.protocol import FileReader, declared, reader_arguments, settled
 from expt.data.splits import Splits, Transforms
-from expt.datasets.sample_readers import FITTED, settled
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
 from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described, with_public_targets
@@ -80,7 +81,7 @@ class Given:
         return {name: each for name, each in vars(self).items() if each is not None}
 
     def described(self) -> dict[str, Any]:
-        """As in the config of a run that was given them."""
+        """The objects as they stand in the config of a run that was given them."""
         nodes = {name: describe(each) for name, each in self.objects().items() if name in ("model", "task")}
         return nodes | ({"data": {"transforms": describe(self.transforms.pipelines)}} if self.transforms else {})
 
@@ -88,12 +89,11 @@ class Given:
         nodes, data = with_public_targets(self.described()), config["data"]
         if self.data is not None:
             data = (constructor_of(self.data) or UNKNOWN_DATA) | {"transforms": data.get("transforms")}
-            data |= settled(data, self.data.settings)
         return {**config, **nodes, "data": data | nodes.get("data", {})}
 
 
 class StoredRun:
-    """`run` is a checkpoint, or a run folder, of which the best checkpoint is taken."""
+    """A checkpoint, or the best one of a run folder, with the config from which its objects are built again."""
 
     def __init__(
         self, run: str | Path, trust: bool, weights: Weights, given: Given, overrides: Overrides | None = None
@@ -112,20 +112,26 @@ class StoredRun:
         self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
-        stored["data"] |= settled(stored["data"], self.checkpoint.get("data_settings", {}))
-        self.config = given.applied_to((overrides := overrides or Overrides()).applied_to(stored))
-        for name, scales in given.data.settings.items() if given.data else ():
-            if name in FITTED and scales != (trained := self.checkpoint.get("data_settings", {}).get(name)):
-                raise ConfigError(f"The data is not scaled as the run's was. Build it with {name}={trained}.")
-        for name in given.objects():
-            if overrides.sets("data.transforms" if name == "transforms" else name):
-                raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
+        self.data_settings: dict[str, Any] = self.checkpoint.get("data_settings", {})
+        self._overrides = overrides or Overrides()
+        self.config = given.applied_to(self._overrides.applied_to(stored))
+        self._check_given()
         variables = self.checkpoint.get("environment")
-        for name, value in variables.items() if isinstance(variables, dict) else ():
+        for name, value in (variables if isinstance(variables, dict) else {}).items():
             if os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
                 log.warning(
                     "The run trained with the variable %a set to %a. If its code reads that, set it too.", name, value
                 )
+
+    def _check_given(self) -> None:
+        given = self.given
+        if given.data is not None and (reader := declared(type(given.data), "file_reader")):
+            for name in inspect.signature(reader).parameters.keys() & given.data.settings.keys():
+                if given.data.settings[name] != (trained := self.data_settings.get(name, given.data.settings[name])):
+                    raise ConfigError(f"The data is not read as the run's was. Build it with {name}={trained}.")
+        for name in given.objects():
+            if self._overrides.sets("data.transforms" if name == "transforms" else name):
+                raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
         if self._is_from_python and (nodes := given.described()):
             for key, change in differences({name: self.checkpoint["config"][name] for name in nodes}, nodes).items():
                 log.warning("What was passed is not what the run was trained with. %s: %s", key, change)
@@ -137,8 +143,13 @@ class StoredRun:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"
 
     def vet(self, nodes: dict[str, Any]) -> None:
-        """Nothing of the config may be imported or built before it has passed here. `nodes` are by their keys."""
+        """Check nodes of the config, by their keys. Nothing of it may be imported or built before it has passed."""
         nodes = {key: node for key, node in nodes.items() if key.rpartition(".")[2] not in self.given.objects()}
+        self._permit(nodes)
+        for key, node in nodes.items():
+            check_targets(node, key, self.config)
+
+    def _permit(self, nodes: dict[str, Any]) -> None:
         foreign = {key: list(foreign_targets(node, key)) for key, node in nodes.items()}
         refused = {key: barred for key in nodes if (barred := [f for f in foreign[key] if f in self._barred])}
         if refused and self._is_from_python:
@@ -151,15 +162,52 @@ class StoredRun:
             raise refusal(self.path, [found for barred in refused.values() for found in barred])
         if any(foreign.values()):
             import_from(Path.cwd())
-        for key, node in nodes.items():
-            check_targets(node, key, self.config)
 
     def build(self, key: str, node: Any) -> Any:
         self.vet({key: node})
         return build(node, key)
 
+    @property
+    def knows_data(self) -> bool:
+        """Whether the config tells how the data was made. Of a user's own objects it does not."""
+        return bool(self.config["data"]["_target_"] != UNKNOWN_DATA["_target_"])
+
+    def data_target(self) -> Any:
+        """Import the class or the function that builds the data."""
+        if not self.knows_data:
+            return Splits
+        self._permit({"data": {"_target_": (name := self.config["data"]["_target_"])}})
+        return locate(name, "data")
+
+    def settled_data(self) -> dict[str, Any]:
+        """The data's config, with each `auto` that no override has set as it turned out in training."""
+        settings = self.data_settings if self.given.data is None else self.given.data.settings
+        found = settled(self.config["data"], settings, self.data_target())
+        kept = {name: value for name, value in found.items() if not self._overrides.names(f"data.{name}")}
+        return dict(self.config["data"] | kept)
+
+    def data(self) -> Splits:
+        """The caller's data, or else that of the config, which must have been vetted."""
+        return self.given.data or build_data(self.config | {"data": self.settled_data()}, self.checkpoint["seed"])
+
+    def reader_class(self, is_needed: bool = False) -> type[FileReader] | None:
+        """The data set's `file_reader`. A user's data set is imported only if it had one in training."""
+        name, had_one = self.config["data"]["_target_"], self.checkpoint["inputs"].get("has_reader")
+        if not self.knows_data or not (had_one or _is_built_in(name)):
+            return None
+        reader: type[FileReader] | None = declared(self.data_target(), "file_reader")
+        if reader is None and had_one and is_needed:
+            raise ConfigError(
+                f"The run's data had a file_reader, but {name} has none. Set {name}.file_reader, or add --reader."
+            )
+        return reader
+
+    def arguments_of(self, reader: type[FileReader]) -> dict[str, Any]:
+        """The config of a reader's arguments, as the run's data had them."""
+        return reader_arguments(reader, self.data_target(), self.settled_data(), self.data_settings)
+
     def task_class(self) -> Any:
-        """None for a task that was given to an Engine and cannot be built again."""
+        """The class of the task, or None if it was given to an Engine and cannot be built again."""
         node = self.config["task"]
         if self.given.task is not None:
             return type(self.given.task)
@@ -171,7 +219,7 @@ class StoredRun:
     def pipelines(self, *splits: str) -> dict[str, Any]:
         """The config of these transforms alone."""
         stored = self.config["data"].get("transforms") or {}
-        wanted = {*splits, *(["val"] if "test" in splits and stored.get("test") is None else [])}
+        wanted = {*splits, "val"} if "test" in splits and stored.get("test") is None else set(splits)
         return {split: steps for split, steps in stored.items() if split in wanted}
 
     def transforms(self, *splits: str) -> Transforms:
@@ -193,7 +241,7 @@ class StoredRun:
         return model
 
     def _initial_weights(self) -> InitialWeights:
-        """Those that hold the base of a checkpoint that leaves it out."""
+        """The weights that hold the base of a checkpoint that leaves it out."""
         node = self.checkpoint["config"].get("ckpt", {}).get("init", {})
         if LEFT_OUT not in self.checkpoint or node.get("path") is None:
             return InitialWeights()
@@ -205,7 +253,7 @@ class StoredRun:
         return InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
 
     def model(self) -> nn.Module:
-        """On the CPU, in evaluation mode."""
+        """The model with the run's weights, on the CPU and in evaluation mode."""
         model = self._built_model() if self.given.model is None else self.given.model.cpu()
         checkpoint = with_base(self.checkpoint, model, self._initial_weights())
         if str((trained_as := self.trained_config["model"])["_target_"]).startswith("expt."):
@@ -217,12 +265,17 @@ class StoredRun:
         return model.eval()
 
 
+def _is_built_in(target: Any) -> bool:
+    return not any(foreign_targets({"_target_": target}))
+
+
 def _forget_other_machine(config: dict[str, Any]) -> None:
-    """Someone else's config does not say where this machine keeps standard data sets, or what it downloads."""
-    for _, node in target_nodes(config["data"]):
-        if str(node["_target_"]).startswith("expt.data."):
-            for name in ("root", "url", "sha256"):
-                node.pop(name, None)
+    """Drop what someone else's config says of where this machine keeps standard data sets, or what it downloads."""
+    for key, node in target_nodes(config["data"], "data"):
+        if _is_built_in(node["_target_"]):
+            for name in getattr(locate(node["_target_"], key), "arguments_outside_id", ()):
+                if not isinstance(node.get(name), bool):  # a switch may forbid the download
+                    node.pop(name, None)
 
 
 def load_model(

@@ -1,7 +1,6 @@
-"""A layer's features during a forward pass, and which point each of their rows belongs to."""
+"""A layer's features during a forward pass, and which of the input's points each of their rows belongs to."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from expt._base.patterns import prefixes
+from expt._base.hooks import row_finders
 from expt.errors import ConfigError, suggest
-from expt.nn.hierarchy import SetAbstraction
-from expt.nn.points import Points, carry_over
-from expt.nn.sparse.voxels import noting_voxels
 
 
 def _ends_linearly(module: nn.Module) -> bool:
     *_, last = (each for each in module.modules() if list(each.parameters(recurse=False)))
     return isinstance(last, nn.Linear) or (isinstance(last, nn.Conv1d | nn.Conv2d) and set(last.kernel_size) == {1})
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.as_tensor(value.as_output())
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class Tap:
 
     @classmethod
     def at(cls, model: nn.Module, layer: str) -> "Tap":
-        """`auto` is what the model names as its `embedding_layer`, or else the input of its head. That is its last
-        part with parameters, if the model ends in a linear layer. Of any other model, `auto` is the `output`.
+        """The tap at a layer of a model. `auto` is the model's `embedding_layer`, or else the input of its head.
+
+        The head is the last part with parameters, if that ends in a linear layer. Without one, `auto` is the `output`.
         """
         modules = {name: module for name, module in model.named_modules() if name}
         heads = [name for name, child in model.named_children() if list(child.parameters())]
@@ -50,50 +51,38 @@ class Tap:
     def __str__(self) -> str:
         return f"the input of {self.name}" if self.is_input else self.name
 
-    def during(self, forward: Callable[[], Any]) -> Tensor | Points:
-        return self._with_levels(forward)[0]
-
-    def _with_levels(self, forward: Callable[[], Any]) -> tuple[Tensor | Points, list[Tensor]]:
+    def during(self, forward: Callable[[], Any]) -> Any:
+        """The layer's value in one pass: a tensor, or an object whose `as_output()` gives one."""
         seen: list[Any] = []
 
         def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             value = next(iter(inputs), None) if self.is_input else output
             seen.append(value.clone() if isinstance(value, Tensor) else value)  # the next layer may write into it
 
-        with self.module.register_forward_hook(note), noting_voxels() as levels:
+        with self.module.register_forward_hook(note):
             forward()
-        if len(seen) != 1 or not isinstance(seen[0], Tensor | Points):
+        if len(seen) != 1 or not (isinstance(seen[0], Tensor) or hasattr(seen[0], "as_output")):
             what = f"gives a {type(seen[0]).__name__}" if len(seen) == 1 else f"is called {len(seen)} times"
             raise ConfigError(f"The layer {self.name} {what}. Name one that is called once and gives a tensor.")
-        return seen[0], levels
+        return seen[0]
+
+    def tensor_during(self, forward: Callable[[], Any]) -> Tensor:
+        return _as_tensor(self.during(forward))
 
     def of_each_point(self, forward: Callable[[], Any], pos: Tensor) -> Tensor:
-        """(points, channels) for one cloud. Other points' features are interpolated, and a voxel's go to its points."""
-        holders, given = [name for name in prefixes(self.name) if name != self.name], dict[str, Tensor]()
+        """The layer's features as (points, channels), for one sample with the points `pos`.
 
-        def note(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-            if inputs and isinstance(inputs[0], Points):
-                given.setdefault(name, inputs[0].pos)
+        Each of the `row_finders` watches the pass, and may then tell the rows of a layer that has fewer or others.
+        """
+        with contextlib.ExitStack() as watching:
+            finders = [watching.enter_context(watch(self, pos)) for watch in row_finders]
+            value = self.during(forward)
+        for find in finders:
+            if isinstance(rows := find(value), Tensor):
+                return rows
+        return self._rows_by_shape(_as_tensor(value), len(pos))
 
-        with contextlib.ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if name in holders or isinstance(module, SetAbstraction):
-                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
-            value, levels = self._with_levels(forward)
-        if isinstance(value, Points):
-            # The model may have moved the points. And sampling reorders them, even if it keeps them all.
-            whole = next((each for each in (*given.values(), value.pos) if each.shape[1] == len(pos)), pos[None])
-            if torch.equal(value.pos, whole):
-                return value.features[0]
-            return carry_over(value.features, value.pos, None, whole, None)[0]
-        if holder := next((name for name in reversed(holders) if name in given), None):
-            raise ConfigError(f"The rows of {self.name} may be those of sampled points or neighbours. Name {holder}.")
-        return self._rows_of_points(value, levels, len(pos))
-
-    def _rows_of_points(self, value: Tensor, levels: list[Tensor], points: int) -> Tensor:
-        own = [level for level in levels if len(level) == points and value.shape[:-1] == (int(level.max()) + 1,)]
-        if own and all(torch.equal(level, own[0]) for level in own):
-            return value[own[0]]
+    def _rows_by_shape(self, value: Tensor, points: int) -> Tensor:
         rows = value[0] if value.ndim == 3 else value
         readings = [rows] if rows.ndim == 2 else []
         if readings and any(isinstance(m, nn.Conv1d) or hasattr(m, "has_channels_first") for m in self.model.modules()):
@@ -103,5 +92,5 @@ class Tap:
             return fitting[0]
         raise ConfigError(
             f"The layer {self.name} gives {tuple(value.shape)}, which is no row for each of the model's "
-            f"{points} input points, nor for each voxel of one level. Name a later layer."
+            f"{points} input points, nor for each cell of one level. Name a later layer."
         )

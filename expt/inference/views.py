@@ -1,4 +1,4 @@
-"""Evaluation's view of the data: which splits, whose class numbers, and several seeded views of a sample to vote."""
+"""Evaluation's view of the data: whose class numbers, and several seeded views of a sample to vote."""
 
 import copy
 import dataclasses
@@ -10,16 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.data.splits import Splits, Transforms, files_of, is_stream
-from expt.datasets.benchmarks.splits import Benchmark
-from expt.datasets.folders.listing import places_of
+from expt.data.splits import Transforms
 from expt.errors import ConfigError, DataError, suggest
 from expt.tasks.protocols import Output, Task
-
-ALL = "all"
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -69,32 +64,6 @@ class Relabel:
         return sample[0], self._renumbered(sample[1]), *sample[2:]
 
 
-class NewFolder(ConcatDataset[Any]):
-    """All samples of a folder that is taken to be held out, though its user has not said so."""
-
-
-def choose_splits(data: Splits, asked: str | None, is_new: bool) -> dict[str, Any]:
-    """By default the held-out ones. A new folder without split folders is held out as a whole."""
-    datasets = data.datasets
-    if asked is None and is_new and not (isinstance(data, Benchmark) or any(map(is_stream, datasets.values()))):
-        files = files_of(everything := NewFolder(datasets.values()))
-        if files and not any(place.split for place in places_of(files).values()):
-            return {ALL: everything}
-    if asked is None:
-        if held_out := {split: dataset for split, dataset in datasets.items() if split != "train"}:
-            return held_out
-        raise ConfigError("The data has no val or test split. To score the training data, add --split train.")
-    if asked == ALL:
-        if any(map(is_stream, datasets.values())):
-            raise ConfigError("Streams cannot be joined into one split. Choose one with --split.")
-        return {ALL: ConcatDataset(datasets.values())}
-    if named := data.named(asked):
-        return {split: datasets[split] for split in named}
-    if asked not in datasets:
-        raise ConfigError(f"The data has no {asked} split. Choose from: {', '.join([*datasets, ALL])}.")
-    return {asked: datasets[asked]}
-
-
 class Views(Transforms):
     """Gives a list for each sample. Without `votes` its one member is the sample that training scored."""
 
@@ -128,7 +97,7 @@ def _mean(values: Sequence[Any]) -> Any:
 
 
 def vote(task: Task, model: nn.Module, views: Sequence[Any], has_classes: bool) -> Output:
-    """Class probabilities are averaged, and any other prediction as it is. The loss is the mean of the votes'."""
+    """Average a task's outputs on several views: classes by their probabilities, and anything else as it is."""
     outputs = [task(model, view) for view in views]
     first = outputs[0]
     if len(outputs) == 1:

@@ -1,6 +1,5 @@
 """Pictures for trackers: a confusion matrix, and a batch's first samples, so that users see what their model sees."""
 
-import colorsys
 import importlib.util
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from expt._base.hooks import sample_painters
+
 _WHITE, _BLUE = np.array([255, 255, 255]), np.array([8, 64, 140])
 _MOST_LABELLED, _MOST_CELLS = 100, 1024  # across
 
 
 def font_for_names() -> ImageFont.FreeTypeFont:
-    """Pillow's own font has no accents. This one comes with Matplotlib, which is too slow to import for it."""
+    """A font with accents, which Pillow's own lacks. It comes with Matplotlib, which is too slow to import for it."""
     package = importlib.util.find_spec("matplotlib")
     assert package is not None
     bundled = Path(str(package.origin)).parent / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf"
@@ -25,7 +26,7 @@ def font_for_names() -> ImageFont.FreeTypeFont:
 
 
 def _pooled(matrix: torch.Tensor) -> NDArray[np.float64]:
-    """Where there are more classes than pixels, neighbouring classes share a row and a column."""
+    """The matrix as an array, in which neighbouring classes share a cell if there are more than pixels."""
     block = -(-len(matrix) // _MOST_CELLS)
     if block == 1:
         return matrix.to_dense().numpy()
@@ -35,7 +36,7 @@ def _pooled(matrix: torch.Tensor) -> NDArray[np.float64]:
 
 
 def confusion_picture(matrix: torch.Tensor, class_names: Sequence[str]) -> Image.Image:
-    """Rows are true classes, shaded by their share of the row. The matrix may be sparse."""
+    """A picture of a confusion matrix, which may be sparse. Rows are true classes, shaded by shares of the row."""
     counts = _pooled(matrix)
     classes = len(counts)
     shares = np.nan_to_num(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)).clip(0, 1)
@@ -72,54 +73,16 @@ def confusion_picture(matrix: torch.Tensor, class_names: Sequence[str]) -> Image
 
 Array = NDArray[Any]
 _SHOWN, _ACROSS, _TILE, _CAPTION, _GAP = 8, 4, 224, 22, 6
-_MOST_POINTS = 30_000
-_TURN, _TILT = np.deg2rad(30), np.deg2rad(25)
-_RIGHT = np.array([np.cos(_TURN), np.sin(_TURN), 0])
-_UP = np.array([-np.sin(_TURN) * np.sin(_TILT), np.cos(_TURN) * np.sin(_TILT), np.cos(_TILT)])
-_VIEW = np.stack([_RIGHT, _UP, np.cross(_RIGHT, _UP)], axis=1)  # to right, up, and towards the viewer
-_POINT_BLUE, _GREY = (0.15, 0.45, 0.9), (0.7, 0.7, 0.7)
 
 
-def _stretched(values: Array) -> Array:
-    """From 0 to 1, whatever normalisation the transforms applied."""
+def stretched(values: Array) -> Array:
+    """The values from 0 to 1, whatever normalisation the transforms applied."""
     return np.asarray((values - values.min()) / (np.ptp(values) or 1))
 
 
-def _label_colours(labels: Array) -> Array:
-    distinct, places = np.unique(labels, return_inverse=True)
-    palette = [colorsys.hsv_to_rgb(label * 0.382 % 1, 0.85, 0.95) if label >= 0 else _GREY for label in distinct]
-    return np.array(palette)[places]
-
-
-def _cloud_tile(seen: Array, colours: Array, reach: float) -> Image.Image:
-    order = np.argsort(seen[:, 2], kind="stable")  # the nearest are drawn last
-    shaded = (255 * colours * (0.5 + 0.5 * _stretched(seen[:, 2:])))[order]
-    dot = 3 if len(seen) < 4096 else 2
-    columns, rows = ((seen[order, :2] * [1, -1] / reach + 1) / 2 * (_TILE - dot)).astype(int).T
-    pixels, (down, across) = np.full((_TILE, _TILE, 3), 245, np.uint8), np.indices((dot, dot)).reshape(2, -1)
-    pixels[rows[:, None] + down, columns[:, None] + across] = shaded[:, None]
-    return Image.fromarray(pixels)
-
-
-def _cloud_tiles(samples: Sequence[Mapping[str, Array]]) -> list[Image.Image]:
-    """All to one scale. The colours are those of the points' labels, or else their own."""
-    views = [sample["pos"][:, :3] @ _VIEW for sample in samples]
-    low, high = np.concatenate(views).min(axis=0), np.concatenate(views).max(axis=0)
-    tiles = []
-    for sample, seen in zip(samples, views, strict=True):
-        colours = np.broadcast_to(_POINT_BLUE, seen.shape)
-        if "y" in sample and sample["y"].shape == (len(seen),) and sample["y"].dtype.kind in "iu":
-            colours = _label_colours(sample["y"])
-        elif "colour" in sample and sample["colour"].shape == seen.shape:
-            colours = _stretched(sample["colour"])
-        some = slice(None, None, 1 + len(seen) // _MOST_POINTS)
-        tiles.append(_cloud_tile((seen - (low + high) / 2)[some], colours[some], (high - low)[:2].max() * 0.52 or 1))
-    return tiles
-
-
 def _image_tiles(images: Array) -> list[Image.Image]:
-    """With other than three channels, the first."""
-    pixels = (255 * _stretched(images[:, [0, 1, 2] if images.shape[1] == 3 else [0, 0, 0]])).astype(np.uint8)
+    """Enlarge or shrink images to a tile's size. Of other than three channels, the first is shown."""
+    pixels = (255 * stretched(images[:, [0, 1, 2] if images.shape[1] == 3 else [0, 0, 0]])).astype(np.uint8)
     size = [max(1, side * _TILE // max(images.shape[2:])) for side in images.shape[2:]]
     return [
         Image.fromarray(each.transpose(1, 2, 0)).resize((size[1], size[0]), Image.Resampling.NEAREST) for each in pixels
@@ -159,13 +122,13 @@ def _first_samples(batch: Any) -> list[dict[str, Array]]:
 
 
 def samples_picture(batch: Any, class_names: Sequence[str]) -> Image.Image | None:
-    """None if the batch holds neither clouds nor images."""
-    samples = _first_samples(batch)
-    if samples and "pos" in samples[0] and samples[0]["pos"].ndim == 2 and samples[0]["pos"].shape[1] >= 3:
-        tiles = _cloud_tiles(samples)
-    elif samples and "x" in samples[0] and samples[0]["x"].ndim == 3:
+    """A picture of a batch's first samples, if they are images or one of the `sample_painters` knows them."""
+    if not (samples := _first_samples(batch)):
+        return None
+    tiles = next(filter(None, (paint(samples, _TILE) for paint in sample_painters)), None)
+    if tiles is None and "x" in samples[0] and samples[0]["x"].ndim == 3:
         tiles = _image_tiles(np.stack([sample["x"] for sample in samples]).astype(np.float32))
-    else:
+    if tiles is None:
         return None
     across, down, font = min(_ACROSS, len(tiles)), -(-len(tiles) // _ACROSS), font_for_names()
     width, height = _TILE + _GAP, _TILE + _CAPTION

@@ -33,6 +33,8 @@ class DGCNN(nn.Module):
         ConfigError: `widths` is empty.
     """
 
+    onnx_tolerance = 2e-2  # rounding decides which of two equally near features is a neighbour
+
     def __init__(
         self,
         num_classes: ClassCount,

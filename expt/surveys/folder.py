@@ -20,7 +20,7 @@ from expt.datasets.folders.classes import check_labels, numbered_classes
 from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
 from expt.datasets.folders.point_labels import LABEL_SUFFIX, point_labels
 from expt.datasets.label_map import Classes, LabelMap, asprs_classes
-from expt.datasets.sample_readers import Axis
+from expt.datasets.sample_readers import PREPROCESSING, Axis
 from expt.datasets.splitting import Splitter
 from expt.errors import DataError
 from expt.formats import LAS_SUFFIXES
@@ -183,6 +183,8 @@ class Survey(SplitsOfWindows):
     """
 
     file_reader = SurveyReader
+    preprocessing_arguments = PREPROCESSING
+    draws_splits = True
     location_argument = "path"
 
     def __init__(

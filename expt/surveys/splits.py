@@ -137,9 +137,8 @@ class SplitsOfWindows(CloudSplits):
         self._digests = {each.name: each.cloud.digest[:16] for members in clouds.values() for each in members}
         self.settings["trained_on"] = [self._digests[each.name] for each in clouds.get("train", ())]
 
-    def mention_copies(self, split: str, dataset: Any, trained_on: Sequence[str]) -> None:
-        """Of a run's training clouds, under whichever name, among the samples of `dataset`."""
-        names, known = list(dict.fromkeys(files_of(dataset) or ())), set(trained_on)
+    def warn_of_copies(self, split: str, dataset: Any, trained: Mapping[str, Any]) -> None:
+        names, known = list(dict.fromkeys(files_of(dataset) or ())), set(trained.get("trained_on", ()))
         if copies := [name for name in names if self._digests.get(name) in known]:
             log.warning(
                 "%d of the %d files of %s, such as %s, are copies of training files, so the scores are too high.",
@@ -156,7 +155,7 @@ class SplitsOfWindows(CloudSplits):
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
         for split in sorted(self._scored.keys() - {"train"}):
-            self.mention_copies(split, self._scored[split], self.settings["trained_on"])
+            self.warn_of_copies(split, self._scored[split], self.settings)
         counted = enumerate(zip(self.class_names, self.class_counts or (), strict=True))
         absent = [name for number, (name, count) in counted if not count and number != self._ignore_index]
         unlearned = f"No training point is of these classes, so they cannot be learned: {', '.join(absent[:20])}"

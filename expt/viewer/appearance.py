@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.inference.label_files import palette
+from expt.clouds.label_files import palette
 
 # The first pattern that matches a name gives its colour. A second class of one kind takes the next shade.
 _NATURAL = {

@@ -1,17 +1,15 @@
 """What the page keeps of one file: some of its points, and the counts of all of them."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from expt.clouds.predictor import PredictedPoints
 from expt.tasks.metrics import IoU
 from expt.viewer.thinning import Reservoir
-
-if TYPE_CHECKING:
-    from expt.inference.predictor import PredictedPoints
 
 # A file may have a field of its own that is called "label" or "pos".
 Column = tuple[Literal["own", "field"], str]
@@ -24,7 +22,7 @@ def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
     return narrow if np.array_equal(narrow, values) else values
 
 
-def _columns(chunk: "PredictedPoints") -> Iterator[tuple[Column, NDArray[Any]]]:
+def _columns(chunk: PredictedPoints) -> Iterator[tuple[Column, NDArray[Any]]]:
     yield ("own", "pos"), chunk.pos
     for name, classes in {"label": chunk.labels, "prediction": chunk.predicted}.items():
         if classes is not None:
@@ -54,7 +52,7 @@ class Cloud:
         # By label and by prediction. Row 0 and column 0 count the points that have none.
         self._counts = np.zeros((classes + 1, classes + 1), np.int64)
 
-    def add(self, chunk: "PredictedPoints") -> None:
+    def add(self, chunk: PredictedPoints) -> None:
         if not len(chunk.pos):
             return
         none = np.full(len(chunk.pos), -1)

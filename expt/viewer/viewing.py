@@ -1,21 +1,20 @@
 """From a run and its files to the page."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from expt._base.files import atomic_writer, expanded
 from expt._base.tables import printable
 from expt._base.terminal import print_problem
-from expt.data.progress import progress
+from expt.clouds.predictor import Predictor
 from expt.data.splits import role_of
 from expt.errors import ConfigError, DataError
-from expt.inference.exported_run import ExportedRun
-from expt.inference.prediction_files import input_files
-from expt.inference.predictor import Predictor
-from expt.inference.run_files import RunFiles
+from expt.inference.exporting import ExportedRun
+from expt.inference.held_out import listed_splits
+from expt.inference.prediction_files import Input, input_files, progress_over
+from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
 from expt.viewer.cloud import Cloud
 from expt.viewer.page import write_page
@@ -23,13 +22,6 @@ from expt.viewer.thinning import SLACK, fair_limit
 
 _MOST_HELD_OUT = 12
 _NAME_THEM = "Name the files to show: expt view RUN FILE..."
-
-
-@dataclass(frozen=True)
-class _Input:
-    path: str
-    name: str  # on the page
-    problem: DataError | None = None
 
 
 @dataclass(frozen=True)
@@ -55,11 +47,11 @@ def _title(stored: StoredRun) -> str:
     return f"{name}, step {stored.checkpoint['step']:,}, {stored.weights} weights"
 
 
-def _named(names: Sequence[str], suffixes: Sequence[str] | None) -> list[_Input]:
-    """Each once. The page may be passed on, so it has their paths only from the folder that they share."""
-    found = {os.path.abspath(file): (file, problem) for file, problem in input_files(names, suffixes)}  # noqa: PTH100
+def _named(predictor: Predictor, names: Sequence[str]) -> list[Input]:
+    """Each named file once. The page may be passed on, so it has their paths only from the folder that they share."""
+    found = {os.path.abspath(each.path): each for each in input_files(predictor, names)}  # noqa: PTH100
     shared = os.path.commonpath([Path(path).parent for path in found])
-    return [_Input(file, os.path.relpath(path, shared), problem) for path, (file, problem) in found.items()]
+    return [Input(each.path, os.path.relpath(path, shared), each.problem) for path, each in found.items()]
 
 
 def _spread(files: Sequence[str], count: int) -> list[str]:
@@ -73,9 +65,9 @@ def _file_of(root: Path, sample: Path) -> Path:
     return sample.with_name(f"{sample.parent.name}.txt") if (root / sample).is_dir() else sample
 
 
-def _held_out(stored: StoredRun) -> tuple[list[_Input], str]:
+def _held_out(stored: StoredRun) -> tuple[list[Input], str]:
     """Those of val, then those of test; and a sentence that says which they are."""
-    splits, folder = RunFiles(stored.path).splits, stored.config["data"].get("path")
+    splits, folder = listed_splits(stored.path), stored.config["data"].get("path")
     if not splits or not isinstance(folder, str):
         raise ConfigError(f"{stored.path} does not lie in a run folder that lists files of data.path. {_NAME_THEM}")
     held = {role: [file for file in splits if role_of(splits[file]) == role] for role in ("val", "test")}
@@ -84,43 +76,35 @@ def _held_out(stored: StoredRun) -> tuple[list[_Input], str]:
     if not (root := expanded(folder)).is_dir():
         cause = "is no folder; if it is an archive, unpack it" if root.exists() else "does not exist here"
         raise ConfigError(f"The run's data.path, {root}, {cause}. {_NAME_THEM}")
-    inputs: list[_Input] = []
+    inputs: list[Input] = []
     for role, files in held.items():
         for file in _spread(files, _MOST_HELD_OUT - len(inputs)):
             name = _file_of(root, Path(file))
-            inputs.append(_Input(str(root / name), f"{name}" if role in name.parts else f"{name} ({role})"))
+            inputs.append(Input(str(root / name), f"{name}" if role in name.parts else f"{name} ({role})"))
     if len(inputs) == total:
         return inputs, "These are the files that the run held out of training."
     return inputs, f"These are {len(inputs)} of the {total:,} files that the run held out. To see others, name them."
 
 
-@contextlib.contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+def _check_output(out: Path, inputs: Sequence[Input], checkpoint: Path) -> None:
+    """Refuse a page that cannot or must not be written, before the predictions, which may take long."""
+    if os.path.exists(out):  # noqa: PTH110
+        if not out.is_file():
+            kind = "a folder" if out.is_dir() else "no ordinary file"
+            raise ConfigError(f"{out} is {kind}. Name a file with --out, such as page.html.")
+        if out.samefile(checkpoint):
+            raise ConfigError(f"{out} is the run's checkpoint. Name a new file with --out.")
+        if any(os.path.exists(each.path) and out.samefile(each.path) for each in inputs):  # noqa: PTH110
+            raise ConfigError(f"{out} is one of the files to show. Name a new file with --out.")
+    if out.suffix.lower() not in (".html", ".htm"):  # nor can a slip then replace other data or checkpoints
+        raise ConfigError(f"--out is {out}, but a browser needs a name that ends in .html, such as page.html.")
+    with writing(out):
+        out.is_file()  # which fails for a name that is too long
+        if not os.access(out.parent, os.W_OK):
+            raise ConfigError(f"Cannot write into {out.parent}. Choose another --out.")
 
 
-def _check_output(out: Path, inputs: Sequence[_Input], checkpoint: Path) -> None:
-    """Before the predictions, which may take long."""
-    with _writing(out):
-        if out.exists():
-            if not out.is_file():
-                kind = "a folder" if out.is_dir() else "no ordinary file"
-                raise ConfigError(f"{out} is {kind}. Name a file with --out, such as page.html.")
-            if out.samefile(checkpoint):
-                raise ConfigError(f"{out} is the run's checkpoint. Name a new file with --out.")
-            if any(os.path.exists(each.path) and out.samefile(each.path) for each in inputs):  # noqa: PTH110
-                raise ConfigError(f"{out} is one of the files to show. Name a new file with --out.")
-        if out.suffix.lower() not in (".html", ".htm"):  # nor can a slip then replace other data or checkpoints
-            raise ConfigError(f"--out is {out}, but a browser needs a name that ends in .html, such as page.html.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(out.parent, os.W_OK):
-        raise ConfigError(f"Cannot write into {out.parent}. Choose another --out.")
-
-
-def _cloud(predictor: Predictor, source: _Input, limit: int) -> Cloud:
+def _cloud(predictor: Predictor, source: Input, limit: int) -> Cloud:
     if source.problem is not None:
         raise source.problem
     cloud = Cloud(_readable(source.name), len(predictor.class_names), limit)
@@ -141,11 +125,10 @@ def _shrink(clouds: Sequence[Cloud], budget: int) -> int:
     return limit
 
 
-def _clouds(predictor: Predictor, inputs: Sequence[_Input], budget: int) -> tuple[list[Cloud], list[str]]:
+def _clouds(predictor: Predictor, inputs: Sequence[Input], budget: int) -> tuple[list[Cloud], list[str]]:
     """Those of the good files, thinned to `budget` points in all; and the names of the bad ones."""
     clouds, bad, limit, held = list[Cloud](), [], budget, 0
-    bar = progress(f"Predicting on {len(inputs):,} file(s)", len(inputs))
-    with contextlib.nullcontext(lambda _: None) if predictor.windows else bar as advance:  # each file then has a bar
+    with progress_over(predictor, len(inputs)) as advance:
         for source in inputs:
             try:
                 clouds.append(_cloud(predictor, source, limit))
@@ -169,7 +152,7 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
     if "pos" not in stored.checkpoint["inputs"]["arguments"]:
         raise ConfigError("expt view shows point clouds, and this run was not trained on any. Use expt predict.")
     if names:
-        inputs = _named(names, predictor.suffixes)
+        inputs = _named(predictor, names)
     else:
         inputs, note = _held_out(stored)
         notes.append(note)
@@ -185,7 +168,7 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
     if bad:
         notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' * (len(bad) > 5)}")
     ignored = stored.config["task"].get("ignore_index", -1)
-    with _writing(out), atomic_writer(out) as file:
+    with writing(out), atomic_writer(out) as file:
         write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, ignore_index=ignored)
 
     shown, total = sum(len(cloud.kept) for cloud in clouds), sum(cloud.total for cloud in clouds)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from expt.inference.label_files import LabelFiles
+from expt.clouds.label_files import LabelFiles
 
 POINTS = np.eye(3)
 
 
-def write(folder, sources, label=0, points=POINTS):
+def write(folder, sources, label=0):
     """As one command does. Returns the names of the text files."""
     files = LabelFiles(folder, sources, ["a", "b"])
-    return [Path(files.write(source, points, np.full(3, label))["labels"]).name for source in sources]
+    return [Path(files.write(source, POINTS, np.full(3, label))["labels"]).name for source in sources]
 
 
 def test_inputs_of_one_stem_keep_their_labels_over_several_commands(tmp_path):
@@ -37,12 +37,13 @@ def test_neither_an_input_nor_a_file_of_someone_else_is_replaced(tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
-def test_labels_that_name_no_input_are_known_by_their_points(tmp_path):
+def test_labels_that_name_no_input_are_not_replaced(tmp_path):
     write(tmp_path, [tmp_path / "x.ply"])
     ply = tmp_path / "x.labels.ply"
     ply.write_bytes(re.sub(rb"comment input \w+\n", b"", ply.read_bytes()))
-    assert write(tmp_path, [tmp_path / "other" / "x.ply"], points=2 * POINTS) == ["x-2.labels.txt"]
-    assert write(tmp_path, [tmp_path / "x.ply"]) == ["x.labels.txt"]
+    before = ply.read_bytes()
+    assert write(tmp_path, [tmp_path / "x.ply"], 1) == ["x-2.labels.txt"]
+    assert ply.read_bytes() == before
 
 
 def test_each_of_many_inputs_of_one_stem_tries_one_name(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from expt.cli.main import main
-from expt.inference.predictor import Predictor
+from expt.clouds.predictor import Predictor
 from expt.viewer import viewing
 from tests.datasets import benchmarks
 from tests.harness import result

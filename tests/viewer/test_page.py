@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import jaccard_score
 
-from expt.inference.label_files import palette
+from expt.clouds.label_files import palette
 from expt.viewer.appearance import class_colours, spacing, usual_range
 from expt.viewer.thinning import Reservoir, fair_limit
 from tests.viewer.pages import AWKWARD, SURVEY, Page, chunk, cloud_of, written

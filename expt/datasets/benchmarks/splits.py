@@ -18,6 +18,7 @@ from expt.datasets.features import USUAL, Scales, fit_scales, standardised
 from expt.datasets.folders.classes import Samples
 from expt.datasets.folders.parts import LabelledClouds
 from expt.datasets.folders.store import Contents, ReadContents, stored
+from expt.datasets.sample_readers import PREPROCESSING
 from expt.errors import DataError
 from expt.formats.fields import NO_LABEL
 from expt.formats.limits import within_memory
@@ -86,10 +87,11 @@ class _NoTrainingSamples:
 
 
 class Benchmark(LabelledClouds):
-    """`splits` has the split of each file that is to be used. Those in `drawn` are not the benchmark's own."""
+    """The data of a benchmark. `splits` has each used file's split, and those in `drawn` are not its own."""
 
     layout: ClassVar[Layout]
     is_cached: ClassVar[bool] = True
+    preprocessing_arguments = PREPROCESSING
 
     def __init__(
         self,
@@ -136,16 +138,13 @@ class Benchmark(LabelledClouds):
         )
         if "train" not in rows:
             self.datasets["train"] = _NoTrainingSamples(untrainable)
-        self.drawn, self.settings = tuple(drawn), {"features": features}
+        self.published_splits, self.settings = self.datasets.keys() - set(drawn), {"features": features}
         if store.scales is not None:
             self.settings["feature_scales"] = list(map(list, store.scales))
 
     def completed(self, samples: Samples, tree: FileTree) -> Samples:
-        """With any field that belongs to a whole cloud."""
+        """The samples with any field that belongs to a whole cloud."""
         return samples
-
-    def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:
-        """Judges by a run's data config, for a checkpoint that has come without the list of its files."""
 
     def as_scored(self) -> Splits:
         scored = super().as_scored()

@@ -13,14 +13,15 @@ from torch.utils.data import default_collate
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
+from expt.data.files import SPLIT_NAMES
 from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
 from expt.datasets.arrays import PointCount
 from expt.datasets.features import USUAL, Features, Scales, unused_remarks
 from expt.datasets.folders.classes import check_labels, classification_splits
-from expt.datasets.folders.listing import SPLIT_NAMES, Listing, Place, places_of, suffix_of
+from expt.datasets.folders.listing import Listing, Place, places_of, suffix_of
 from expt.datasets.folders.store import Contents, Store, one_of_each_kind, stored
-from expt.datasets.sample_readers import Axis, CloudReader, Normalisation
+from expt.datasets.sample_readers import PREPROCESSING, Axis, CloudReader, Normalisation
 from expt.datasets.scale import CloudSplits
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
@@ -119,6 +120,8 @@ class CloudFolder(CloudSplits):
     """
 
     file_reader = CloudReader
+    preprocessing_arguments = PREPROCESSING
+    draws_splits = True
     location_argument = "path"
 
     def __init__(

@@ -16,7 +16,7 @@ from expt.datasets.folders.classes import classification_splits
 from expt.datasets.folders.listing import Listing
 from expt.datasets.folders.store import Contents, prepared
 from expt.datasets.pixels import extent_of, fitting_range, remarks_on
-from expt.datasets.sample_readers import Fit, ImageReader, ImageSize, PixelRange
+from expt.datasets.sample_readers import PREPROCESSING, Fit, ImageReader, ImageSize, PixelRange
 from expt.datasets.splitting import Splitter
 from expt.formats.image import read_image
 from expt.formats.tree import FileTree
@@ -64,6 +64,8 @@ class ImageFolder(Splits):
     """
 
     file_reader = ImageReader
+    preprocessing_arguments = PREPROCESSING
+    draws_splits = True
     location_argument = "path"
 
     def __init__(

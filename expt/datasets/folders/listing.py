@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 
 from expt._base.files import expanded
 from expt._base.text import is_garbled
+from expt.data.files import SPLIT_NAMES
 from expt.errors import DataError
 from expt.formats import EXPORT_SUFFIXES
 from expt.formats.arrays import field_files
@@ -17,11 +18,6 @@ from expt.formats.text import read_names
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 _CLASS_LISTS = ("classes.txt", "shape_names.txt")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|classes|shape_names|synsetoffset2category|(train|val|test)_files)\.txt", re.IGNORECASE

@@ -14,17 +14,18 @@ from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
+from expt.data.files import SPLIT_NAMES
 from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
 from expt.data.splits import Splits
 from expt.datasets.features import Features, Scales, gap_remarks, unused_remarks
 from expt.datasets.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
 from expt.datasets.folders.clouds import describe, settings_of
-from expt.datasets.folders.listing import SPLIT_NAMES, Listing, check_splits, places_of, suffix_of
+from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
 from expt.datasets.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.datasets.folders.store import Contents, stored
 from expt.datasets.label_map import Classes, LabelMap
-from expt.datasets.sample_readers import Axis, Normalisation, PartsReader
+from expt.datasets.sample_readers import PREPROCESSING, Axis, Normalisation, PartsReader
 from expt.datasets.scale import CloudSplits, points_by_class
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
@@ -134,6 +135,8 @@ class Parts(LabelledClouds):
     """
 
     file_reader = PartsReader
+    preprocessing_arguments = PREPROCESSING
+    draws_splits = True
     location_argument = "path"
 
     def __init__(

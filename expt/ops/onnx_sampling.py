@@ -1,8 +1,7 @@
 """Farthest-point sampling as a loop of standard ONNX operators. onnxscript compiles this function; it is never run."""
 
+import torch
 from onnxscript import FLOAT, INT64, opset18 as op, script
-
-OPSET = 18
 
 
 @script()
@@ -22,3 +21,6 @@ def farthest_point_sample(points: FLOAT, count: INT64) -> INT64:
         latest = op.ArgMax(nearest, axis=1, keepdims=1)
         chosen = op.Concat(chosen, latest, axis=1)
     return chosen
+
+
+TRANSLATIONS = {torch.ops.expt.farthest_point_sample.default: farthest_point_sample}

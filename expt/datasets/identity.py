@@ -12,6 +12,6 @@ _PATTERNS = (
 
 
 def benchmark_identity(path: str) -> str | None:
-    """None for a path that is not named as in a benchmark."""
+    """The name of the sample at `path`, or None if that is not named as in a benchmark."""
     found = next(filter(None, (pattern.match(path.lower()) for pattern in _PATTERNS)), None)
     return "/".join(found.groups()) if found else None

@@ -6,10 +6,8 @@ import itertools
 import logging
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +15,13 @@ from numpy.typing import NDArray
 
 from expt._base.files import atomic_writer, expanded, write_atomically
 from expt.errors import ConfigError
+from expt.inference.prediction_files import folded
 
 log = logging.getLogger(__name__)
 
 MARK = ".labels"  # before the suffix, so that these files are not taken for inputs
 _VERTEX = [("x", "<f8"), ("y", "<f8"), ("z", "<f8"), ("red", "u1"), ("green", "u1"), ("blue", "u1"), ("label", "<i4")]
 _PLY_TYPES = {"<f8": "double", "u1": "uchar", "<i4": "int"}
-
-
-@dataclass(frozen=True)
-class LasOptions:
-    """For labels that go into a copy of a LAS file instead. `codes` has other codes for some classes, by name."""
-
-    confidence: bool = False
-    codes: Mapping[str, int] = field(default_factory=dict)
-    overwrite: bool = False
 
 
 def palette(count: int) -> NDArray[np.uint8]:
@@ -62,13 +52,8 @@ def _ply(points: NDArray[np.float64], labels: NDArray[np.int64], class_names: Se
     return "\n".join(header).encode() + vertices.tobytes()
 
 
-def folded(name: str) -> str:
-    """As the file systems of macOS and Windows compare names, to which the folder may be copied."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _input_of(ply: Path) -> str | None:
-    """The digest of the path that it holds the labels of."""
+    """The digest of the input's path that a label file notes, or None for a file that is not expt's."""
     if not ply.is_file():
         return None
     with ply.open("rb") as file:
@@ -76,24 +61,14 @@ def _input_of(ply: Path) -> str | None:
     return found[1].decode() if found else None
 
 
-def _labels_points(ply: Path, points: NDArray[np.float64]) -> bool:
-    """For a file of a release that did not name the input."""
-    header, _, body = ply.read_bytes().partition(b"end_header\n")
-    if b"property int label" not in header or len(body) != len(points) * np.dtype(_VERTEX).itemsize:
-        return False
-    vertices = np.frombuffer(body, _VERTEX)
-    return np.array_equal(np.stack([vertices[axis] for axis in "xyz"], axis=1), points)
-
-
 class LabelFiles:
-    """Writes into `folder`. It replaces only the earlier labels of the same input, and never one of the `inputs`."""
+    """Writes label files. It replaces only the earlier labels of the same input, and never one of the `inputs`."""
 
     def __init__(self, folder: Path, inputs: Iterable[Path], class_names: Sequence[str]) -> None:
         self._folder, self._class_names = expanded(folder), class_names
         self._inputs = {folded(os.path.realpath(path)) for path in inputs}
         self._taken: set[str] | None = None  # names, before MARK
         self._earlier: dict[str, str] = {}  # those that were there already, by their input's digest
-        self._unsigned: set[str] = set()
         self._numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
     def _paths(self, name: str) -> list[Path]:
@@ -106,44 +81,38 @@ class LabelFiles:
         self._folder.mkdir(parents=True, exist_ok=True)
         found = (re.fullmatch(rf"(?is)(.*){re.escape(MARK)}\.(ply|txt)", path.name) for path in self._folder.iterdir())
         names = sorted({each[1] for each in found if each})
-        for name in (name for name in names if not self._holds_input(name)):
-            if digest := _input_of(ply := self._paths(name)[0]):
+        for name in names:
+            if not self._holds_input(name) and (digest := _input_of(self._paths(name)[0])):
                 self._earlier.setdefault(digest, name)
-            elif ply.is_file():
-                self._unsigned.add(name)
         return set(map(folded, names))
 
-    def _name(self, source: Path, digest: str, points: NDArray[np.float64]) -> str:
+    def _name(self, source: Path, digest: str) -> str:
         if self._taken is None:
             self._taken = self._look()
         if digest in self._earlier:
             return self._earlier.pop(digest)
         stem = source.stem.encode(errors="replace")[:200].decode(errors="ignore")
-        names = (f"{stem}{f'-{number}' * (number > 1)}" for number in self._numbers[folded(stem)])
-        name = next(name for name in names if self._claim(name, self._taken, points))
+        names = (f"{stem}-{number}" if number > 1 else stem for number in self._numbers[folded(stem)])
+        name = next(name for name in names if self._claim(name, self._taken))
         if name != stem:
             log.warning("%s: the name %s is taken, so its labels are in %s.", source, stem, self._paths(name)[0])
         return name
 
-    def _claim(self, name: str, taken: set[str], points: NDArray[np.float64]) -> bool:
-        ply = self._paths(name)[0]
-        if name in self._unsigned and _labels_points(ply, points):
-            self._unsigned.remove(name)
-            return True
+    def _claim(self, name: str, taken: set[str]) -> bool:
         if folded(name) in taken or self._holds_input(name):
             return False
         taken.add(folded(name))
         try:
-            ply.touch(exist_ok=False)  # another command may be writing into the same folder
+            self._paths(name)[0].touch(exist_ok=False)  # another command may be writing into the same folder
         except FileExistsError:
             return False
         return True
 
     def write(self, source: Path, points: NDArray[np.float64], labels: NDArray[np.int64]) -> dict[str, str]:
-        """Returns the paths of `ply` and `labels`."""
+        """Write both files of one input, and give their paths as `ply` and `labels`."""
         digest = hashlib.sha256(os.fsencode(source.parent.resolve() / source.name)).hexdigest()[:16]
         try:
-            ply, text = self._paths(self._name(source, digest, points))
+            ply, text = self._paths(self._name(source, digest))
             try:
                 with atomic_writer(ply) as file:
                     file.write(_ply(points, labels, self._class_names, digest))

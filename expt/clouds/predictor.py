@@ -1,0 +1,255 @@
+"""`expt.Predictor`: the framework's predictor, with what clouds need. It labels their points, also by windows."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt.clouds.label_files import MARK
+from expt.config.trust import foreign_targets
+from expt.data.batches import named_fields
+from expt.data.protocol import FileReader
+from expt.data.splits import Splits, Transforms
+from expt.datasets.features import may_be_named
+from expt.datasets.folders.point_labels import label_file, point_labels
+from expt.datasets.label_map import Classes
+from expt.datasets.sample_readers import Axis, CloudReader, NumpyReader, PartsReader, Reading, SampleReader
+from expt.errors import ConfigError
+from expt.formats.tree import FileTree
+from expt.inference.exporting import open_run
+from expt.inference.passes import as_array
+from expt.inference.predictor import BasePredictor, Device, Prediction, Reader, naming_input
+from expt.inference.stored_run import Given, Weights
+from expt.surveys.own import split_fields
+from expt.surveys.predicted_files import is_prediction
+from expt.surveys.reader import SurveyReader, Units
+from expt.surveys.windowed import PointClasses, Rows, gathered, scores_by_windows
+from expt.surveys.windows import Windows
+from expt.tasks import Segmentation
+from expt.tasks.protocols import Task
+
+log = logging.getLogger(__name__)
+Chunk = tuple[NDArray[np.float64], dict[str, NDArray[Any]], NDArray[np.int64] | None]  # points, fields and labels
+
+
+@dataclass(frozen=True)
+class PredictedPoints:
+    """Some points of a file, in its order. A class is its place in `Predictor.class_names`."""
+
+    pos: NDArray[np.float64]  # z up; of LAS, in metres
+    fields: dict[str, NDArray[Any]]  # a number for each point; `colour` has three, from 0 to 1
+    labels: NDArray[np.int64] | None  # the file's own classes; -1 for a point that has none of the run's
+    predicted: NDArray[np.int64] | None  # None unless the run segments
+    confidence: NDArray[np.float32] | None  # the probability of the predicted class
+
+
+def _chunks_with_fields(reader: CloudReader, path: Path) -> Iterator[Chunk]:
+    """A file's upright points, with every field that has one number for each, and with their labels."""
+    with contextlib.closing(reader.shapes_in(path)) as shapes:
+        names = [*reader.named, *filter(may_be_named, next(shapes).unused)]
+    tree = FileTree(path.parent)
+    for shape in dataclasses.replace(reader, features=["colour", *names]).shapes_in(path):
+        found = {name: values for name, values in shape.fields.items() if isinstance(values, np.ndarray)}
+        fields = {name: found[name][:, 0] for name in names if name in found and found[name].shape[1] == 1}
+        if "colour" in found:
+            fields["colour"] = found["colour"]
+        has_labels = "label" in found or label_file(tree, path.name)
+        yield reader.upright(shape.vertices), fields, point_labels(tree, path.name, shape) if has_labels else None
+
+
+class Predictor(BasePredictor):
+    """A trained model with the preprocessing of its run. Call it with a file's path, or with an array.
+
+    Each input goes through the model alone, in float32 and with fixed random draws, so nothing else affects its result.
+    The training data is not needed.
+
+    Args:
+        run: A run folder, a checkpoint, or an ONNX file that `expt export` wrote.
+        weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
+        device: `cpu`, `cuda` or `mps`. `auto` chooses among those that the machine has.
+        up: The vertical axis of the point files, if it is not that of the training data.
+        columns: The names of the columns of tables without a header, if they are not those of the training data.
+        reader: Reads files in expt's place. Given a path, it returns an array, or a sample as the data set would give
+            it. A `FileReader`, or its class, takes the place of the data set's own.
+        trust: Lets someone else's checkpoint import and run the code that it names.
+        model: Receives the run's weights, in place of a model built from its config. Give each Predictor its own.
+        data: A `Splits` that takes the place of the run's own data.
+        task: A task that takes the place of the run's own.
+        transforms: A `Transforms` that takes the place of the run's own.
+        votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.
+        units: The units of a survey that states none, of `m`, `cm`, `mm`, `ft` and `us_ft`.
+
+    Attributes:
+        model: The network, with the run's weights and in evaluation mode.
+        class_names: The names of the classes, in the order of their numbers.
+
+    Raises:
+        ConfigError: There is no checkpoint there, an option does not fit the run, or the run names code that is not
+            trusted.
+        DataError: The file is no checkpoint of an expt run.
+
+    Example:
+        predict = expt.Predictor("outputs/latest")
+        prediction = predict(np.random.rand(256, 3))  # or a path, such as "chair.ply"
+        print(prediction.class_name, prediction.score)
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        *,
+        weights: Weights = "auto",
+        device: Device = "auto",
+        up: Axis | None = None,
+        columns: Sequence[str] | None = None,
+        reader: Reader | None = None,
+        trust: bool = False,
+        model: nn.Module | None = None,
+        data: Splits | None = None,
+        task: Task | None = None,
+        transforms: Transforms | None = None,
+        votes: int | None = None,
+        units: Units | None = None,
+    ) -> None:
+        stored = open_run(run, trust, weights, Given(model, data, task, transforms))
+        own_windows = stored.data_settings.get("windows")  # of a WindowedSplits
+        self.windows = Windows(**own_windows) if own_windows else None
+        options = {"up": up, "columns": columns, "units": units}
+        layout = {name: each for name, each in options.items() if each is not None}
+        super().__init__(stored, device, reader, votes, layout)
+        if units and "units" not in self._reader_arguments:
+            raise ConfigError("units: only for runs on data=lidar. Drop it.")
+        if unused := [name for name in layout if name not in self._reader_arguments]:
+            raise ConfigError(f"{' and '.join(unused)}: only for runs on a built-in data set of point clouds. Drop it.")
+        if own_windows:  # coordinates keep their precision until a window makes them local
+            self._inputs.dtypes["pos"] = "float64"
+        if isinstance(self._data_reader, SurveyReader):
+            self.windows = self._data_reader.windows
+        self.has_own_progress, self._label_map = bool(self.windows), None
+        if isinstance(self._data_reader, SampleReader):
+            self._inputs.are_checked = False  # the built-in models check their own
+            if self._reader_arguments and (label_map := stored.settled_data().get("label_map")):
+                self._label_map = Classes(label_map)
+        # Only expt's own transforms are known to keep track of which point stands for which.
+        is_tracked = not list(foreign_targets(stored.pipelines("test")))
+        self._labels_points = is_tracked and issubclass(self._task, Segmentation)
+        keeps_points = bool(self.windows) or isinstance(self._data_reader, PartsReader)
+        self.segments = self._passes.has_classes and keeps_points
+        self.segments |= self._labels_points and "pos" in self._inputs.arguments
+
+    def _had_reader(self) -> bool:
+        """Also if the data declared a fingerprint, as then it may have been one of expt's data sets."""
+        return super()._had_reader() or ("content" in self.stored.checkpoint["data"] and not self.windows)
+
+    def _fallback_reader(self) -> FileReader:
+        return NumpyReader(self._inputs.dtypes, takes_fields=bool(self._inputs.further or self.windows))
+
+    def is_output(self, file: Path, lies_in_out: bool) -> bool:
+        is_labels = Path(file.stem).suffix == MARK
+        return is_labels or super().is_output(file, lies_in_out) or (lies_in_out and is_prediction(file))
+
+    @property
+    def codes(self) -> list[int]:
+        """The code that stands for each class in a LAS file."""
+        return self._label_map.first_codes if self._label_map else list(range(len(self.class_names)))
+
+    def _predict_on(self, source: Any, name: str) -> Prediction:
+        if self.windows:
+            return self._predict_by_windows(list(self._readings(source, name)), name)
+        reading = next(self._readings(source, name))
+        sample, points = reading.sample, reading.points
+        if self._labels_points and isinstance(sample, dict) and "pos" in sample and "inverse" not in sample:
+            points = np.asarray(sample["pos"], np.float64)[:, :3]
+            sample = sample | {"inverse": np.arange(len(points))}
+        prediction = self._predict(sample)
+        has_points = isinstance(sample, dict) and "inverse" in sample
+        return dataclasses.replace(prediction, points=points) if has_points else prediction
+
+    def _readings(self, source: Any, name: str) -> Iterator[Reading]:
+        """The chunks that together are the whole input. Only a survey has several."""
+        reader, said = self._data_reader, set[str]()
+        if not isinstance(reader, CloudReader) or named_fields(source) is not None:
+            yield Reading(self._sample(source))
+            return
+        if isinstance(source, str | Path):
+            readings: Iterable[Reading] = map(reader.reading, reader.shapes_in(Path(source)))
+        else:
+            readings = [reader.parse_array(as_array(source))]
+        for reading in readings:
+            if reading.remark and reading.remark not in said:
+                log.warning("%s: %s", name, reading.remark)
+                said.add(reading.remark)
+            yield reading
+
+    def _by_windows(self, readings: Iterable[Reading], name: str) -> Iterator[tuple[Rows, Tensor]]:
+        def score(window: dict[str, Any]) -> Tensor:
+            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+            return self._passes(self.model, window)[0]
+
+        assert self.windows
+        samples = (named_fields(reading.sample) or {} for reading in readings)
+        unlabelled = ({field: each for field, each in sample.items() if field != "y"} for sample in samples)
+        return scores_by_windows(unlabelled, self.windows, score, name)
+
+    def _predict_by_windows(self, readings: list[Reading], name: str) -> Prediction:
+        rows, scores = zip(*self._by_windows(readings, name), strict=True)
+        points = [np.asarray(each.sample["pos"])[:, :3] if each.points is None else each.points for each in readings]
+        prediction = self._segmented(torch.cat(scores)[np.argsort(np.concatenate(rows))])
+        return dataclasses.replace(prediction, points=np.concatenate(points, dtype=np.float64))
+
+    @contextlib.contextmanager
+    def point_classes(self, path: Path) -> Iterator[PointClasses]:
+        """The class of each point of a file, for a run that `segments`. With windows, one is all that memory holds."""
+        with contextlib.ExitStack() as stack:
+            if self.windows:
+                with self._predicting(path) as name:
+                    scores = self._by_windows(self._readings(self._opened(path), name), name)
+                    classes = stack.enter_context(gathered(scores))
+            else:
+                logits = torch.from_numpy(self(path).output)
+                classes = stack.enter_context(gathered([(np.arange(len(logits), dtype=np.uint32), logits)]))
+            yield classes
+
+    def points(self, path: str | Path) -> Iterator[PredictedPoints]:
+        """Go through a cloud's points and their predictions in chunks, so that a survey need not fit in memory.
+
+        Args:
+            path: The cloud's file.
+
+        Returns:
+            An iterator of chunks, in the file's order. Each has `pos` (points, 3), a dict of further `fields`, the
+            file's own `labels`, the `predicted` class numbers and their `confidence`. The last three are None unless
+            the run segments, and `labels` also if the file has none.
+
+        Raises:
+            DataError: The file cannot be read.
+        """
+        path = Path(path)
+        with self.point_classes(path) if self.segments else contextlib.nullcontext() as classes, naming_input(path):
+            for pos, fields, labels in self._chunks(path):
+                if classes is None:
+                    yield PredictedPoints(pos, fields, None, None, None)
+                else:
+                    own = None if labels is None else self._class_numbers(labels)
+                    yield PredictedPoints(pos, fields, own, *classes.take(len(pos)))
+
+    def _chunks(self, path: Path) -> Iterable[Chunk]:
+        if isinstance(self.reader, CloudReader):
+            return _chunks_with_fields(self.reader, path)
+        fields, _ = split_fields(self._sample(self._opened(path)))
+        pos, labels = fields.pop("pos")[:, :3], fields.pop("y", None)
+        return [(pos, {name: each for name, each in fields.items() if each.ndim == 1 or name == "colour"}, labels)]
+
+    def _class_numbers(self, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+        numbers = self._label_map.numbers(labels) if self._label_map else labels
+        is_class = (numbers >= 0) & (numbers < len(self.class_names))
+        return np.where(is_class & (numbers != self.stored.config["task"].get("ignore_index")), numbers, -1)
