@@ -39,7 +39,7 @@ def _launch(composed: DictConfig) -> float | None:
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors instead of printing them
     import_from(Path.cwd())
-    search_user_configs()
+    search_user_configs(asks_targets=any(each.partition("=")[0] in ("-c", "--cfg") for each in sys.argv))
     register_resolvers()
     with exit_on_error():
         speaks = rank() == 0

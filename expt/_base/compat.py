@@ -33,9 +33,14 @@ def replace_hydra_launchers(launchers: list[type], replacement: type, register: 
         setattr(sys.modules[stock.__module__], stock.__name__, ours)
 
 
+def unwrapped(method: Any) -> Callable[..., Any]:
+    """The function that a method was before `wrap_method`."""
+    return inspect.unwrap(getattr(method, "__func__", method))  # type: ignore[no-any-return]
+
+
 def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     """`wrapper(method, self, ...)` stands in for a public method that Hydra has no hook for. Wrappers never nest."""
-    stock = inspect.unwrap(getattr(owner, name))
+    stock = unwrapped(getattr(owner, name))
     setattr(owner, name, functools.wraps(stock)(lambda *given, **named: wrapper(stock, *given, **named)))
 
 
@@ -55,25 +60,6 @@ def config_header(source: Any, text: str) -> dict[str, str | None] | None:
     except AttributeError:
         _warn("reader of a config's header", "config files must be UTF-8 without a byte-order mark", "Hydra")
         return None
-
-
-def override_functions(loader: Any) -> tuple[Callable[..., None], Callable[..., str]] | None:
-    """The last two steps of composing: setting the overrides' values, and naming a folder after them."""
-    try:
-        return loader._apply_overrides_to_config, sys.modules[type(loader).__module__].get_overrides_dirname
-    except AttributeError:
-        _warn("way to set an override's value", "planning a sweep takes a tenth of a second for each job", "Hydra")
-        return None
-
-
-@functools.cache
-def remember_interpolations() -> None:
-    """OmegaConf parses each `${...}` anew whenever it is read, which is half of the time that a job's config takes."""
-    try:
-        nodes: Any = sys.modules["omegaconf.base"]
-        nodes.parse = functools.lru_cache(4096)(nodes.parse)
-    except (KeyError, AttributeError):
-        _warn("parser of interpolations", "planning a sweep takes a little longer", "OmegaConf")
 
 
 @functools.cache

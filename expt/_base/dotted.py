@@ -1,12 +1,19 @@
 """A nested config as the dotted keys and values that the command line has."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a mapping, or the numbered ones of a list. Anything else has none."""
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else ()
+
+
 def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Those of its sections too."""
+    """The keys of a config's values and of its sections."""
     for name, value in config.items():
         yield f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -22,7 +29,7 @@ def dotted_values(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple
 
 
 def as_typed(value: Any) -> str:
-    """As it would stand in an override."""
+    """Write a value as it would stand in an override."""
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)

@@ -73,7 +73,7 @@ def _check_size(argument: str) -> None:
 def mend_overrides(overrides: Sequence[str]) -> list[str]:
     for override in overrides:
         _check_size(override)
-    return [_with_words_quoted(re.sub(r"^\+(?=\w+\.[\w.]+=)", "++", each)) for each in overrides]
+    return [_with_words_quoted(each) for each in overrides]
 
 
 def mend_arguments(arguments: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.config.check import EXTRA_KEYS, FROM_DATA
-from expt.config.targets import SPECIAL_KEYS, locate, parameters_of
+from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of
 from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
@@ -41,10 +41,23 @@ def build(node: Any, key: str) -> Any:
             raise
         raise ConfigError(f"In {key}: {error}") from error
     except (MemoryError, RuntimeError, TypeError, ValueError) as error:
+        if (name := _fixed_by_subclass(error, call)) is not None:
+            return build(_without(node, name), key)
         if not (isinstance(error, MemoryError) or _TOO_LARGE.search(str(error))):
             raise
         cause = str(error).partition("\n")[0] or "out of memory"
         raise ConfigError(f"{key} is too large to build here ({cause}). Lower the sizes under {key}.") from error
+
+
+def _fixed_by_subclass(error: Exception, call: functools.partial[Any]) -> str | None:
+    """The argument that a subclass gives its base class itself, beside `**kwargs` that hold only the default for it."""
+    if isinstance(error, TypeError) and (
+        twice := re.search(r"multiple values for (?:\w+ )?argument '(\w+)'", str(error))
+    ):
+        defaults, name = inherited_defaults(call.func), twice[1]
+        if name in defaults and name in call.keywords and call.keywords[name] == defaults[name]:
+            return name
+    return None
 
 
 def _without(node: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -98,9 +111,7 @@ def build_model(config: dict[str, Any], data: Splits, transforms: Transforms, se
         if value is not None:
             node[name] = value
         elif is_required:
-            raise ConfigError(
-                f"The model needs {name}, which the data does not tell. Set +data.{name} or +model.{name}."
-            )
+            raise ConfigError(f"The model needs {name}, which the data does not tell. Set data.{name} or model.{name}.")
     seed_globals(derive_seed(seed, Draw.MODEL))
     model = build(node, "model")
     if not isinstance(model, nn.Module):

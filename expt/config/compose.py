@@ -18,6 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from expt._base.dotted import dotted_keys
 from expt.config.files import read_configs_with_care
 from expt.config.interpolations import check_expansion, how_to_register, import_own_resolvers
+from expt.config.new_keys import take_overrides_as_typed
 from expt.errors import ConfigError, suggest
 
 ROOT_CONFIG = "expt_root"  # not "config", which a user's own conf/config.yaml would shadow
@@ -34,10 +35,11 @@ class _UserConfigsFirst(SearchPathPlugin):
             search_path.prepend("user", f"file://{own}", anchor=SearchPathQuery(provider="main"))
 
 
-def search_user_configs() -> None:
-    """Registered by hand: a plugin under `hydra_plugins` would change every other Hydra app too."""
-    Plugins.instance().register(_UserConfigsFirst)
+def search_user_configs(asks_targets: bool = False) -> None:
+    """Have Hydra find the user's configs first, and take them and the overrides as people write them."""
+    Plugins.instance().register(_UserConfigsFirst)  # under `hydra_plugins`, it would change every other Hydra app too
     read_configs_with_care()
+    take_overrides_as_typed(BUILT_IN, asks_targets)
 
 
 @contextlib.contextmanager

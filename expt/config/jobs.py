@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from expt._base.files import write_atomically
 from expt._base.limits import MOST_PROCESSES
-from expt.config.changes import changed_keys
+from expt.config.changes import changed_and_new_keys
 from expt.config.compose import resolve
 from expt.config.placement import Placement, current_placement
 from expt.config.targets import import_from
@@ -58,6 +58,7 @@ class Job:
     is_stage: bool = False
     pruning: Pruning | None = None
     changed_keys: Sequence[str] | None = ()  # those that the experiment or the command line sets; None in a rerun
+    new_keys: Sequence[str] = ()  # those that the command adds without a +
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
@@ -91,7 +92,8 @@ def freeze(composed: DictConfig) -> Job:
     environment = {name: str(value) for name, value in hydra.job.env_set.items()}
     number = hydra.job.num if hydra.mode == RunMode.MULTIRUN else 0
     directory = Path(hydra.runtime.output_dir) if hydra.job.chdir else None
-    placement, sources = current_placement(), hydra.runtime.config_sources
-    folders = [Path(source.path) for source in sources if source.schema == "file"]
-    keys = changed_keys(cast(list[str], OmegaConf.to_container(hydra.overrides.task)), placement.choices, folders)
-    return Job(config, placement, number, environment=environment, directory=directory, changed_keys=keys)
+    placement = current_placement()
+    changed, new = changed_and_new_keys(config, placement.choices)
+    return Job(
+        config, placement, number, environment=environment, directory=directory, changed_keys=changed, new_keys=new
+    )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from expt._base.dotted import children
 from expt.errors import ConfigError, suggest
 
 SPECIAL_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
@@ -23,7 +24,7 @@ def _members(owner: Any) -> list[str]:
 
 
 def _member(owner: Any, path: str) -> Any:
-    """None if there is none. An error inside the user's module is theirs, and keeps its traceback."""
+    """Find or import a member, or return None. An error inside the user's module keeps its traceback."""
     name = path.rpartition(".")[2]
     if owner is not None and (hasattr(owner, name) or not hasattr(owner, "__path__")):
         return getattr(owner, name, None)
@@ -42,7 +43,7 @@ def import_from(folder: Path) -> None:
 
 
 def locate(target: Any, key: str) -> Callable[..., Any]:
-    """`key` is that of the target's mapping, or a flag."""
+    """Import what `target` names. `key`, for messages, is that of the target's mapping, or a flag."""
     key = key if key.startswith("--") else f"{key}._target_"
     parts = target.split(".") if isinstance(target, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
@@ -64,7 +65,7 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
 
 
 def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
-    """With their annotations evaluated, where that is possible. None for a built-in without a signature."""
+    """The parameters, with annotations evaluated where that is possible; None for a built-in without a signature."""
     function = found.__init__ if inspect.isclass(found) else found
     if getattr(function, "__qualname__", "") == "Module.__init__":  # its **kwargs are all refused
         return {}
@@ -77,6 +78,12 @@ def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
     except (NameError, TypeError, AttributeError, SyntaxError):  # names imported only for a type checker
         return parameters
     return {name: parameter.replace(annotation=hints.get(name, Any)) for name, parameter in parameters.items()}
+
+
+def takes_any_key(target: Callable[..., Any]) -> bool:
+    """Whether it has `**kwargs` or no signature."""
+    parameters = parameters_of(target)
+    return parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _is_expts(found: Any) -> bool:
@@ -114,6 +121,5 @@ def target_nodes(node: Any, key: str = "", even_if_not_built: bool = False) -> I
         yield key, node
         if node.get("_recursive_") is False and not even_if_not_built:
             return
-    children = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list | tuple) else ()
-    for name, child in children:
+    for name, child in children(node):
         yield from target_nodes(child, f"{key}.{name}" if key else str(name), even_if_not_built)

@@ -75,7 +75,7 @@ def join_ranks(job: Job) -> Job:
 
 def plan_run(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
-        config, placement = checked(job.config), job.placement
+        config, placement = checked(job.config, job.new_keys), job.placement
         components = build_components(config, config["seed"] or 0)
     found = Locator().locate(job, config, components.ckpt)
     if job.stage is not None:  # its folder is known only now

@@ -5,14 +5,16 @@ Those run all jobs in one process, or compose a job's config again on the node. 
 
 import contextlib
 import copy
+import math
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, env_override, setup_globals
 from hydra.plugins.launcher import Launcher
@@ -21,20 +23,22 @@ from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import replace_hydra_launchers, wrap_method
+from expt._base.limits import MOST_JOBS
 from expt.config.compose import resolve
 from expt.config.jobs import freeze
-from expt.config.stages import Composed, as_current, with_stages
+from expt.config.stages import Composed, as_current, with_stages, without_hydra
 from expt.errors import ConfigError, ExptError, require
 from expt.launch.freezing import frozen_launch, with_code
-from expt.launch.sweep.grid import JobConfigs, refuse_too_many_jobs
-from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings
+from expt.launch.sweep.plan import Entry, JobRequest, SweepSettings, plan
 from expt.launch.sweep.script import check_launcher_keys
+from expt.launch.sweep.status import say
 from expt.launch.sweep.sweep import Sweep, SweepStopped
 from expt.runs.code import FrozenCode
 
 _STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."
 _SEARCHES = "expt.Search", "hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"
 _CLUSTERS = {"BasicLauncher": None, "LocalLauncher": "local", "SlurmLauncher": "slurm"}  # as submitit calls them
+_MANY_JOBS = 50  # Hydra takes a tenth of a second or more to compose each
 
 
 def _cluster_of(target: str) -> str | None:
@@ -47,7 +51,7 @@ def _settings(config: DictConfig) -> SweepSettings:
 
 
 def refuse_sweep_settings(composed: DictConfig) -> None:
-    """Without -m Hydra ignores its launcher, and a job meant for the cluster would train on the login node."""
+    """Refuse a sweep's settings without -m, where a job meant for the cluster would train on the login node."""
     hydra = HydraConfig.get()
     ignored = _settings(composed).changed()
     if _cluster_of(hydra.launcher._target_) and "SLURM_JOB_ID" not in os.environ:
@@ -56,23 +60,62 @@ def refuse_sweep_settings(composed: DictConfig) -> None:
         raise ConfigError(f"{ignored[0]} applies only to a sweep. Add -m, also for a single job.")
 
 
+def _count(override: Override) -> float:
+    """Count an override's values, without listing a range."""
+    if not override.is_discrete_sweep():
+        return 1
+    if not isinstance(sweep := override.value(), RangeSweep):
+        return sum(1 for _ in override.sweep_iterator())
+    try:
+        steps = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step
+    except ZeroDivisionError:
+        steps = math.nan
+    except OverflowError:
+        steps = math.inf
+    if not steps > 0:
+        raise ConfigError(
+            f"{override.input_line} has no values. Write range(START,STOP,STEP), with a STEP towards STOP."
+        )
+    return math.ceil(steps) if math.isfinite(steps) else steps
+
+
+def _refuse_too_many_jobs(loader: ConfigLoader, config: DictConfig, is_grid: bool) -> None:
+    """Refuse a sweep beyond the limits before the sweeper lists its jobs."""
+    sweeper = config.hydra.sweeper
+    if isinstance(trials := sweeper.get("n_trials"), int) and trials > MOST_JOBS:
+        raise ConfigError(f"hydra.sweeper.n_trials is beyond the limit of {MOST_JOBS:,} jobs. Ask for fewer.")
+    if (batch := sweeper.get("max_batch_size")) is not None and batch < 1:
+        raise ConfigError(f"hydra.sweeper.max_batch_size must be 1 or more, or null, but it is {batch}.")
+    # Other sweepers may have a syntax of their own for these.
+    lines = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()] if is_grid else []
+    lines += map(str, OmegaConf.to_container(config.hydra.overrides.task) or ())
+    parsed = OverridesParser.create(loader).parse_overrides(lines)
+    for each in parsed:
+        if isinstance(span := each.value(), IntervalSweep) and not abs((span.end or 0) - (span.start or 0)) < math.inf:
+            raise ConfigError(f"{each.input_line} needs finite ends. Give the least and the greatest value to try.")
+    if not is_grid:
+        return
+    counts = {key: _count(each) for key, each in {each.get_key_element(): each for each in parsed}.items()}
+    if math.prod(map(float, counts.values())) > MOST_JOBS:
+        factors = " x ".join(f"{count:,.12g} of {key}" for key, count in counts.items() if count > 1)
+        raise ConfigError(f"The sweep has {factors}, beyond the limit of {MOST_JOBS:,} jobs. Sweep over fewer values.")
+
+
 class SweepLauncher(Launcher):
     sweep: ClassVar[Sweep]
 
     def __init__(self, **keys: Any) -> None:
-        """The keys are read from each job's own config."""
+        """Ignore the launcher's keys, which are read from each job's own config."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._task, self._config = hydra_context, task_function, config
         self.sweep.status.settings = _settings(config)
         self._searches = not config.hydra.sweeper._target_.endswith(".BasicSweeper")
-        refuse_too_many_jobs(hydra_context.config_loader, config, is_grid=not self._searches)
-        self._configs = JobConfigs(hydra_context.config_loader, config)
+        _refuse_too_many_jobs(hydra_context.config_loader, config, is_grid=not self._searches)
         self._stages: Composed = {}
         self._code: FrozenCode | None = None
 
-    def _request(self, config: DictConfig, own: DictConfig, number: int, label: str) -> JobRequest:
-        """`own` is `config` without Hydra's keys."""
+    def _request(self, config: DictConfig, number: int, label: str) -> JobRequest:
         hydra = config.hydra
         with as_current(config), flag_override(hydra, ["struct", "readonly"], [False, False]):
             hydra.job.id = hydra.job.num = number
@@ -83,27 +126,30 @@ class SweepLauncher(Launcher):
                 keys["array_parallelism"] = parallel
             if cluster := _cluster_of(keys["_target_"]):
                 check_launcher_keys(keys, cluster)
-            job = with_stages(freeze(own), self._stages)
+            job = with_stages(freeze(without_hydra(config)), self._stages)
         if self._code is None and not self.sweep.status.settings.dry_run:
             self._code = self.sweep.resources.enter_context(frozen_launch(job.placement))
         return JobRequest(with_code(job, self._code), label, keys)
+
+    def _compose(self, jobs: Sequence[Sequence[str]], first_number: int) -> Iterator[tuple[JobRequest, DictConfig]]:
+        lines: Any = OmegaConf.to_container(self._config.hydra.overrides.task)  # unresolved: may refer to a swept key
+        typed = OverridesParser.create().parse_overrides(lines)
+        fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
+        for number, overrides in enumerate(jobs, first_number):
+            config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+            label = " ".join(each for each in overrides if each.partition("=")[0] not in fixed)
+            request = self._request(config, number, label)
+            if number == first_number and len(jobs) >= _MANY_JOBS:  # a mistake in all of them is not to wait for all
+                plan([copy.copy(request)], runs_here=_cluster_of(config.hydra.launcher._target_) is None)
+                say(f"Composing the configs of {len(jobs):,} jobs.")
+            yield request, config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         setup_globals()
         hydra = self._config.hydra
         folder = Path(str(hydra.sweep.dir)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        lines: Any = OmegaConf.to_container(hydra.overrides.task)  # unresolved: they may refer to a swept key
-        typed = OverridesParser.create().parse_overrides(lines)
-        fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
-        labels = [" ".join(o for o in each if o.partition("=")[0] not in fixed) for each in job_overrides]
-        requests, configs = [], []
-        labels = [re.sub(r"(^| )\+\+(?=data\.)", r"\1", label) for label in labels]  # as they were typed
-        for number, (overrides, label) in enumerate(zip(job_overrides, labels, strict=True), initial_job_idx):
-            config, own = self._configs.compose(overrides)
-            requests.append(self._request(config, own, number, label))
-            # A copy takes longer than all the rest, and only these look at it.
-            configs.append(copy.deepcopy(config) if hydra.callbacks or self._searches else config)
+        requests, configs = zip(*self._compose(job_overrides, initial_job_idx), strict=True)
         for config in configs:
             self._context.callbacks.on_job_start(config=config, task_function=self._task)
         direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
@@ -117,7 +163,7 @@ class SweepLauncher(Launcher):
         return list(map(self._job_return, configs, entries))
 
     def _job_return(self, config: DictConfig, entry: Entry) -> JobReturn:
-        """A failed job is a job without a value: told more, a sweeper would drop the batches to come."""
+        """Report a failed job as one without a value: told more, a sweeper would drop the batches to come."""
         answer = JobReturn(list(config.hydra.overrides.task), config, config, str(entry.folder), config.hydra.job.name)
         answer.status, answer.return_value = JobStatus.COMPLETED, entry.value
         told = copy.copy(answer)
@@ -128,7 +174,7 @@ class SweepLauncher(Launcher):
 
 
 def _sweeper(stock: Callable[..., Sweeper], plugins: Plugins, *, config: DictConfig, **context: Any) -> Sweeper:
-    """Hydra takes a sweeper only from `hydra_plugins`, where it would change every other Hydra app too."""
+    """Make expt's own search. Hydra takes a sweeper only from `hydra_plugins`, where every Hydra app would see it."""
     if config.hydra.sweeper is None or config.hydra.sweeper.get("_target_") not in _SEARCHES:
         return stock(plugins, config=config, **context)
     require("optuna", "A search", "optuna")
@@ -140,7 +186,7 @@ def _sweeper(stock: Callable[..., Sweeper], plugins: Plugins, *, config: DictCon
 
 
 def _validate_batch(stock: Callable[..., None], sweeper: Sweeper, batch: Sequence[Sequence[str]]) -> None:
-    """Sweepers compose every job only to find errors early, which this launcher does anyway."""
+    """Spare a sweeper composing every job only to find errors early, which this launcher does anyway."""
     if not isinstance(getattr(sweeper, "launcher", None), SweepLauncher):
         stock(sweeper, batch)
 

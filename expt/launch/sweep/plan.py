@@ -145,7 +145,7 @@ def entry_of(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
         except ConfigError as error:
             raise ConfigError(f"In the run that ckpt.init.run names ({label}): {error}") from error
     request.job.enter()
-    config = checked(request.job.config)
+    config = checked(request.job.config, request.job.new_keys)
     # A login node has neither the GPUs nor, perhaps, the compiler of the nodes.
     elsewhere = {"dist": config["dist"] | {"device": "cpu"}, "engine": config["engine"] | {"compile": False}}
     components = build_components(config if runs_here else config | elsewhere, config["seed"] or 0)

@@ -1,0 +1,159 @@
+"""Overrides mean the same with and without a +.
+
+Hydra wants a + for a key that no file has, and refuses it for any other. That is how it tells a typo. Here it is given
+every key with ++, and the signature of a key's target tells the typo. Only where there is none, a new key needs its +.
+"""
+
+import difflib
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from expt._base.compat import unwrapped, wrap_method
+from expt._base.dotted import dotted_keys
+from expt.errors import ConfigError, suggest
+
+# Mappings without a target, whose keys are checked all the same. The first is the top level.
+_CHECKED = re.compile(r"|engine|sweep|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
+_WHOLE_ENTRY = {"_target_", "match", "rename", "drop"}  # an object or a rule has one of these
+_TYPO_LIKENESS = 0.8
+
+
+@functools.lru_cache(128)  # the jobs of a sweep mostly share their files
+def merged_files(loader: ConfigLoader, root: str, choices: tuple[str, ...], mode: RunMode = RunMode.RUN) -> DictConfig:
+    """Compose the config for these choices of groups, before any key is set. The result must not be changed."""
+    return cast(DictConfig, unwrapped(loader.load_configuration)(loader, root, list(choices), mode))
+
+
+class TypedOverrides:
+    """The overrides of one command, beside what the files that they choose hold."""
+
+    def __init__(self, loader: ConfigLoader, root: str, lines: Sequence[str], mode: RunMode = RunMode.RUN) -> None:
+        self.all = OverridesParser.create().parse_overrides(list(lines))
+        self._merge = functools.partial(merged_files, loader, root, mode=mode)
+        has_more_folders = any(each.key_or_group == "hydra.searchpath" for each in self.all)
+
+        def chooses_files(override: Override) -> bool:
+            key = override.key_or_group
+            if override.package or "/" in key or key == "hydra.searchpath":
+                return True
+            if "." in key or key in ("name", "seed") or isinstance(override.value(), dict):
+                return False
+            return has_more_folders or bool(loader.get_group_options(key))
+
+        self.values = [each for each in self.all if not chooses_files(each)]
+        self.choices = self._without_needless_plus([each for each in self.all if each not in self.values])
+        self.files = self._merge(self.choices)
+
+    def _without_needless_plus(self, choices: Sequence[Override]) -> tuple[str, ...]:
+        """A group that has an option already gets the new one. One that is named twice is left for Hydra to refuse."""
+        lines = [str(each.input_line) for each in choices]
+        groups = [each.get_key_element().lstrip("+") for each in choices]
+        plain = tuple(line for line in lines if not line.startswith("+"))
+        chosen = self._merge(plain).hydra.runtime.choices
+        return tuple(
+            line.lstrip("+") if group in chosen and groups.count(group) == 1 else line
+            for group, line in zip(groups, lines, strict=True)
+        )
+
+    def for_hydra(self) -> list[str]:
+        """Spell the overrides so that Hydra takes each, whether its key is new or not."""
+        lines = list(self.choices)
+        for override in self.values:
+            key, line = override.key_or_group, str(override.input_line)
+            if not (override.is_delete() or override.is_sweep_override()):
+                line = f"++{line.lstrip('+')}"
+            elif line == f"~{key}" and key in dotted_keys(cast(dict[str, Any], OmegaConf.to_container(self.files))):
+                lines.append(f"++{key}=0")  # Hydra does not delete a null
+            lines.append(line)
+        return lines
+
+    def new_keys(self) -> list[str]:
+        """List the keys that no file has and that were typed without a +, each up to its first unknown part."""
+        added: set[str] = set()
+        found = []
+        for override in self.values:
+            if override.is_add() or override.is_force_add():
+                added.update(self._unknown_keys(override))
+            elif not (override.is_delete() or override.is_sweep_override()):
+                found += [key for key in self._unknown_keys(override) if key not in added]
+        return list(dict.fromkeys(found))
+
+    def _unknown_keys(self, override: Override) -> Iterator[str]:
+        parts, value = override.key_or_group.split("."), override.value()
+        keys = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+        if isinstance(value, dict):
+            keys += dotted_keys(value, f"{override.key_or_group}.")
+        for key in keys:
+            parent, _, name = key.rpartition(".")
+            if (siblings := _keys_at(self.files, parent)) and name not in siblings:
+                yield key
+
+
+def _keys_at(config: DictConfig, key: str) -> list[str]:
+    node = OmegaConf.select(config, key, throw_on_resolution_failure=False)
+    return list(map(str, node.keys())) if isinstance(node, DictConfig) else []
+
+
+def _refuse_if_doubtful(key: str, files: DictConfig, config: DictConfig) -> None:
+    """Refuse a new key that no later check could tell from a typo. An object or a rule may have any distinct name."""
+    parent, _, name = key.rpartition(".")
+    siblings = _keys_at(files, parent)
+    if not key.startswith("hydra."):
+        if _CHECKED.fullmatch(parent) or "_target_" in _keys_at(config, parent):
+            return
+        is_whole = _WHOLE_ENTRY.intersection(_keys_at(config, key))
+        if is_whole and not difflib.get_close_matches(name, siblings, cutoff=_TYPO_LIKENESS):
+            return
+    raise ConfigError(f"{key} is not in the config. {suggest(name, siblings, f'{parent}.')} To add it, write +{key}.")
+
+
+def _record_as_typed(config: DictConfig, overrides: Sequence[Override]) -> None:
+    """Sweepers read the overrides from the config, and users name folders after them."""
+    own = {str(each.input_line): each.key_or_group for each in overrides if not each.is_hydra_override()}
+    config.hydra.overrides.task = [each.input_line for each in overrides if not each.is_hydra_override()]
+    config.hydra.overrides.hydra = [each.input_line for each in overrides if each.is_hydra_override()]
+    naming = config.hydra.job.config.override_dirname
+    lines = sorted(line for line, key in own.items() if key not in naming.exclude_keys)
+    config.hydra.job.override_dirname = naming.item_sep.join(lines).replace("=", naming.kv_sep)
+
+
+def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
+    """Have Hydra compose in this way wherever it reads the folder `built_in`, which spares other Hydra apps.
+
+    A job asks the targets about its new keys in its own process. `asks_targets` is for a command that starts none.
+    """
+
+    def load(
+        stock: Callable[..., DictConfig],
+        loader: ConfigLoader,
+        config_name: str,
+        overrides: list[str],
+        run_mode: RunMode,
+        **options: bool,
+    ) -> DictConfig:
+        if not any(source.path == str(built_in) for source in loader.get_sources()):
+            return stock(loader, config_name, overrides, run_mode, **options)
+        typed = TypedOverrides(loader, config_name, overrides, run_mode)
+        config = stock(loader, config_name, typed.for_hydra(), run_mode, **options)
+        _record_as_typed(config, typed.all)
+        # The jobs of a sweep may choose other files, and are composed in their turn.
+        keys = [key for key in typed.new_keys() if run_mode == RunMode.RUN or key.startswith("hydra.")]
+        for key in keys:
+            _refuse_if_doubtful(key, typed.files, config)
+        if keys and asks_targets and run_mode == RunMode.RUN:
+            from expt.config.check import check_new_keys
+
+            check_new_keys(cast(dict[str, Any], OmegaConf.to_container(config)), keys)
+        return config
+
+    for kind in ConfigLoader.__subclasses__():
+        wrap_method(kind, "load_configuration", load)
