@@ -16,7 +16,7 @@ LAYERS = [
     {"engine"},
     {"config"},
     {"inference", "surveys", "viewer", "launch", "clouds"},
-    {"cli", "sweep"},
+    {"cli"},
     {"run", "__main__", "__init__"},
 ]
 

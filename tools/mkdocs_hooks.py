@@ -38,7 +38,7 @@ def _sections():
 
 
 def _anchor(heading, separator):
-    """As GitHub makes it."""
+    """The anchor of a heading, as GitHub makes it."""
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", separator)
 
 

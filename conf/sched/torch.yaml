@@ -1,4 +1,4 @@
-# Name one as in `+sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR`, and add its arguments beside that.
+# Name one as in `sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR`, and add its arguments beside that.
 defaults:
   - constant
   - _self_

@@ -25,7 +25,7 @@ def _warn(private: str, loss: str, library: str = "torch") -> None:
 
 
 def replace_hydra_launchers(launchers: list[type], replacement: type, register: Callable[[Any], None]) -> None:
-    """Hydra finds a launcher in its registry and then in its module, both by name. So ours takes each one's name."""
+    """Give `replacement` each launcher's name, by which Hydra finds it in its registry and then in its module."""
     if not any(each.__module__.startswith("hydra.") for each in launchers):
         _warn("basic launcher", "a local sweep runs in one process, and ends at its first failure", "Hydra")
     for stock in launchers:
@@ -39,13 +39,13 @@ def unwrapped(method: Any) -> Callable[..., Any]:
 
 
 def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper(method, self, ...)` stands in for a public method that Hydra has no hook for. Wrappers never nest."""
+    """Put `wrapper(method, self, ...)` in the place of a public method that has no hook. Wrappers never nest."""
     stock = unwrapped(getattr(owner, name))
     setattr(owner, name, functools.wraps(stock)(lambda *given, **named: wrapper(stock, *given, **named)))
 
 
 def arguments_of(parser: Any) -> list[Any]:
-    """argparse's actions."""
+    """List a parser's arguments, as argparse's actions."""
     try:
         return list(parser._actions)
     except AttributeError:
@@ -64,7 +64,7 @@ def config_header(source: Any, text: str) -> dict[str, str | None] | None:
 
 @functools.cache
 def foreach(name: str) -> Callable[..., Any]:
-    """`Tensor.<name>` on each tensor of a list, as one operator. Other arguments are lists too, or shared."""
+    """One operator that applies `Tensor.<name>` to a list of tensors. Other arguments are lists too, or shared."""
     import torch
 
     def one_by_one(tensors: list[Any], *others: Any) -> list[Any]:
@@ -76,7 +76,7 @@ def foreach(name: str) -> Callable[..., Any]:
 
 
 def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, such that torch.compile does not start on it when eager code reaches it through `caller`."""
+    """Keep torch.compile from starting on `function` when eager code reaches it through `caller`."""
     import torch
 
     try:
@@ -110,7 +110,7 @@ def may_have_hooks(module: Any) -> bool:
 
 
 def version_of(tensor: Any) -> object:
-    """Differs after every change in place."""
+    """A value that differs after every change of the tensor in place."""
     try:
         return tensor._version
     except AttributeError:
@@ -119,7 +119,7 @@ def version_of(tensor: Any) -> object:
 
 
 def collectives_begun(group: Any, through_expt: int) -> int:
-    """`through_expt` is the part that expt can count for itself, which leaves out those of DDP and FSDP."""
+    """Count a group's collectives. `through_expt` is expt's own count, which leaves out those of DDP and FSDP."""
     try:
         return int(group._get_sequence_number_for_group())
     except AttributeError:
@@ -140,7 +140,7 @@ def ddp_synced_all(ddp: Any) -> bool:
 
 
 def shut_down_workers(iterator: Any) -> None:
-    """Those of a DataLoader. The public way is to drop the iterator, which the caller does too."""
+    """Stop a DataLoader's workers. The public way is to drop the iterator, which the caller does too."""
     try:
         iterator._shutdown_workers()
     except AttributeError:
@@ -148,7 +148,7 @@ def shut_down_workers(iterator: Any) -> None:
 
 
 def forget_being_a_worker() -> None:
-    """So that a stream, which asks `get_worker_info`, gives here what it gives in the training process."""
+    """Make `get_worker_info` answer a stream here as it does in the training process."""
     import torch.utils.data
 
     with contextlib.suppress(AttributeError):
@@ -159,7 +159,7 @@ def forget_being_a_worker() -> None:
 
 @functools.cache
 def openmp_parallel() -> Callable[..., Any] | None:
-    """Runs a C function on torch's own threads."""
+    """The function of OpenMP that runs a C function on torch's own threads."""
     import torch
 
     try:

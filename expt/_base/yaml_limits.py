@@ -14,7 +14,7 @@ FAST_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 @dataclass
 class _Extent:
-    """Of a node, with its aliases written out."""
+    """The size of a node, with its aliases written out."""
 
     anchor: str | None = None
     values: int = 1
@@ -22,7 +22,7 @@ class _Extent:
 
 
 def check_yaml(text: str | bytes, name: object, loader: Any = FAST_LOADER) -> None:
-    """A syntax error is raised as `loader` raises it."""
+    """Refuse YAML that is beyond the limits. A syntax error is raised as `loader` raises it."""
     parents, anchors, repeated, values = [_Extent()], dict[str | None, _Extent](), 0, 0
 
     def refusal(event: yaml.Event, cause: str) -> ConfigError:

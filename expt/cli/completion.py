@@ -86,12 +86,13 @@ def _overrides(typed: Sequence[str], word: str) -> list[str]:
         found = [f"{name}={value}" for value in ("true", "false") if isinstance(node.get(last), bool)]
     else:
         found = [f"{above}{key}{'.' if isinstance(value, dict) and value else '='}" for key, value in node.items()]
-        found += [f"{key}=" for key in groups if not parents]
+        if not parents:
+            found += [f"{group}=" for group in groups]
     return [word.removesuffix(bare) + each for each in found]
 
 
 def completions(line: str) -> list[str]:
-    """Of the last word. With none, the shell offers files."""
+    """List what can complete the last word. If nothing can, the shell offers files."""
     try:
         _, *typed, word = shlex.split(f"{line}\0")
     except ValueError:  # within quotes, or in the program's name

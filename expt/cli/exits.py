@@ -9,7 +9,7 @@ from expt.errors import ExptError, Failure, disk_fault
 
 @contextlib.contextmanager
 def exit_on_error(speaks: bool = True) -> Iterator[None]:
-    """Of several ranks that find the same mistake, one `speaks`."""
+    """Show a known error as one message, and exit. Of several ranks that find the same mistake, one `speaks`."""
     try:
         yield
     except (ExptError, KeyboardInterrupt, OSError) as error:

@@ -43,12 +43,12 @@ def _parses(override: str) -> bool:
 
 
 def _is_plain(word: str) -> bool:
-    """Whether it has nothing to which the grammar gives a meaning, and nothing that only looks like that."""
+    """Whether the word has nothing to which the grammar gives a meaning, and nothing that only looks like that."""
     return all(letter in " _/.+-~%@*?|" or unicodedata.category(letter)[0] in "LMN" for letter in word)
 
 
 def _with_words_quoted(argument: str) -> str:
-    """Letters beyond ASCII and ~ can only be text, so they need no quotes here."""
+    """Quote the words that have a ~ or letters beyond ASCII, which can only be text."""
     found = re.fullmatch(rf"({_KEY}=\[?)([^\[\]]*)(\]?)", argument, re.ASCII)
     if found is None or not all(map(_is_plain, words := [word.strip() for word in found[2].split(",")])):
         return argument
@@ -77,7 +77,7 @@ def mend_overrides(overrides: Sequence[str]) -> list[str]:
 
 
 def mend_arguments(arguments: Sequence[str]) -> list[str]:
-    """Of `expt run`. Hydra takes -m only before or after all overrides."""
+    """Mend the arguments of `expt run`, and put -m first, since Hydra does not take it between overrides."""
     for before, argument, after in zip(["", *arguments], arguments, [*arguments[1:], ""], strict=False):
         named = re.fullmatch(r"--(\w[\w/-]*\.[\w.]+|\w[\w./-]*(?==))(?:=(.*))?", argument)
         if named and not (_FLAGS.fullmatch(argument) or _FLAGS_WITH_VALUES.fullmatch(before)):
@@ -96,7 +96,7 @@ def _starts_override(argument: str) -> bool:
 
 
 def _split_by_shell(override: str, overrides: Sequence[str]) -> str | None:
-    """The override that it is a piece of, if the shell has cut one at its spaces."""
+    """Join the override that this one is a piece of, if the shell has cut it at its spaces."""
     if override not in overrides:
         return None
     start = end = overrides.index(override)
@@ -109,7 +109,7 @@ def _split_by_shell(override: str, overrides: Sequence[str]) -> str | None:
 
 
 def unreadable(override: str, cause: str, overrides: Sequence[str]) -> ConfigError:
-    """`override` is the one of `overrides` that Hydra's parser has refused, for `cause`."""
+    """Explain why Hydra's parser has refused one of `overrides`. `cause` is its own message."""
     return ConfigError(f"Cannot read the override {override!r}: {_diagnosis(override, cause, overrides)}")
 
 

@@ -51,9 +51,7 @@ def build(node: Any, key: str) -> Any:
 
 def _fixed_by_subclass(error: Exception, call: functools.partial[Any]) -> str | None:
     """The argument that a subclass gives its base class itself, beside `**kwargs` that hold only the default for it."""
-    if isinstance(error, TypeError) and (
-        twice := re.search(r"multiple values for (?:\w+ )?argument '(\w+)'", str(error))
-    ):
+    if twice := re.search(r"got multiple values for (?:keyword )?argument '(\w+)'", str(error)):
         defaults, name = inherited_defaults(call.func), twice[1]
         if name in defaults and name in call.keywords and call.keywords[name] == defaults[name]:
             return name

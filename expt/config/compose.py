@@ -1,8 +1,10 @@
 """Composing a config: where its files are found, the interpolations that they need, and the result as plain data."""
 
 import contextlib
+import importlib.util
 import math
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -15,9 +17,10 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from expt._base.dotted import dotted_keys
+from expt._base.dotted import children, dotted_keys
+from expt._base.limits import MOST_DEPTH, MOST_REPEATED_VALUES
+from expt._base.yaml_limits import LETTERS_IN_A_VALUE
 from expt.config.files import read_configs_with_care
-from expt.config.interpolations import check_expansion, how_to_register, import_own_resolvers
 from expt.config.new_keys import take_overrides_as_typed
 from expt.errors import ConfigError, suggest
 
@@ -26,6 +29,9 @@ ROOT_CONFIG = "expt_root"  # not "config", which a user's own conf/config.yaml w
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel; beside it in a checkout.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_RESOLVERS = Path("conf", "resolvers.py")
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)\s*[,}]")
+Key = tuple[str, ...]
 
 
 class _UserConfigsFirst(SearchPathPlugin):
@@ -55,7 +61,7 @@ def own_hydra() -> Iterator[None]:
 
 
 def minutes(time: int | str) -> int:
-    """From any form that `sbatch --time` takes."""
+    """Convert any form that `sbatch --time` takes to minutes."""
     found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))
     if found is None:
         raise ValueError(f"dist.time={time} is no time. Write minutes, H:MM:SS or D-HH")
@@ -65,12 +71,23 @@ def minutes(time: int | str) -> int:
 
 
 def _exceeds(value: object, limit: float) -> int:
-    """A value of the wrong type is left to the check."""
+    """1 if `value` is above `limit`, and else 0. A value of the wrong type is left to the check."""
     return int(isinstance(value, int | float) and value > limit)
 
 
-# Their classes' `default_monitor`, which is needed before torch is imported.
+# The tasks' `default_monitor`, which is needed before torch is imported.
 MONITORS = {"expt.tasks.Regression": "val/mae", "expt.tasks.Multilabel": "val/f1", "expt.tasks.ModelLoss": "val/loss"}
+
+
+def _import_own_resolvers() -> None:
+    """Run conf/resolvers.py. A target's module would come too late, as jobs are forked free of the user's code."""
+    if "conf.resolvers" in sys.modules or not _RESOLVERS.is_file():
+        return
+    spec = importlib.util.spec_from_file_location("conf.resolvers", _RESOLVERS.absolute())
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
 
 
 def register_resolvers() -> None:
@@ -78,7 +95,7 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver("expt.exceeds", _exceeds, replace=True)
     OmegaConf.register_new_resolver("expt.minutes", minutes, replace=True)
     OmegaConf.register_new_resolver("expt.tasks_per_node", lambda tasks, gpus: tasks or gpus or 1, replace=True)
-    import_own_resolvers()
+    _import_own_resolvers()
 
 
 def _remedy(cause: str, unresolved: Any) -> str:
@@ -87,7 +104,12 @@ def _remedy(cause: str, unresolved: Any) -> str:
             return f"Hydra's own keys take a colon: ${{hydra:{unknown[1].removeprefix('hydra.')}}}"
         return suggest(unknown[1], dotted_keys(unresolved))
     if resolver := re.search(r"Unsupported interpolation type (\S+)", cause):
-        return "Write ${oc.env:NAME}." if resolver[1] == "env" else how_to_register(resolver[1])
+        if resolver[1] == "env":
+            return "Write ${oc.env:NAME}."
+        return (
+            f"To register a resolver, call OmegaConf.register_new_resolver({resolver[1]!r}, FUNCTION) in {_RESOLVERS}, "
+            "and only there: the modules of your targets are imported after the config is resolved."
+        )
     if variable := re.search(r"Environment variable '(.*)' not found", cause):
         return f"Export it, or give a default: ${{oc.env:{variable[1]},DEFAULT}}"
     return "Correct it, or write \\${ for a literal ${."
@@ -96,6 +118,39 @@ def _remedy(cause: str, unresolved: Any) -> str:
 def unresolvable(error: OmegaConfBaseException, unresolved: Any) -> ConfigError:
     cause = str(error).splitlines()[0].rstrip(".")
     return ConfigError(f"{error.full_key} cannot be resolved: {cause}. {_remedy(cause, unresolved)}")
+
+
+def _nodes(node: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    if len(key) > MOST_DEPTH:
+        raise ConfigError(f"{'.'.join(key[:4])}... is nested beyond the limit of {MOST_DEPTH} levels. Flatten it.")
+    yield key, node
+    for name, child in children(node):
+        yield from _nodes(child, (*key, str(name)))
+
+
+def check_expansion(unresolved: Any) -> None:
+    """Refuse interpolations that each name the one before several times, and so grow exponentially."""
+    nodes, sizes = dict(_nodes(unresolved)), dict[Key, int]()
+
+    def own_size(node: Any) -> int:
+        return 1 + (len(node) // LETTERS_IN_A_VALUE if isinstance(node, str) else 0)
+
+    def size(key: Key) -> int:
+        if key in nodes and key not in sizes:
+            sizes[key], node = 1, nodes[key]  # a circle is left to OmegaConf, which names it
+            parts = [(*key, str(name)) for name, _ in children(node)]
+            if isinstance(node, str):
+                for dots, path in _REFERENCE.findall(node):
+                    parts.append((*(key[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path)))
+            sizes[key] = own_size(node) + sum(map(size, parts))
+        return sizes.get(key, 1)
+
+    if size(()) - sum(map(own_size, nodes.values())) > MOST_REPEATED_VALUES:
+        worst = max((key for key, node in nodes.items() if isinstance(node, str)), key=size)
+        raise ConfigError(
+            f"Interpolations such as {'.'.join(worst)} repeat more than the limit of {MOST_REPEATED_VALUES:,} values. "
+            "Use fewer."
+        )
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:

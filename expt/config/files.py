@@ -1,5 +1,6 @@
 """Config files as editors save them, and what is wrong with one that Hydra cannot read or find."""
 
+import copy
 import functools
 import io
 import os
@@ -17,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from expt._base.compat import config_header, wrap_method
 from expt._base.files import short_path
-from expt._base.text import decode
+from expt._base.text import SAVE_AS_UTF8, decode, is_garbled
 from expt._base.yaml_limits import check_yaml
 from expt.errors import ConfigError
 
@@ -25,7 +26,7 @@ _PASTED_SPACE = re.compile(r"^[^#\n\"']*?(?:^ *|[:,-] *)[\u00a0\u2000-\u200b\u20
 
 
 def _remedy(line: str, problem: str) -> str:
-    """For the line in which the parser stopped."""
+    """Say how to mend the line in which the parser stopped."""
     key, _, value = line.strip().removeprefix("- ").partition(": ")
     if "\t" in line and "'\\t'" in problem:
         return "YAML takes no tabs there. Replace them with spaces."
@@ -56,8 +57,21 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: Path) -> ConfigError:
     number, problem = error.problem_mark.line, str(error.problem)
     begun = error.context_mark.line if error.context_mark else number
     context = f" ({error.context} from line {begun + 1})" if begun != number else ""
-    line = "".join(text.split("\n")[number : number + 1])
+    lines = text.split("\n")
+    if any(is_garbled(lines[each].partition("#")[0]) for each in (begun, number) if each < len(lines)):
+        return ConfigError(f"{name}, line {begun + 1}: {problem}, near bytes that do not decode: {SAVE_AS_UTF8}.")
+    line = "".join(lines[number : number + 1])
     return ConfigError(f"{name}, line {number + 1}: {problem}{context}. {_remedy(line, problem)}")
+
+
+def _refuse_garbled_values(text: str, name: Path) -> None:
+    """Refuse a key or a value with bytes that did not decode. In a comment they do no harm."""
+    for token in yaml.scan(text):
+        if isinstance(token, yaml.ScalarToken) and is_garbled(token.value):
+            line = token.start_mark.line + 1
+            raise ConfigError(
+                f"{name}, line {line}: {token.value[:40]!r} has bytes that do not decode: {SAVE_AS_UTF8}."
+            )
 
 
 @functools.lru_cache(256)  # a command composes several times
@@ -72,11 +86,13 @@ def _text_of(content: bytes, name: Path) -> str:
         check_yaml(text, name, yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise _syntax_error(error, text, name) from error
+    if is_garbled(text):
+        _refuse_garbled_values(text, name)
     return text
 
 
 def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
-    """Hydra's own reads only UTF-8, and after a byte-order mark it overlooks the `# @package` line."""
+    """Read a user's file. Hydra takes only UTF-8, and overlooks `# @package` after a byte-order mark or a `---`."""
     path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
     if source.provider == "main" or not path.is_file():  # the built-in files need no care
         return stock(source, config_path)
@@ -86,7 +102,7 @@ def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, confi
     except OSError as error:
         raise ConfigError(f"Cannot read {name}: {error.strerror}. Check its permissions.") from error
     try:
-        if (header := config_header(source, text)) is None:
+        if (header := config_header(source, text.lstrip().removeprefix("---"))) is None:
             return stock(source, config_path)
     except ValueError as error:
         raise ConfigError(f"{name}: {error}. Write it alone on its line, as in: # @package _global_") from error
@@ -106,14 +122,30 @@ def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, confi
     return ConfigResult(source.provider, source.full_path(), config, header)
 
 
-def read_configs_with_care() -> None:
+def _read_files_with(load: Callable[..., ConfigResult]) -> None:
     for source in Plugins.instance().discover(ConfigSource):
         if issubclass(source, ConfigSource) and source.scheme() == "file":
-            wrap_method(source, "load_config", _load_config)
+            wrap_method(source, "load_config", load)
+
+
+def read_configs_with_care() -> None:
+    _read_files_with(_load_config)
+
+
+def read_configs_once() -> None:
+    """Keep each file as it was first read, so that an edit does not reach the later trials of a search."""
+    known: dict[tuple[str, str], ConfigResult] = {}
+
+    def load(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
+        if (key := (source.path, config_path)) not in known:
+            known[key] = _load_config(stock, source, config_path)
+        return copy.deepcopy(known[key])
+
+    _read_files_with(load)
 
 
 def misplaced(config_path: str) -> str | None:
-    """The remedy, if the file of `group/option` is there under another ending or in another folder."""
+    """Give the remedy if the file of `group/option` is there under another ending or in another folder."""
     group, _, option = config_path.rpartition("/")
     stem, folder = re.sub(r"\.(ya?ml)$", "", option, flags=re.IGNORECASE), Path("conf", group)
     right = folder / f"{stem}.yaml"

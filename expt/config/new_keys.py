@@ -50,19 +50,20 @@ class TypedOverrides:
             return has_more_folders or bool(loader.get_group_options(key))
 
         self.values = [each for each in self.all if not chooses_files(each)]
-        self.choices = self._without_needless_plus([each for each in self.all if each not in self.values])
-        self.files = self._merge(self.choices)
-
-    def _without_needless_plus(self, choices: Sequence[Override]) -> tuple[str, ...]:
-        """A group that has an option already gets the new one. One that is named twice is left for Hydra to refuse."""
-        lines = [str(each.input_line) for each in choices]
+        choices = [each for each in self.all if each not in self.values]
         groups = [each.get_key_element().lstrip("+") for each in choices]
-        plain = tuple(line for line in lines if not line.startswith("+"))
-        chosen = self._merge(plain).hydra.runtime.choices
-        return tuple(
-            line.lstrip("+") if group in chosen and groups.count(group) == 1 else line
-            for group, line in zip(groups, lines, strict=True)
-        )
+        self.choices = tuple(self._as_choice(each, groups) for each in choices)
+
+    def _as_choice(self, override: Override, groups: list[str]) -> str:
+        """Drop the + of a group that has a default. One that is named twice is left for Hydra to refuse."""
+        line, group = str(override.input_line), override.get_key_element().lstrip("+")
+        if line.startswith("+") and groups.count(group) == 1 and group in self._merge(()).hydra.runtime.choices:
+            return line.lstrip("+")
+        return line
+
+    @property
+    def files(self) -> DictConfig:
+        return self._merge(self.choices)
 
     def for_hydra(self) -> list[str]:
         """Spell the overrides so that Hydra takes each, whether its key is new or not."""
@@ -76,11 +77,13 @@ class TypedOverrides:
             lines.append(line)
         return lines
 
-    def new_keys(self) -> list[str]:
-        """List the keys that no file has and that were typed without a +, each up to its first unknown part."""
+    def new_keys(self, prefix: str = "") -> list[str]:
+        """List the keys that no file has and that were typed without a +, and likewise the mappings around them."""
         added: set[str] = set()
         found = []
         for override in self.values:
+            if not override.key_or_group.startswith(prefix):
+                continue
             if override.is_add() or override.is_force_add():
                 added.update(self._unknown_keys(override))
             elif not (override.is_delete() or override.is_sweep_override()):
@@ -94,7 +97,7 @@ class TypedOverrides:
             keys += dotted_keys(value, f"{override.key_or_group}.")
         for key in keys:
             parent, _, name = key.rpartition(".")
-            if (siblings := _keys_at(self.files, parent)) and name not in siblings:
+            if name not in _keys_at(self.files, parent):
                 yield key
 
 
@@ -106,7 +109,8 @@ def _keys_at(config: DictConfig, key: str) -> list[str]:
 def _refuse_if_doubtful(key: str, files: DictConfig, config: DictConfig) -> None:
     """Refuse a new key that no later check could tell from a typo. An object or a rule may have any distinct name."""
     parent, _, name = key.rpartition(".")
-    siblings = _keys_at(files, parent)
+    if not (siblings := _keys_at(files, parent)):  # there is nothing to misspell
+        return
     if not key.startswith("hydra."):
         if _CHECKED.fullmatch(parent) or "_target_" in _keys_at(config, parent):
             return
@@ -146,7 +150,7 @@ def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
         config = stock(loader, config_name, typed.for_hydra(), run_mode, **options)
         _record_as_typed(config, typed.all)
         # The jobs of a sweep may choose other files, and are composed in their turn.
-        keys = [key for key in typed.new_keys() if run_mode == RunMode.RUN or key.startswith("hydra.")]
+        keys = typed.new_keys("" if run_mode == RunMode.RUN else "hydra.")
         for key in keys:
             _refuse_if_doubtful(key, typed.files, config)
         if keys and asks_targets and run_mode == RunMode.RUN:

@@ -89,7 +89,7 @@ def _explain(error: Exception, arguments: Sequence[str]) -> ConfigError:
         return ConfigError(f"{unknown[1]} is not a config group. {hint}")
     if twice := re.search(r"Multiple values for (\S+?)\.|(\S+) appears more than once", text):
         group = twice[1] or twice[2]
-        return ConfigError(f"{group} is chosen twice. Choose one option, or several as '{group}=[A,B]'.")
+        return ConfigError(f"{group} is already chosen. Write it without the +, or choose several as '{group}=[A,B]'.")
     causes = [text.split("\nConfig search path:")[0].strip(), str(error.__cause__ or "").strip()]
     return ConfigError("\n".join(dict.fromkeys(filter(None, causes))))
 

@@ -81,7 +81,7 @@ def parameters_of(found: Callable[..., Any]) -> Mapping[str, inspect.Parameter] 
 
 
 def takes_any_key(target: Callable[..., Any]) -> bool:
-    """Whether it has `**kwargs` or no signature."""
+    """Whether the target has `**kwargs` or no signature."""
     parameters = parameters_of(target)
     return parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 

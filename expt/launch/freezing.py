@@ -34,7 +34,7 @@ def with_code(job: Job, code: FrozenCode | None) -> Job:
 
 @contextlib.contextmanager
 def frozen_launch(placement: Placement) -> Iterator[FrozenCode]:
-    """For the length of the block, a lock tells `expt clean` that the code is in use."""
+    """Store the project's code. For the length of the block, a lock tells `expt clean` that it is in use."""
     folder = (store := _store_of(placement)) / f"{LAUNCH_PREFIX}{secrets.token_hex(4)}"
     with contextlib.closing(RunLock(folder)):
         try:
@@ -53,7 +53,7 @@ def _with_configs(job: Job, configs: list[dict[str, Any]]) -> Job:
 
 
 def as_first_started(job: Job) -> Job:
-    """Of a command in the user's own batch script, which SLURM runs from the top after a requeue."""
+    """Keep the first config and code for a command in a batch script, which SLURM runs anew after a requeue."""
     if (job_id := slurm.own_job()) is None:
         return job
     command = hashlib.sha256(os.fsencode(repr([sys.argv[1:], job.config.get("seed")]))).hexdigest()[:10]

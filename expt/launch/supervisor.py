@@ -20,10 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expt._base.compat import NUMBA_MATHS, TORCH_COMPILER
+from expt._base.compat import TORCH_COMPILER
 from expt._base.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
 from expt._base.terminal import console
 from expt.config.jobs import Job, Report
+from expt.config.targets import target_nodes
 from expt.dist.environment import become_local_rank, rank, world_size
 from expt.dist.signals import StopSignals
 from expt.errors import Failure
@@ -32,7 +33,6 @@ from expt.runs.opening import record_death
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 POLL_SECONDS = 0.02
 _SECONDS_FOR_STRAGGLERS = 4
-_KERNEL_MODULES = "expt.models", NUMBA_MATHS, "expt.ops.cpu.mlp.pooled"
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,23 @@ class Slot:
     output: Path | None = None  # instead of the console
 
 
-def preload_modules(kernels: bool = True) -> None:
-    """What every job would otherwise import for itself. An optimizer imports dynamo, and a kernel Numba's maths."""
+def _import_ahead(jobs: Sequence[Job]) -> None:
+    """Import the packages of expt that the jobs' targets are in, and the modules in each one's `IMPORT_AHEAD`."""
+    targets = {str(node["_target_"]) for job in jobs for _, node in target_nodes(job.config)}
+    for package in sorted({target.rpartition(".")[0] for target in targets if target.startswith("expt.")}):
+        for module in getattr(importlib.import_module(package), "IMPORT_AHEAD", ()):
+            importlib.import_module(module)
+
+
+def preload_modules(jobs: Sequence[Job] = ()) -> None:
+    """Import what any job needs, and what each of `jobs` would otherwise import for itself after the fork."""
     gc.disable()  # imports make no garbage to speak of, and looking for it takes a fifth of their time
     try:
         importlib.import_module("torch")
         importlib.import_module("expt.launch.job")
         with contextlib.suppress(Exception):  # only a head start: a job that needs one of these says what is wrong
-            for module in (TORCH_COMPILER, *(_KERNEL_MODULES if kernels else ())):
-                importlib.import_module(module)
+            importlib.import_module(TORCH_COMPILER)  # which the first optimizer imports
+            _import_ahead(jobs)
         gc.freeze()
         atexit.register(gc.unfreeze)  # or some extensions report their frozen objects as leaks
     finally:
@@ -86,6 +94,13 @@ def _rank_main(job: Job, slot: Slot, own_rank: int, ranks: int, rendezvous_folde
     run_job(job)
 
 
+def _death(who: str, code: int) -> Failure:
+    if code > 0:
+        return Failure.saying(f"{who} exited with status {code}.")
+    hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
+    return Failure.saying(f"{who} was killed by {signal.Signals(-code).name}.{hint}")
+
+
 class JobProcesses:
     """The processes of one job. Under another launcher, that is this rank's one process."""
 
@@ -109,7 +124,7 @@ class JobProcesses:
                 os.kill(process.pid, number)
 
     def has_ended(self) -> bool:
-        """Ranks end together by themselves, unless one is frozen or died before the rendezvous."""
+        """Whether all ranks have ended. They do so together, unless one is frozen or died before the rendezvous."""
         codes = [process.exitcode for process in self._processes]
         if any(codes) and None in codes:
             self._first_death = self._first_death or time.monotonic()
@@ -125,16 +140,14 @@ class JobProcesses:
         self._close(Failure(128 + signal.SIGINT, "", ""))
 
     def outcome(self) -> Failure | None:
-        """Once it has ended. A failure has been shown, in the slot's output, and recorded."""
+        """The failure of the job that has ended, if any. It has been shown, in the slot's output, and recorded."""
         failure = self._report.failure
         ends = {i: p.exitcode for i, p in enumerate(self._processes) if p.exitcode and p not in self._abandoned}
         if not ends:
             failure = None
         elif failure is None or min(ends.values()) < 0:
             which, code = min(ends.items(), key=lambda end: end[1])
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
-            death = Failure.saying(f"{f'Rank {which}' if len(self._processes) > 1 else 'The job'} {how}.{hint}")
+            death = _death(f"Rank {which}" if len(self._processes) > 1 else "The job", code)
             if self._slot.output is None and rank() == 0:
                 death.show()
             failure = failure or (dataclasses.replace(death, status=code) if rank() and code > 0 else death)
@@ -158,9 +171,10 @@ def relaying_signals(running: Callable[[], Sequence[JobProcesses]]) -> Iterator[
             ranks.abort()
 
     def relay() -> int | None:
-        for ranks in set(running()) - told if signals.received else ():
-            ranks.send(signals.received or 0)
-            told.add(ranks)
+        if signals.received:
+            for ranks in set(running()) - told:
+                ranks.send(signals.received)
+                told.add(ranks)
         return signals.received
 
     with StopSignals(abort) as signals:
@@ -171,7 +185,7 @@ def relaying_signals(running: Callable[[], Sequence[JobProcesses]]) -> Iterator[
 def execute(job: Job) -> float | None:
     """Run one job, here or in `dist.nproc` processes. A failure is shown, and becomes a SystemExit."""
     if job.nproc == 1 or world_size() > 1:
-        preload_modules(kernels=False)
+        preload_modules()
         from expt.launch.job import run_job
 
         return run_job(job)
@@ -181,8 +195,8 @@ def execute(job: Job) -> float | None:
 
 
 def run_apart(job: Job) -> Failure | None:
-    """In processes of its own. A failure has been shown and recorded."""
-    preload_modules()
+    """Run one job in processes of its own. A failure has been shown and recorded."""
+    preload_modules([job])
     running: list[JobProcesses] = []
     with relaying_signals(lambda: running) as relay:
         running.append(JobProcesses(job, Slot()))

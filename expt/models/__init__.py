@@ -1,5 +1,6 @@
 """Networks. Those for clouds take `pos` and optional `x` and `offsets`; those for images take `x`."""
 
+from expt._base.compat import NUMBA_MATHS
 from expt.models.dgcnn import DGCNN
 from expt.models.pointnet import PointNet, PointNet2
 from expt.models.pointnext import PointNeXt, PointNeXtSegmenter
@@ -8,6 +9,9 @@ from expt.models.resnet import ResNet
 from expt.models.spunet import SpUNet
 from expt.models.terrainnet import TerrainNet
 from expt.models.vit import ViT
+
+# What the first step imports. A launcher does that once, before it forks its jobs.
+IMPORT_AHEAD = NUMBA_MATHS, "expt.ops.cpu.mlp.pooled"
 
 __all__ = [
     "DGCNN",

@@ -83,11 +83,20 @@ def test_an_unreadable_override_gets_its_remedy(command, remedy):
     assert remedy in str(unreadable(caught.value.override, str(caught.value), arguments))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_an_experiment_as_windows_saves_it(project, encoding):
-    text = "# @package _global_\r\n# Größe der Prüfung für die Läufe\r\nname: Prüfung\r\n"
+@pytest.mark.parametrize(
+    ("encoding", "start", "name"),
+    [("utf-8-sig", "", "Prüfung"), ("utf-16", "", "Prüfung"), ("cp1252", "", "plain"), ("utf-8", "---\n", "Prüfung")],
+)
+def test_an_experiment_as_editors_save_it(project, encoding, start, name):
+    text = f"{start}# @package _global_\r\n# Größe der Prüfung für die Läufe\r\nname: {name}  # größer\r\n"
     (project.folder / "conf" / "experiment" / "saved.yaml").write_bytes(text.encode(encoding))
-    assert yaml.safe_load(project.run("experiment=saved", "--cfg", "job").out)["name"] == "Prüfung"
+    assert yaml.safe_load(project.run("experiment=saved", "--cfg", "job").out)["name"] == name
+
+
+@pytest.mark.parametrize("line", ["name: Łódź", "Łódź: 1", "name: [a, 'Łódź']", "\u00a0- b"])
+def test_a_key_or_a_value_in_a_code_page_is_refused(line):
+    with pytest.raises(ConfigError, match=r"line 3: .*save the file as UTF-8"):
+        _text_of(f"# Łódź\na: 1\n{line}\nb: 2".encode("cp1250"), "a.yaml")
 
 
 @pytest.mark.parametrize(

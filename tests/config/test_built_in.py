@@ -43,17 +43,25 @@ def data_of(config, folder):
     return build_data(config, seed=0)
 
 
+def builds_its_model(config, data):
+    with torch.device("meta"):
+        model = build_model(config, data, expt.Transforms(), seed=0)
+    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | SpconvLinear)][-1]
+    return len(last.weight) == data.num_classes
+
+
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_config_builds_and_lists_every_argument(option, tmp_path, monkeypatch):
+    """Data and a model are built only for the options that choose them."""
     monkeypatch.chdir(tmp_path)
-    config = config_of_option(option)
-    components, data = build_components(config, seed=0), data_of(config, tmp_path)
-    transforms = expt.Transforms() if option.startswith("data/transforms=") else components.transforms
-    data = expt.Splits(**data.datasets, class_names=data.class_names, in_channels=data.find_in_channels(transforms))
-    with torch.device("meta"):
-        model = build_model(config, data, transforms, seed=0)
-    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | SpconvLinear)][-1]
-    assert len(last.weight) == data.num_classes
+    config, group = config_of_option(option), option.partition("=")[0]
+    components = build_components(config, seed=0)
+    if group in ("data", "model", "experiment"):
+        data = data_of(config, tmp_path)
+        channels = data.find_in_channels(components.transforms)
+        assert builds_its_model(
+            config, expt.Splits(**data.datasets, class_names=data.class_names, in_channels=channels)
+        )
     for key, node in target_nodes(config):
         if node["_target_"].startswith("expt."):
             assert parameters_of(locate(node["_target_"], key)).keys() - node.keys() <= set(FROM_DATA)

@@ -10,7 +10,7 @@ from expt._base.validation import check_value
 from expt._base.yaml_limits import check_yaml
 from expt.config.arguments import mend_overrides
 from expt.config.check import _check_numbers
-from expt.config.interpolations import check_expansion
+from expt.config.compose import check_expansion
 from expt.dist.environment import find_environment
 from expt.errors import ConfigError
 from expt.runs.compare.reading import read_runs

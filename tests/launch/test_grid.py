@@ -1,63 +1,15 @@
-"""A sweep's jobs are counted before they are listed, and get the configs that Hydra would compose."""
+"""A sweep's jobs are counted before they are listed, and what cannot be launched is refused at once."""
 
-import random
-
-import hydra
 import pytest
-from hydra.core.global_hydra import GlobalHydra
-from hydra.types import RunMode
-from omegaconf import OmegaConf
 
-from expt._base import compat
-from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers
 from expt.errors import ConfigError
-from expt.launch.sweep.grid import JobConfigs
 from expt.launch.sweep.script import check_launcher_keys
 from tests.harness import Call
 
-VALUES = [
-    ["seed=1", "seed=null", "seed=${engine.epochs}"],
-    ["optim.lr=0.1", "~optim.weight_decay", "+optim.betas=[0.5,0.6]", "optim={lr:3}"],
-    ["+optim.groups.rules.a={match:a}", "+optim.groups.rules.b.match=b", "~optim.groups"],
-    ["+link=${engine} ++link.epochs=7", "+link={epochs:2}", "~log", "name='a=b, c'"],
-    ["data.transforms.train={}", "+data.transforms.val.x.y=1", "model.dropout=0"],
-]
-GROUPS = ["", "optim=sgd", "dist=slurm data=modelnet hydra.job.name=other"]
 
-
-@pytest.fixture
-def loader():
-    register_resolvers()
-    GlobalHydra.instance().clear()
-    with hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
-        yield GlobalHydra.instance().config_loader()
-
-
-@pytest.mark.parametrize("jobs", [8, pytest.param(40, marks=pytest.mark.slow)])
-def test_each_config_is_the_one_that_hydra_composes(loader, jobs):
-    master = loader.load_configuration(ROOT_CONFIG, ["hydra.job.chdir=true"], RunMode.MULTIRUN)
-    configs, draw = JobConfigs(loader, master), random.Random(0)
-    for _ in range(jobs):
-        chosen = [draw.choice(GROUPS[-jobs // 8 :]), *map(draw.choice, draw.sample(VALUES, 3))]
-        draw.shuffle(chosen)
-        lines = [line for each in chosen for line in ([each] if "'" in each else each.split())]
-        if "~optim.groups" in lines and "optim={lr:3}" in lines:
-            continue
-        expected = OmegaConf.to_container(loader.load_sweep_config(master, lines))
-        whole, own = map(OmegaConf.to_container, configs.compose(lines))
-        assert whole == expected
-        del expected["hydra"]
-        assert {key: repr(section) for key, section in own.items()} == {k: repr(v) for k, v in expected.items()}
-
-
-def test_the_files_are_merged_once_and_without_hydras_private_names_each_time(loader, monkeypatch):
-    master, real, calls = loader.load_configuration(ROOT_CONFIG, [], RunMode.MULTIRUN), loader.load_sweep_config, []
-    monkeypatch.setattr(loader, "load_sweep_config", lambda *given: calls.append(given[1]) or real(*given))
-    configs = JobConfigs(loader, master)
-    assert [configs.compose([f"seed={seed}"])[1].seed for seed in range(20)] == list(range(20))
-    assert calls == [[]]
-    monkeypatch.setattr("expt.launch.sweep.grid.override_functions", lambda _: compat.override_functions(None))
-    assert JobConfigs(loader, master).compose(["seed=3"])[1].seed == 3
+def test_a_mistake_in_all_of_many_jobs_is_refused_at_the_first(project):
+    message = project.refuse("-m", "experiment=mine", "seed=range(20000)", "optim.lrr=1")
+    assert "#0 seed=0: optim.lrr is not an argument" in message
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,16 @@ def test_a_killed_search_goes_on_to_the_same_trials(project):
     assert (more.count("Finished after"), [trial.state.name for trial in study.trials]) == (1, ["COMPLETE"] * 6)
 
 
+def test_a_config_that_is_edited_during_a_search_does_not_reach_its_later_trials(project):
+    (project.folder / "editor.py").write_text(
+        "import pathlib, expt\nclass Edit(expt.Callback):\n    def on_train_end(self, *_):\n"
+        "        pathlib.Path('conf/model/mine.yaml').write_text('_target_: nothing.Here')\n"
+    )
+    project.run(*SEARCH, RATES, "hydra.sweeper.n_trials=2", "callbacks.edit._target_=editor.Edit")
+    assert "nothing.Here" in (project.folder / "conf" / "model" / "mine.yaml").read_text()
+    assert [result(run)["status"] for run in project.runs()] == ["finished"] * 2
+
+
 def test_what_a_search_refuses(project):
     assert "direction=minimize" in project.refuse(*SEARCH, RATES, "ckpt.monitor=val/loss")
     assert "cannot search this space" in project.refuse(*SEARCH, "optim.lr=tag(log,interval(0,1))")

@@ -60,6 +60,22 @@ def test_a_sweep_is_one_array_of_what_is_not_done_and_is_never_queued_twice(proj
     assert [result(folder)["status"] for folder in project.runs()] == ["finished"] * 3
 
 
+def test_a_job_of_another_version_is_refused_and_submitted_again(project, cluster):
+    ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        sweep = project.start(*PRESET)
+        wait_until(lambda: "Submitted" in sweep.output_so_far())
+        [pickled] = project.folder.glob("outputs/.sweeps/*/.submitit/*/*_submitted.pkl")
+        pickled.write_bytes(pickled.read_bytes().replace(b"expt.config.placement", b"expt.config.elsewhere"))
+    finally:
+        ask("scontrol", "update", "PartitionName=main", "State=UP")
+    assert sweep.wait().status == 1
+    assert "submit it again" in sweep.err
+    output = next(pickled.parent.glob("*_0_log.err")).read_text()
+    assert ("submit it again" in output, "Traceback" in output) == (True, False)
+    assert "1 finished" in project.run(*PRESET).out
+
+
 def test_a_waiting_sweep_that_is_terminated_leaves_its_job_in_the_queue(project, cluster):
     ask("scontrol", "update", "PartitionName=main", "State=DOWN")
     try:

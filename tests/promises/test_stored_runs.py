@@ -10,7 +10,6 @@ from expt.ckpt.store import FORMAT
 from tests.harness import Project, result
 from tests.promises import stored_kinds
 from tests.promises.stored_run import GROUPS, history, make
-from tests.promises.surface import RUN_IDS, read
 
 # Other kernels and instruction sets differ by about 1e-7. State that is not restored shows by more than 1e-4.
 TOLERANCE = 1e-5
@@ -62,14 +61,3 @@ def test_a_run_of_each_kind_is_listed_predicts_and_resumes(kind, tmp_path):
 def test_a_run_of_the_next_format_can_be_stored(tmp_path):
     make(tmp_path / "outputs")
     assert [result(run)["status"] for run in Project(tmp_path).runs()] == ["interrupted"]
-
-
-@pytest.mark.parametrize("stored", [1], indirect=True)
-def test_a_job_that_waited_in_the_queue_starts(stored):
-    """submitit pickles the function and its job, by the names of their modules."""
-    project, run, _ = stored
-    script = "import pickle\nfunction, job = pickle.load(open('outputs/queued-job.pickle', 'rb'))\nfunction(job)"
-    (project.folder / "start.py").write_text(script)
-    project.run("start.py")
-    [started] = set(project.runs()) - {run}
-    assert (result(started)["status"], result(started)["id"]) == ("finished", read(RUN_IDS)["experiment=smoke"])

@@ -32,7 +32,7 @@ class Entry:
 
     @functools.cached_property
     def text(self) -> str:
-        """Its own docstring: not an inherited one, nor the signature that a dataclass makes up."""
+        """The entry's own docstring: not an inherited one, nor the signature that a dataclass makes up."""
         text = inspect.cleandoc(self.value.__doc__ or "")
         return "" if text.startswith(f"{self.name.rpartition('.')[2]}(") else text
 
@@ -51,7 +51,7 @@ class Entry:
 
     @functools.cached_property
     def parameters(self) -> list[inspect.Parameter] | None:
-        """None for what users never call."""
+        """The parameters, or None for what users never call."""
         if inspect.isclass(self.value):
             if self.value.__name__ in NOT_CONSTRUCTED.split() or issubclass(self.value, Exception):
                 return None
@@ -69,17 +69,19 @@ class Entry:
         return MEMBERS.get(own, "").split() if inspect.isclass(self.value) else []
 
     def members(self) -> Iterator["Entry"]:
-        """Its methods and properties. Plain attributes are in its docstring."""
+        """The entry's methods and properties. Plain attributes are in its docstring."""
         has_forward = getattr(getattr(self.value, "forward", None), "__module__", "").startswith("expt.")
-        for name in ["forward"] * has_forward + self.member_names:
+        names = ["forward", *self.member_names] if has_forward else self.member_names
+        for name in names:
             found = getattr(self.value, name, None)
             if inspect.isroutine(found) or isinstance(found, property | functools.cached_property):
                 yield Entry(f"{self.name}.{name}", found)
 
     def default_of(self, parameter: inspect.Parameter) -> Any:
-        for field in dataclasses.fields(self.value) if dataclasses.is_dataclass(self.value) else ():
-            if field.name == parameter.name and field.default_factory is not dataclasses.MISSING:
-                return field.default_factory()
+        if dataclasses.is_dataclass(self.value):
+            for field in dataclasses.fields(self.value):
+                if field.name == parameter.name and field.default_factory is not dataclasses.MISSING:
+                    return field.default_factory()
         return parameter.default
 
 
@@ -100,7 +102,7 @@ def by_page() -> dict[str, list[Entry]]:
 
 
 def link(name: str) -> str:
-    """To a public name. Any other is only shown."""
+    """Link to a public name. Any other is only shown."""
     return f"[`{name}`]({_page_of(name)}.md#{anchor(name)})" if name in entries() else f"`{name}`"
 
 
@@ -116,7 +118,7 @@ def module_summary(page: str) -> str:
 
 
 def _source(value: Any) -> str:
-    """Of a default. It never holds an address, or the repr of another library's object."""
+    """Write a default as source. It never holds an address, or the repr of another library's object."""
     if callable(value):
         return str(value.__name__)
     return f"{type(value).__name__}()" if dataclasses.is_dataclass(value) else repr(value).replace("'", '"')
@@ -127,7 +129,7 @@ def starred(parameter: inspect.Parameter) -> str:
 
 
 def _signature(entry: Entry, called: str) -> str:
-    """Without annotations, which name private aliases and print differently in each version of Python."""
+    """Write a call without annotations, which name private aliases and print differently in each Python."""
     words: list[str] = []
     for each in entry.parameters or ():
         if each.kind == each.KEYWORD_ONLY and not any(word.startswith("*") for word in words):

@@ -28,7 +28,7 @@ _RUN = [
 
 
 def _form(action: argparse.Action) -> str:
-    """Such as `--top K`, or `[FILE ...]`."""
+    """Write an argument as it is typed, such as `--top K`, or `[FILE ...]`."""
     choices = action.choices and f"{{{','.join(map(str, action.choices))}}}"
     value = str(action.metavar or choices or action.dest.upper())
     value = {"*": f"[{value} ...]", "+": f"{value} [{value} ...]", "?": f"[{value}]", 0: ""}.get(action.nargs, value)
@@ -37,15 +37,18 @@ def _form(action: argparse.Action) -> str:
 
 def _meaning(action: argparse.Action) -> str:
     text = (action.help or "") % vars(action)
-    has_default = action.nargs != 0 and action.default not in (None, []) and "default" not in text
-    notes = [f"The default is `{action.default}`."] * has_default
-    notes += ["It is required."] * bool(action.required and action.option_strings)
-    notes += ["It may be given several times."] * (type(action).__name__ == "_AppendAction")
-    return " ".join([sentence(text), *notes])
+    notes = [sentence(text)]
+    if action.nargs != 0 and action.default not in (None, []) and "default" not in text:
+        notes.append(f"The default is `{action.default}`.")
+    if action.required and action.option_strings:
+        notes.append("It is required.")
+    if type(action).__name__ == "_AppendAction":
+        notes.append("It may be given several times.")
+    return " ".join(notes)
 
 
 def _prose(text: str | None) -> Iterator[str]:
-    """A part with indented lines, such as a list of examples, keeps its layout."""
+    """Turn help text into blocks. A part with indented lines, such as a list of examples, keeps its layout."""
     for part in textwrap.dedent(text or "").strip("\n").split("\n\n"):
         is_laid_out = any(line.startswith(" ") for line in part.splitlines())
         yield fenced(part, "text") if is_laid_out else paragraph(part)
@@ -55,7 +58,9 @@ def _blocks_of(parser: argparse.ArgumentParser) -> Iterator[str]:
     actions = [each for each in arguments_of(parser) if each.dest != "help" and each.help != argparse.SUPPRESS]
     actions.sort(key=lambda each: (bool(each.option_strings), not (each.option_strings and each.required)))
     needed = [_form(each) for each in actions if each.required or not each.option_strings]
-    yield fenced(" ".join([parser.prog, *needed, *["[OPTIONS]"] * (len(needed) < len(actions))]), "text")
+    if len(needed) < len(actions):
+        needed.append("[OPTIONS]")
+    yield fenced(" ".join([parser.prog, *needed]), "text")
     yield from _prose(parser.description)
     yield "\n".join(bullet(f"`{_form(each)}`: {_meaning(each)}") for each in actions)
     yield from _prose(parser.epilog)

@@ -21,7 +21,7 @@ _GROUPS = {
     "`data.transforms.train.jitter.sigma`. Follow its link for their meanings.",
     "model": "The network. It gets `num_classes` and `in_channels` from the data, unless you add them.",
     "task": "The loss and the scores.",
-    "optim": "The optimizer. Any other argument of torch's class can be added, as in `+optim.betas=[0.9,0.95]`.",
+    "optim": "The optimizer. Any other argument of torch's class can be added, as in `optim.betas=[0.9,0.95]`.",
     "sched": "The learning rate over the run.",
     "ckpt": "Checkpoints, resuming and pretrained weights.",
     "dist": "Devices, ranks and clusters.",
@@ -35,8 +35,7 @@ _NOT_FOR_USERS = ("hydra/help", "hydra/hydra_logging")
 _INTRODUCTION = [
     "`GROUP=OPTION` chooses a file of `conf/`, and `KEY=VALUE` sets one key, as in "
     "`python -m expt.run data=modelnet optim.lr=0.01`. This page gives each key with its default and its meaning.",
-    "A key that is shown with a `+` is in no file, so write the `+` when you set it. `data.folds`, `data.fold` and "
-    "`data.group_by` are in no file either, but need no `+`. Python's None is `null` in a config.",
+    "A `+` before a key [is rarely needed](../configuration.md). Python's None is `null` in a config.",
     "A default such as "
     "`${oc.select:data.window,64.0}` follows another key, here `data.window`, and takes the value after the comma if "
     "there is no such key. `${oc.env:NAME}` reads an environment variable.",
@@ -97,7 +96,7 @@ def _option(group: str, name: str) -> Option:
 
 
 def _inherited(group: str, name: str) -> dict[str, Key]:
-    """Its own keys and its parents'. A key without a comment keeps its parent's."""
+    """An option's own keys and its parents'. A key without a comment keeps its parent's."""
     option, keys = _option(group, name), {}
     for each in [*(_inherited(group, parent) for parent in option.parents), option.keys]:
         keys |= {k: Key(key.value, key.comment or keys.get(k, key).comment) for k, key in each.items()}
@@ -148,24 +147,12 @@ def _line(name: str, key: Key, targets: dict[str, Entry]) -> str:
     return bullet(f"`{name}` {value}{': ' + text if text else ''}")
 
 
-def _left_out(keys: dict[str, Key], targets: dict[str, Entry]) -> Iterator[tuple[str, Key]]:
-    """The targets' arguments that no file has."""
-    for section, target in targets.items():
-        for each in (target.parameters or ()) if f"{section}._target_" in keys else ():
-            name = f"{section}.{each.name}"
-            is_from_data = section == "model" and each.name in ("num_classes", "in_channels")
-            if not is_from_data and not any(f"{key}.".startswith(f"{name}.") for key in keys):
-                yield name, Key(target.default_of(each))
-
-
 def _option_blocks(group: str, name: str) -> Iterator[str]:
     option, keys, section = _option(group, name), _inherited(group, name), group.replace("/", ".")
     targets = {} if group == "experiment" else _targets(keys)
     built = [key.value for key_name, key in option.keys.items() if key_name == f"{section}._target_"]
     shown = dict(keys if built else option.keys)
     shown.pop(f"{section}._target_", None)
-    if built or not option.parents:
-        shown |= _left_out(keys, targets)
     notes = [option.about, *(f"It builds {link(target)}." for target in built)]
     notes += [f"It starts from [`{group}={each}`](#{anchor(group + each)})." for each in option.parents]
     if option.chosen:

@@ -11,7 +11,7 @@ _UNBROKEN = re.compile(r"`[^`]*`|\[[^]]*\]\(| (?:[-+*>#=]|\d+[.)])(?= |$)")
 
 
 def paragraph(text: str, first: str = "", rest: str = "") -> str:
-    """`first` and `rest` stand before the first line and before the others."""
+    """Wrap a text. `first` and `rest` stand before the first line and before the others."""
     text = _UNBROKEN.sub(lambda m: m[0].replace(" ", "\0") if len(m[0]) < 80 else m[0], " ".join(text.split()))
     lines = textwrap.wrap(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
@@ -24,7 +24,7 @@ def bullet(text: str) -> str:
 
 
 def sentence(text: str) -> str:
-    """From a comment or a help text. A first word that may be a name or a value keeps its case."""
+    """Make a sentence of a comment or a help text. A first word that may be a name or a value keeps its case."""
     if not (text := text.strip()):
         return ""
     is_word = re.match(r"(?!(null|true|false|auto|asha|bash|train(?=, val))\b)[a-z]+('s)?([ ,;]|$)", text)
@@ -37,7 +37,7 @@ def fenced(text: str, language: str) -> str:
 
 
 def anchor(heading: str) -> str:
-    """As GitHub makes it."""
+    """The anchor of a heading, as GitHub makes it."""
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 

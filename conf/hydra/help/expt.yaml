@@ -30,7 +30,7 @@ template: |
     seed=1 name=baseline            another seed; a label for the folder
     ckpt.resume=never               start afresh, keeping the old attempt aside
     experiment=smoke                try a few batches of every split
-    +optim.betas=[0.9,0.95]         add an argument that the config leaves out
+    optim.betas=[0.9,0.95]          any argument of a class, also one that no file lists
     -m ... sweep.parallel=2         jobs at once; sweep.dry_run=true only lists them
     -m ... sweep.prune=asha         stop poor jobs early
     dist.nproc=4                    ranks on this machine, one for each GPU

@@ -24,7 +24,7 @@ from expt.launch.sweep.plan import Entry
 from expt.launch.sweep.script import after_job, escaped, for_slurm
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import Submission
-from expt.launch.sweep.submitted import run_submitted
+from expt.launch.sweep.submitted import pack, run_submitted
 from expt.runs.identity import starting_points
 from expt.runs.opening import record_death
 
@@ -59,7 +59,7 @@ def _executor(keys: dict[str, Any], cluster: str) -> Any:
 
 @contextlib.contextmanager
 def _outside_any_job() -> Iterator[None]:
-    """This command may itself run in a job, whose variables a new one would inherit.
+    """Hide the variables of the job that this command may itself run in, which a new job would inherit.
 
     submitit's `clean_env` would also drop the user's own SLURM_CONF and SBATCH_ACCOUNT.
     """
@@ -78,7 +78,7 @@ class ClusterJobs:
         self._own: dict[Path, Any] = {}  # submitit's jobs, of this command
 
     def submit(self, entries: Sequence[Entry], sweep_folder: Path) -> None:
-        """One array, unless the jobs ask for different resources, or are more than an array may have."""
+        """Submit one array, unless the jobs ask for different resources, or are more than an array may have."""
         alike: dict[tuple[str, str | None], list[Entry]] = {}
         for entry in entries:
             stage = entry.stage and self._submissions.get(entry.stage.folder)
@@ -97,7 +97,7 @@ class ClusterJobs:
         batch = secrets.token_hex(3)
         reports = [Report(sweep_folder / f"{entry.file_name}-{batch}.json") for entry in entries]
         jobs = [
-            dataclasses.replace(entry.job, report=report, requeues=keys.get("max_num_timeout"))
+            pack(dataclasses.replace(entry.job, report=report, requeues=keys.get("max_num_timeout")))
             for entry, report in zip(entries, reports, strict=True)
         ]
         # No stop between a submission and its record. Local jobs keep the mask, and so are stopped only by `_cancel`.
@@ -131,13 +131,14 @@ class ClusterJobs:
         return {folder for folder, submission in self._submissions.items() if submission.job_id in queue}
 
     def _cancel(self) -> None:
-        """Those that this command submitted. They save first."""
+        """Cancel the jobs that this command submitted. They save first."""
         ids = [submission.job_id for folder, submission in self._submissions.items() if folder in self._own]
-        if self._cluster == "slurm" and ids:
+        if self._cluster == "local":
+            for job_id in ids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(job_id), signal.SIGTERM)
+        elif ids:
             slurm.ask("scancel", "--quiet", *ids)
-        for job_id in ids if self._cluster == "local" else ():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(int(job_id), signal.SIGTERM)
         self._submissions = {folder: each for folder, each in self._submissions.items() if folder in self._own}
 
     def _outcome(self, entry: Entry, submission: Submission, cancelled: bool) -> Failure | None:

@@ -25,6 +25,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt._base.limits import MOST_JOBS
 from expt.config.compose import resolve
+from expt.config.files import read_configs_once
 from expt.config.jobs import freeze
 from expt.config.stages import Composed, as_current, with_stages, without_hydra
 from expt.errors import ConfigError, ExptError, require
@@ -112,6 +113,7 @@ class SweepLauncher(Launcher):
         self.sweep.status.settings = _settings(config)
         self._searches = not config.hydra.sweeper._target_.endswith(".BasicSweeper")
         _refuse_too_many_jobs(hydra_context.config_loader, config, is_grid=not self._searches)
+        read_configs_once()
         self._stages: Composed = {}
         self._code: FrozenCode | None = None
 
@@ -142,7 +144,8 @@ class SweepLauncher(Launcher):
             if number == first_number and len(jobs) >= _MANY_JOBS:  # a mistake in all of them is not to wait for all
                 plan([copy.copy(request)], runs_here=_cluster_of(config.hydra.launcher._target_) is None)
                 say(f"Composing the configs of {len(jobs):,} jobs.")
-            yield request, config
+            is_read = config.hydra.callbacks or self._searches  # else it would only fill the memory
+            yield request, config if is_read else self._config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         setup_globals()

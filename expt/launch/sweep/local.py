@@ -16,7 +16,7 @@ from expt.launch.sweep.status import SweepStatus, record_failure, say
 
 
 def divide_machine(cores: Sequence[int], gpus: Sequence[str], slots: int, ranks: int) -> list[Slot]:
-    """Equal shares, so that a job's thread count does not depend on its slot. Too few are shared in turn."""
+    """Deal out equal shares, so that a job's thread count does not depend on its slot. Too few are shared in turn."""
     width = max(1, len(cores) // slots)
     return [
         Slot(
@@ -56,12 +56,13 @@ def run_here(entries: Sequence[Entry], status: SweepStatus, log_folder: Path) ->
                 free.append(slot)
                 status.signal = relay()
                 status.ended(entry, ranks.outcome(), is_shown=output is None)
-                for others in running if status.is_stopping and not status.signal else ():
-                    others.send(signal.SIGTERM)
+                if status.is_stopping and not status.signal:
+                    for others in running:
+                        others.send(signal.SIGTERM)
 
 
 def train_stages(job: Job) -> None:
-    """Those that a single run needs, each in a process of its own, once all their configs have been checked."""
+    """Train the stages that a single run needs, each in a process of its own, once all their configs are checked."""
     [entry] = plan([JobRequest(job, "", {})], runs_here=True)
     for stage in entry.stages_to_train():
         say(f"== {stage.name}")

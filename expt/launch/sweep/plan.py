@@ -193,7 +193,7 @@ def _refuse(requests: Sequence[JobRequest], found: Sequence[Entry | Failure]) ->
 def plan(requests: Sequence[JobRequest], runs_here: bool) -> list[Entry]:
     """Checked in another process, so that this one stays free of the user's code."""
     if runs_here:
-        preload_modules()
+        preload_modules([request.job for request in requests])
     ours, theirs = CONTEXT.Pipe(duplex=False)
     process = CONTEXT.Process(target=_check_all, args=(requests, runs_here, theirs, os.getpid()))
     with stop_signals_blocked():

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,21 @@ _CORES_FOR_A_GPU, _GIGABYTES_FOR_A_GPU = 5, 32  # one core trains, and the other
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
-def _texts(key: str, value: Any) -> Iterator[tuple[str, str]]:
+def _check_text(key: str, value: Any) -> None:
     if isinstance(value, dict):
         for name, item in value.items():
             if not re.fullmatch(r"[A-Za-z][\w-]*", str(name), re.ASCII):
                 raise ConfigError(f"{key} has the key {name!r}. Name an option of sbatch without its dashes: mail-type")
-            yield from _texts(f"{key}.{name}", item)
-    elif isinstance(value, str):
-        yield key, value
+            _check_text(f"{key}.{name}", item)
+    elif isinstance(value, str) and (found := _CONTROL.search(value)):
+        raise ConfigError(
+            f"{key} is {value!r}, but a line of the batch script cannot hold {found[0]!r}. Remove it; "
+            "commands to run first go in hydra.launcher.setup."
+        )
 
 
 def _check_folder(folder: str) -> None:
-    """SLURM fills in the patterns of an output's path, such as %u, and a backslash turns them all off."""
+    """Refuse a folder that SLURM would misread: it fills in patterns such as %u, and a backslash turns all off."""
     own = re.sub(r"%[jtA]", "", folder)  # submitit's
     around = "" if expanded(folder).is_absolute() else str(Path.cwd())
     if found := re.search(r"%\w|%%|\\", f"{around}/{own}") or _CONTROL.search(f"{around}/{own}"):
@@ -43,19 +45,13 @@ def check_launcher_keys(keys: dict[str, Any], cluster: str) -> None:
     check_value("hydra.launcher.tasks_per_node", keys["tasks_per_node"], ProcessCount)
     if (ranks := keys["nodes"] * keys["tasks_per_node"]) > MOST_RANKS:
         raise ConfigError(f"A job of {ranks:,} ranks is beyond the limit of {MOST_RANKS:,}. Ask for fewer nodes.")
-    for name in (name for name, value in keys.items() if isinstance(value, int) and abs(value) >= 2**31):
-        raise ConfigError(f"hydra.launcher.{name} is beyond the limit of {2**31 - 1:,}. Give a smaller value.")
-    if cluster != "slurm":
-        return
-    _check_folder(keys["submitit_folder"])
-    for key, text in (
-        each for name in keys.keys() - _COMMANDS for each in _texts(f"hydra.launcher.{name}", keys[name])
-    ):
-        if found := _CONTROL.search(text):
-            raise ConfigError(
-                f"{key} is {text!r}, but a line of the batch script cannot hold {found[0]!r}. Remove it; "
-                "commands to run first go in hydra.launcher.setup."
-            )
+    for name, value in keys.items():
+        if isinstance(value, int) and abs(value) >= 2**31:
+            raise ConfigError(f"hydra.launcher.{name} is beyond the limit of {2**31 - 1:,}. Give a smaller value.")
+    if cluster == "slurm":
+        _check_folder(keys["submitit_folder"])
+        for name in keys.keys() - _COMMANDS:
+            _check_text(f"hydra.launcher.{name}", keys[name])
 
 
 def _asks_for(keys: dict[str, Any], *options: str) -> bool:
@@ -65,7 +61,7 @@ def _asks_for(keys: dict[str, Any], *options: str) -> bool:
 
 
 def _usual_resources(keys: dict[str, Any]) -> dict[str, int]:
-    """For a job with GPUs. SLURM's own default is one core, and often too little memory to load the data."""
+    """Choose cores and memory for a job with GPUs. SLURM's default is one core, and often too little memory."""
     if not (keys.get("gpus_per_node") or _asks_for(keys, "gpus", "gpus_per_task") or "gpu" in (keys.get("gres") or "")):
         return {}
     tasks = keys["tasks_per_node"]
@@ -73,15 +69,16 @@ def _usual_resources(keys: dict[str, Any]) -> dict[str, int]:
     with contextlib.suppress(slurm.SlurmError):  # sbatch will say what is wrong
         most_cores, megabytes = slurm.largest_node(keys.get("partition"))
         cores, gigabytes = min(cores, most_cores // tasks), min(gigabytes, megabytes * 9 // 10 // 1024)
-    wanted = {
-        "cpus_per_task": cores * (not _asks_for(keys, "cpus_per_task", "cpus_per_gpu")),
-        "mem_gb": gigabytes * (not _asks_for(keys, "mem_gb", "mem", "mem_per_node", "mem_per_cpu", "mem_per_gpu")),
-    }
-    return {name: amount for name, amount in wanted.items() if amount}
+    wanted = {}
+    if cores and not _asks_for(keys, "cpus_per_task", "cpus_per_gpu"):
+        wanted["cpus_per_task"] = cores
+    if gigabytes and not _asks_for(keys, "mem_gb", "mem", "mem_per_node", "mem_per_cpu", "mem_per_gpu"):
+        wanted["mem_gb"] = gigabytes
+    return wanted
 
 
 def for_slurm(keys: dict[str, Any]) -> dict[str, Any]:
-    """With what a job needs on any cluster, unless the user has chosen otherwise."""
+    """Add what a job needs on any cluster, unless the user has chosen otherwise."""
     keys = keys | _usual_resources(keys)
     options = dict(keys["additional_parameters"])
     if not _asks_for(keys, "requeue", "no_requeue"):  # a site may have JobRequeue=0
@@ -92,7 +89,7 @@ def for_slurm(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def after_job(keys: dict[str, Any], job_id: str | None) -> dict[str, Any]:
-    """To start when that job has ended, in whatever way."""
+    """Have a job start when the job `job_id` has ended, in whatever way."""
     if job_id is None:
         return keys
     options = keys["additional_parameters"]
@@ -101,7 +98,7 @@ def after_job(keys: dict[str, Any], job_id: str | None) -> dict[str, Any]:
 
 
 def escaped(value: Any) -> Any:
-    """sbatch takes a backslash for an escape even within the quotes that submitit adds."""
+    """Double each backslash, which sbatch takes for an escape even within the quotes that submitit adds."""
     if isinstance(value, dict):
         return {key: escaped(item) for key, item in value.items()}
     return value.replace("\\", "\\\\") if isinstance(value, str) else value

@@ -73,7 +73,7 @@ def _suggest(trial: optuna.Trial, key: str, kind: Any) -> None:
 
 
 def _values_in_grid(key: str, kind: Any) -> Sequence[Any]:
-    """A range is without its end here, again as in the plugin."""
+    """List a key's values for the grid sampler. A range is without its end here, as in Hydra's plugin."""
     if isinstance(kind, CategoricalDistribution):
         return kind.choices
     if kind.step is None or kind.log:
@@ -83,7 +83,7 @@ def _values_in_grid(key: str, kind: Any) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def _journal(path: Path, starts_afresh: bool) -> Iterator[JournalStorage]:
-    """A file that is only appended to, which unlike SQLite is safe on a shared file system. One search writes it."""
+    """Open a study's file for one search. It is only appended to, which unlike SQLite is safe on a shared disk."""
     with exclusively(path.with_suffix(".turn"), "running this search", RUNS_ELSEWHERE):
         Path(f"{path}.lock").unlink(missing_ok=True)  # Optuna's own, which a kill leaves behind
         if path.exists() and starts_afresh:
@@ -108,9 +108,10 @@ class Search(Sweeper):
         self._launched = 0
 
     def _space(self, arguments: Sequence[str]) -> tuple[Space, list[str]]:
-        """And the overrides that all trials share."""
+        """Return the space of the search, and the overrides that all trials share. A + is no part of a key's name."""
         lines = [*(f"{key}={value}" for key, value in (self._keys["params"] or {}).items()), *arguments]
-        overrides = {each.get_key_element(): each for each in self._parser.parse_overrides(lines)}
+        overrides = {each.get_key_element().lstrip("+"): each for each in self._parser.parse_overrides(lines)}
+        self._spelling = {key: each.get_key_element() for key, each in overrides.items()}
         try:
             space = {
                 key: _described(node)
@@ -122,17 +123,21 @@ class Search(Sweeper):
             raise ConfigError(f"Optuna cannot search this space: {error}. Correct that sweep.") from error
         return space, [str(each.input_line) for each in overrides.values() if not each.is_sweep_override()]
 
+    def _as_overrides(self, params: dict[str, Any]) -> list[str]:
+        return [f"{self._spelling.get(key, key)}={value}" for key, value in params.items()]
+
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
-        """Seeded anew for each trial, so that a search which was stopped draws what an unbroken one does."""
+        """Build a sampler with this trial's own seed, so that a stopped search draws what an unbroken one does."""
         node = {name: value for name, value in self._keys["sampler"].items() if value is not None}
-        node |= {"seed": (node["seed"] + 1_000_003 * number) % 2**32} if "seed" in node else {}
+        if "seed" in node:
+            node["seed"] = (node["seed"] + 1_000_003 * number) % 2**32
         try:
             return cast(optuna.samplers.BaseSampler, build(node, "hydra.sweeper.sampler"))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"Optuna {optuna.__version__} refuses hydra.sweeper.sampler: {error}.") from error
 
     def _name(self, space: Space) -> str:
-        """Of all that gives a trial its meaning. More trials, or more at once, are the same search."""
+        """Hash all that gives a trial its meaning. More trials, or more at once, are the same search."""
         config = cast(dict[str, Any], OmegaConf.to_container(without_hydra(self._config)))
         settings = settings_in_id({name: node for name, node in config.items() if name != "sweep"})
         keys = [self._keys[name] for name in ("sampler", "direction", "custom_search_space")]
@@ -155,7 +160,7 @@ class Search(Sweeper):
     def _run(self, study: optuna.Study, numbers: Sequence[int], fixed: Sequence[str]) -> list[tuple[Any, JobReturn]]:
         everyone = study.get_trials(deepcopy=False)
         trials = [everyone[number] for number in numbers]
-        jobs = [[*(f"{key}={value}" for key, value in trial.params.items()), *fixed] for trial in trials]
+        jobs = [[*self._as_overrides(trial.params), *fixed] for trial in trials]
         answers = self._launcher.launch(jobs, initial_job_idx=self._launched)
         self._launched += len(jobs)
         for trial, answer in zip(trials, answers, strict=True):
@@ -164,18 +169,17 @@ class Search(Sweeper):
                 study.tell(trial.number, answer.return_value, state)
         return [(trial.params, answer) for trial, answer in zip(trials, answers, strict=True)]
 
-    def sweep(self, arguments: list[str]) -> None:
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        keys, (space, fixed) = self._keys, self._space(arguments)
-        name, count, grid = self._name(space), keys["n_trials"], []
-        if keys["sampler"]["_target_"] == _GRID:
-            grid = list(itertools.islice(itertools.product(*itertools.starmap(_values_in_grid, space.items())), count))
-            count = len(grid)
-        path = runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal"
-        starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
-        is_in_memory = OmegaConf.select(self._config, "sweep.dry_run")
-        given = contextlib.nullcontext(None if is_in_memory else keys["storage"])
-        with given if is_in_memory or keys["storage"] else _journal(path, starts_afresh) as storage:
+    @contextlib.contextmanager
+    def _study(self, name: str) -> Iterator[tuple[optuna.Study, str]]:
+        """Open the study, and say where it is kept. That of a dry run is only in memory."""
+        keys, place = self._keys, "its storage"
+        with contextlib.ExitStack() as stack:
+            if OmegaConf.select(self._config, "sweep.dry_run"):
+                storage = None
+            elif not (storage := keys["storage"]):
+                path = runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal"
+                starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
+                storage, place = stack.enter_context(_journal(path, starts_afresh)), str(short_path(path))
             naming = {"study_name": keys["study_name"] or name, "direction": keys["direction"]}
             try:
                 study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
@@ -184,9 +188,18 @@ class Search(Sweeper):
                     f"Optuna cannot open hydra.sweeper.storage: {str(error).splitlines()[0]}. Give a URL such as "
                     "sqlite:///study.db, in a folder that exists, or leave it out."
                 ) from error
+            yield study, place
+
+    def sweep(self, arguments: list[str]) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        keys, (space, fixed) = self._keys, self._space(arguments)
+        name, count, grid = self._name(space), keys["n_trials"], []
+        if keys["sampler"]["_target_"] == _GRID:
+            grid = list(itertools.islice(itertools.product(*itertools.starmap(_values_in_grid, space.items())), count))
+            count = len(grid)
+        with self._study(name) as (study, place):
             known = [trial.number for trial in study.trials if trial.user_attrs.get("search") == name][:count]
             if known:
-                place = "its storage" if keys["storage"] else short_path(path)
                 say(f"Going on with the {len(known)} trials of this search in {place}.")
             done = self._run(study, known, fixed) if known else []
             while len(done) < count:
@@ -195,19 +208,17 @@ class Search(Sweeper):
         self._report(done)
 
     def _report(self, done: Sequence[tuple[Any, JobReturn]]) -> None:
-        """From the runs, not from the study: a trial that had failed may have finished since."""
+        """Name the best trial by the runs, not by the study: a trial that had failed may have finished since."""
 
-        def is_pruned(answer: JobReturn) -> bool:
-            return (read_result(Path(answer.working_dir or "")) or {}).get("status") == "pruned"
-
-        if scored := [
-            (each.return_value, params)
-            for params, each in done
-            if each.return_value is not None and not is_pruned(each)
-        ]:
+        scored = []
+        for params, answer in done:
+            status = (read_result(Path(answer.working_dir or "")) or {}).get("status")
+            if answer.return_value is not None and status != "pruned":
+                scored.append((answer.return_value, params))
+        if scored:
             value, params = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda pair: pair[0])
             best = {"name": "optuna", "best_params": params, "best_value": value}
             write_atomically(
                 Path(self._config.hydra.sweep.dir, "optimization_results.yaml"), yaml.safe_dump(best, sort_keys=False)
             )
-            say(f"\nThe best trial, with {value:.4g}: {' '.join(f'{key}={each}' for key, each in params.items())}")
+            say(f"\nThe best trial, with {value:.4g}: {' '.join(self._as_overrides(params))}")
