@@ -35,7 +35,7 @@ def test_a_killed_search_goes_on_to_the_same_trials(project):
 
 def test_a_config_that_is_edited_during_a_search_does_not_reach_its_later_trials(project):
     (project.folder / "editor.py").write_text(
-        "import pathlib, expt\nclass Edit(expt.Callback):\n    def on_train_end(self, *_):\n"
+        "import pathlib, expt\nclass Edit(expt.Callback):\n    def on_end(self, *_):\n"
         "        pathlib.Path('conf/model/mine.yaml').write_text('_target_: nothing.Here')\n"
     )
     project.run(*SEARCH, RATES, "hydra.sweeper.n_trials=2", "callbacks.edit._target_=editor.Edit")
