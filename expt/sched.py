@@ -209,7 +209,7 @@ def _built(factory: Any, optimizer: _StandIn, length: int, mode: str) -> Any:
     """With what it asks for and was not given filled in. Within a SequentialLR, `length` is each one's own part."""
     if not callable(factory):
         raise ConfigError(
-            "sched.scheduler names no scheduler. Try +sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR"
+            "sched.scheduler names no scheduler. Try sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR"
         )
     given = getattr(factory, "keywords", {})
     known: dict[str, Any] = dict.fromkeys(("total_steps", "T_max", "total_iters", "num_training_steps"), length)

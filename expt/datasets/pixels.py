@@ -44,7 +44,7 @@ def fitting_range(training: Sequence[Extent], others: Sequence[Extent]) -> list[
 
 
 def _override(low: float, high: float) -> str:
-    return f"'++data.pixel_range=[{low:.7g},{high:.7g}]'"
+    return f"'data.pixel_range=[{low:.7g},{high:.7g}]'"
 
 
 def _bulk(values: NDArray[Any]) -> tuple[float, float]:

@@ -119,7 +119,7 @@ class Components:
         for phase in (phase for phase in self.phases if phase not in self.optimizers):
             raise ConfigError(
                 f"The task has the phase {phase!r}, but there is no such optimizer. Add "
-                f"'+optim.extra.{phase}={{_target_:torch.optim.Adam,match:PATTERN}}'. "
+                f"'optim.extra.{phase}={{_target_:torch.optim.Adam,match:PATTERN}}'. "
                 + suggest(str(phase), self.optimizers)
             )
         for name in (name for name in self.optimizers if self.phases and name not in self.phases):

@@ -218,6 +218,6 @@ def shaped_like(target: Tensor, output: Tensor, what: str) -> Tensor:
     if shapes[0] != shapes[1] and not (len(target) == target.numel() == output.numel() == 1):
         raise DataError(
             f"The model's output has shape {tuple(output.shape)}, and the targets {tuple(target.shape)}. {what} "
-            "For a built-in network, set the number of outputs with +model.num_classes."
+            "For a built-in network, set the number of outputs with model.num_classes."
         )
     return output.reshape(target.shape)

@@ -22,7 +22,7 @@ def _soft(labels: Tensor, num_classes: int | None) -> Tensor:
     if labels.is_floating_point():
         return labels
     if num_classes is None:
-        raise ConfigError("Mixing makes soft labels, so it needs the number of classes. Set +data.num_classes.")
+        raise ConfigError("Mixing makes soft labels, so it needs the number of classes. Set data.num_classes.")
     if labels.ndim != 1 or labels.min() < 0 or labels.max() >= num_classes:
         raise DataError(f"Mixing needs one label from 0 to {num_classes - 1} for each sample. Remove the batch step.")
     return torch.nn.functional.one_hot(labels.long(), num_classes).float()

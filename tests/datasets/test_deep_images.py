@@ -61,7 +61,7 @@ def test_an_image_that_its_range_flattens_or_clips_is_mentioned():
     assert "clipped" in ImageReader(8, 1, pixel_range=(0, 30)).parse("a.png", content).remark
     assert ImageReader(8, 1, pixel_range=(0, 63)).parse("a.png", content).remark is None
     np.testing.assert_allclose(ImageReader(8, 1).parse("a.png", content).sample["x"][0] * 65535, RAMP, atol=1e-3)
-    with pytest.raises(expt.DataError, match=r"'\+\+data\.pixel_range=\[280,295\.75\]'"):
+    with pytest.raises(expt.DataError, match=r"'data\.pixel_range=\[280,295\.75\]'"):
         ImageReader(8, 1, pixel_range=None).parse("a.tif", DEEP["kelvin.tif"](RAMP))
 
 

@@ -134,7 +134,7 @@ detached.phases = "critic", "main"
     [
         ({"extra_optim": critic(match="critc")}, r"optim\.extra\.critic\.match=critc matches no .* mean critic"),
         ({"extra_optim": critic(match="*")}, "leaves optim no parameter"),
-        ({"extra_optim": {}}, r"no such optimizer\. Add '\+optim\.extra\.critic="),
+        ({"extra_optim": {}}, r"no such optimizer\. Add 'optim\.extra\.critic="),
         ({"extra_optim": critic() | {"main": critic()["critic"]}}, "needs another name"),
         ({"task": with_phases("main")}, r"optim\.extra\.critic would never step"),
         ({"task": detached}, "does not depend on the parameters of optim. "),

@@ -100,7 +100,7 @@ def test_a_folder_without_labels_pretrains_a_model_that_is_then_probed(project, 
     filled(project.folder / "loose", "{name}{number}", kind)
     filled(project.folder / "labelled", "{split}/{name}/{number}", kind)
     command = *data, *model, "data.path=loose", "task=spread", "ckpt.monitor=val/loss", "engine.epochs=1"
-    assert "+data.labelled=false" in project.refuse(*command)
+    assert "add data.labelled=false" in project.refuse(*command)
     assert "train 16, val 2, test 2" in project.run(*command, "+data.labelled=false").out
     assert checkpoint(project.latest)["class_names"] == []
     assert "needs data with classes" in project.refuse("probe", project.latest)

@@ -103,7 +103,7 @@ class Listing:
             raise DataError(
                 f"{self.tree.path} needs a folder for each of two or more classes: <class>/, <class>/<split>/ or "
                 f"<split>/<class>/. Its files are like {_composed(self.files[0])}. To pretrain on files without "
-                "labels, add +data.labelled=false."
+                "labels, add data.labelled=false."
             )
         if loose := [name for name in self.files if name not in places]:
             log.warning("Left out %d file(s) that are in no class folder, such as %s", len(loose), _composed(loose[0]))
