@@ -1,29 +1,32 @@
 """Callbacks observe a run, log values, or ask it to stop."""
 
-import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from expt._base.timeline import Timeline
 from expt._base.validation import NonNegativeFloat, PositiveInt, check_value
-from expt.data.splits import is_stream
+from expt.ckpt.state import Progress
+from expt.data.splits import Splits, is_stream
 from expt.errors import ConfigError, suggest
 from expt.log import media
-from expt.tasks.monitor import Patience
-
-if TYPE_CHECKING:
-    from expt.engine.loop import Loop
+from expt.tasks.monitor import Monitor, Patience
+from expt.tasks.protocols import Task
 
 HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
 
 
 def scores_of(callback: Any) -> Mapping[str, bool]:
-    """The names of the scores that it gives, and whether higher is better."""
+    """The names of the scores that a callback gives, and whether higher is better."""
     declared = getattr(callback, "higher_is_better", None)
     return declared if isinstance(declared, Mapping) else {}
 
 
+@dataclass(eq=False, repr=False)
 class Run:
     """What a callback sees of the run. Each method of a callback is given one.
 
@@ -40,13 +43,17 @@ class Run:
         timeline: The `Timeline`, which tells how long the run is.
     """
 
-    def __init__(self, loop: "Loop") -> None:
-        experiment = loop.experiment
-        self.model, self.task, self.data = experiment.model, experiment.components.task, experiment.data
-        self.optimizers = {name: each.inner for name, each in loop.module.optimizers.items()}
-        self.config, self.folder, self.device = copy.deepcopy(loop.run.spec.config), loop.run.path, loop.module.device
-        self.monitor, self.timeline = experiment.monitor, experiment.timeline
-        self._progress, self._collect = loop.progress, loop.collect
+    model: nn.Module
+    task: Task
+    data: Splits
+    optimizers: dict[str, torch.optim.Optimizer]
+    config: dict[str, Any]
+    device: torch.device
+    folder: Path
+    monitor: Monitor
+    timeline: Timeline
+    _progress: Progress
+    _collect: Callable[[Callable[[nn.Module, Any], Any], str, int | None], Any]
 
     @property
     def step(self) -> int:

@@ -22,9 +22,8 @@ from expt.engine.callbacks import Run, scores_of
 from expt.engine.evaluation import Scores, collect, evaluate
 from expt.engine.experiment import Experiment
 from expt.engine.modules import is_frozen, mention_woken, unchanged_buffers
-from expt.engine.nonfinite import count_skipped_step
 from expt.engine.train_module import StepResult, TrainModule
-from expt.errors import ConfigError
+from expt.errors import ConfigError, TrainingError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
 from expt.runs.pruning import Pruning
@@ -50,6 +49,8 @@ def _after_hang(stop: ReadAbandoned) -> StopRequested:
 
 @dataclass
 class Loop:
+    """Trains from the current step to the last, and then tests."""
+
     experiment: Experiment
     module: TrainModule
     loader: Loader
@@ -66,13 +67,25 @@ class Loop:
         experiment = self.experiment
         self._components, self._settings = experiment.components, experiment.settings
         self._timeline, self._data = experiment.timeline, experiment.data
-        self._view = Run(self)
+        self._view = Run(
+            model=experiment.model,
+            task=self._components.task,
+            data=self._data,
+            optimizers={name: each.inner for name, each in self.module.optimizers.items()},
+            config=copy.deepcopy(self.run.spec.config),
+            device=self.module.device,
+            folder=self.run.path,
+            monitor=experiment.monitor,
+            timeline=self._timeline,
+            _progress=self.progress,
+            _collect=self._collect,
+        )
         self._uncounted: tuple[int, Sequence[int], StepResult] | None = None
         self._scorers = [callback for callback in self._components.callbacks.values() if scores_of(callback)]
         self._observers = [callback for callback in self._components.callbacks.values() if not scores_of(callback)]
 
     def close(self) -> None:
-        """The view refers back to the loop, which would keep the model and the data until a garbage collection."""
+        """Drop the callbacks' view, whose cycle would keep the model and the data until a garbage collection."""
         del self._view
 
     def train(self) -> None:
@@ -83,9 +96,7 @@ class Loop:
             self.reporter.show_samples(next(experiment.batches(self.loader, range(1, 2))))
         if not progress.is_mid_step:
             self.reporter.show_media(progress.step, progress.take_media())
-        self._batches = batches = experiment.batches(
-            self.loader, range(progress.step + 1, self._timeline.total_steps + 1)
-        )
+        self._batches = experiment.batches(self.loader, range(progress.step + 1, self._timeline.total_steps + 1))
         if self.progress.is_mid_step:  # a signal cut the last evaluation short
             self._evaluate_log_and_save()
             self.saver.wait()  # before workers are forked
@@ -94,7 +105,7 @@ class Loop:
             if signal := self._signal_to_any_rank():
                 self._save()
                 raise StopRequested(signal)
-            self.step(batches)
+            self.step(self._batches)
             self._evaluate_log_and_save()
         if self.run.replaces:  # a callback has stopped it at the start
             self.begin_records()
@@ -131,16 +142,30 @@ class Loop:
         (step, samples, result), self._uncounted = self._uncounted, None
         result.wait()
         if result.not_finite:
-            limit = min(self._settings.max_bad_steps, self._timeline.total_steps)
-            count_skipped_step(self.progress, step, samples, result.not_finite, result.overflowed, limit)
+            self._count_skipped_step(step, samples, result)
             return None
         self.progress.bad_steps_in_a_row = 0
         for name, total, weight in result.sums:
             self.averages.add(name, total, weight)
         return result.loss
 
+    def _count_skipped_step(self, step: int, samples: Sequence[int], result: StepResult) -> None:
+        """Fail the run after too many in a row. Those in which fp16's loss scale came down do not count."""
+        progress = self.progress
+        progress.skipped_steps += 1
+        if result.overflowed:
+            return
+        progress.bad_steps_in_a_row += 1
+        cause = f"{result.not_finite} is not finite on samples {list(samples)} of the train split"
+        if progress.bad_steps_in_a_row >= min(self._settings.max_bad_steps, self._timeline.total_steps):
+            raise TrainingError(
+                f"At step {step}, {cause}. That makes {progress.bad_steps_in_a_row} skipped steps in a row. "
+                "Look at those samples, or lower optim.lr; engine.max_bad_steps sets the limit."
+            )
+        log.warning("Skipped step %d: %s.", step, cause)
+
     def _evaluate_log_and_save(self) -> None:
-        """As far as each is due at this step."""
+        """Evaluate, record and save, as far as each is due at this step."""
         step, settings = self.progress.step, self._settings
         save_is_due = self._sync_flags()
         every_epochs = None if settings.eval_every_steps else settings.eval_every_epochs
@@ -225,7 +250,7 @@ class Loop:
         return progress.scores | scores.values
 
     def _evaluate(self, role: str) -> Scores:
-        """Every set that is `val`, or `test`; or the `batch` that the run overfits."""
+        """Score every set that is `val`, or `test`; or the `batch` that the run overfits."""
 
         def after_batch(prefix: str, samples: int) -> None:
             self.reporter.evaluating(self.progress.step, prefix, samples)
@@ -244,13 +269,13 @@ class Loop:
                 raise _after_hang(stop) from None
         return scores
 
-    def collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:
+    def _collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:
         self.saver.wait()  # before workers are forked
         with self.module.evaluating(), unchanged_buffers(self.module.model):
             return collect(self.module, self.loader.evaluation(split, limit), function)
 
     def _scores_of_callbacks(self, hook: str, metrics: dict[str, float]) -> dict[str, float]:
-        """Those of rank 0. These callbacks come first, so that the others and the monitor see their scores."""
+        """Call the callbacks that give scores, and return rank 0's. They come first, so that the others see those."""
         if not self._scorers:
             return {}
         seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.module.device)
@@ -259,17 +284,18 @@ class Loop:
         return broadcast({name: float(logged.pop(name)) for name in names if name in logged})
 
     def _observe(self, hook: str, callbacks: list[Any], metrics: dict[str, float]) -> None:
-        """A callback that unfreezes a part may put it in training mode too, and only then does that last."""
-        if callbacks:
-            with self.module.evaluating():
-                resting = self.module.freezing.resting_norms()
-                if not self._call_back(hook, dict(metrics), callbacks=callbacks):
-                    return
-                frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
-                training = [part for part in self.module.model.modules() if part.training]
-            for part in training:
-                part.training = True
-            mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
+        """Call callbacks in evaluation mode. A switch to training mode lasts only if they also unfreeze a part."""
+        if not callbacks:
+            return
+        with self.module.evaluating():
+            resting = self.module.freezing.resting_norms()
+            if not self._call_back(hook, dict(metrics), callbacks=callbacks):
+                return
+            frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
+            training = [part for part in self.module.model.modules() if part.training]
+        for part in training:
+            part.training = True
+        mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])
@@ -306,7 +332,7 @@ class Loop:
             self.saver.save(self.reporter.flush_to_disk)
 
     def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> bool:
-        """Returns whether they changed which parameters train."""
+        """Call a hook of the callbacks, and return whether they changed which parameters train."""
         everyone = callbacks or self._components.callbacks.values()
         if not (methods := [getattr(callback, hook) for callback in everyone if hasattr(callback, hook)]):
             return False

@@ -1,16 +1,10 @@
 """A step with a NaN or an infinity is skipped and leaves nothing behind. Too many fail the run."""
 
-import logging
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from expt._base.compat import foreach
-from expt.ckpt.state import Progress
-from expt.errors import TrainingError
 
-log = logging.getLogger(__name__)
 _SMALL = 2**16  # elements
 
 
@@ -50,7 +44,7 @@ class BufferGuard:
 
     @torch.no_grad()
     def restore_if(self, condition: Tensor) -> None:
-        """On the device. Small buffers of a dtype go through one operator, as a network has hundreds."""
+        """Restore on the device. Small buffers of a dtype go through one operator, as a network has hundreds."""
         joined: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
         for buffer, saved in zip(self._buffers(), self._saved, strict=True):
             if buffer.numel() > _SMALL or not buffer.is_contiguous():
@@ -63,25 +57,8 @@ class BufferGuard:
             foreach("copy_")(now, list(chosen.split([len(each) for each in now])))
 
     def nan_if_overflowed(self) -> Tensor | float:
-        """Else zero. The loss need not show that a statistic has overflowed."""
+        """NaN if a statistic has overflowed, which the loss need not show, and else zero."""
         if not self._watched:
             return 0.0
         buffers = self._buffers()
         return (torch.stack(foreach("norm")([buffers[i] for i in self._watched], 1)) * 0).sum()
-
-
-def count_skipped_step(
-    progress: Progress, step: int, samples: Sequence[int], not_finite: str, overflowed: bool, limit: int
-) -> None:
-    """Fails the run at `limit` in a row. Those in which fp16's loss scale came down do not count towards it."""
-    progress.skipped_steps += 1
-    if overflowed:
-        return
-    progress.bad_steps_in_a_row += 1
-    cause = f"{not_finite} is not finite on samples {list(samples)} of the train split"
-    if progress.bad_steps_in_a_row >= limit:
-        raise TrainingError(
-            f"At step {step}, {cause}. That makes {progress.bad_steps_in_a_row} skipped steps in a row. "
-            "Look at those samples, or lower optim.lr; engine.max_bad_steps sets the limit."
-        )
-    log.warning("Skipped step %d: %s.", step, cause)
