@@ -78,10 +78,13 @@ def claim_parameters(
     }
     if not any(claimed.values()):
         raise ConfigError("The model has no trainable parameters.")
-    for name in (name for name, own in claimed.items() if not own):
-        if name == "main":
-            raise ConfigError("optim.extra leaves optim no parameter to train. Move one entry's settings to optim.")
-        raise ConfigError(f"{key_of(name)}.match matches only frozen parameters. Unfreeze them, or remove the entry.")
+    if not claimed["main"]:
+        raise ConfigError("optim.extra leaves optim no parameter to train. Move one entry's settings to optim.")
+    for name, own in claimed.items():
+        if not own:
+            raise ConfigError(
+                f"{key_of(name)}.match matches only frozen parameters. Unfreeze them, or remove the entry."
+            )
     return claimed
 
 
@@ -99,12 +102,6 @@ def _make(factory: OptimizerFactory, groups: list[dict[str, Any]], key: str) -> 
 def try_optimizer(factory: OptimizerFactory, name: str = "main") -> torch.optim.Optimizer:
     """An optimizer for a dummy parameter, to learn about it before there is a model."""
     return _make(factory, [{"params": [nn.Parameter(torch.zeros(2, 2))]}], key_of(name))
-
-
-def stored_scales(state: dict[str, Any]) -> dict[str, float]:
-    """Each parameter's `lr_scale` as it was configured when `state` was saved."""
-    groups = zip(state["param_groups"], state["adapted"], strict=True)
-    return {name: group["lr_scale"] for group, keys in groups if "lr_scale" not in keys for name in group["params"]}
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
@@ -129,14 +126,18 @@ def _may_fuse(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) ->
 
 
 def _fits_kernel(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
-    """SGD and Adagrad fuse no sparse gradient, and SGD no parameter's first step with another's later one."""
+    """Whether the fused SGD or Adagrad can step a group: no gradient is sparse, and all or none have state."""
     stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
     has_state = {bool(optimizer.state.get(parameter)) for parameter in stepping}
     return len(has_state) < 2 and not any(parameter.grad.is_sparse for parameter in stepping)
 
 
 class Optimizer:
-    """`names` are those of all parameters, since frozen ones may join it later."""
+    """One of torch's optimizers, with its schedule and its clipping.
+
+    `names` are those of all parameters, since frozen ones may join it later. With `keep_scales`, as when a run goes on
+    from its own checkpoint, the groups' `lr_scale` is part of the state that is loaded.
+    """
 
     def __init__(
         self,
@@ -146,6 +147,7 @@ class Optimizer:
         names: Mapping[nn.Parameter, str],
         timeline: Timeline,
         norm_type: float,
+        keep_scales: bool = False,
     ) -> None:
         assert spec.sched is not None
         self._decayed = [number for number, group in enumerate(groups) if "weight_decay" not in group]
@@ -160,7 +162,7 @@ class Optimizer:
         if isinstance(self.schedule, Torch):
             self.schedule.attach(self.inner.defaults)
             self.rate_at(min(self.schedule.warmup_length(timeline) + 1, timeline.total_steps))  # to be refused now
-        self._name_of, self._fuses = names, False
+        self._name_of, self._fuses, self._keeps_scales = names, False, keep_scales
         self._added: dict[int, dict[str, Any]] = {}  # by group, the settings of those that came after the start
         self._configured: list[dict[str, str]] = []
         self._take_up_groups()
@@ -175,8 +177,9 @@ class Optimizer:
             )
         self._names = [self._name_of[parameter] for parameter in self.parameters]
         self._is_sharded, self._fuses = any(map(is_sharded, self.parameters)), _may_fuse(self.inner, self.parameters)
-        for group in groups if self._fuses or fused_before else ():
-            group["fused"] = self._fuses
+        if self._fuses or fused_before:
+            for group in groups:
+                group["fused"] = self._fuses
         if self._switches:
             self._switches.train()
         new = self._group_settings()[len(self._configured) :]
@@ -187,7 +190,7 @@ class Optimizer:
         return len(self.inner.param_groups) > len(self._configured)
 
     def add_groups(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Also takes up those that a callback has added itself, whose `lr` is their peak, like `optim.lr`."""
+        """Add `groups`, and take up those that a callback has added itself, whose `lr` is their peak."""
         if self._needs_closure and (groups or self.has_new_groups):
             raise ConfigError(
                 f"{key_of(self.name)} cannot take further parameters. Keep them trainable from the start."
@@ -199,7 +202,8 @@ class Optimizer:
         theirs = [{k: v for k, v in group.items() if k not in defaults or v is not defaults[k]} for group in theirs]
         for group in (*theirs, *groups):
             self._added[number := len(self.inner.param_groups)] = {k: v for k, v in group.items() if k != "params"}
-            self._decayed += [number] * ("weight_decay" not in group)
+            if "weight_decay" not in group:
+                self._decayed.append(number)
             self.inner.add_param_group(group)
         self._take_up_groups()
 
@@ -224,7 +228,7 @@ class Optimizer:
                 parameter.copy_(shard_like(value, parameter))
 
     def end_training(self) -> None:
-        """The parameters hold the result for good."""
+        """Leave the result in the parameters for good."""
         if self._switches:
             self._switches.eval()
             self._switches = None
@@ -233,7 +237,7 @@ class Optimizer:
         return float(self.schedule(self._peak_rate, step, self._timeline))
 
     def scheduled_at(self, step: int) -> dict[str, float]:
-        """What is logged of it."""
+        """The scheduled values of a step, by their names in the logs."""
         (start, end), suffix = self._decays, "" if self.name == "main" else f"/{self.name}"
         decay = {} if end is None else {f"weight_decay{suffix}": self._timeline.ramp(start, end, step)}
         return {f"lr{suffix}": self.rate_at(step)} | decay
@@ -244,8 +248,9 @@ class Optimizer:
             group["lr"] = self.rate * group.get("lr_scale", 1.0)
             if isinstance(self.schedule, Torch):
                 group.update(self.schedule.changed_settings())
-        for number in () if end is None else self._decayed:
-            groups[number]["weight_decay"] = self._timeline.ramp(start, end or 0.0, step)
+        if end is not None:
+            for number in self._decayed:
+                groups[number]["weight_decay"] = self._timeline.ramp(start, end, step)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:
@@ -256,7 +261,7 @@ class Optimizer:
         return list(map(local_shard, gradients)) if self._is_sharded else gradients
 
     def gradient_norms(self) -> Sequence[Tensor]:
-        """Of each gradient, or of this rank's shard of it, on the device."""
+        """The norm of each gradient, or of this rank's shard of it, on the device."""
         gradients = self._gradients()
         if self._is_sharded and rank():  # a parameter that every rank holds whole counts on rank 0
             gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None and is_sharded(p)]
@@ -268,7 +273,7 @@ class Optimizer:
         return math.hypot(*norms) if self._norm_type == 2 else float(np.linalg.norm([0.0, *norms], self._norm_type))
 
     def scale_and_clip(self, factor: float, norms: Sequence[float], keep_graph: bool) -> float:
-        """Returns the gradients' norm between the two. `norms` are the values of `gradient_norms()`."""
+        """Scale the gradients, clip them, and return their norm in between. `norms` are from `gradient_norms()`."""
         norm = self._total_norm(norms)
         if self._is_sharded:
             of_ranks = torch.zeros(world_size(), dtype=torch.float64)
@@ -287,7 +292,7 @@ class Optimizer:
         return norm
 
     def step(self, loss: float, recompute: Callable[[], float]) -> None:
-        """The gradients of `loss` are in place. `recompute` makes both anew."""
+        """Step on the gradients of `loss`, which are in place. `recompute` makes both anew."""
         if self._needs_closure:
             known = [loss]
             closure: Any = lambda: torch.tensor(known.pop() if known else recompute())  # noqa: E731
@@ -301,7 +306,7 @@ class Optimizer:
             torch.autograd.graph.increment_version(self.parameters)
 
     def can_skip_on_device(self) -> bool:
-        """A fused kernel can. SGD's would leave a first step's momentum unset, so every parameter needs its state."""
+        """Whether a fused kernel takes the step. SGD's needs its state, or it leaves a first momentum unset."""
         stepping = [parameter for parameter in self.parameters if parameter.grad is not None]
         needs_state = not isinstance(self.inner, torch.optim.SGD) or any(g["momentum"] for g in self.inner.param_groups)
         return (
@@ -312,7 +317,7 @@ class Optimizer:
 
     @torch.no_grad()
     def scale_and_clip_on_device(self, factor: Tensor) -> Tensor:
-        """As `scale_and_clip`."""
+        """Do what `scale_and_clip` does, with no wait for the device."""
         norm: Tensor = torch.linalg.vector_norm(torch.stack(list(self.gradient_norms())), self._norm_type) * factor
         if self._clip_norm is not None:
             factor = factor * (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -320,7 +325,7 @@ class Optimizer:
         return norm.float()
 
     def step_unless(self, skipped: Tensor) -> None:
-        """Through the attribute by which torch's GradScaler has a fused optimizer skip a step."""
+        """Step, unless `skipped` is true on the device, by the attribute that torch's GradScaler uses for that."""
         for group in self.inner.param_groups:
             group["fused"] = True
         vars(self.inner)["found_inf"] = skipped.float()
@@ -334,7 +339,7 @@ class Optimizer:
         return [{k: v for k, v in group.items() if k != "params"} for group in self.inner.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """Settings come from the config, so of the groups only what has changed since is restored."""
+        """The state by parameter name. Settings come from the config, so it notes those that have changed since."""
         state = self.inner.state_dict()
         state["state"] = {self._names[index]: values for index, values in state["state"].items()}
         state["param_groups"] = [
@@ -359,36 +364,48 @@ class Optimizer:
         ]
         self.add_groups([group for group in groups if group["params"]])
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "added" in state:
-            self._add_stored_groups(state)
-        adapted = {
-            name: {key: group[key] for key in keys}
+    def _restored_groups(self, state: dict[str, Any]) -> list[dict[str, Any]]:
+        """The groups as they are configured, with those of their stored settings that are state."""
+        kept = ["lr_scale"] if self._keeps_scales else []
+        stored = {
+            name: {key: group[key] for key in (*keys, *kept)}
             for group, keys in zip(state["param_groups"], state["adapted"], strict=True)
             for name in group["params"]
         }
-        groups = self.inner.state_dict()["param_groups"]
-        groups = [group | adapted.get(self._names[group["params"][0]], {}) for group in groups]
+        groups = []
+        for group in self.inner.state_dict()["param_groups"]:
+            names = [name for index in group["params"] if (name := self._names[index]) in stored]
+            if kept and (others := [n for n in names if stored[n]["lr_scale"] != stored[names[0]]["lr_scale"]]):
+                raise ConfigError(
+                    f"{names[0]} and {others[0]} were trained at different rates, but optim.groups gives them one. "
+                    "Go on with the code that the run began with, or start afresh with ckpt.resume=never."
+                )
+            groups.append(group | stored[names[0]] if names else group)
+        return groups
+
+    def _align_strides(self) -> None:
+        """Give each state its parameter's strides, as a fused kernel walks both in the order of their memory."""
+        for parameter, own in self.inner.state.items():
+            for key, each in own.items():
+                if isinstance(each, Tensor) and each.shape == parameter.shape and each.stride() != parameter.stride():
+                    own[key] = torch.empty_like(parameter).copy_(each)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "added" in state:
+            self._add_stored_groups(state)
         by_index = {
             index: {key: shard_like(value, parameter) for key, value in state["state"][name].items()}
             for index, (name, parameter) in enumerate(zip(self._names, self.parameters, strict=True))
             if name in state["state"]
         }
         others = {key: value for key, value in state.items() if key not in ("adapted", "added", "training_weights")}
-        self.inner.load_state_dict(others | {"state": by_index, "param_groups": groups})
-        # A fused kernel walks a parameter and its state in the order of their memory, so they need equal strides.
-        for parameter, own in self.inner.state.items() if self._fuses or self.inner.defaults.get("fused") else ():
-            for key, value in own.items():
-                if (
-                    isinstance(value, Tensor)
-                    and value.shape == parameter.shape
-                    and value.stride() != parameter.stride()
-                ):
-                    own[key] = torch.empty_like(parameter).copy_(value)
+        self.inner.load_state_dict(others | {"state": by_index, "param_groups": self._restored_groups(state)})
+        if self._fuses or self.inner.defaults.get("fused"):
+            self._align_strides()
         if self._switches and (weights := state.get("training_weights")):
             self._go_on_from([weights.get(name, each) for name, each in zip(self._names, self.parameters, strict=True)])
 
     def load_initial_state(self, states: dict[str, Any]) -> None:
-        """Another program's state of each parameter, by its name."""
+        """Take up another program's state of each parameter, by its name."""
         if states:
             self.load_state_dict(self.state_dict() | {"state": states})

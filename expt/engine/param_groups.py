@@ -23,7 +23,7 @@ def _is_from_library(module: nn.Module) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """A backbone, opened down to the members of its lists and sequences. Stages, which list blocks, are opened too."""
+    """Open a backbone down to the members of its lists and sequences. Stages, which list blocks, are opened too."""
     for child in module.children():
         if isinstance(module, _STACKS):
             is_opened = isinstance(child, _STACKS) or any(isinstance(getattr(child, n, None), _STACKS) for n in _STAGES)
@@ -33,7 +33,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _layers(model: nn.Module, backbones: Collection[nn.Module]) -> Iterator[nn.Module]:
-    """From input to output: the model's children, with its lists and sequences opened, and its backbones."""
+    """The model's children from input to output, with its lists, sequences and backbones opened."""
     if model in backbones:
         yield from _blocks(model)
         return
@@ -44,14 +44,18 @@ def _layers(model: nn.Module, backbones: Collection[nn.Module]) -> Iterator[nn.M
 
 
 def _distances_from_output(model: nn.Module, backbones: Collection[nn.Module]) -> dict[nn.Parameter, int]:
-    """Norms count with the layer before them, and the model's own tokens and embeddings with the first."""
+    """How many layers lie between each parameter and the output.
+
+    Norms count with the layer before them, and the model's own tokens and embeddings with the first.
+    """
     depths: dict[nn.Parameter, int] = {}
     depth, before = -1, None
     for layer in _layers(model, backbones):
         fresh = [parameter for parameter in layer.parameters() if parameter not in depths]
         # A backbone's embeddings of tokens and of their places lie side by side.
         is_beside = bool(backbones) and isinstance(before, nn.Embedding) and isinstance(layer, nn.Embedding)
-        depth += not (is_beside or isinstance(layer, _NORMS)) and any(parameter.ndim > 1 for parameter in fresh)
+        if not (is_beside or isinstance(layer, _NORMS)) and any(parameter.ndim > 1 for parameter in fresh):
+            depth += 1
         before = layer
         depths |= dict.fromkeys(fresh, max(depth, 0))
     return {parameter: max(depth, 0) - depths.get(parameter, 0) for parameter in model.parameters()}
@@ -92,7 +96,7 @@ class ParamGroups(Checked):
                 raise ConfigError(f"{key}.match is missing. Set it to a module's name or a pattern like '*.bias'.")
 
     def check(self, model: nn.Module, names: Collection[str], have_weight_decay: Collection[str]) -> None:
-        """Of the parameters `names`. Those in `have_weight_decay` have an optimizer with one."""
+        """Refuse a rule that matches none of the parameters `names`, or sets a weight decay that none can have."""
         select(names, self.backbones, "optim.groups.backbones")
         for name, rule in self.rules.items():
             if not (matched := [parameter for parameter in names if matches(parameter, rule["match"])]):
@@ -112,16 +116,9 @@ class ParamGroups(Checked):
         return {module for name, module in model.named_modules() if is_one(name, module)}
 
     def split(
-        self,
-        model: nn.Module,
-        parameters: Mapping[str, nn.Parameter],
-        has_weight_decay: bool,
-        earlier_scales: Mapping[str, float] | None = None,
+        self, model: nn.Module, parameters: Mapping[str, nn.Parameter], has_weight_decay: bool
     ) -> list[dict[str, Any]]:
-        """Groups of these `parameters` for an optimizer, each with its `lr_scale`.
-
-        A resumed run keeps its `earlier_scales`, however the layers are counted now.
-        """
+        """Group these `parameters` for an optimizer, and give each group its `lr_scale`."""
         distances = _distances_from_output(model, self._backbones(model)) if self.layer_decay else {}
         in_norms = {p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
         # timm's convention, for tokens and embeddings.
@@ -130,7 +127,6 @@ class ParamGroups(Checked):
         for name, parameter in parameters.items():
             rule = next((rule for rule in self.rules.values() if matches(name, rule["match"])), {})
             scale = rule.get("lr_scale", 1.0) * (self.layer_decay or 1.0) ** distances.get(parameter, 0)
-            scale = (earlier_scales or {}).get(name, scale) if self.layer_decay else scale
             small = parameter.ndim < 2 or name.rpartition(".")[2] == "bias" or parameter in in_norms
             spared = name in exempt or (small and not self.decay_norms_and_biases)
             decay = rule.get("weight_decay", 0.0 if spared else None) if has_weight_decay else None

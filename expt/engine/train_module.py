@@ -33,7 +33,7 @@ from expt.engine.modules import (
     trained_part,
 )
 from expt.engine.nonfinite import BufferGuard
-from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of, stored_scales
+from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
 from expt.engine.precision import Precision, agree_on_precision
 from expt.engine.recomputing import recomputing
 from expt.errors import ConfigError
@@ -78,7 +78,7 @@ class StepResult:
 
 
 class TrainModule(EvalModule):
-    """`resume` is what the run goes on from, whose state the caller loads."""
+    """Takes the steps of a run. `resume` is what the run goes on from, whose state the caller loads."""
 
     _has_mentioned_unfrozen = False
 
@@ -98,7 +98,7 @@ class TrainModule(EvalModule):
         strategy = parallelize(model, self.task_module, device, components.dist, settings.deterministic)
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
         super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
-        self.optimizers = self._make_optimizers(resume.checkpoint if resume and resume.is_own else {})
+        self.optimizers = self._make_optimizers(keep_scales=resume is not None and resume.is_own)
         self.phases, self.freezing = self._make_phases(), Freezing(model, task)
         self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
         self._buffers = BufferGuard(trained)
@@ -109,22 +109,20 @@ class TrainModule(EvalModule):
         self._undo.enter_context(self.precision.float32_products())
 
     def close(self) -> None:
-        """Afterwards the model and torch's settings are as the user left them."""
+        """Put the model and torch's settings back as the user left them."""
         self._undo.close()
 
-    def _make_optimizers(self, checkpoint: dict[str, Any]) -> dict[str, Optimizer]:
+    def _make_optimizers(self, keep_scales: bool) -> dict[str, Optimizer]:
         experiment, components = self._experiment, self._experiment.components
         parameters = named_parameters(self.model, self.task_module)
         claimed, decays = claim_parameters(parameters, components.optimizers), components.has_weight_decay
         without_decay = {name for owner, own in claimed.items() if not decays[owner] for name in own}
         components.groups.check(self.model, parameters, parameters.keys() - without_decay)
         names, optimizers = {parameter: name for name, parameter in parameters.items()}, {}
+        norm_type = experiment.settings.clip_norm_type
         for name, spec in components.optimizers.items():
-            stored = checkpoint.get(_key("optimizer", name))
-            groups = components.groups.split(self.model, claimed[name], decays[name], stored and stored_scales(stored))
-            optimizers[name] = Optimizer(
-                name, spec, groups, names, experiment.timeline, experiment.settings.clip_norm_type
-            )
+            groups = components.groups.split(self.model, claimed[name], decays[name])
+            optimizers[name] = Optimizer(name, spec, groups, names, experiment.timeline, norm_type, keep_scales)
         return optimizers
 
     def _make_phases(self) -> list[Phase]:
@@ -152,10 +150,10 @@ class TrainModule(EvalModule):
         for optimizer in self.optimizers.values():
             optimizer.add_groups([])
         owners, unfrozen = owners_of(parameters, components.optimizers), self._without_optimizer(self.freezing.changes)
-        for name in unfrozen.keys() - owners.keys():
+        if ownerless := sorted(unfrozen.keys() - owners.keys()):
             raise ConfigError(
-                f"A callback has unfrozen {name}, but nothing of the task trained at the start, so it is neither "
-                "synced nor stepped. Make that part a member of the model."
+                f"A callback has unfrozen {ownerless[0]}, but nothing of the task trained at the start, so it is "
+                "neither synced nor stepped. Make that part a member of the model."
             )
         for name, optimizer in self.optimizers.items():
             own = {key: parameter for key, parameter in unfrozen.items() if owners[key] == name}
@@ -169,7 +167,7 @@ class TrainModule(EvalModule):
         return {name: p for name, p in parameters if name in names and p.requires_grad and p not in stepped}
 
     def mention_unfrozen(self) -> None:
-        """The model or the task may do that only for a moment, so it does not make a parameter train."""
+        """Warn of a parameter that the model or the task has unfrozen. That may be for a moment, so it never steps."""
         unfrozen = self._without_optimizer(self.freezing.parameters)
         if not self._has_mentioned_unfrozen and (names := [name for name, p in unfrozen.items() if p.grad is not None]):
             log.warning(
@@ -224,8 +222,9 @@ class TrainModule(EvalModule):
                     skipped = self._queue_update(phase, totals, result)
                 else:
                     self._scale_and_clip(phase, totals, result)
-                    for optimizer in () if result.not_finite else phase.optimizers:
-                        optimizer.step(result.loss, partial(self._loss_again, batch, step, phase))
+                    if not result.not_finite:
+                        for optimizer in phase.optimizers:
+                            optimizer.step(result.loss, partial(self._loss_again, batch, step, phase))
             if result.not_finite:
                 self._buffers.restore()
                 result.overflowed = float(self.precision.loss_scale()) > 1 and math.isfinite(result.loss)
@@ -270,7 +269,7 @@ class TrainModule(EvalModule):
         return totals
 
     def _scale_and_clip(self, phase: Phase, totals: "_Totals", result: StepResult) -> None:
-        """With one wait for the device. The rest is arithmetic in Python, which is faster on single numbers."""
+        """Scale and clip the gradients, with one wait for the device. Python is faster on single numbers."""
         sums, means, *norms = read_back(
             totals.of_all_ranks, totals.means, *[optimizer.gradient_norms() for optimizer in phase.optimizers]
         )
@@ -281,12 +280,12 @@ class TrainModule(EvalModule):
         self._fill_in(result, phase, totals, sums, means, scaled)
 
     def _loss_again(self, batch: Batch, step: int, phase: Phase) -> float:
-        """With its gradients, for L-BFGS."""
+        """Compute the loss and its gradients anew, for L-BFGS."""
         self._scale_and_clip(phase, self.compute_gradients(batch, step, phase), result := StepResult())
         return result.loss
 
     def _can_skip_on_device(self) -> bool:
-        """A second phase must know whether to run at all."""
+        """Whether the update can be queued unseen. A second phase would have to know whether to run at all."""
         return (
             self.device.type in _RUNS_BEHIND_THE_HOST
             and len(self.phases) == 1
@@ -296,7 +295,7 @@ class TrainModule(EvalModule):
         )
 
     def _queue_update(self, phase: Phase, totals: "_Totals", result: StepResult) -> Tensor:
-        """The same update with no wait: the device itself leaves out a step that is not finite. Returns if it will."""
+        """Update with no wait: the device itself leaves out a step that is not finite. Returns whether it will."""
         sums = loss, weight, buffers = [scalar_on(self.device, each) for each in totals.of_all_ranks]
         factor = totals.batch_size * world_size() / torch.where(weight > 0, weight, 1.0)
         norms = [optimizer.scale_and_clip_on_device(factor) for optimizer in phase.optimizers]
@@ -317,7 +316,7 @@ class TrainModule(EvalModule):
         return skipped
 
     def _fill_in(self, result: StepResult, phase: Phase, totals: "_Totals", *numbers: list[float]) -> None:
-        """`numbers` are the sums over the ranks, the task's means and the norms of the optimizers' gradients."""
+        """Complete `result` from the sums over the ranks, the task's means and the optimizers' gradient norms."""
         (loss, weight, buffers), means, (norm, *others) = numbers
         result.loss = loss / (weight if weight > 0 else 1.0)
         result.not_finite = _first_not_finite(loss, norm + sum(others), buffers)
@@ -331,7 +330,7 @@ class TrainModule(EvalModule):
         result.sums += [(phase.logged_as(name), total, count) for name, total, count in sums]
 
     def _mention_rounded_targets(self, target: Any) -> None:
-        """Only those of the first batch are looked at."""
+        """Warn if the precision that `auto` chose cannot hold the first batch's targets."""
         self._watches_targets = False
         if isinstance(target, Tensor) and target.is_floating_point() and not isinstance(self.task, Classification):
             error = float((target - target.to(self.precision.dtype).to(target.dtype)).abs().nan_to_num().max())
@@ -359,7 +358,7 @@ def _key(kind: str, optimizer: str) -> str:
 
 
 class _Totals:
-    """Of this rank's micro-batches. Tensors stay on their device."""
+    """The sums of this rank's micro-batches. Tensors stay on their device."""
 
     def __init__(self, batch_size: int) -> None:
         self.batch_size = batch_size

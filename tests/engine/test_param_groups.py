@@ -82,7 +82,7 @@ def test_a_backbone_of_ones_own_is_opened_on_request():
     assert (scales(), scales(backbones=["0.0"])) == ([0.5, 0.5, 0.5, 1], [0.125, 0.25, 0.5, 1])
 
 
-def test_a_stored_run_keeps_its_layers_however_they_are_counted_now(tmp_path, monkeypatch):
+def test_a_run_goes_on_with_its_stored_scales(tmp_path, monkeypatch):
     def attempt(name, stops):
         fit(tmp_path / name, wrapped(), groups=expt.ParamGroups(layer_decay=0.5), callbacks={"stop": Interrupts(stops)})
 
@@ -92,8 +92,14 @@ def test_a_stored_run_keeps_its_layers_however_they_are_counted_now(tmp_path, mo
     monkeypatch.setattr(param_groups, "_LIBRARIES", ("torch",))
     attempt("resumed", ())
     attempt("new", ())
-    assert differences(tmp_path / "unbroken", tmp_path / "resumed") == []
+    # The weights and the records are the same. The optimizer holds its parameters in more groups.
+    assert differences(tmp_path / "unbroken", tmp_path / "resumed") == ["best.pt: optimizer", "last.pt: optimizer"]
     assert "last.pt: model" in differences(tmp_path / "unbroken", tmp_path / "new")
+    with pytest.raises(expt.Interrupted):
+        attempt("finer", (3,))
+    monkeypatch.undo()
+    with pytest.raises(expt.ConfigError, match="were trained at different rates"):
+        attempt("finer", ())
 
 
 @pytest.mark.slow
