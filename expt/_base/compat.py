@@ -11,6 +11,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -167,3 +168,17 @@ def openmp_parallel() -> Callable[..., Any] | None:
     except (AttributeError, OSError):
         _warn("GNU OpenMP", "the fused layers run on threads of their own, about a tenth more slowly")
         return None
+
+
+def load_numba_internals() -> SimpleNamespace:
+    """What a kernel's vector instructions need of Numba. There is no public way, so the caller handles any error."""
+    from numba.core import base, cgutils, registry
+
+    return SimpleNamespace(
+        cast=base.BaseContext.cast,
+        make_array=base.BaseContext.make_array,
+        unpack_tuple=cgutils.unpack_tuple,
+        get_item_pointer=cgutils.get_item_pointer,
+        get_or_insert_function=cgutils.get_or_insert_function,
+        cpu_features=registry.cpu_target.target_context.codegen().magic_tuple()[2],
+    )
