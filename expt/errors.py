@@ -6,7 +6,7 @@ import importlib.util
 import signal
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)  # which are no mistake in anyone's code
 
@@ -76,6 +76,8 @@ def require(extra: str, purpose: str, *modules: str) -> None:
 
 @dataclass(frozen=True)
 class Failure:
+    """An error as plain data, which can go to another process."""
+
     status: int  # to exit with
     summary: str  # for the run's record
     text: str  # for the console
@@ -86,7 +88,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """One message for a known cause, a traceback for the rest."""
+        """Describe an error: by one message if its cause is known, and else by its traceback."""
         if isinstance(error, KeyboardInterrupt):
             error = Interrupted("Interrupted outside training. To go on, run the same command again.", signal.SIGINT)
         if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
@@ -113,6 +115,5 @@ class Failure:
     def on_rank(self, rank: int) -> "Failure":
         if self.is_interruption or (rank == 0 and not self.text.startswith("Traceback")):
             return self
-        return replace(
-            self, summary=f"On rank {rank}: {self.summary}", text=f"{self.text}\nThis happened on rank {rank}."
-        )
+        text = f"{self.text}\nThis happened on rank {rank}."
+        return Failure(self.status, f"On rank {rank}: {self.summary}", text)

@@ -65,7 +65,7 @@ class Constant(Checked):
     """
 
     warmup_epochs: Annotated[float, Range(at_least=0, limit=MOST_STEPS)] = 0
-    warmup_steps: NonNegativeInt | None = None  # wins over warmup_epochs
+    warmup_steps: NonNegativeInt | None = None
     warmup_start_lr: NonNegativeAmount = 0
 
     def warmup_length(self, timeline: Timeline) -> int:
@@ -206,14 +206,16 @@ class _StandIn(torch.optim.Optimizer):
 
 
 def _built(factory: Any, optimizer: _StandIn, length: int, mode: str) -> Any:
-    """With what it asks for and was not given filled in. Within a SequentialLR, `length` is each one's own part."""
+    """Build a scheduler, with what it asks for and was not given. Within a SequentialLR, each has its own `length`."""
     if not callable(factory):
         raise ConfigError(
             "sched.scheduler names no scheduler. Try sched.scheduler._target_=torch.optim.lr_scheduler.OneCycleLR"
         )
     given = getattr(factory, "keywords", {})
     known: dict[str, Any] = dict.fromkeys(("total_steps", "T_max", "total_iters", "num_training_steps"), length)
-    known |= {"max_lr": optimizer.defaults["lr"]} | ({"mode": mode} if _is_plateau(factory) else {})
+    known["max_lr"] = optimizer.defaults["lr"]
+    if _is_plateau(factory):
+        known["mode"] = mode
     if (given.get("total_steps") or length) < length:
         raise ValueError(f"its total_steps is {given['total_steps']}, but it is stepped {length} times; leave that out")
     if "epochs" in given:  # OneCycleLR's other way to take the length
@@ -260,16 +262,14 @@ class Torch(Constant):
         self.attach({})
 
     def attach(self, settings: Mapping[str, Any]) -> None:
-        """`settings` are the optimizer's, of which the scheduler may change others than the rate."""
+        """Start anew from an optimizer's settings, of which the scheduler may change others than the rate."""
         self._settings, self._ticks = dict(settings), 0
         self._running: tuple[_StandIn, Any] | None = None
 
     def changed_settings(self) -> dict[str, Any]:
-        """At the step of the last call."""
+        """The settings beside the rate that the scheduler has changed, at the step of the last call."""
         group = self._running[0].param_groups[0] if self._running else self._settings
-        return {
-            name: group[name] for name, value in self._settings.items() if name != "lr" and group[name] is not value
-        }
+        return {key: group[key] for key, value in self._settings.items() if key != "lr" and group[key] is not value}
 
     def __call__(self, peak: float, step: int, timeline: Timeline) -> float:
         if step <= self.warmup_length(timeline):
@@ -295,9 +295,8 @@ class Torch(Constant):
 
     def observe(self, monitor: Monitor, value: float) -> None:
         if self.is_plateau:
-            self.load_state_dict(
-                {"scores": [*self._scores, value], "mode": "max" if monitor.higher_is_better else "min"}
-            )
+            mode = "max" if monitor.higher_is_better else "min"
+            self.load_state_dict({"scores": [*self._scores, value], "mode": mode})
 
     def state_dict(self) -> dict[str, Any]:
         return {"scores": self._scores, "mode": self._mode}

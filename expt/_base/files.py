@@ -53,10 +53,7 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def unnamed_writer(path: Path) -> Iterator[BinaryIO]:
-    """The same for a large file in a user's folder: it has no name until it is whole, so a kill leaves nothing.
-
-    It can be read too.
-    """
+    """An `atomic_writer` that can be read too, and has no name until it is whole, so that a kill leaves nothing."""
     with tempfile.TemporaryFile(dir=path.parent) as draft:
         yield draft
         draft.seek(0)
@@ -79,7 +76,7 @@ def link_atomically(source: Path, path: Path) -> None:
 
 
 def expanded(path: str | Path) -> Path:
-    """As in a shell, a ~name that is no user's stays as it is."""
+    """Expand a leading ~. As in a shell, a ~name that is no user's stays as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -90,7 +87,9 @@ def cache_root() -> Path:
 def last_relink(path: Path, depth: int = 8) -> float:
     """When a symbolic link on the way to `path` was last made, which may have changed where it leads."""
     latest = 0.0
-    for each in (path, *path.parents) if depth else ():
+    if not depth:
+        return latest
+    for each in (path, *path.parents):
         with contextlib.suppress(OSError):  # it is no link
             latest = max(latest, last_relink(each.parent / each.readlink(), depth - 1), each.lstat().st_ctime)
     return latest

@@ -25,7 +25,7 @@ def no_locks(folder: Path, error: Exception, remedy: str) -> ConfigError:
 
 @contextlib.contextmanager
 def exclusively(lock_file: Path, work: str, remedy: str) -> Iterator[None]:
-    """Waits for any other holder, and says that it is doing `work`."""
+    """Hold a lock within the block. A wait for another holder is announced as one for `work`."""
     import filelock  # which takes a while, and most commands take no such lock
 
     lock_file.parent.mkdir(parents=True, exist_ok=True)

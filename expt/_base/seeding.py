@@ -61,7 +61,7 @@ def random_state(device: torch.device | None = None) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def own_random_state(device: torch.device | None = None) -> Iterator[None]:
-    """The caller's generators are afterwards as they were, that of `device` too."""
+    """Put the global generators back after the block, that of `device` too."""
     restore = random_state(device)
     try:
         yield
@@ -82,7 +82,7 @@ def has_drawn_since(seed: int) -> bool:
 
 
 class one_thread:  # a class, as contextlib's generators cost too much to run for each batch
-    """As in a loader worker. The number of threads changes how torch's sums are rounded."""
+    """Gives torch one thread, as in a loader worker. Their number changes how its sums are rounded."""
 
     def __enter__(self) -> None:
         self._threads = torch.get_num_threads()

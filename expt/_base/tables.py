@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """Spreadsheets take a leading apostrophe to mean that text follows."""
+    """Mark text that looks like a formula with an apostrophe, by which spreadsheets know it for text."""
     if not isinstance(cell, str):
         return cell
     cell = printable(cell)

@@ -22,7 +22,7 @@ def is_interactive() -> bool:
 
 
 def _discard(stream: TextIO) -> None:
-    """Nobody reads any more, as when Ctrl-C ended a `tee`. The run must still save."""
+    """Drop the output to a stream that nobody reads, as when Ctrl-C ended a `tee`. The run must still save."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -42,7 +42,7 @@ def print_line(text: str) -> None:
 
 
 def print_problem(text: str) -> None:
-    """It may quote a file's name or content, whose control codes are shown and not obeyed."""
+    """Print a warning or an error. Control codes, as from a quoted file, are shown and not obeyed."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
     if is_interactive() and os.isatty(2):
         console.print(text, style="yellow", soft_wrap=True)

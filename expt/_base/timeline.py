@@ -27,7 +27,7 @@ class Timeline:
         total_steps: How many optimizer steps the whole run has.
     """
 
-    samples: int  # in one epoch
+    samples: int
     batch_size: int
     total_steps: int
     batches: int | None = None  # in one epoch, where they are not all of batch_size

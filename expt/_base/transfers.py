@@ -15,7 +15,7 @@ _sources: weakref.WeakKeyDictionary[Any, tuple[Tensor, object, object]] = weakre
 
 
 def remember_source(moved: Tensor, source: Tensor) -> Tensor:
-    """Returns `moved`."""
+    """Note for `on_host` which tensor `moved` was copied from, and return `moved`."""
     counts_changes = not (moved.is_inference() or source.is_inference())
     if counts_changes and moved.layout == torch.strided and moved.stride() == source.stride():
         _sources[moved.untyped_storage()] = source, version_of(source), version_of(moved)
@@ -34,7 +34,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def scalar_on(device: torch.device, value: Value) -> Tensor:
-    """In float32."""
+    """A value as a float32 scalar on the device."""
     if isinstance(value, Tensor) and value.device.type == device.type:
         return value.float().reshape(())
     return torch.full((), float(value), dtype=torch.float32, device=device)

@@ -81,7 +81,7 @@ def _has_fixed_length(annotation: Any) -> bool:
 
 
 def _fits(value: Any, annotation: Any, excess: list[tuple[float, float]]) -> bool:
-    """Limits aside: each number that is beyond its limit goes into `excess`, with that limit."""
+    """Whether a value fits, limits aside. Each number that is beyond its limit goes into `excess`, with that limit."""
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if isinstance(value, dict) and "_target_" in value:
         return True  # what it builds is not known yet
@@ -134,15 +134,15 @@ def _number(value: float) -> str:
 def check_value(key: str, value: Any, annotation: Any) -> None:
     excess: list[tuple[float, float]] = []
     if _fits(value, annotation, excess):
-        for number, limit in excess:
-            raise ConfigError(
-                f"{key} has {_number(number)}, beyond the limit of {_number(limit)}. Give a smaller value."
-            )
+        if excess:
+            number, limit = map(_number, excess[0])
+            raise ConfigError(f"{key} has {number}, beyond the limit of {limit}. Give a smaller value.")
         return
     message = f"{key} must be {_describe(annotation)}, but it is {'null' if value is None else repr(value)}."
     if typing.get_origin(annotation) is Literal:
         hint = suggest(str(value), map(str, typing.get_args(annotation)), f"{key}=")
-        message += f" {hint}" if hint.endswith("?") else ""
+        if hint.endswith("?"):
+            message += f" {hint}"
     elif isinstance(value, int | float) and _fits(str(value), annotation, []):
         message += f" If it is meant as text, quote it: \"{key}='...'\"."
     raise ConfigError(message)
@@ -158,7 +158,7 @@ class Checked:
 
 
 def check_keys(key: str, node: Any, annotations: collections.abc.Mapping[str, Any], kind: str) -> None:
-    """Of a mapping that may hold any of the keys of `annotations`."""
+    """Check a mapping that may hold any of the keys of `annotations`."""
     for name, value in node.items():
         if name not in annotations:
             raise ConfigError(f"{key}.{name} is not {kind}. {suggest(name, annotations, f'{key}.')}")

@@ -31,7 +31,7 @@ def _is_graph_class(kind: type) -> bool:
 
 
 def named_fields(value: Any) -> Mapping[str, Any] | None:
-    """Of a mapping, a named tuple, a dataclass, a namespace or a graph. None for anything else."""
+    """The fields of a mapping, a named tuple, a dataclass, a namespace or a graph. None for anything else."""
     if is_graph(value):
         return dict(value.to_dict())
     if isinstance(value, Mapping):
@@ -59,7 +59,7 @@ def _with_fields(like: Any, fields: Mapping[str, Any]) -> Any:
 
 
 def stack_samples(samples: Sequence[Any]) -> Any:
-    """torch's `default_collate`, and beyond it dataclasses, namespaces, graphs, paths and None."""
+    """Stack as torch's `default_collate` does, and also dataclasses, namespaces, graphs, paths and None."""
     try:
         return default_collate(samples)  # type: ignore[arg-type]
     except TypeError:
@@ -101,7 +101,7 @@ def _mention_rounding() -> None:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """An object of an unknown class moves by its own `to`, or else the tensors among its attributes do."""
+    """Move a batch. An object of an unknown class moves by its own `to`, or else its attributes' tensors do."""
     if device.type == "cpu":
         return batch
 
@@ -118,9 +118,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move_object(value: Any) -> Any:
         if callable(getattr(value, "to", None)):
             return value.to(device)
-        tensors = {
-            name: move(each) for name, each in getattr(value, "__dict__", {}).items() if isinstance(each, Tensor)
-        }
+        tensors = {key: move(each) for key, each in getattr(value, "__dict__", {}).items() if isinstance(each, Tensor)}
         return _with_fields(value, tensors) if tensors else value
 
     return map_tensors(move, batch, move_object)

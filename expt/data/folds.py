@@ -29,7 +29,7 @@ def _check_fold(folds: Any, fold: Any) -> None:
 
 
 def _numbered(name: str, values: ArrayLike) -> Rows:
-    """By their first appearance."""
+    """Number the distinct values by their first appearance."""
     if (values := np.asarray(values)).ndim != 1:
         raise ConfigError(f"{name} must hold one value for each sample, but has the shape {values.shape}.")
     _, firsts, numbers = np.unique(values, return_index=True, return_inverse=True)
@@ -37,7 +37,7 @@ def _numbered(name: str, values: ArrayLike) -> Rows:
 
 
 def _folds_of_groups(classes: Rows, groups: Rows, folds: int) -> Rows:
-    """The largest group first, each to the fold that has the least of its classes so far."""
+    """Deal the groups, the largest first, each to the fold that has the least of its classes so far."""
     sizes, totals = np.bincount(groups), np.bincount(classes)
     members = np.split(classes[groups.argsort(kind="stable")], sizes.cumsum()[:-1])
     shares, held, chosen = np.zeros((folds, len(totals))), np.zeros(folds, np.intp), np.zeros(len(sizes), np.intp)
@@ -90,7 +90,7 @@ def split_fold(
 
 @dataclass(frozen=True)
 class Folds:
-    """The keys `data.folds`, `data.fold` and `data.group_by` of a built-in data set."""
+    """A data set's keys `data.folds`, `data.fold` and `data.group_by`."""
 
     folds: int | None = None
     fold: int | None = None
@@ -110,12 +110,12 @@ class Folds:
             return path.parent.name if self.group_by == "folder" else path.stem.partition("_")[0]
         if (found := re.search(self.group_by or "", file)) is None:
             raise DataError(f"data.group_by={self.group_by} finds no group in {file}. Make it match every file.")
-        return found[bool(found.lastindex)] or ""
+        return found[1 if found.lastindex else 0] or ""
 
     def applied_to(
         self, rows: Mapping[str, Rows], labels: NDArray[np.int64] | None = None, files: Sequence[str] = ()
     ) -> dict[str, Rows]:
-        """`rows` has those of each split among `labels` and `files`. `train` and `val` are shared out anew."""
+        """Share `train` and `val` out anew. `rows` has each split's places among `labels` and `files`."""
         if self.folds is None or self.fold is None or not len(rows.get("train", ())):
             return dict(rows)
         pool = np.sort(np.concatenate([rows[split] for split in ("train", "val") if split in rows]))

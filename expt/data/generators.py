@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,8 @@ import numpy as np
 import torch
 
 from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
+from expt._base.trees import members
+from expt.data.fingerprint import sample_digest
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -22,7 +23,7 @@ _SAMPLES = 4
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """With the generators of its classes and, of a function, the variables that it has closed over."""
+    """An object's attributes, with the generators of its classes and the variables that a function closes over."""
     found = {k: v for kind in type(value).__mro__[::-1] for k, v in vars(kind).items() if issubclass(type(v), _KINDS)}
     if isinstance(value, FunctionType):
         for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -38,10 +39,8 @@ def _search(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple
     if isinstance(value, _KINDS):
         yield name, value
     elif depth and isinstance(value, Mapping | list | tuple):
-        members = (
-            value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list | tuple) else ())
-        )
-        for key, member in itertools.islice(members, _MOST_MEMBERS):
+        is_lazy = isinstance(value, Mapping) and not isinstance(value, dict)  # it may read a file for each member
+        for key, member in members(value, 0 if is_lazy else _MOST_MEMBERS):
             yield from _search(member, f"{name}[{key!r}]", depth - 1, seen)
     elif depth and isinstance(value, functools.partial):
         for member in (value.func, *value.args, *value.keywords.values()):
@@ -69,14 +68,8 @@ def _restore(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict):
-        return _is_same(list(first.values()), list(second.values()))
-    return all(map(_is_same, first, second)) if isinstance(first, list | tuple) else np.array_equal(first, second)
-
-
 def unseeded_generators(data: Splits, transforms: Transforms) -> list[str]:
-    """The names of those whose draws depend on what was read before. Samples are read only if there is a suspect."""
+    """Name the generators whose draws depend on what was read before. Samples are read only if there is a suspect."""
     found: dict[str, None] = {}
     for split, dataset in data.datasets.items():
         if is_stream(dataset):  # it is read in order, by one process
@@ -90,18 +83,18 @@ def unseeded_generators(data: Splits, transforms: Transforms) -> list[str]:
 
 
 def _carrying_state(suspects: dict[str, Any], split: str, dataset: Any, transforms: Transforms) -> list[str]:
-    """One that is seeded anew for each sample ends in the same state when the same samples are read again."""
+    """The suspects that end in another state when the same samples are read again, so are not seeded for each."""
 
-    def read() -> dict[str, Any]:
+    def read() -> dict[str, str]:
         for index in range(min(_SAMPLES, len(dataset))):
             seed_globals(derive_seed(0, Draw.TRAIN_SAMPLE, minor=index))
             with naming_sample(split, index):
                 transforms.apply(role_of(split), dataset[index])
-        return {name: _state(generator) for name, generator in suspects.items()}
+        return {name: sample_digest(_state(generator)) for name, generator in suspects.items()}
 
     before = {name: _state(generator) for name, generator in suspects.items()}
     with own_random_state():
         once, twice = read(), read()
     for name, generator in suspects.items():
         _restore(generator, before[name])
-    return [name for name in suspects if not _is_same(once[name], twice[name])]
+    return [name for name in suspects if once[name] != twice[name]]

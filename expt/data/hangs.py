@@ -53,7 +53,7 @@ def timed_out(timeout: float) -> TrainingError:
 
 
 class _Break(BaseException):
-    """It passes through a data set that catches every Exception and tries again."""
+    """Breaks off a read, also in a data set that catches every Exception and tries again."""
 
 
 @dataclass
@@ -96,7 +96,7 @@ class HangWatch:
             self._longest = max(self._longest, wait.seconds)
 
     def unwatched(self, items: Iterable[Item]) -> Iterator[Item]:
-        """For what a read asks for as it goes, which may wait for a sampler or for other ranks."""
+        """Yield `items` without timing the wait for them, which may be one for a sampler or for other ranks."""
         outer, self._wait = self._wait, None
         for item in items:
             self._wait = outer

@@ -46,7 +46,10 @@ class Batch:
     micro_batches: list[MicroBatch]  # this rank's
 
     def padded(self) -> list[MicroBatch]:
-        """Equally many on every rank. The padding is rank 0's last, which is non-finite only if the step is anyway."""
+        """The micro-batches, equally many on every rank.
+
+        The padding is rank 0's last, which is non-finite only if the step is anyway.
+        """
         if self.count % world_size() == 0:
             return self.micro_batches
         padding = broadcast([] if rank() else [replace(self.micro_batches[-1], is_padding=True)])
@@ -99,15 +102,15 @@ class Fetcher:
                 raise
             raise DataError(
                 f"Samples {list(indices)} of the {self.split} split cannot be stacked into a batch ({error}). "
-                "Each needs the same fields, of the same shapes; or give expt.Splits a collate function. For "
-                "clouds, end the transforms with RandomSubsample, or set data.num_points=null."
+                "Each needs the same fields, of the same shapes. End the transforms with a step that gives all samples "
+                "one size, or give expt.Splits a collate function that takes any."
             ) from error
         # The draws go on from the last sample's, so they too depend only on the seed, the epoch and the samples.
         return self.transforms.apply_to_batch(batch, self.num_classes) if self.pipeline == "train" else batch
 
 
 def usual_workers(data: Splits, device: torch.device) -> int:
-    """`engine.workers=auto`. On a CPU they would take the model's cores.
+    """The number of workers for `engine.workers=auto`. On a CPU they would take the model's cores.
 
     A stream may read the live model, and a forked process cannot touch samples that lie on the GPU.
     """
@@ -117,7 +120,9 @@ def usual_workers(data: Splits, device: torch.device) -> int:
     for split, dataset in data.datasets.items():
         with own_random_state(), naming_sample(split, 0):
             map_tensors(lambda tensor: places.append(tensor.is_cpu), dataset[0])
-    return max(0, min(_MOST_USUAL_WORKERS, cores_for_each(environment()) - 1, usable_cores() - 1)) * all(places)
+    if not all(places):
+        return 0
+    return max(0, min(_MOST_USUAL_WORKERS, cores_for_each(environment()) - 1, usable_cores() - 1))
 
 
 class Loader:
@@ -165,7 +170,7 @@ class Loader:
             stream.close()
 
     def training(self, timeline: Timeline, order: Order | None, steps: range) -> Iterator[Batch]:
-        """`order` is None for a stream."""
+        """Yield the batches of `steps`. `order` is None for a stream."""
         runs = [self.streams["train"].training(timeline, steps)] if order is None else order.shares(timeline, steps)
         for share, fetched in (each for shares in runs for each in _fetched(self._training, shares)):
             if order is None:
@@ -174,7 +179,7 @@ class Loader:
             yield Batch(share.indices, len(share.groups), [MicroBatch(n, share.groups[n], data) for n, data in own])
 
     def evaluation(self, split: str, limit: int | None = None) -> Iterator[MicroBatch | None]:
-        """Over the ranks, every sample once, unless `engine.eval_batches` limits them.
+        """Yield this rank's micro-batches: over the ranks, every sample once, unless `engine.eval_batches` limits them.
 
         `limit` takes that many instead: the first of a stream, else a fixed random choice. Where the ranks go through
         the same global batches, one that has no share of a batch gets None for it.

@@ -43,7 +43,7 @@ class Batching:
 
     @property
     def evaluation_limit(self) -> int | None:
-        """In samples, so that it is the same at any world size."""
+        """How many samples `eval_batches` allows, which is the same at any world size."""
         return self.eval_batches and self.eval_batches * (self.micro_batch or self.batch_size)
 
     def kept(self, samples: int) -> int:
@@ -53,7 +53,7 @@ class Batching:
                 f"With engine.drop_last, the {samples} training samples make no batch of {self.batch_size}. "
                 "Lower engine.batch_size."
             )
-        return samples - samples % self.batch_size * self.drop_last
+        return samples - samples % self.batch_size if self.drop_last else samples
 
 
 def own_share(count: int) -> range:
@@ -83,7 +83,7 @@ class Share:
 
 
 class Shuffled:
-    """Each sample once an epoch."""
+    """An order with each sample once in an epoch."""
 
     batches: int | None = None  # in an epoch, where the batch size does not tell
     digest: str | None = None
@@ -92,7 +92,7 @@ class Shuffled:
         self._size, self._batching, self._seed, self.samples = size, batching, seed, batching.kept(size)
 
     def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
-        """In runs, within which workers may read ahead. Here that is one."""
+        """The steps' shares in runs, within which workers may read ahead. Here there is one run."""
         yield self._shared(timeline, steps)
 
     def _shared(self, timeline: Timeline, steps: range) -> Iterator[Share]:
@@ -119,7 +119,7 @@ class Sampled:
         self._gives_batches = data.batch_sampler is not None
         self._key = "batch_sampler" if self._gives_batches else "sampler"
         self._sampler, self._batching, self._seed = getattr(data, self._key), batching, seed
-        self._parts = [self._sampler, *([self._sampler.sampler] if hasattr(self._sampler, "sampler") else [])]
+        self._parts = [self._sampler, self._sampler.sampler] if hasattr(self._sampler, "sampler") else [self._sampler]
         self._limit = max(10**6, 10 * len(data.datasets["train"]), 2 * (length_of(self._sampler) or 0))
         if self._gives_batches and batching.drop_last:
             raise ConfigError("The batch_sampler makes the batches, so engine.drop_last cannot apply. Set its own.")
@@ -156,7 +156,7 @@ class Sampled:
         )
 
     def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
-        """A run for each pass, which is drawn only when it is due: a callback may change the sampler until then."""
+        """Yield a run of shares for each pass. It is drawn when it is due, as a callback may change the sampler."""
         skipped = (steps.start - 1) // self.batches if self._keeps_nothing() else 0
         done = skipped * self.batches
         for number in itertools.count(skipped + 1):
@@ -177,7 +177,7 @@ Order = Shuffled | Sampled
 
 
 def order_of(data: Splits, batching: Batching, seed: int) -> Order:
-    """Of a train split that has indices. All ranks must call it."""
+    """The order of a train split that has indices. All ranks must call it."""
     if data.sampler is None and data.batch_sampler is None:
         return Shuffled(len(data.datasets["train"]), batching, seed)
     return Sampled(data, batching, seed)

@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextlib.contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each amount of work done."""
+    """Show the progress of a block, which gets a function to call with each amount of work done."""
     log.info("%s", description)
     if is_interactive():
         columns = TextColumn(" "), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()

@@ -44,7 +44,7 @@ class Position:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A row of a large tensor would take all of it along."""
+        """Pickle only a tensor's own elements: a row of a large one would take all of it along."""
         if type(value) is torch.Tensor and value.layout == torch.strided and not value.requires_grad:
             if value.is_cpu and value.dtype in (torch.float32, torch.float64, torch.int64, torch.uint8):
                 return torch.from_numpy, (value.numpy(),)  # many times faster than torch's own way
@@ -132,7 +132,7 @@ class _Reader:
         return None if sample is _END else sample_digest(sample)
 
     def take(self, positions: Sequence[int], names: Sequence[int | None], upcoming: int | None) -> tuple[int, Any, Any]:
-        """How many it read; the samples by their names, without those named None; and in a worker, its state.
+        """Read samples. Returns their number, those not named None by their names, and in a worker the state.
 
         In training, `upcoming` is the position of the next step's first sample. In evaluation it is None.
         """
@@ -194,7 +194,7 @@ class Stream:
         return (answer for (answer,) in self._process.read(calls))
 
     def _splits_itself(self, position: int, repeats: bool, first: Iterable[tuple[Any, ...]] = ()) -> bool:
-        """After the calls `first`."""
+        """Whether the ranks' next samples differ, after the calls `first`."""
         peek = [("peek", position, repeats)] if world_size() > 1 else []
         calls, digest, stop = [*first, *peek], None, 0
         try:
@@ -236,7 +236,7 @@ class Stream:
             )
 
     def evaluation(self, limit: int | None) -> Iterator[Share]:
-        """One pass, in rounds that give each rank a micro-batch at most."""
+        """Yield the shares of one pass, in rounds that give each rank a micro-batch at most."""
         splits_itself = self._splits_itself(0, repeats=False, first=[("restart",)])
         size = self._batching.samples_per_pass
         is_whole = self._batching.whole and not splits_itself
@@ -262,7 +262,7 @@ class Stream:
             yield Share(found, groups, own_numbers, samples=samples, number=number * world_size() + rank())
 
     def stateful(self) -> dict[str, Any]:
-        """By their keys in a checkpoint. What they load takes effect in `seek`."""
+        """The stream's parts of a checkpoint, by their keys. What they load takes effect in `seek`."""
 
         def state() -> tuple[Position, Any]:
             found: tuple[Position, Any] = unpacked(self.trained_state) or self._watch.call(self._reader.state, None)
@@ -271,7 +271,9 @@ class Stream:
         def position() -> dict[str, Any]:
             return asdict(state()[0]) | {"split_among": self._split_among}
 
-        parts = {"stream.position": position} | ({"stream": lambda: state()[1]} if _has_state(self._dataset) else {})
+        parts = {"stream.position": position}
+        if _has_state(self._dataset):
+            parts["stream"] = lambda: state()[1]
         return {key: _Part(key, give, self._loaded) for key, give in parts.items()}
 
     def seek(self, timeline: Timeline, steps_done: int) -> str | None:

@@ -29,13 +29,13 @@ _SECONDS_TO_END = 2  # for all workers together; torch would wait five for each 
 
 
 def _map(path: str) -> mmap.mmap:
-    """Copy-on-write, so a worker's changes stay its own, as in a forked one."""
+    """Map a file copy-on-write, so that a worker's changes stay its own, as in a forked one."""
     with Path(path).open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 
 class _File(str):
-    """Its path, which arrives as its mapping. Each mapping holds a descriptor, of which macOS grants 256."""
+    """A path that unpickles as its file's mapping. Each mapping holds a descriptor, of which macOS grants 256."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _map, (str(self),)
@@ -46,7 +46,7 @@ def _view(kind: type[Any], content: mmap.mmap, offset: int, shape: Any, dtype: A
 
 
 def _place_in_file(array: NDArray[Any]) -> tuple[str, int] | None:
-    """Of a view of a memory-mapped file that holds what the array holds."""
+    """The file and the offset of an array's content, if it is a view of a memory-mapped file."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -90,7 +90,7 @@ class MappedArrays:
 
 
 class _ErrorsAsValues(Dataset[Any]):
-    """torch would bury the one message of an ExptError in a traceback."""
+    """Hands an ExptError back as a value, as torch would bury its one message in a traceback."""
 
     def __init__(self, fetcher: Any) -> None:
         self._fetcher, self._arrays = fetcher, MappedArrays()
@@ -106,7 +106,7 @@ class _ErrorsAsValues(Dataset[Any]):
             return ConfigError("The data uses the GPU, which a loader worker cannot. Set engine.workers=0.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only for a worker that is spawned, as on a Mac. A forked one shares this process's memory."""
+        """Pickle for a worker that is spawned, as on a Mac. A forked one shares this process's memory."""
         return _unpacked, (self._arrays.pickled(self._fetcher),)
 
 

@@ -59,7 +59,7 @@ def all_mean(value: Number) -> Number:
 
 
 class SumOverRanks(torch.autograd.Function):
-    """`all_sum` with a gradient: that of the sum of all ranks' losses."""
+    """Sums as `all_sum` does, with a gradient: that of the sum of all ranks' losses."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ def all_gather_objects(item: Item) -> list[Item]:
 
 
 def gather_on_rank_zero(item: Item) -> list[Item]:
-    """Each rank's `item`. The other ranks get an empty list."""
+    """Give rank 0 each rank's `item`. The other ranks get an empty list."""
     items = [] if rank() else [item] * world_size()
     if group := init_group():
         c10d.gather_object(item, items or None, 0, group.control)
@@ -168,7 +168,7 @@ def rank_zero_first() -> Iterator[None]:
 
 
 class _Packer(pickle.Pickler):
-    """Leaves large tensors out. Within a pickle, a checkpoint would take three times its size on every rank."""
+    """Pickles without the large tensors. In a pickle, a checkpoint would take three times its size on every rank."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -208,13 +208,13 @@ def broadcast(item: Item, source: int = 0) -> Item:
 
 
 def from_rank_zero(function: Callable[[], Item]) -> Item:
-    """Only rank 0 calls `function`, for however long, and all get its result."""
+    """Call `function` on rank 0 alone, for however long, and give all ranks its result."""
     with no_timeout():
         return cast(Item, broadcast(None if rank() else function()))
 
 
 def all_reduce_max(flags: Sequence[int]) -> list[int]:
-    """Of each number, over the ranks."""
+    """The maximum of each number over the ranks."""
     if not (group := init_group()):
         return list(flags)
     values = torch.tensor(flags, dtype=torch.int64)
@@ -237,7 +237,7 @@ def broadcast_tensors(tensors: Sequence[Tensor]) -> None:
 
 
 def refuse_shared_gpu(device: torch.device) -> None:
-    """All ranks must call it. A GPU's number says nothing here: each task's own is number 0."""
+    """Refuse two ranks on one GPU, told by its UUID, as each task's own may be number 0. All ranks must call it."""
     if environment().size == 1:
         return
     own = (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)) if device.type == "cuda" else None
@@ -260,7 +260,7 @@ class Averages:
         self._terms[name].append((total, weight))
 
     def state_dict(self) -> dict[str, Any]:
-        """The terms of all ranks, so all must call it. They are sorted: a sum must not depend on who held which."""
+        """The terms of all ranks, which must all call it. They are sorted: a sum must not depend on who held which."""
         own = {name: read_back(*zip(*terms, strict=True)) for name, terms in self._terms.items()}
         gathered: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for each in all_gather_objects(own):
@@ -274,7 +274,7 @@ class Averages:
             self._terms |= {name: list(zip(*sides, strict=True)) for name, sides in state.items()}
 
     def take(self) -> dict[str, float]:
-        """The means so far, over all ranks; then it starts anew."""
+        """Return the means so far, over all ranks, and start anew."""
         sums = {name: (sum(totals), sum(weights)) for name, (totals, weights) in self.state_dict().items()}
         self._terms.clear()
         return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}

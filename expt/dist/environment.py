@@ -48,7 +48,7 @@ def _is_inherited(launcher: str, variables: Mapping[str, str]) -> bool:
 
 
 def _is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
-    """Under `srun --pty bash`. A further srun from there inherits SLURM_PTY_PORT, but its tasks have no terminal."""
+    """Whether this is under `srun --pty bash`. A further srun inherits SLURM_PTY_PORT, but not the terminal."""
     if "SLURM_PTY_PORT" not in variables:
         return False
     import psutil
@@ -61,7 +61,7 @@ def _is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
 
 
 def _tasks_on_this_node(variables: Mapping[str, str]) -> int:
-    """From a list such as `4(x2),3`."""
+    """This node's entry in SLURM's list of tasks, such as `4(x2),3`."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
     node = int(variables.get("SLURM_NODEID", 0))
@@ -98,7 +98,7 @@ def environment() -> Environment:
 
 
 def become_local_rank(rank: int, size: int, rendezvous_folder: str) -> None:
-    """For a process that expt itself started, and for those that it starts in turn."""
+    """Make a process that expt has started a rank, which those that it starts in turn inherit."""
     os.environ.update(EXPT_WORLD_SIZE=str(size), EXPT_RANK=str(rank), EXPT_RENDEZVOUS=rendezvous_folder)
     environment.cache_clear()
 
@@ -112,7 +112,7 @@ current_pass = _TaskPass()
 
 
 class task_pass:  # a class, as contextlib's generators cost too much to run for each step
-    """Around a call of the task. For one with `whole_batch`, `ranks` are those that have samples, and else None.
+    """Marks a call of the task. For one with `whole_batch`, `ranks` are those that have samples, and else None.
 
     The task's world is these ranks. Any other repeats the work of the first of them, under its number, and adds nothing
     to a collective. So no model ever sees an empty batch.

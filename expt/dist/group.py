@@ -51,7 +51,7 @@ def _report(failure: Failure) -> None:
 
 
 def _choose_interface(address: str, on_one_machine: bool) -> None:
-    """gloo would use whatever the host's name resolves to, which other machines often cannot reach."""
+    """Point gloo at `address`. It would use what the host's name resolves to, which others often cannot reach."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == ("127.0.0.1" if is_loopback(address) else address) for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
@@ -61,7 +61,7 @@ def _choose_interface(address: str, on_one_machine: bool) -> None:
 
 @contextlib.contextmanager
 def _without_greetings() -> Iterator[None]:
-    """In some releases gloo announces each connection on standard output, where a command may be writing JSON."""
+    """Hide gloo's announcements of its connections from standard output, where a command may be writing JSON."""
     output = os.dup(1)
     try:
         with Path(os.devnull).open("wb") as nowhere:
@@ -80,7 +80,7 @@ def cores_for_each(here: Environment) -> int:
 
 
 def init_group(settings: Dist | None = None, key: str = "", folder: Path = Path()) -> Group | None:
-    """None in a single process."""
+    """The process group, which the first call makes. A single process has none."""
     global _group, _calls
     here = environment()
     if here.size == 1:
@@ -132,7 +132,7 @@ def destroy_group() -> None:
 
 
 def no_timeout() -> contextlib.AbstractContextManager[None]:
-    """For work of any length, such as preparing data, which dist.timeout is not to cut short."""
+    """Suspend dist.timeout for a block of any length, such as one that prepares data."""
     return contextlib.nullcontext() if _group is None else _group.watchdog.no_timeout()
 
 
@@ -157,7 +157,7 @@ def on_failure(listener: Callable[[Failure], None]) -> Iterator[None]:
 
 
 def exit_now(failure: Failure) -> NoReturn:
-    """For another thread, when the main one will never come back. The failure is shown and recorded like any other."""
+    """Show and record a failure and exit, from another thread, when the main one will never come back."""
     try:
         if _group is None:
             _report(failure)

@@ -55,7 +55,7 @@ class Link:
             self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, no_timeout: bool = False) -> Message | None:
-        """None if the other side has gone, or does not speak this language. Reads nothing beyond the message."""
+        """Read one message and nothing beyond. None if the other side has gone, or does not speak this language."""
         try:
             if no_timeout:
                 wait([self._connection])
@@ -74,12 +74,12 @@ class Link:
         self._connection.close()
 
 
-def _close_all() -> None:
+def _close_links() -> None:
     for link in list(_links):
         link.close()
 
 
-os.register_at_fork(after_in_child=_close_all)  # or a loader worker would keep a dead rank's link open
+os.register_at_fork(after_in_child=_close_links)  # or a loader worker would keep a dead rank's link open
 
 
 class AddressStore:
@@ -144,7 +144,7 @@ class _FileAddressStore(AddressStore):
 
 
 def _launch_name(here: Environment) -> object:
-    """MPICH has no name for a launch. On one machine, all its ranks descend from one proxy."""
+    """What tells this launch from others. MPICH names none, but on one machine its ranks descend from one proxy."""
     if here.launcher in ("torchrun", "expt", "submitit", "srun"):
         return here.job
     ancestors = psutil.Process().parents() if here.on_one_machine else []
@@ -258,6 +258,6 @@ def _join(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendez
 
 
 def rendezvous(here: Environment, key: str, folder: Path, seconds: float) -> Rendezvous:
-    """`key` tells apart the jobs of one launch, such as a sweep's. `folder` is the working one."""
+    """Connect the ranks. `key` tells apart the jobs of one launch, such as a sweep's. `folder` is the working one."""
     wait = timedelta(seconds=seconds)
     return (_join if here.rank else _host)(here, _choose_store(here, key, folder, wait), wait)

@@ -43,10 +43,9 @@ def _why_no_cuda() -> str:
 
 
 def _suits_mps(model: nn.Module) -> bool:
-    """Apple's GPUs have neither expt's kernels nor float64."""
-    return not any(getattr(module, "prefers_cpu_to_mps", False) for module in model.modules()) and not any(
-        tensor.dtype == torch.float64 for tensor in (*model.parameters(), *model.buffers())
-    )
+    """Whether a model can do without float64 and without kernels of its own, which Apple's GPUs lack."""
+    prefers_cpu = any(getattr(module, "prefers_cpu_to_mps", False) for module in model.modules())
+    return not prefers_cpu and all(each.dtype != torch.float64 for each in (*model.parameters(), *model.buffers()))
 
 
 def _pick_kind(asked: str, model: nn.Module | None) -> str:
@@ -66,22 +65,6 @@ def _pick_kind(asked: str, model: nn.Module | None) -> str:
             "dist.device=cpu, or --device cpu where the command has that."
         )
     return "cpu" if present[0] == "mps" and model is not None and not _suits_mps(model) else present[0]
-
-
-def pick_device(asked: str, nproc: int, model: nn.Module | None) -> torch.device:
-    here, kind = environment(), _pick_kind(asked, model)
-    ranks = max(here.local_size, nproc)
-    if kind != "cuda" or max(here.size, ranks) == 1:
-        return torch.device(kind)
-    gpus = torch.cuda.device_count()
-    # A scheduler may show each task only its own. Whether it did, `refuse_shared_gpu` finds out.
-    is_scheduled = here.launcher not in ("none", "expt", "torchrun")
-    if gpus < ranks and not (is_scheduled and (gpus == 1 or "SLURM_GPUS_PER_TASK" in os.environ)):
-        raise ConfigError(
-            f"{ranks} ranks on this machine need a GPU each, but torch finds {gpus}. "
-            "Start fewer, or set dist.device=cpu."
-        )
-    return torch.device(kind, here.local_rank % gpus)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +105,19 @@ class Dist(Checked):
             )
 
     def pick_device(self, model: torch.nn.Module | None = None) -> torch.device:
-        return pick_device(self.device, self.nproc, model)
+        here, kind = environment(), _pick_kind(self.device, model)
+        ranks = max(here.local_size, self.nproc)
+        if kind != "cuda" or max(here.size, ranks) == 1:
+            return torch.device(kind)
+        gpus = torch.cuda.device_count()
+        # A scheduler may show each task only its own. Whether it did, `refuse_shared_gpu` finds out.
+        is_scheduled = here.launcher not in ("none", "expt", "torchrun")
+        if gpus < ranks and not (is_scheduled and (gpus == 1 or "SLURM_GPUS_PER_TASK" in os.environ)):
+            raise ConfigError(
+                f"{ranks} ranks on this machine need a GPU each, but torch finds {gpus}. "
+                "Start fewer, or set dist.device=cpu."
+            )
+        return torch.device(kind, here.local_rank % gpus)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,13 @@ def is_sharded(value: Any) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """A view, through which the part can be changed."""
+    """This rank's part, as a view through which it can be changed."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
 
 
 def unsharded(tensor: Any) -> Tensor:
-    """On every rank, which must all call it."""
+    """The whole tensor, on every rank. All must call it."""
     whole: Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
     return whole
 
@@ -33,7 +33,7 @@ def shard_like(whole: Any, like: Any) -> Any:
 
 
 def gather_shards(state: Any) -> Any:
-    """On rank 0's CPU, one tensor at a time, so that no device holds the whole model. Every rank must call it."""
+    """Gather a state on rank 0's CPU, one tensor at a time, so that no device holds all. Every rank must call it."""
     if is_sharded(state):
         whole = state.full_tensor()
         return None if rank() else whole.cpu()

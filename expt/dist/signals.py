@@ -18,7 +18,7 @@ _UNWIND_SECONDS = 15  # within the 30 that SLURM leaves a job by default
 
 
 class StopSignals:
-    """`on_abort` runs just before a second Ctrl-C ends the process."""
+    """Notes the stop signals that come within a block. `on_abort` runs before a second Ctrl-C ends the process."""
 
     # In a process that expt started, Ctrl-C comes from both the terminal and the parent, which does the counting.
     counts_interrupts = True
@@ -64,13 +64,13 @@ class StopSignals:
 
 
 def asks_for_stop(number: int) -> bool:
-    """Not if the user's program has a handler of its own for it."""
+    """Whether a signal asks for a stop, which it does not if the user's program has its own handler for it."""
     return number in STOP_SIGNALS and getattr(signal.getsignal(number), "__module__", None) == __name__
 
 
 @contextlib.contextmanager
 def stopping_outside_training(force: Callable[[Interrupted], None]) -> Iterator[None]:
-    """There is nothing to save, so the first signal raises Interrupted. It also lets in those that were held back.
+    """Raise Interrupted at the first signal, as there is nothing to save. Those that were held back are let in.
 
     If the block goes on all the same, as a loop that catches every exception does, another thread calls `force`.
     """
@@ -90,9 +90,10 @@ def stopping_outside_training(force: Callable[[Interrupted], None]) -> Iterator[
             timers[0].start()
             raise stop
 
-    for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-        if number != signal.SIGINT or not StopSignals.counts_interrupts:
-            signal.signal(number, handle)
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if number != signal.SIGINT or not StopSignals.counts_interrupts:
+                signal.signal(number, handle)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         yield

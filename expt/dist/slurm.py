@@ -18,9 +18,7 @@ def ask(*command: str) -> str:
     if shutil.which(command[0]) is None:
         raise SlurmError(f"{command[0]} was not found. Run this where SLURM's commands are on the PATH.")
     # Users set these to change what squeue and sinfo show and scancel hits.
-    environment = {
-        name: text for name, text in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
-    }
+    environment = {k: text for k, text in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", env=environment, check=False, start_new_session=True
     )
@@ -30,7 +28,7 @@ def ask(*command: str) -> str:
 
 
 def own_job() -> str | None:
-    """The last task of an array has the array's id as its SLURM_JOB_ID, and requeueing that requeues all."""
+    """This job's id. The last task of an array has the array's as SLURM_JOB_ID, and requeueing that requeues all."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
@@ -43,7 +41,7 @@ def _fields(kind: str, name: str) -> dict[str, str]:
 
 
 def node_address() -> str | None:
-    """Node names need not resolve."""
+    """This node's address as SLURM knows it, since its name need not resolve."""
     node = os.environ.get("SLURMD_NODENAME")
     return _fields("node", node).get("NodeAddr") if node and shutil.which("scontrol") else None
 
@@ -70,7 +68,7 @@ def largest_node(partition: str | None) -> tuple[int, int]:
 
 
 def own_state() -> str | None:
-    """`preempted` or `running`. None if the job is being cancelled, may not be requeued, or is not SLURM's."""
+    """This job's state, `preempted` or `running`. None if it is cancelled, may not be requeued, or is not SLURM's."""
     job = own_job()
     if job is None or shutil.which("scontrol") is None:
         return None

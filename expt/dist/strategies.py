@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from expt._base.compat import ddp_synced_all
 from expt._base.transfers import scalar_on
+from expt._base.trees import walk
 from expt.dist.collectives import SumOverRanks, all_mean, all_reduce_max, all_sum, broadcast_tensors
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -28,7 +29,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _CpuSyncBatchNorm(nn.BatchNorm1d):
-    """torch's own runs only on GPUs, and DDP refuses its subclasses too. It takes any number of axes."""
+    """SyncBatchNorm for a CPU, with any number of axes. torch's needs a GPU, and DDP refuses its subclasses too."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
@@ -49,15 +50,11 @@ class _CpuSyncBatchNorm(nn.BatchNorm1d):
         return torch.addcmul(shift.float().view(shape), input.float(), scale.float().view(shape)).to(input.dtype)
 
 
-def has_synchronised_batchnorm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.SyncBatchNorm | _CpuSyncBatchNorm) for module in model.modules())
-
-
-def synchronise_batchnorm(model: nn.Module, device: torch.device) -> None:
-    """In place. The keys of the state dict stay as they are."""
+def _synchronise_batchnorm(model: nn.Module, device: torch.device) -> None:
+    """Have the norms take their statistics over all ranks. The keys of the state dict stay as they are."""
     nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    for module in model.modules() if device.type == "cpu" else ():
-        if type(module) is nn.SyncBatchNorm:
+    for module in model.modules():
+        if device.type == "cpu" and type(module) is nn.SyncBatchNorm:
             module.__class__ = _CpuSyncBatchNorm  # type: ignore[assignment]
 
 
@@ -86,7 +83,7 @@ def _through(wrapper: nn.Module, function: Callable[..., WithLoss], *arguments: 
 
 
 class Strategy:
-    """One process. Where a pass communicates, all ranks must make equally many: they work in lockstep.
+    """How one process trains. Where a subclass's pass communicates, all ranks must make equally many, in lockstep.
 
     `task` is the module that holds the task's own parameters, if it has any.
     """
@@ -109,20 +106,20 @@ class Strategy:
                 parameter.requires_grad_(True)
 
     def follow_freezing(self, has_stepped: bool) -> None:
-        """Other parameters need gradients from now on."""
+        """Take up a change in which parameters need gradients."""
 
     def forward(self, function: Callable[..., WithLoss], *arguments: Any) -> WithLoss:
         return function(*arguments)
 
     def accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[None]:
-        """Around the forward and backward pass of a micro-batch."""
+        """A context for the forward and backward pass of a micro-batch."""
         return contextlib.nullcontext()
 
     def sync_without_samples(self) -> None:
         """Take part in a step for which this rank has no samples."""
 
     def finish_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """After the last backward pass: average those that no wrapper has."""
+        """Average the gradients that no wrapper has, after the last backward pass."""
 
     def all_reduce(self, values: list[Tensor | float]) -> list[Tensor | float]:
         """The sum of each over the ranks."""
@@ -131,13 +128,13 @@ class Strategy:
         return list(all_sum(torch.stack([scalar_on(self.device, each) for each in values])))
 
     def sync_buffers(self) -> None:
-        """Rank 0's are the ones that are saved, so they are the ones that count."""
+        """Give all ranks the buffers of rank 0, which are the ones that are saved."""
         if world_size() > 1:
             broadcast_tensors(list(self._trained.buffers()))
 
 
 def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """How a ring rounds depends on the layout of the buckets, which DDP changes after each attempt's first step."""
+    """Add in a fixed order. A ring rounds by the buckets' layout, which DDP changes after an attempt's first step."""
     gradients = bucket.buffer().div_(world_size())
     work: Any
     if gradients.is_sparse:
@@ -154,13 +151,15 @@ def _average_in_rank_order(state: None, bucket: c10d.GradBucket) -> torch.future
 
 
 class DDP(Strategy):
-    """Each phase has a wrapper of its own, which syncs the parameters that train in it."""
+    """Gives each rank a whole model. Each phase has its own wrapper, which syncs the parameters that train in it."""
 
     def __init__(
         self, model: nn.Module, device: torch.device, task: nn.Module | None, settings: Dist, deterministic: bool
     ) -> None:
         super().__init__(model, device, task)
-        self.trains_in_lockstep = has_synchronised_batchnorm(self._trained)
+        self.trains_in_lockstep = any(
+            isinstance(m, nn.SyncBatchNorm | _CpuSyncBatchNorm) for m in self._trained.modules()
+        )
         self._finds_unused = settings.find_unused_parameters
         self._adds_in_order = world_size() > 2 and (device.type == "cpu" or deterministic)
         self._ddp = self._wrap()
@@ -229,13 +228,16 @@ def _blocks(module: nn.Module, is_container: bool) -> Iterator[nn.Module]:
 
 
 def _units(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.Module]:
-    """Inner ones first. What they leave, parameters that two modules share too, is gathered as one."""
+    """The modules to shard, inner ones first. What they leave, and what two of them share, is gathered as one."""
     if class_names is None:
         units = list(dict.fromkeys(_blocks(model, isinstance(model, _CONTAINERS))))
     else:
         known = {type(module).__name__ for module in model.modules()}
-        for name in set(class_names) - known:
-            raise ConfigError(f"dist.shard_classes names {name}, which the model has none of. {suggest(name, known)}")
+        for name in class_names:
+            if name not in known:
+                raise ConfigError(
+                    f"dist.shard_classes names {name}, which the model has none of. {suggest(name, known)}"
+                )
         units = [module for module in model.modules() if type(module).__name__ in class_names][::-1]
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
@@ -254,15 +256,13 @@ def _refuse_second_order(gradient: Tensor) -> None:
 
 
 def _watch_gradients(output: Any) -> None:
-    if isinstance(output, Tensor) and output.requires_grad:
-        output.register_hook(_refuse_second_order)
-    elif isinstance(output, dict | list | tuple):
-        for each in output.values() if isinstance(output, dict) else output:
-            _watch_gradients(each)
+    for each in walk(output):
+        if isinstance(each, Tensor) and each.requires_grad:
+            each.register_hook(_refuse_second_order)
 
 
 class FSDP(Strategy):
-    """Gradients are scattered after every micro-batch: keeping them whole would take the memory that this saves.
+    """Shards the model. Gradients are scattered after every micro-batch, as whole ones would take the saved memory.
 
     The task's parameters are few, and often have no axis, so each rank holds them whole.
     """
@@ -273,7 +273,7 @@ class FSDP(Strategy):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        for name in (name for name, parameter in model.named_parameters() if parameter.ndim == 0):
+        if name := next((name for name, parameter in model.named_parameters() if parameter.ndim == 0), None):
             raise ConfigError(f"dist.strategy=fsdp cannot shard {name}, which has no axis. Give it the shape (1,).")
         self._trained, self._pass, self.device = _Pass(model, task), _Pass(model), device
         for tensor in (*self._trained.parameters(), *self._trained.buffers()):
@@ -287,7 +287,7 @@ class FSDP(Strategy):
 
     @contextlib.contextmanager
     def phase(self, name: str, held: Sequence[Tensor]) -> Iterator[None]:
-        """FSDP settles at its first pass which parameters have gradients. So all get them, and some are dropped."""
+        """Drop the gradients of `held` afterwards, as FSDP settles at its first pass which parameters get any."""
         yield
         for parameter in held:
             parameter.grad = None
@@ -320,12 +320,12 @@ class FSDP(Strategy):
 def parallelize(
     model: nn.Module, task: nn.Module | None, device: torch.device, settings: Dist, deterministic: bool
 ) -> Strategy:
-    """Moves `model` and `task` to their device."""
+    """Choose the strategy, which moves `model` and `task` to their device."""
     if world_size() == 1:
         return Strategy(model, device, task)
     if settings.sync_batchnorm:
         for module in (model,) if task is None else (model, task):
-            synchronise_batchnorm(module, device)
+            _synchronise_batchnorm(module, device)
     if settings.strategy == "ddp":
         return DDP(model, device, task, settings, deterministic)
     return FSDP(model, device, None if task is None else task.to(device), settings)

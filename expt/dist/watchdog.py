@@ -50,7 +50,7 @@ def exit_process(status: int) -> NoReturn:
 
 
 class Watchdog(threading.Thread):
-    """`count` says how many collectives this rank has begun in each group. `report` shows and records a failure."""
+    """Watches the links. `count` gives the collectives begun in each group; `report` shows and records a failure."""
 
     def __init__(
         self, links: dict[int, Link], count: Callable[[], list[int]], report: Callable[[Failure], None], timeout: float
@@ -130,7 +130,7 @@ class Watchdog(threading.Thread):
         raise NotImplementedError
 
     def fail(self, failure: Failure) -> int:
-        """Called by the main thread. If it returns, the cause is reported, and this is the status to exit with."""
+        """End the job, from the main thread. If it returns, the cause is reported, and this is the exit status."""
         raise NotImplementedError
 
 

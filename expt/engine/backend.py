@@ -34,7 +34,7 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def backend_settings(device: torch.device, settings: Settings) -> Iterator[None]:
-    """Deterministic algorithms, or else the fastest that cuDNN can find. The allocator's settings outlast the block."""
+    """Choose deterministic algorithms for a block, or else cuDNN's fastest. The allocator's settings outlast it."""
     if device.type == "cpu" and settings.keep_freed_memory:
         keep_freed_memory()
     with contextlib.ExitStack() as undo:
@@ -48,7 +48,7 @@ def backend_settings(device: torch.device, settings: Settings) -> Iterator[None]
 
 
 class AutotuningWatch:
-    """cuDNN times its algorithms anew for each shape. So that is switched off if the first batches' shapes vary."""
+    """Switches cuDNN's autotuning off if the first batches' shapes vary, as it starts anew for each shape."""
 
     def __init__(self) -> None:
         self._shapes: set[tuple[torch.Size, ...]] = set()
@@ -75,7 +75,7 @@ def check_can_compile(device: torch.device) -> None:
 
 
 def cpu_features() -> Mapping[str, Any]:
-    """As torch names them. Its older releases cannot tell, so there they come from Linux."""
+    """The processor's features, as torch names them. Under a torch that cannot tell, they come from Linux."""
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()
     path = Path("/proc/cpuinfo")
@@ -90,6 +90,7 @@ def describe_hardware(device: torch.device) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def explaining_faults(run: RunFolder, settings: Settings) -> Iterator[None]:
+    """Turn a full or closed disk and a lack of memory into errors that name a remedy."""
     folder = run.path
     try:
         yield

@@ -24,14 +24,15 @@ def _local_shards(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _spectral_norms(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, str]]:
     """The keys of each weight and its two singular vectors, for both of torch's kinds of spectral norm."""
-    for u in (key for key in tensors if key.endswith("_u")):
+    for u in [key for key in tensors if key.endswith("_u")]:
         weight, v = re.sub(r"_u$", "_orig", re.sub(r"\.0\._u$", ".original", u)), u.removesuffix("u") + "v"
         if weight in tensors and v in tensors and tensors[weight].numel() == tensors[u].numel() * tensors[v].numel():
             yield weight, u, v
 
 
 def _singular_vectors(averaged: Tensor, live: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The first ones of `averaged`, found from those of `live`. A transposed convolution's rows are its second axis."""
+    """The first singular vectors of `averaged`, found from those of `live`."""
+    # A transposed convolution's rows are its second axis.
     axes = [axis for axis, size in enumerate(live.shape) if size == len(u)]
     axis = max(axes, key=lambda axis: float((u.conj() @ live.movedim(axis, 0).flatten(1) @ v).abs()))
     matrix = averaged.movedim(axis, 0).flatten(1)
@@ -42,7 +43,7 @@ def _singular_vectors(averaged: Tensor, live: Tensor, u: Tensor, v: Tensor) -> t
 
 
 class Ema:
-    """With `warmup`, the n-th update uses a decay of at most (1 + n) / (10 + n), counting from 0."""
+    """The average. With `warmup`, the n-th update uses a decay of at most (1 + n) / (10 + n), counting from 0."""
 
     def __init__(self, model: nn.Module, warmup: bool) -> None:
         self._model, self._warmup = model, warmup
@@ -58,7 +59,7 @@ class Ema:
         self._resized: list[str] = []
 
     def _take_resized(self, key: str, value: Tensor) -> None:
-        """A buffer that changes its shape has no average, so from now on it is copied."""
+        """Copy a buffer from here on, as one that changes its shape has no average."""
         self.weights[key] = self._own[key] = value.clone()
         if key not in self._resized:
             self._resized.append(key)
@@ -73,7 +74,7 @@ class Ema:
         return live
 
     def update(self, decay: float, skipped: Tensor | None = None) -> None:
-        """With `skipped`, which only the device knows yet, the caller takes a skipped update off `updates` later."""
+        """Move the average. If the device has `skipped` the step, the caller later takes one off `updates`."""
         decay = min(decay, (1 + self.updates) / (10 + self.updates)) if self._warmup else decay
         self.updates += 1
         live = self._live()
@@ -88,7 +89,7 @@ class Ema:
 
     @torch.no_grad()
     def _renew_spectral_norms(self) -> None:
-        """The average of singular vectors is not the singular vector of the average."""
+        """Find the singular vectors of the averaged weights, which are not the averages of the vectors."""
         live = _tensors(self._model)
         for weight, u, v in _spectral_norms(live):
             vectors = _singular_vectors(unsharded(self.weights[weight]), unsharded(live[weight]), live[u], live[v])
@@ -108,7 +109,8 @@ class Ema:
 
     def state_dict(self) -> dict[str, Any]:
         self._renew_spectral_norms()
-        return {"model": self.weights, "updates": self.updates} | ({"resized": self._resized} if self._resized else {})
+        state = {"model": self.weights, "updates": self.updates}
+        return state | {"resized": self._resized} if self._resized else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]

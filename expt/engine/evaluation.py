@@ -32,7 +32,7 @@ Batches = Iterator[MicroBatch | None]
 
 
 class EvalModule:
-    """Scoring a stored run needs no more than this."""
+    """A model and its task on their device, with their modes. Scoring a stored run needs no more."""
 
     ema: Ema | None = None
     create_graph = False
@@ -51,7 +51,7 @@ class EvalModule:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Afterwards each module is in the mode that it had."""
+        """Put all modules in evaluation mode for a block, and afterwards each in the mode that it had."""
         modes, outer = self._modes(), self._is_evaluating
         if not (outer or self.model.training):  # a callback has forgotten to undo its eval()
             modes |= self._first_modes
@@ -68,10 +68,10 @@ class EvalModule:
             self._is_evaluating = outer
 
     def forward(self, data: Any, seed: int, ranks: Sequence[int], task: Task) -> Output:
-        """`ranks` are those that have samples in this pass."""
+        """Call the task on a micro-batch. `ranks` are those that have samples in this pass."""
         seed_globals(seed, self.device)
         self._autotuning.see(data)
-        # The CPU kernels have no second derivatives. And memory that NumPy has seen cannot be resized, as FSDP needs.
+        # A layer's own CPU kernels have no second derivatives. And FSDP cannot resize memory that NumPy has seen.
         if self.device.type == "cpu" and (self.strategy.is_sharded or (self.create_graph and torch.is_grad_enabled())):
             with reference_kernels():
                 return self.strategy.forward(self._call_task, task, data, ranks)
@@ -139,7 +139,10 @@ def ema_prefix(split: str) -> str:
 def _outputs(
     module: EvalModule, batches: Batches, task: Any = None
 ) -> Iterator[tuple[MicroBatch, Output] | tuple[None, None]]:
-    """Equally many on every rank. One that has no batch repeats another's, if the others need it to take part."""
+    """Yield each batch with its output, equally often on every rank.
+
+    A rank that has no batch repeats another's, if the others need it to take part.
+    """
     while True:
         batch, abandoned = None, None
         try:
@@ -181,7 +184,7 @@ def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[fl
 
 
 def _has_no_labels(found: Mapping[str, Tensor], metrics: Mapping[str, Any]) -> bool:
-    """Of a split whose loss has no weight, as it may also have under class weights of 0, or with a task without one."""
+    """Whether a split whose loss has no weight is unlabelled. Class weights of 0 or a task may be the cause too."""
     accuracies = [name for name, metric in metrics.items() if isinstance(metric, Accuracy)]
     return all(found[name].isnan() for name in accuracies or found if found[name].ndim == 0)
 
@@ -194,7 +197,7 @@ def evaluate(
     after_batch: Callable[[str, int], None],
     on_output: Callable[[MicroBatch, Output], None] | None = None,
 ) -> Scores:
-    """Scores under `split/`, and those of the averaged weights under `split_ema/`. All ranks get the same.
+    """Score a split under `split/`, and the averaged weights under `split_ema/`. All ranks get the same.
 
     `after_batch` gets that prefix and the count of this rank's samples so far, equally often on every rank.
     """
@@ -251,11 +254,7 @@ def collect(module: EvalModule, batches: Batches, function: Callable[[nn.Module,
 
     with module.evaluating(), torch.no_grad():
         outputs = _outputs(module, batches, task)
-        own = {
-            batch.number: (len(batch.indices), on_cpu(output.prediction))
-            for batch, output in outputs
-            if batch and output
-        }
+        own = {b.number: (len(b.indices), on_cpu(output.prediction)) for b, output in outputs if b and output}
     found = dict(item for each in all_gather_objects(own) for item in each.items())
     if not found:
         raise DataError("The split is a stream that gave no samples. Its __iter__ must start it anew.")

@@ -42,7 +42,7 @@ _STEPS_TO_OVERFIT = 200
 
 @dataclass
 class Components:
-    """All but the model and the data, so that it can be checked before those load."""
+    """The parts of a run but for its model and its data, so that they can be checked before those load."""
 
     settings: Settings = field(default_factory=Settings)
     transforms: Transforms = field(default_factory=Transforms)
@@ -69,6 +69,15 @@ class Components:
         self.device = self.dist.pick_device()
         self.optimizers, self.phases = self._optimizers(), phases_of(self.task)
         self._check_phases()
+        self._try_optimizers()
+        self.check_for_ranks(world_size())
+        if self.settings.compile:
+            if self.create_graph:
+                raise ConfigError("torch.compile gives no gradients of gradients. Set engine.compile=false.")
+            check_can_compile(self.device)
+
+    def _try_optimizers(self) -> None:
+        """Learn what the optimizers need, from trials on a dummy parameter."""
         trials = {name: try_optimizer(each.optim, name) for name, each in self.optimizers.items()}
         is_second_order = any(getattr(trial, "is_second_order", False) for trial in trials.values())
         self.create_graph = self.settings.create_graph or is_second_order
@@ -84,18 +93,13 @@ class Components:
             raise ConfigError(
                 "This optimizer cannot work with fp16's loss scaling. Set engine.precision to bf16 or fp32."
             )
-        self.check_for_ranks(world_size())
-        if self.settings.compile:
-            if self.create_graph:
-                raise ConfigError("torch.compile gives no gradients of gradients. Set engine.compile=false.")
-            check_can_compile(self.device)
 
     def find_monitor(self, sets: Sequence[str] | None = None) -> Monitor:
         of_callbacks = {name: higher for each in self.callbacks.values() for name, higher in scores_of(each).items()}
         return Monitor.find(self.ckpt.monitor, self.task, self.settings.ema is not None, of_callbacks, sets)
 
     def _optimizers(self) -> dict[str, ExtraOptim]:
-        """All of them, each with its own schedule and clipping."""
+        """The main optimizer and the extra ones, each with its own schedule and clipping."""
         clip_norm = self.settings.clip_norm
         optimizers = {"main": ExtraOptim(self.optim, (), self.sched, clip_norm, self.groups.weight_decay_end)}
         for name, extra in self.extra_optim.items():
@@ -116,14 +120,16 @@ class Components:
         return optimizers
 
     def _check_phases(self) -> None:
-        for phase in (phase for phase in self.phases if phase not in self.optimizers):
-            raise ConfigError(
-                f"The task has the phase {phase!r}, but there is no such optimizer. Add "
-                f"'optim.extra.{phase}={{_target_:torch.optim.Adam,match:PATTERN}}'. "
-                + suggest(str(phase), self.optimizers)
-            )
-        for name in (name for name in self.optimizers if self.phases and name not in self.phases):
-            raise ConfigError(f"{key_of(name)} would never step. Add {name!r} to the task's phases.")
+        for phase in self.phases:
+            if phase not in self.optimizers:
+                raise ConfigError(
+                    f"The task has the phase {phase!r}, but there is no such optimizer. Add "
+                    f"'optim.extra.{phase}={{_target_:torch.optim.Adam,match:PATTERN}}'. "
+                    + suggest(str(phase), self.optimizers)
+                )
+        for name in self.optimizers:
+            if self.phases and name not in self.phases:
+                raise ConfigError(f"{key_of(name)} would never step. Add {name!r} to the task's phases.")
 
     def check_for_ranks(self, ranks: int) -> None:
         refuse_hidden_optimizer(self.task, trained_part(self.task), ranks)
@@ -133,7 +139,7 @@ class Components:
             raise ConfigError("This optimizer needs whole parameters. Set dist.strategy=ddp.")
 
     def as_config(self) -> dict[str, Any]:
-        """For a run made from Python, whose id is hashed from this."""
+        """The config of a run that is made from Python, from which its id is hashed."""
         config = {name: describe(getattr(self, name)) for name in ("task", "sched", "dist", "ckpt", "log", "callbacks")}
         self.ckpt.resolve_paths(config["ckpt"])
         extra = {
@@ -150,27 +156,19 @@ class Components:
     def _check_kinds(self) -> None:
         kinds = {"transforms": Transforms, "groups": ParamGroups, "dist": Dist, "ckpt": Checkpoints, "log": Log}
         for name, kind in kinds.items():
-            if not isinstance(getattr(self, name), kind):
-                raise ConfigError(
-                    f"{name} must be an expt.{kind.__name__}, not a {type(getattr(self, name)).__name__}."
-                )
-        calls = {
-            "task": "task(model, batch)",
-            "sched": "sched(peak, step, timeline)",
-            "optim": "optim(parameter_groups)",
-        }
-        for name, call in calls.items():
-            if not callable(getattr(self, name)):
-                raise ConfigError(
-                    f"{name} is called as {call}, which a {type(getattr(self, name)).__name__} cannot be."
-                )
+            if not isinstance(given := getattr(self, name), kind):
+                raise ConfigError(f"{name} must be an expt.{kind.__name__}, not a {type(given).__name__}.")
+        calls = {"task": "model, batch", "sched": "peak, step, timeline", "optim": "parameter_groups"}
+        for name, arguments in calls.items():
+            if not callable(given := getattr(self, name)):
+                raise ConfigError(f"{name} is called as {name}({arguments}), which a {type(given).__name__} cannot be.")
 
 
 def _check_callback(name: str, callback: Any) -> None:
     hooks = [method for method in dir(callback) if method.startswith("on_") and callable(getattr(callback, method))]
     if not hooks:
         raise ConfigError(f"callbacks.{name} is not a callback: it needs one of the methods {', '.join(HOOKS)}.")
-    for hook in set(hooks) - set(HOOKS):
+    if hook := next((hook for hook in hooks if hook not in HOOKS), None):
         raise ConfigError(f"callbacks.{name} has a method {hook}, which would never be called. {suggest(hook, HOOKS)}")
     check_value(f"callbacks.{name}.higher_is_better", scores_of(callback), Mapping[str, bool])
 
@@ -180,9 +178,7 @@ class Experiment:
 
     build_other: Callable[[], nn.Module] | None = None  # the model from another seed, where a config tells how
     data_is_drawn: bool | None = None  # from the run's seed. Of a script's data that is not known
-    changes: Mapping[str, str] | None = MappingProxyType(
-        {}
-    )  # what the command's groups and keys change of the defaults
+    changes: Mapping[str, str] | None = MappingProxyType({})  # what the command changes of the defaults
 
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
         if data.untrainable is not None:
@@ -206,21 +202,17 @@ class Experiment:
             )
 
     def _plan_timeline(self, size: int | None) -> Timeline:
-        """A stream without a length is one epoch, as long as the run."""
-        settings, order = self.settings, self.order
+        """The run's length. A stream without a length is one epoch, as long as the run."""
+        settings, order, batch_size = self.settings, self.order, self.settings.batch_size
         if settings.overfit_batch:
             steps = settings.max_steps or _STEPS_TO_OVERFIT
-            return Timeline(
-                min(size or settings.batch_size, settings.batch_size), settings.batch_size, steps, -(-steps // 10)
-            )
+            return Timeline(min(size or batch_size, batch_size), batch_size, steps, -(-steps // 10))
         if size is None and settings.max_steps is None:
             raise ConfigError(
                 "The train split is a stream without a length, so it has no epochs. Set engine.max_steps."
             )
-        samples = (
-            order.samples if order else self.batching.kept(size or (settings.max_steps or 0) * settings.batch_size)
-        )
-        epoch = Timeline(samples, settings.batch_size, 1, order.batches if order else None)
+        samples = order.samples if order else self.batching.kept(size or (settings.max_steps or 0) * batch_size)
+        epoch = Timeline(samples, batch_size, 1, order.batches if order else None)
         return replace(epoch, total_steps=settings.max_steps or (settings.epochs or 0) * epoch.steps_per_epoch)
 
     def _check_whole_batch(self) -> None:

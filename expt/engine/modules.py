@@ -1,7 +1,6 @@
 """What trains in a run: the model's parameters and the task's own, and which modules stay in evaluation mode."""
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from expt._base.trees import members, walk
 from expt.ckpt.pretrained.loading import release_statistics
 from expt.errors import ConfigError
 
@@ -20,18 +20,17 @@ def _is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def hidden_optimizers(value: Any, depth: int = 2) -> Iterator[torch.optim.Optimizer]:
-    """Those that a task keeps in its attributes, or in containers and helpers there."""
-    members = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", ())
-    for member in itertools.islice(members.values() if isinstance(members, Mapping) else members, _MOST_ITEMS):
+def _hidden_optimizers(value: Any, depth: int = 2) -> Iterator[torch.optim.Optimizer]:
+    """The optimizers that a task keeps in its attributes, or in containers and helpers there."""
+    for _, member in members(value, _MOST_ITEMS) or members(getattr(value, "__dict__", ()), _MOST_ITEMS):
         if isinstance(member, torch.optim.Optimizer):
             yield member
         elif depth and not isinstance(member, nn.Module | torch.Tensor | type):
-            yield from hidden_optimizers(member, depth - 1)
+            yield from _hidden_optimizers(member, depth - 1)
 
 
 def _stepped_by(task: Any) -> set[torch.Tensor]:
-    return {p for optimizer in hidden_optimizers(task) for group in optimizer.param_groups for p in group["params"]}
+    return {p for optimizer in _hidden_optimizers(task) for group in optimizer.param_groups for p in group["params"]}
 
 
 def trained_part(task: Any) -> nn.Module | None:
@@ -57,13 +56,11 @@ def refuse_hidden_optimizer(task: Any, trained: nn.Module | None, ranks: int) ->
 
 
 def _trainable_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, Mapping | list | tuple):
-        for member in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MOST_ITEMS):
-            yield from _trainable_in(member)
-    elif isinstance(value, nn.Module):
-        yield from _trainable_in([parameter for parameter in value.parameters() if parameter.requires_grad])
-    elif isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
-        yield value
+    for each in walk(value, most=_MOST_ITEMS):
+        if isinstance(each, nn.Module):
+            yield from (parameter for parameter in each.parameters() if parameter.requires_grad and parameter.is_leaf)
+        elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
+            yield each
 
 
 def mention_untrained(task: Any, trained: Iterable[torch.Tensor]) -> None:
@@ -87,10 +84,12 @@ def refuse_unfrozen_teacher(task: nn.Module) -> None:
 
 
 def named_parameters(model: nn.Module, task: nn.Module | None) -> dict[str, nn.Parameter]:
-    """The task's have `task.` before their names."""
+    """The parameters of the model and of the task, whose names begin with `task.`."""
     named = dict(model.named_parameters())
     of_model = set(named.values())
-    for name, parameter in () if task is None else task.named_parameters("task"):
+    if task is None:
+        return named
+    for name, parameter in task.named_parameters("task"):
         if parameter not in of_model and named.setdefault(name, parameter) is not parameter:
             raise ConfigError(f"Both the model and the task have a parameter {name}. Rename the model's part `task`.")
     return named
@@ -113,18 +112,20 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def mention_woken(norms: Mapping[str, nn.Module], remedy: str) -> None:
-    """`norms` were in evaluation mode, and the user may have meant them to stay so."""
+    """Warn if any of `norms`, which the user may have meant to keep in evaluation mode, is training again."""
     if woken := [name for name, norm in norms.items() if norm.training]:
         others = f" and {len(woken) - 1} more norm(s)" if woken[1:] else ""
         log.warning("The statistics of %s%s will move, as it is in training mode again. %s", woken[0], others, remedy)
 
 
 def start_training(module: nn.Module) -> None:
-    """A frozen part that the user has put in evaluation mode stays so.
+    """Put a module in training mode, but for the frozen parts that the user has put in evaluation mode.
 
     A network that is in that mode and has something to train has merely arrived so, as from `from_pretrained`.
     """
-    kept = list(_frozen_in_eval(module)) if module.training else [] if _is_trainable(module) else [module]
+    kept = list(_frozen_in_eval(module)) if module.training else []
+    if not (module.training or _is_trainable(module)):
+        kept.append(module)
     norms = _norms(module.named_modules())
     resting = {name: each for name, each in norms.items() if not each.training and (module.training or is_frozen(each))}
     module.train()
@@ -143,13 +144,15 @@ class Freezing:
     def __init__(self, model: nn.Module, task: Any) -> None:
         of_task = task if isinstance(task, nn.Module) else trained_part(task)
         self.parameters = named_parameters(model, of_task)
-        self._modules = dict(itertools.chain(model.named_modules(prefix="model"), _modules_of_task(of_task)))
+        self._modules = dict(model.named_modules(prefix="model"))
+        if of_task is not None:
+            self._modules.update(of_task.named_modules(prefix="task"))
         self._first_modes = {name: module.training for name, module in self._modules.items()}
         self._norms = _norms(self._modules.items())
         self.changes: dict[str, bool] = {}  # what callbacks have set `requires_grad` to
 
     def resting_norms(self) -> dict[str, nn.Module]:
-        """Those that are frozen and in evaluation mode."""
+        """The norms that are frozen and in evaluation mode."""
         return {name: norm for name, norm in self._norms.items() if not norm.training and is_frozen(norm)}
 
     def flags(self) -> list[bool]:
@@ -170,9 +173,7 @@ class Freezing:
                 release_statistics(module)
 
     def state_dict(self) -> dict[str, Any]:
-        modes = {
-            name: each.training for name, each in self._modules.items() if each.training != self._first_modes[name]
-        }
+        modes = {name: m.training for name, m in self._modules.items() if m.training != self._first_modes[name]}
         return {"requires_grad": self.changes, "training": modes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -181,13 +182,9 @@ class Freezing:
             module.training = state["training"].get(name, self._first_modes[name])
 
 
-def _modules_of_task(task: nn.Module | None) -> Iterable[tuple[str, nn.Module]]:
-    return () if task is None else task.named_modules(prefix="task")
-
-
 @contextlib.contextmanager
 def unchanged_buffers(model: nn.Module) -> Iterator[None]:
-    """Some modules learn from what they see in any mode, such as quantisation's observers. That is taken back."""
+    """Take back what modules learn within the block in any mode, as quantisation's observers do."""
     stored = model.state_dict().keys()  # the others are caches
     before = {k: v.detach().clone() for k, v in model.named_buffers() if k in stored and v.layout == torch.strided}
     try:

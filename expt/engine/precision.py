@@ -19,21 +19,19 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def native_precisions(device: torch.device) -> list[str]:
     """What the hardware does without emulation, the preferred first."""
     if device.type == "cuda":
-        bf16, capability = (
-            torch.cuda.is_bf16_supported(including_emulation=False),
-            torch.cuda.get_device_capability(device),
-        )
-        return ["bf16"] * bf16 + ["fp16"] * (capability >= (7, 0)) + ["fp32", "tf32"]
-    if device.type == "mps":
-        return ["fp32", "tf32", "fp16"]
-    features = cpu_features()
-    bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    fp16 = any(features.get(name) for name in ("avx512_fp16", "amx_fp16"))
-    return ["bf16"] * bf16 + ["fp32", "tf32"] + ["fp16"] * fp16
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = {"bf16": bf16, "fp16": torch.cuda.get_device_capability(device) >= (7, 0), "fp32": True, "tf32": True}
+    elif device.type == "mps":
+        native = {"fp32": True, "tf32": True, "fp16": True}
+    else:
+        features = cpu_features()
+        bf16, fp16 = (any(features.get(f"{unit}_{kind}") for unit in ("avx512", "amx")) for kind in ("bf16", "fp16"))
+        native = {"bf16": bf16, "fp32": True, "tf32": True, "fp16": fp16}
+    return [name for name, is_native in native.items() if is_native]
 
 
 def choose_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
-    """`earlier` is what the checkpoint being resumed was trained in. Where there is no TF32, `tf32` is plain fp32."""
+    """This rank's precision. `earlier` is that of the checkpoint being resumed. Without TF32, `tf32` is plain fp32."""
     native = native_precisions(device)
     if asked != "auto":
         if asked not in native:
@@ -78,10 +76,10 @@ class Precision:
 
     @contextlib.contextmanager
     def float32_products(self) -> Iterator[None]:
-        """On a GPU, `fp32` is true fp32, which torch's convolutions by default are not. All others may use TF32."""
-        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]
+        """Allow TF32 on a GPU unless the precision is `fp32`. torch's convolutions would use it even then."""
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if self._device_type == "cuda" else []
         with contextlib.ExitStack() as undo:
-            for library in libraries if self._device_type == "cuda" else ():
+            for library in libraries:
                 # Reading it raises once the user's code has set torch's newer `fp32_precision`. Setting it sets both.
                 with contextlib.suppress(RuntimeError):
                     undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
@@ -92,7 +90,7 @@ class Precision:
         return loss if self.scaler is None else self.scaler.scale(loss)
 
     def unscale(self, parameters: list[torch.Tensor]) -> None:
-        """The scaler cannot take sharded and whole gradients together, so each kind poses as an optimizer."""
+        """Undo the loss scale. Sharded and whole gradients each pose as an optimizer, as the scaler cannot mix them."""
         if self.scaler is not None:
             kinds = [[each for each in parameters if is_sharded(each) == wanted] for wanted in (False, True)]
             self._unscaled: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]

@@ -12,7 +12,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -43,20 +42,11 @@ from expt.tasks.protocols import in_phase
 log = logging.getLogger(__name__)
 
 Stage = Literal["data", "forward", "backward", "optimizer", "communication", "callbacks"]
+WARM_UP_STEPS = 3  # they start workers, compile kernels and fill caches
+_NOT_OPERATORS = ("expt::", "FSDP::", "gloo:", "nccl:", "DistributedDataParallel")
 _OPERATORS_SHOWN = 5
 _PREFIXES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
 _SAMPLES = 2  # the fewest that BatchNorm can train on
-
-
-@dataclass
-class Profile:
-    """Sums over `steps`."""
-
-    steps: int
-    seconds: Sequence[Mapping[Stage, float]]  # of each rank
-    operators: Mapping[str, float]  # seconds in each, less those in the operators that it calls
-    flops: float | None  # of all ranks
-    trace: Path
 
 
 def _flops(count: float) -> str:
@@ -64,36 +54,31 @@ def _flops(count: float) -> str:
     return f"{count / size:.4g} {prefix}FLOP"
 
 
-def _show_profile(profile: Profile) -> None:
-    ranks = profile.seconds
+def _describe(
+    steps: int, ranks: Sequence[Mapping[Stage, float]], operators: Mapping[str, float], flops: float | None
+) -> list[str]:
+    """A profile's lines, from the seconds that `steps` took in each rank's stages and in this rank's operators."""
     whole = sum(sum(own.values()) for own in ranks) / len(ranks)
 
     def cells(name: str, seconds: Sequence[float]) -> list[str]:
         mean, slowest = sum(seconds) / len(seconds), max(seconds)
-        worst = [f"{1000 * slowest / profile.steps:.2f} (rank {seconds.index(slowest)})"] * (len(seconds) > 1)
-        return [name, f"{1000 * mean / profile.steps:9.2f}", f"{mean / whole:5.0%}", *worst]
+        row = [name, f"{1000 * mean / steps:9.2f}", f"{mean / whole:5.0%}"]
+        return [*row, f"{1000 * slowest / steps:.2f} (rank {seconds.index(slowest)})"] if len(seconds) > 1 else row
 
     stages = [cells(stage, [own.get(stage, 0.0) for own in ranks]) for stage in get_args(Stage)]
     stages.append(cells("whole step", [sum(own.values()) for own in ranks]))
-    busiest = sorted(profile.operators.items(), key=lambda item: -item[1])[:_OPERATORS_SHOWN]
+    busiest = sorted(operators.items(), key=lambda item: -item[1])[:_OPERATORS_SHOWN]
     lines = [
-        f"\nProfile of {profile.steps} steps" + (f", as the mean of {len(ranks)} ranks:" if len(ranks) > 1 else ":"),
-        aligned(["phase", "ms a step", "share", *["longest"] * (len(ranks) > 1)], stages) + "\n",
+        f"\nProfile of {steps} steps" + (f", as the mean of {len(ranks)} ranks:" if len(ranks) > 1 else ":"),
+        aligned(["phase", "ms a step", "share", "longest"][: len(stages[0])], stages) + "\n",
         aligned(["operator", "ms a step", "share"], [cells(name[:60], [seconds]) for name, seconds in busiest]) + "\n",
     ]
-    if profile.flops is not None:
+    if flops is not None:
         lines.append(
-            f"Work: {_flops(profile.flops / profile.steps)} a step, {_flops(profile.flops / whole)}/s "
+            f"Work: {_flops(flops / steps)} a step, {_flops(flops / whole)}/s "
             "(nominal: the matrix products and convolutions of plain PyTorch)"
         )
-    lines.append(f"Trace: {short_path(profile.trace)}, for Perfetto or chrome://tracing\n")
-    log.info("%s", "\n".join(lines), extra=FILE_ONLY)
-    if rank() == 0:  # it was asked for, so log.level does not hide it
-        print_line("\n".join(lines))
-
-
-WARM_UP_STEPS = 3  # they start workers, compile kernels and fill caches
-_NOT_OPERATORS = ("expt::", "FSDP::", "gloo:", "nccl:", "DistributedDataParallel")
+    return lines
 
 
 class Profiler:
@@ -121,12 +106,12 @@ class Profiler:
         return timed
 
     def enter(self, stage: Stage) -> None:
-        """Does nothing outside the profiled steps."""
+        """Count the time from here on towards `stage`, if this step is profiled."""
         if self._stage is not None and stage != self._stage:
             self._switch(stage)
 
     def stepping(self, step: Callable[..., Batch]) -> Callable[..., Batch]:
-        """`step` fetches a batch, trains on it and returns it."""
+        """Wrap `step`, which fetches a batch, trains on it and returns it."""
 
         def profiled(*arguments: Any) -> Batch:
             if not self._wanted or self._warm_up:
@@ -167,7 +152,7 @@ class Profiler:
         self._stage, self._since = stage, time.perf_counter()
 
     def report(self) -> None:
-        """Of the steps so far, unless that is done. All ranks must call it."""
+        """Show the profile of the steps so far, unless that is done. All ranks must call it."""
         if (trace := self._trace) is None:
             return
         with no_timeout():  # a long trace takes a while
@@ -183,10 +168,14 @@ class Profiler:
                 if event.device_type.name == "CPU" and not event.key.startswith(_NOT_OPERATORS)
             }
             flops = None if self._flops_per_sample is None else self._flops_per_sample * self._samples
-            _show_profile(Profile(self._steps, all_gather_objects(self._seconds), operators, flops, self._path))
+            lines = _describe(self._steps, all_gather_objects(self._seconds), operators, flops)
+        text = "\n".join([*lines, f"Trace: {short_path(self._path)}, for Perfetto or chrome://tracing\n"])
+        log.info("%s", text, extra=FILE_ONLY)
+        if rank() == 0:  # it was asked for, so log.level does not hide it
+            print_line(text)
 
     def _move_collectives(self, events: Iterable[Any]) -> None:
-        """FSDP, SyncBatchNorm and a task's own collectives wait for the other ranks within another stage."""
+        """Count as communication what FSDP, SyncBatchNorm and a task's own collectives wait within another stage."""
         for event in (event for event in events if event.name.startswith("c10d::")):
             span = event
             while span is not None and not span.name.startswith("expt::"):
@@ -235,7 +224,7 @@ def profile_loop(loop: Loop, flops: float | None) -> Profiler:
 
 
 def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
-    """Of a finished run. Nothing is recorded, and no callback is called."""
+    """Profile the first steps of a finished run. Nothing is recorded, and no callback is called."""
     settings, components = experiment.settings, experiment.components
     device, wanted = components.device, components.log.profile_steps or 0
     steps = min(experiment.timeline.total_steps, WARM_UP_STEPS + wanted)
@@ -261,9 +250,9 @@ def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
 
 
 def flops_per_sample(experiment: Experiment) -> float | None:
-    """The matrix products and convolutions of a forward and a backward pass, as plain PyTorch does them.
+    """Count the matrix products and convolutions of a forward and a backward pass, as plain PyTorch does them.
 
-    The counter cannot see into expt's kernels, so copies of the model and the task run without those.
+    The counter cannot see into a layer's own kernels, so copies of the model and the task run without those.
     """
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode

@@ -22,9 +22,8 @@ from expt.errors import ConfigError, suggest
 def _as_it_is_now(module: nn.Module, device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """A context in which all that the module's pass depends on, its parameters aside, is as it is now."""
     rewind, on_reference = random_state(device), uses_reference_only()
-    attributes: list[tuple[Any, str, Any]] = [
-        (current_pass, name, getattr(current_pass, name)) for name in ("is_running", "ranks")
-    ]
+    attributes: list[tuple[Any, str, Any]] = [(current_pass, "is_running", current_pass.is_running)]
+    attributes += [(current_pass, "ranks", current_pass.ranks)]
     for part in module.modules():
         attributes += [(part, "training", part.training)]
         attributes += [(part, name, buffer.clone()) for name, buffer in part.named_buffers(recurse=False)]
@@ -96,13 +95,13 @@ def _chosen(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
 
 @contextlib.contextmanager
 def recomputing(model: nn.Module, patterns: Sequence[str], device: torch.device) -> Iterator[None]:
-    """The keys of the state dict stay as they are."""
+    """Within the block, the modules that match run again in the backward pass. The state dict's keys stay."""
     with contextlib.ExitStack() as undo:
         for module in _chosen(model, patterns):
             module.forward = stand_in = _Recomputed(module, device)
             undo.callback(stand_in.remove)
-        for config in (getattr(module, "config", None) for module in model.modules() if patterns):
-            if getattr(config, "use_cache", None) is True:  # a Hugging Face block would add to its cache in both passes
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            if patterns and getattr(config, "use_cache", None) is True:  # Hugging Face's would grow in both passes
                 undo.callback(setattr, config, "use_cache", True)
                 cast(Any, config).use_cache = False
         yield

@@ -25,23 +25,13 @@ from expt.sched import Constant
 log = logging.getLogger(__name__)
 
 
-def show_summary(
-    experiment: Experiment,
-    run: RunFolder,
-    module: TrainModule,
-    initial: Loaded | None,
-    resume: Resume | None,
-    base: Base | None,
-) -> None:
+def _facts(experiment: Experiment, run: RunFolder, module: TrainModule, base: Base | None) -> dict[str, object]:
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
-    parameters, hardware = (
-        named_parameters(module.model, module.task_module).values(),
-        describe_hardware(components.device),
-    )
+    parameters = named_parameters(module.model, module.task_module).values()
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     sizes = [f"{split} {'stream' if (n := length_of(d)) is None else f'{n:,}'}" for split, d in data.datasets.items()]
     classes = f"{data.num_classes} classes" if data.num_classes else None
-    micro_batch, here = experiment.settings.micro_batch, environment()
+    micro_batch, here, hardware = experiment.settings.micro_batch, environment(), describe_hardware(components.device)
     facts = {
         "run folder": short_path(run.path),
         "data": ", ".join(filter(None, [data.description, classes, *sizes])),
@@ -50,7 +40,7 @@ def show_summary(
         "parameters": f"{trainable:,} trainable, {sum(parameter.numel() for parameter in parameters):,} in all",
         "device": f"{hardware['device']} ({hardware['name']}, {hardware['threads']} threads)",
         "ranks": f"{here.size} ({components.dist.strategy}, started by {here.launcher})" if here.size > 1 else 1,
-        **({"workers": experiment.workers} if experiment.workers else {}),
+        "workers": experiment.workers or None,
         "precision": module.precision.name,
         "global batch": f"{timeline.batch_size}" + (f", in micro-batches of {micro_batch}" if micro_batch else ""),
         "length": f"{timeline.total_steps:,} steps, {timeline.steps_per_epoch:,} an epoch",
@@ -62,12 +52,24 @@ def show_summary(
         counts = {name: sum(map(Tensor.numel, each.parameters)) for name, each in module.optimizers.items()}
         facts["optimizers"] = ", ".join(f"{name} ({count:,} parameters)" for name, count in counts.items())
     if base is not None:
-        drawn = f"; {base.drawn_bytes / 1e6:.1f} MB that were drawn at random stay in" * bool(base.drawn_bytes)
+        drawn = f"; {base.drawn_bytes / 1e6:.1f} MB that were drawn at random stay in" if base.drawn_bytes else ""
         facts["checkpoints"] = f"leave out {base.bytes / 1e6:.1f} MB of frozen weights{drawn}"
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def show_summary(
+    experiment: Experiment,
+    run: RunFolder,
+    module: TrainModule,
+    initial: Loaded | None,
+    resume: Resume | None,
+    base: Base | None,
+) -> None:
+    components, facts = experiment.components, _facts(experiment, run, module, base)
     log.info("The whole config:\n%s", config_text(run.spec.config), extra=FILE_ONLY)
     log.info("%s\n", _changes(experiment))
     log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
-    mention_untrained(components.task, parameters)
+    mention_untrained(components.task, named_parameters(module.model, module.task_module).values())
     if base is not None and experiment.build_other is None:
         log.warning(
             "Checkpoints load only where your script builds the same frozen weights. If it draws some at random, as "
@@ -88,7 +90,8 @@ def _changes(experiment: Experiment) -> str:
     of_engine = {f"engine.{name}": value for name, value in vars(experiment.settings).items() if value != usual[name]}
     changes = dict(experiment.changes) | {key: as_typed(value) for key, value in of_engine.items()}
     lines = [printable(f"  {key}={value}") for key, value in changes.items()]
-    return "\n".join([f"Config: the defaults{', but for these' * bool(lines)} (all of it is in config.yaml)", *lines])
+    heading = "Config: the defaults, but for these" if lines else "Config: the defaults"
+    return "\n".join([f"{heading} (all of it is in config.yaml)", *lines])
 
 
 def _warn(experiment: Experiment) -> None:
@@ -107,12 +110,8 @@ def _warn(experiment: Experiment) -> None:
             passes,
             world_size(),
         )
-    is_trial = experiment.settings.eval_batches is not None
-    if (
-        isinstance(components.sched, Constant)
-        and components.sched.warmup_length(timeline) >= timeline.total_steps
-        and not is_trial
-    ):
+    sched, is_trial = components.sched, experiment.settings.eval_batches is not None
+    if isinstance(sched, Constant) and sched.warmup_length(timeline) >= timeline.total_steps and not is_trial:
         log.warning(
             "The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs and "
             "sched.warmup_steps."
@@ -128,7 +127,7 @@ def _warn(experiment: Experiment) -> None:
 
 
 def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resume) -> None:
-    """What keeps a resumed run from having the bits of an unbroken one."""
+    """Warn of what keeps a resumed run from having the bits of an unbroken one."""
     if (ranks := resume.checkpoint.get("scored_with", {}).get("ranks", world_size())) != world_size():
         passes = (
             "Dropout, BatchNorm and batch transforms see other groups of samples, which changes more than rounding; "
@@ -139,9 +138,7 @@ def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resum
         log.warning(
             "The checkpoint was saved at a world size of %d, and now it is %d, so this resume is not bit-exact. Steps, "
             "batches and rates stay the same, but gradients are added in another order. %s.",
-            ranks,
-            world_size(),
-            passes,
+            *(ranks, world_size(), passes),
         )
     if len(run.attempts) < 2 or rank():
         return
@@ -150,12 +147,9 @@ def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resum
         for attempt in run.attempts[-2:]
     )
     if now["device"] == "cpu" and then["threads"] != now["threads"]:
-        log.warning(
-            "The last attempt had %d threads and this one has %d, which can change rounding.",
-            then["threads"],
-            now["threads"],
-        )
-    if others := [f"{then[k]} to {now[k]}" for k in ("device", "name") if then.get(k, now[k]) != now[k]] + [
-        f"{k} {then[k]} to {now[k]}" for k in ("torch", "numpy") if then[k] != now[k]
-    ]:
+        threads = then["threads"], now["threads"]
+        log.warning("The last attempt had %d threads and this one has %d, which can change rounding.", *threads)
+    others = [f"{then[k]} to {now[k]}" for k in ("device", "name") if then.get(k, now[k]) != now[k]]
+    others += [f"{k} {then[k]} to {now[k]}" for k in ("torch", "numpy") if then[k] != now[k]]
+    if others:
         log.warning("The run has moved from %s, which can change rounding and random draws.", ", and ".join(others))

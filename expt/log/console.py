@@ -41,7 +41,7 @@ _SECONDS_THROUGH_A_WORKER = 0.002  # about what handing a batch over costs: a sh
 
 
 class Bar:
-    """It is false once it has been hidden."""
+    """The progress bar. It is false once it has been hidden."""
 
     shown: ClassVar["Bar | None"] = None
 
@@ -64,7 +64,6 @@ class Bar:
         return not self._is_hidden
 
     def hide(self) -> None:
-        """For good."""
         self._live.stop()
         self._is_hidden, Bar.shown = True, None
 
@@ -72,15 +71,12 @@ class Bar:
         self._losses.append(loss)
 
     def draw(self, step: int, title: str, details: Callable[[], list[str]]) -> None:
-        """At most a few times a second."""
+        """Draw the bar, at most a few times a second."""
         if time.monotonic() - self._drawn < _SECONDS_BETWEEN_DRAWS:
             return
         self._drawn = time.monotonic()
         loss = [f"loss {sum(self._losses) / len(self._losses):.4f}"] if self._losses else []
-        top = Table.grid(padding=(0, 1), expand=True)
-        top.add_column(no_wrap=True)
-        top.add_column(ratio=1)
-        top.add_column(no_wrap=True)
+        top = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
         top.add_row(Text(title, "bold"), ProgressBar(self._total_steps, step), f"{step / self._total_steps:.0%}")
         self._live.update(Group(top, Text("  ".join(loss + details()))), refresh=True)
 
@@ -140,7 +136,7 @@ class Throughput:
         self._recent.append((samples, self._received - self._asked, now - self._asked))
 
     def mention_slow_loader(self, workers: int, is_stream: bool) -> None:
-        """Once in an attempt."""
+        """Warn, once in an attempt, if the steps mostly wait for data."""
         if self._has_mentioned or self._waited < _SLOW_SECONDS or len(self._recent) < 3:
             return
         _, waited, spent = map(sum, zip(*self._recent, strict=True))
@@ -166,11 +162,8 @@ class Throughput:
         if not self._recent:
             return []
         samples, waited, spent = map(sum, zip(*self._recent, strict=True))
-        parts = [
-            f"{samples / spent:,.0f} samples/s",
-            f"wait {waited / spent:.0%}",
-            f"mem {self._peak_bytes() / 1e9:.1f} GB",
-        ]
+        memory = self._peak_bytes() / 1e9
+        parts = [f"{samples / spent:,.0f} samples/s", f"wait {waited / spent:.0%}", f"mem {memory:.1f} GB"]
         if self._steps > 1:
             left = round(steps_left * (time.perf_counter() - self._first_done) / (self._steps - 1))
             parts.append(f"ETA {left // 3600}:{left // 60 % 60:02d}:{left % 60:02d}")
@@ -178,14 +171,14 @@ class Throughput:
 
 
 def _reopen_input() -> None:
-    """multiprocessing gives a rank that expt starts no input, though the terminal is still there."""
+    """Give the terminal's input back to a rank that expt has started, from which multiprocessing takes it."""
     if getattr(sys.stdin, "name", 0) != "<stdin>" and environment().launcher == "expt":
         sys.stdin = os.fdopen(0, closefd=False)
 
 
 @contextlib.contextmanager
 def usable_breakpoints() -> Iterator[None]:
-    """The progress bar gives way to the prompt, and other ranks wait for as long as it takes. Only rank 0 stops."""
+    """Let `breakpoint()` stop rank 0. The progress bar gives way, and other ranks wait for as long as it takes."""
     earlier, owner, passed = sys.breakpointhook, os.getpid(), set()
 
     def stop(*arguments: Any, **named: Any) -> Any:
@@ -195,9 +188,8 @@ def usable_breakpoints() -> Iterator[None]:
         if environment().rank or os.getpid() != owner:
             if (place := (caller.f_code.co_filename, caller.f_lineno)) not in passed:
                 passed.add(place)
-                cause = (
-                    "only rank 0 stops" if os.getpid() == owner else "a loader worker cannot stop: set engine.workers=0"
-                )
+                in_worker = os.getpid() != owner
+                cause = "a loader worker cannot stop: set engine.workers=0" if in_worker else "only rank 0 stops"
                 log.warning("Passing the breakpoint at %s:%d, as %s.", *place, cause)
             return None
         if Bar.shown:

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from expt.dist.shards import is_sharded
+from expt.dist.shards import unsharded
 from expt.errors import ConfigError
 
 Media = dict[str, Any]  # with one of the keys `pixels`, `counts` and `text`
@@ -18,12 +18,11 @@ _CHANNELS = (1, 3, 4)
 
 
 def _as_tensor(values: Any) -> Tensor:
-    tensor = values.full_tensor() if is_sharded(values) else values
-    return (tensor if isinstance(tensor, Tensor) else torch.from_numpy(np.array(tensor))).detach().cpu()
+    return unsharded(values).detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
 def _as_grid(images: Tensor) -> Tensor:
-    """From (images, height, width, channels)."""
+    """Lay (images, height, width, channels) out as one picture."""
     across = math.ceil(math.sqrt(len(images)))
     tiles: Tensor = torch.nn.functional.pad(images, (0, 0, 0, 1, 0, 1, 0, -len(images) % across))
     return tiles.reshape(-1, across, *tiles.shape[1:]).transpose(1, 2).flatten(0, 1).flatten(1, 2)[:-1, :-1]
@@ -52,7 +51,7 @@ def image(name: str, value: Any) -> Media:
 
 
 def histogram(values: Any) -> Media:
-    """Of the finite ones."""
+    """The histogram of the finite values."""
     numbers = _as_tensor(values).double().flatten().numpy()
     numbers = numbers[np.isfinite(numbers)]
     counts, edges = np.histogram(numbers, _BINS)

@@ -58,7 +58,7 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 @contextlib.contextmanager
 def messages_to_console(level: str = "info") -> Iterator[None]:
-    """Adds no handler where the program already logs to the console."""
+    """Show messages on the console within the block, unless the program already logs there."""
     shown = any(
         isinstance(handler, _ConsoleHandler) or getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
         for handler in logging.root.handlers
@@ -76,7 +76,7 @@ def messages_to_console(level: str = "info") -> Iterator[None]:
 
 @contextlib.contextmanager
 def messages_to_file(path: Path, max_mb: float) -> Iterator[Callable[[], None]]:
-    """Gives the function that opens the file. Messages wait for that."""
+    """Write messages to a file too. The block gets the function that opens it, for which they wait."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_attached(waiting := BufferingHandler(_MOST_WAITING)))
 
@@ -117,7 +117,7 @@ class _ToLog(io.TextIOBase):
 
 @contextlib.contextmanager
 def rank_zero_console() -> Iterator[None]:
-    """What compiled code writes, such as the cause of a crash, still reaches the console."""
+    """Send what other ranks than 0 print to their logs. What compiled code writes still reaches the console."""
     with contextlib.ExitStack() as stack:
         if rank() and not isinstance(sys.stdout, _ToLog):
             stream = cast(TextIO, _ToLog())
@@ -128,7 +128,7 @@ def rank_zero_console() -> Iterator[None]:
 
 @contextlib.contextmanager
 def logging_failure() -> Iterator[None]:
-    """Into this rank's own log, whichever rank's failure the console shows."""
+    """Write a failure into this rank's own log, whichever rank's failure the console shows."""
     try:
         yield
     except BaseException as error:

@@ -34,6 +34,8 @@ _SECONDS_TO_RETRY, _SECONDS_TO_FINISH = 30, 60
 _SECONDS_TO_STOP = 8  # a requeue may be waiting
 _MOST_METRICS, _MOST_PARAMS, _MOST_MEDIA = 1000, 100, 100  # in one request; and waiting to be sent
 _TAG = "expt.run"
+# The client would try a server that is down for minutes, and send statistics of its use to its makers.
+_CLIENT_SETTINGS = {"HTTP_REQUEST_MAX_RETRIES": "1", "HTTP_REQUEST_TIMEOUT": "20", "DISABLE_TELEMETRY": "true"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,29 +64,21 @@ class MLflow(Checked):
 
 
 def _allowed(name: str) -> str:
-    """As a key, which MLflow also uses as a path."""
+    """A name as MLflow takes it for a key, which it also uses as a path."""
     parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
     return "/".join("_" if part in ("", ".") else part.replace("..", "__") for part in parts)[:250]
 
 
 class MLflowRun:
     def __init__(self, settings: MLflow, run: RunFolder) -> None:
-        # The client would try a server that is down for minutes, and send statistics of its use to its makers.
-        for name, value in {
-            "HTTP_REQUEST_MAX_RETRIES": "1",
-            "HTTP_REQUEST_TIMEOUT": "20",
-            "DISABLE_TELEMETRY": "true",
-        }.items():
+        for name, value in _CLIENT_SETTINGS.items():
             os.environ.setdefault(f"MLFLOW_{name}", value)
         import mlflow  # here, as loader workers must not be forked while another thread imports it
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
         self._mlflow, self._settings, self._folder = mlflow, settings, run.path
-        self._uri = (
-            settings.tracking_uri
-            or os.environ.get("MLFLOW_TRACKING_URI")
-            or f"sqlite:///{Path('mlflow.db').absolute()}"
-        )
+        given = settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._uri = given or f"sqlite:///{Path('mlflow.db').absolute()}"
         self._params = {_allowed(k): as_typed(v)[:6000] for k, v in settings_in_id(run.spec.config).items()}
         self._key = f"{run.spec.id}-{run.attempts[0]['started']!r}"  # starting afresh gives a new first attempt
         self._rows: deque[Mapping[str, Any]] = deque(MetricsFile(run.path).rows())
@@ -105,7 +99,7 @@ class MLflowRun:
         return found[0] if found else client.create_run(place, tags=tags, run_name=self._folder.name)
 
     def _create_database(self) -> None:
-        """Elsewhere first: it takes seconds, and MLflow can never open one whose making was broken off."""
+        """Make a missing SQLite store elsewhere first, as MLflow can never open one whose making was broken off."""
         is_sqlite = re.fullmatch(r"sqlite:///([^?%:]+)", self._uri)
         if is_sqlite and not (path := Path(is_sqlite[1])).exists():
             with tempfile.TemporaryDirectory(prefix="expt-") as scratch:
@@ -132,7 +126,7 @@ class MLflowRun:
         self._client = client
 
     def _send(self) -> None:
-        """What waits stays there until the store has it."""
+        """Send the waiting values, which are kept until the store has them."""
         rows, metrics = list(self._rows.copy()), {}
         for row in rows:
             for name, value in row.items():
@@ -186,10 +180,10 @@ class MLflowRun:
             self._add_file("log_dict", histogram, f"{name}/{step}.json")
 
     def mark_end_of_training(self, step: int) -> None:
-        """The final scores have names of their own, so they need no step of their own."""
+        """Do nothing: the final scores have names of their own."""
 
     def flush_to_disk(self) -> None:
-        """What a power cut keeps from being sent, the next attempt sends."""
+        """Do nothing: what a power cut keeps from being sent, the next attempt sends."""
 
     def close(self, finished: bool) -> None:
         self._end = "FINISHED" if finished else "KILLED"

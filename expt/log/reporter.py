@@ -36,7 +36,7 @@ class Tracker(Protocol):
     def write_media(self, step: int, name: str, media: Media) -> None: ...
 
     def mark_end_of_training(self, step: int) -> None:
-        """What follows shares the last step's number, but is written again by a resume."""
+        """Note that what follows shares the last step's number, but is written again by a resume."""
 
     def flush_to_disk(self) -> None: ...
 
@@ -76,7 +76,7 @@ class Trackers:
 
 
 class Reporter:
-    """On other ranks than 0 it only logs."""
+    """Shows and records a run's values. On other ranks than 0 it only logs."""
 
     def __init__(self, timeline: Timeline, class_names: Sequence[str], device: torch.device) -> None:
         self.throughput = Throughput(device)
@@ -116,7 +116,7 @@ class Reporter:
         return f"epoch {timeline.epoch_of(step)}/{timeline.epochs}  step {step}/{timeline.total_steps}"
 
     def show_samples(self, batch: Batch) -> None:
-        """Only in TensorBoard, as other trackers would send the user's data away."""
+        """Show a batch in TensorBoard alone, as other trackers would send the user's data away."""
 
         def show(tracker: Tracker) -> None:
             data = batch.micro_batches[0].data
@@ -163,14 +163,14 @@ class Reporter:
     def record_final(
         self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor], media: Sequence[tuple[str, Media]]
     ) -> None:
-        """Add to the last step's line, so that each step has one."""
+        """Add the final scores to the last step's line, so that each step has one."""
         self._trackers.each(lambda tracker: tracker.mark_end_of_training(step))
         self.show_media(step, media)
         if self._metrics:
             self._metrics.add_to_step(self._row(step, values, matrices))
 
     def flush_to_disk(self) -> None:
-        """So that no power cut leaves a checkpoint that is ahead of the records."""
+        """Flush the records, so that no power cut leaves a checkpoint that is ahead of them."""
         if self._metrics:
             flush_to_disk(self._metrics.path)
         self._trackers.each(lambda tracker: tracker.flush_to_disk())

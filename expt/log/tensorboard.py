@@ -46,7 +46,7 @@ def _bytes_up_to(path: Path, step: int) -> int:
 
 
 def _as_markdown(text: str) -> str:
-    """TensorBoard renders it, so all but a plain sentence goes into a block of code."""
+    """Put all but a plain sentence into a block of code, as TensorBoard renders text as Markdown."""
     if re.fullmatch(r"[A-Za-z][A-Za-z0-9 .,;:'?!-]*", text):
         return text
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
@@ -54,7 +54,7 @@ def _as_markdown(text: str) -> str:
 
 
 class EventFile:
-    """Opens after `step`: what earlier attempts wrote beyond it is dropped."""
+    """An attempt's event file. It opens after `step`: what earlier attempts wrote beyond it is dropped."""
 
     def __init__(self, folder: Path, step: int, hyperparameters: Mapping[str, Any]) -> None:
         folder.mkdir(exist_ok=True)
@@ -105,4 +105,4 @@ class EventFile:
         flush_to_disk(self.path)
 
     def close(self, finished: bool) -> None:
-        """Nothing is held open."""
+        """Do nothing, as no file is held open."""

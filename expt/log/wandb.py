@@ -55,7 +55,7 @@ class WandBRun:
         config = run.spec.config
         # Starting afresh gives a new first attempt, and so a new W&B run.
         attempt = hashlib.sha256(repr(run.attempts[0]["started"]).encode()).hexdigest()[:6]
-        self._image = wandb.Image
+        self._wandb: Any = wandb
         self._run = wandb.init(
             project=settings.project,
             entity=settings.entity,
@@ -90,17 +90,16 @@ class WandBRun:
             raise self._error
 
     def write(self, step: int, values: Mapping[str, float], pictures: Mapping[str, Image]) -> None:
-        self._log(step, {**values, **{name: self._image(picture) for name, picture in pictures.items()}}, commit=True)
+        images = {name: self._wandb.Image(picture) for name, picture in pictures.items()}
+        self._log(step, {**values, **images}, commit=True)
 
     def write_media(self, step: int, name: str, media: Media) -> None:
-        import wandb
-
         if "pixels" in media:
-            value: Any = self._image(picture_of(media))
+            value = self._wandb.Image(picture_of(media))
         elif "text" in media:
-            value = wandb.Html(f"<pre>{html.escape(media['text'])}</pre>")
+            value = self._wandb.Html(f"<pre>{html.escape(media['text'])}</pre>")
         else:
-            value = wandb.Histogram(np_histogram=(media["counts"], media["edges"]))
+            value = self._wandb.Histogram(np_histogram=(media["counts"], media["edges"]))
         self._log(step, {name: value}, commit=False)
 
     def _log(self, step: int, row: dict[str, Any], commit: bool) -> None:
@@ -114,14 +113,12 @@ class WandBRun:
         self._is_final = True
 
     def flush_to_disk(self) -> None:
-        """W&B's own process does."""
+        """Do nothing, as W&B's own process flushes."""
 
     def close(self, finished: bool) -> None:
-        import wandb
-
         self._calls.put(lambda: self._run.finish(exit_code=int(not finished)))
         # A forked job never reaches the exit handler that would end W&B's process.
-        self._calls.put(lambda: None if wandb.run else wandb.teardown())
+        self._calls.put(lambda: None if self._wandb.run else self._wandb.teardown())
         self._calls.put(None)
         self._thread.join(seconds := _SECONDS_TO_FINISH if finished else _SECONDS_TO_STOP)
         self._raise_if_failed()

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from expt._base.timeline import count_chunks
+from expt._base.trees import members
 from expt.errors import ConfigError, DataError, suggest
 
 # In order of preference. A mapping of tensors under any other name is an entry too, and comes after these.
@@ -45,7 +46,7 @@ def _mappings_of_tensors(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tup
 
 
 def _networks_side_by_side(tensors: dict[str, Any], own: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Lightning keeps a network and its average in one mapping, as `model.*` and `model_ema.*`."""
+    """Part the networks of one mapping, such as Lightning's `model.*` and `model_ema.*`."""
     firsts = [first for first in dict.fromkeys(key.partition(".")[0] for key in tensors) if first not in own]
     networks = [first for first in firsts if first in _NETWORKS]
     apart = [first for first in firsts if _EMA.search(first)] + (networks if len(networks) > 1 else [])
@@ -58,7 +59,7 @@ def _networks_side_by_side(tensors: dict[str, Any], own: Collection[str]) -> dic
 
 
 def find_entries(content: Any, own: Collection[str], source: str) -> list[Entry]:
-    """The preferred first. `own` are names that belong to the weights, such as those of the model's children."""
+    """A file's entries, the preferred first. `own` are names that belong to the weights, as the model's children."""
     entries = [
         Entry(".".join(filter(None, (*path, name))) or TOP, part)
         for path, tensors in _mappings_of_tensors(content, ())
@@ -93,6 +94,10 @@ def _at(node: Any, *path: str) -> Any:
     return node
 
 
+def _is_of_lightning(content: Any) -> bool:
+    return _at(content, "pytorch-lightning_version") is not None
+
+
 def monitors_ema(content: Any) -> bool:
     """Whether this is a checkpoint of an expt run that chose its best step by the averaged weights."""
     return str(_at(content, "config", "ckpt", "monitor")).startswith("val_ema/")
@@ -117,13 +122,13 @@ def stored_epoch(content: Any) -> int | None:
 
 
 def finished_epochs(content: Any) -> int | None:
-    """Lightning counts from 0, and an expt checkpoint may lie within an epoch. Others are taken at their word."""
+    """How many epochs a file has behind it. Lightning counts from 0, and expt may save within an epoch."""
     step, samples = _at(content, "step"), _at(content, "data", "train size")
     batch_size = _at(content, "config", "engine", "batch_size")
     if all(isinstance(number, int) and number > 0 for number in (step, samples, batch_size)):
         return int(step // count_chunks(samples, batch_size))
     epoch = stored_epoch(content)
-    return None if epoch is None else epoch + (_at(content, "pytorch-lightning_version") is not None)
+    return epoch + 1 if epoch is not None and _is_of_lightning(content) else epoch
 
 
 def stored_metrics(content: Any, weights: Collection[str]) -> dict[str, float]:
@@ -131,9 +136,11 @@ def stored_metrics(content: Any, weights: Collection[str]) -> dict[str, float]:
     found: dict[str, Any] = {}
     for name, value in content.items():
         if isinstance(name, str) and _SCORE.search(name) and name not in weights and "scaler" not in name:
-            prefix = "" if name == "metrics" else f"{name}."
-            found |= {f"{prefix}{k}": v for k, v in value.items()} if isinstance(value, Mapping) else {name: value}
-    for callback in (_at(content, "callbacks") or {}).values() if _at(content, "pytorch-lightning_version") else ():
-        if _at(callback, "monitor") is not None:
+            if isinstance(value, Mapping):
+                found |= {f"{key}" if name == "metrics" else f"{name}.{key}": each for key, each in value.items()}
+            else:
+                found[name] = value
+    for _, callback in members(_at(content, "callbacks")):
+        if _is_of_lightning(content) and _at(callback, "monitor") is not None:
             found.setdefault(str(callback["monitor"]), _at(callback, "current_score"))
     return {name: number for name, value in found.items() if (number := _number(value)) is not None}

@@ -21,10 +21,13 @@ from expt.errors import ConfigError, DataError, require
 
 _ZIP, _PICKLE, _GIT_LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
 _IS_FOLDER = 0x10
+_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+)|/)?")
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files that a `*.index.json` lists. They lie beside it."""
+    """The files that a `*.index.json` lists, which lie beside it. Any other file has no shards."""
+    if not index.name.endswith(".index.json"):
+        return []
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if any(Path(name).name != name for name in names):
@@ -52,8 +55,9 @@ def _check_archive(path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):
             raise DataError("it is a TorchScript program, and expt runs no code from a file. Save its state_dict()")
-        for member in (each for each in archive.infolist() if each.file_size and each.external_attr & _IS_FOLDER):
-            raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")  # torch would read it as garbage
+        for member in archive.infolist():
+            if member.file_size and member.external_attr & _IS_FOLDER:  # torch would read it as garbage
+                raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
         # torch does not check the CRCs that it stores. It may also be told to store none.
         if any(member.CRC for member in archive.infolist()) and (record := archive.testzip()):
             raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
@@ -107,7 +111,7 @@ def read_file(path: Path) -> Any:
 
 
 def read_weights(path: Path) -> Any:
-    """A single file, or all the shards of an index."""
+    """Read a single file, or all the shards of an index."""
     if not path.name.endswith(".index.json"):
         return read_file(path)
     shards = [read_file(path.with_name(name)) for name in shard_names(path)]
@@ -121,18 +125,15 @@ def _digest(path: Path, *stamp: int) -> bytes:
 
 
 def digest_of_file(path: Path) -> str:
-    """With the shards of an index. The jobs of a sweep read a file once between them."""
+    """The digest of a file, with the shards of an index. The jobs of a sweep read a file once between them."""
     digest = hashlib.sha256()
-    for each in [path, *map(path.with_name, shard_names(path) if path.name.endswith(".index.json") else ())]:
+    for each in [path, *map(path.with_name, shard_names(path))]:
         try:
             status = each.stat()
             digest.update(_digest(each, status.st_ino, status.st_size, status.st_ctime_ns))
         except OSError as error:
             raise DataError(f"Cannot read {each}: {error.strerror}. Check the path.") from error
     return f"sha256:{digest.hexdigest()[:16]}"
-
-
-_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+)|/)?")
 
 
 def download(address: str) -> Path:
@@ -150,7 +151,7 @@ def download(address: str) -> Path:
 
     def fetch_whole(name: str) -> Path:
         path = fetch(name)
-        for shard in shard_names(path) if name.endswith(".index.json") else ():
+        for shard in shard_names(path):
             fetch(str(Path(name).with_name(shard)))
         return path
 

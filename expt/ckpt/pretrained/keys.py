@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ class Keys:
     clashes: list[str] = field(default_factory=list)
 
     def replace(self, items: Iterable[tuple[str | None, Item]]) -> None:
-        """An item under the name None is dropped."""
+        """Take these items in place of the present ones. One under the name None is dropped."""
         new: dict[str, Item] = {}
         for name, item in items:
             if name is None:
@@ -48,9 +48,7 @@ class Keys:
     def apply(self, rules: Iterable[Rule]) -> None:
         for rule in rules:
             moved = ((rule.apply(name), name, item) for name, item in self.items.items())
-            self.replace(
-                (new, Item(item.value, item.sources, item.is_renamed or new != old)) for new, old, item in moved
-            )
+            self.replace((new, item if new == old else replace(item, is_renamed=True)) for new, old, item in moved)
 
     def refuse_clashes(self) -> None:
         if self.clashes:
@@ -68,7 +66,7 @@ def unwrapped_forms(key: str) -> list[str]:
 
 
 def _unwrapped(key: str, known: Collection[str]) -> str:
-    """A wrapper's name stays where it is one of the model's own, or one that a rule names."""
+    """A key without its wrappers. A wrapper's name stays where the model or a rule uses it."""
     forms = unwrapped_forms(key)
 
     def fit(form: str) -> tuple[int, int]:
@@ -78,7 +76,7 @@ def _unwrapped(key: str, known: Collection[str]) -> str:
 
 
 def unwrap(tensors: Mapping[str, Any], submodule: str | None, wanted: Iterable[str]) -> Keys:
-    """`wanted` are the model's keys and the rules' patterns. What lies outside `submodule` is left out."""
+    """Take the wrappers off the keys within `submodule`. `wanted` are the model's keys and the rules' patterns."""
     known = {prefix for name in wanted for prefix in prefixes(name)}
     keys, items = Keys(), []
     for key, value in tensors.items():

@@ -142,7 +142,7 @@ def _norm_after(model: nn.Module, layer: str) -> str | None:
 
 
 def folded(model: nn.Module, key: str, bias: Any, values: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]] | None:
-    """For a bias that the model's layer lacks: what becomes of it, and the `values` that change. None if it is lost.
+    """Fold a bias that the model's layer lacks. Returns how, and the `values` that change; None if it is lost.
 
     A BatchNorm takes away the mean, so in training a bias before it has no effect. In evaluation it takes away the
     running mean, which has learned to hold that bias.
@@ -174,7 +174,7 @@ def _other_arguments(module: nn.Module, trained_as: Mapping[str, Any]) -> Iterat
 
 
 def _names_of(module: nn.Module, holder: nn.Module) -> set[str]:
-    """Of the classes that a config may have named to build it: its own, or that of the network that it is `part_of`."""
+    """The classes that a config may have named to build a module: its own, or the network's that it is `part_of`."""
     whole = getattr(type(module), "part_of", type(module).__name__)
     is_in_whole = any(base.__name__ == whole for base in type(holder).__mro__)
     return {whole, type(holder).__name__} if is_in_whole else {whole}
@@ -192,6 +192,7 @@ def check_origin(model: nn.Module, keys: Collection[str], trained_as: Mapping[st
         if (check or arguments_of(module)) and any(key.startswith(prefix) for key in loaded):
             own = {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
             is_same = trained_class in _names_of(module, model.get_submodule(name.rpartition(".")[0]))
-            warnings += check(module, own, trained_as if is_same else None) if check else []
+            if check:
+                warnings += check(module, own, trained_as if is_same else None)
             warnings += _other_arguments(module, trained_as)
     return [printable(each) for each in warnings]

@@ -35,14 +35,14 @@ def _stay_in_eval(norm: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def release_statistics(module: nn.Module) -> None:
-    """Of a norm that `freeze` has kept in evaluation mode."""
+    """Let a norm that `freeze` has kept in evaluation mode train again."""
     if getattr(vars(module).get("train"), "func", None) is _stay_in_eval:
         del vars(module)["train"]
         module.train()
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """Returns the parameters' names. A norm whose statistics match keeps them too, and normalises with them."""
+    """Freeze the parameters that match, and return their names. A norm whose statistics match keeps those too."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     frozen = select(parameters, patterns, "ckpt.init.freeze")
     for name in frozen:
@@ -84,7 +84,7 @@ def _epochs_to_skip(settings: InitialWeights, content: Any, source: str) -> int:
 def _load_into(
     model: nn.Module, settings: InitialWeights, source: str, content: Any, optimizer: torch.optim.Optimizer | None
 ) -> Loaded:
-    """Everything but freezing. The stored optimizer state must be of `optimizer`'s kind."""
+    """Load the weights, without freezing any. The stored optimizer state must be of `optimizer`'s kind."""
     plan = Planner(model, settings, source).plan(content := completed(content, model))
     report = plan.report
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -160,7 +160,7 @@ def load_weights(
         print(report.share, report.mismatched)
     """
     known = {field.name for field in dataclasses.fields(InitialWeights)} - {"path", "epoch"}
-    for name in settings.keys() - known:
+    if name := min(settings.keys() - known, default=None):
         raise ConfigError(f"load_weights takes no {name!r}. {suggest(name, known)}")
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise ConfigError("optimizer must be the torch optimizer that is to receive the file's state.")
@@ -179,7 +179,7 @@ def load_weights(
 def load_initial(
     model: nn.Module, settings: InitialWeights, optimizer: torch.optim.Optimizer, timeline: Timeline
 ) -> Loaded:
-    """`ckpt.init` at the start of a run, on every rank, before the model is spread over them."""
+    """Apply `ckpt.init` at the start of a run, on every rank, before the model is spread over them."""
     loaded = _load_into(model, settings, *from_rank_zero(lambda: _read_source(settings)), optimizer)
     if loaded.finished_epochs * timeline.steps_per_epoch >= timeline.total_steps:
         raise ConfigError(
@@ -190,7 +190,7 @@ def load_initial(
 
 
 def with_base(checkpoint: dict[str, Any], model: nn.Module, settings: InitialWeights) -> dict[str, Any]:
-    """With the frozen weights that it leaves out. `model` is newly built, and `settings` are those of its run."""
+    """A checkpoint with the frozen weights that it leaves out. `model` is newly built; `settings` are its run's."""
     if LEFT_OUT in checkpoint and settings.path is not None:
         _load_into(model, dataclasses.replace(settings, optimizer=False, epoch=False), *_read_source(settings), None)
     whole: dict[str, Any] = completed(checkpoint, model)

@@ -3,12 +3,13 @@
 import copy
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from expt._base.trees import walk
 from expt.ckpt.pretrained.entries import is_optimizer
 from expt.ckpt.pretrained.keys import unwrapped_forms
 from expt.ckpt.pretrained.plan import Plan
@@ -19,21 +20,13 @@ _WITHOUT = "or start without it: ckpt.init.optimizer=false."
 _STATISTICS = re.compile(r"(running_mean|running_var|num_batches_tracked)$")
 
 
-def _optimizers(node: Any, depth: int = 0) -> Iterator[Mapping[str, Any]]:
-    if is_optimizer(node):
-        yield node
-    elif depth < 2 and isinstance(node, Mapping | list | tuple):
-        for child in node.values() if isinstance(node, Mapping) else node:
-            yield from _optimizers(child, depth + 1)
-
-
 def _shape(state: Mapping[str, Any]) -> torch.Size | None:
     shapes = [value.shape for value in state.values() if isinstance(value, Tensor) and value.ndim]
     return max(shapes, key=torch.Size.numel, default=None)
 
 
 def _by_position(groups: list[list[Any]], states: Mapping[Any, Any], parameters: dict[str, Tensor]) -> dict[Any, str]:
-    """torch numbers the parameters group by group, and within a group they keep the model's order."""
+    """Name the parameters that torch has numbered group by group, and within a group in the model's order."""
     numbers = [number for group in groups for number in group]
     shapes = {number: _shape(states.get(number, {})) for number in numbers}
     if len(numbers) == len(parameters):
@@ -65,7 +58,7 @@ def _file_parameters(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
 
 
 def _by_name(names: Mapping[Any, str], parameters: Iterable[str]) -> dict[Any, str]:
-    """The optimizer may have seen the model in other wrappers than the state dict did."""
+    """Match the optimizer's names to the state dict's, which may have seen the model in other wrappers."""
     keys = {form: key for key in parameters for form in unwrapped_forms(key)}
     return {
         number: next((keys[form] for form in unwrapped_forms(name) if form in keys), name)
@@ -83,8 +76,8 @@ def _fuse(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def optimizer_states(content: Any, model: nn.Module, plan: Plan) -> States:
-    """For the parameters that are loaded as they are. One that is reset or adapted starts without state."""
-    found, parameters = list(_optimizers(content)), _file_parameters(model, plan)
+    """The file's state of each parameter that is loaded as it is. One that is reset or adapted gets none."""
+    found, parameters = list(filter(is_optimizer, walk(content, 2))), _file_parameters(model, plan)
     if len(found) != 1:
         raise ConfigError(f"{plan.report.source} holds {len(found)} optimizer states. Give a file with one, {_WITHOUT}")
     groups, states = found[0]["param_groups"], found[0]["state"]
@@ -123,7 +116,7 @@ def check_kind(optimizer: torch.optim.Optimizer, states: States) -> None:
 
 
 def give_states(optimizer: torch.optim.Optimizer, model: nn.Module, states: States) -> None:
-    """The optimizer's settings stay its own."""
+    """Load the parameters' states into an optimizer, whose settings stay its own."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     ordered = [names.get(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     state = {number: states[name] for number, name in enumerate(ordered) if name in states}

@@ -21,7 +21,7 @@ from expt.ckpt.pretrained.layers import (
     layer_of,
     reshaped,
 )
-from expt.ckpt.pretrained.report import Mismatch, WeightsReport, keys_of, summarise
+from expt.ckpt.pretrained.report import Mismatch, WeightsReport, capped, keys_of, summarise
 from expt.errors import ConfigError, DataError, suggest
 
 _SHOWN = 8
@@ -55,12 +55,12 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 
 
 def _holds_weights(value: Any) -> bool:
-    """As opposed to counters and indices."""
+    """Whether a value is a tensor of weights, as opposed to counters and indices."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()) and value.numel() > 0
 
 
 def _examples(keys: Collection[str]) -> str:
-    return ", ".join(list(keys)[:3]) + ", ..." * (len(keys) > 3) or "none"
+    return ", ".join([*list(keys)[:3], "..."] if len(keys) > 3 else keys) or "none"
 
 
 class Planner:
@@ -85,56 +85,71 @@ class Planner:
     def plan(self, content: Any) -> Plan:
         chosen, others = self._choose(content)
         chosen.keys.refuse_clashes()
-        items, converted = dict(chosen.keys.items), dict[str, str]()
-        for key in (key for key in self._wanted if key in items):
-            if (weight := reshaped(self._model, key, items[key].value, self._state[key])) is not None:
-                converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
-                items[key] = dataclasses.replace(items[key], value=weight)
-        origins = {key: items[key] for key in self._wanted if key in items}
+        items = chosen.keys.items
+        converted = self._reshape(items)
         cautions = check_origin(self._model, items, stored_model(content))
-        mismatched, adapted = self._settle_shapes(origins)
-        origins = {key: item for key, item in origins.items() if key not in mismatched}
+        mismatched, adapted = self._settle_shapes({key: items[key] for key in self._wanted if key in items})
+        origins = {key: items[key] for key in self._wanted if key in items and key not in mismatched}
         values = {key: item.value for key, item in origins.items()} | adapted
         if not values:
             raise self._nothing_matches(chosen)
         self._check_values(values)
         converted = {key: change for key, change in converted.items() if key in values}
-        for key in (key for key in items if key not in self._state):
-            if fold := folded(self._model, key, items[key].value, values):
+        for key, item in items.items():
+            if key not in self._state and (fold := folded(self._model, key, item.value, values)):
                 converted[key], values = fold[0], values | fold[1]
+        report = self._report(chosen, others, values, converted, mismatched, cautions)
+        if self._settings.strict:
+            self._be_strict(report, chosen)
+        return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
+
+    def _reshape(self, items: dict[str, Item]) -> dict[str, str]:
+        """Give the weights of linear layers and 1x1 convolutions the model's form, and say what became of each."""
+        converted = {}
+        for key in [key for key in self._wanted if key in items]:
+            if (weight := reshaped(self._model, key, items[key].value, self._state[key])) is not None:
+                converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
+                items[key] = dataclasses.replace(items[key], value=weight)
+        return converted
+
+    def _report(
+        self,
+        chosen: _Candidate,
+        others: list[str],
+        values: Collection[str],
+        converted: dict[str, str],
+        mismatched: dict[str, Mismatch],
+        cautions: list[str],
+    ) -> WeightsReport:
+        items, parameters = chosen.keys.items, list(self._model.parameters())
         unexpected = [key for key in items if key not in self._state and key not in converted]
         layers = {layer_of(key) for key in values} - {""}
         lost = [key for key in unexpected if layer_of(key) in layers and _holds_weights(items[key].value)]
         filled = {id(self._state[key]) for key in values}  # tied weights are one tensor under several keys
-        parameters = list(self._model.parameters())
-        report = WeightsReport(
+        fitting = [key for key in self._wanted if key not in mismatched]
+        unfilled = [key for key in fitting if id(self._state[key]) not in filled]
+        unused = [items[key].value for key in unexpected] + [chosen.entry.tensors[key] for key in chosen.keys.dropped]
+        warnings = [f"{key} matches no key of the file." for key in chosen.idle_rules] + cautions
+        if lost:
+            warnings.append(_LOST.format(_examples(lost)))
+        warnings += [text for name in as_list(self._settings.rule_sets) if (text := RULE_SETS[name].warning)]
+        return WeightsReport(
             source=self._source,
             entry=chosen.entry.name,
             other_entries=others,
             wrappers=sorted(chosen.keys.wrappers),
-            loaded=[key for key in self._wanted if id(self._state[key]) in filled and key not in mismatched],
+            loaded=[key for key in fitting if id(self._state[key]) in filled],
             renamed={old: key for key in values if items[key].is_renamed for old in items[key].sources},
-            missing=[
-                key
-                for key in self._wanted
-                if not (id(self._state[key]) in filled or key in mismatched or key.endswith("num_batches_tracked"))
-            ],
+            missing=[key for key in unfilled if not key.endswith("num_batches_tracked")],
             unexpected=unexpected,
             converted=converted,
             mismatched=mismatched,
             dropped=chosen.keys.dropped,
             loaded_parameters=sum(parameter.numel() for parameter in parameters if id(parameter) in filled),
             total_parameters=sum(each.numel() for each in (*parameters, *(items[key].value for key in lost))),
-            left_out=sum(_holds_weights(items[key].value) for key in unexpected)
-            + sum(_holds_weights(chosen.entry.tensors[key]) for key in chosen.keys.dropped),
-            warnings=[f"{key} matches no key of the file." for key in chosen.idle_rules]
-            + cautions
-            + [_LOST.format(_examples(lost))] * bool(lost)
-            + [text for name in as_list(self._settings.rule_sets) if (text := RULE_SETS[name].warning)],
+            left_out=sum(map(_holds_weights, unused)),
+            warnings=warnings,
         )
-        if self._settings.strict:
-            self._be_strict(report, chosen)
-        return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
 
     def _convert(self, entry: Entry) -> _Candidate:
         keys, idle = unwrap(entry.tensors, self._submodule, self._known), []
@@ -185,13 +200,14 @@ class Planner:
                 actions |= {other: "reset" for other in items if layer_of(other) == layer_of(key) and other in heads}
         if refused := [key for key in wrong if key not in actions]:
             lines = [f"{k}: {_shape(items[k].value)} in the file, {_shape(state[k])} in the model" for k in refused]
-            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN)
             remedy = (
                 "The input layer has other channels: set ckpt.init.input_layer to adapt or reset."
                 if refused == [first]
                 else "Give the model the file's sizes, or name the layers to reset with ckpt.init.heads=[NAME,...]."
             )
-            raise ConfigError("\n  ".join([f"{self._source} does not fit the model:", *lines]) + f"\n{remedy}")
+            raise ConfigError(
+                "\n  ".join([f"{self._source} does not fit the model:", *capped(lines, _SHOWN)]) + f"\n{remedy}"
+            )
         mismatched = {key: Mismatch(_shape(items[key].value), _shape(state[key]), act) for key, act in actions.items()}
         return mismatched, adapted
 

@@ -55,9 +55,9 @@ class WeightsReport:
     mismatched: dict[str, Mismatch]
     dropped: list[str]
     loaded_parameters: int
-    total_parameters: int  # the model's, and those that the file has for its loaded layers but it has no place for
-    converted: dict[str, str]  # what became of each, to the same effect
-    left_out: int  # the file's tensors of weights that are unexpected or dropped
+    total_parameters: int
+    converted: dict[str, str]
+    left_out: int
     warnings: list[str]
     frozen: list[str] = field(default_factory=list)
     epoch: int | None = None
@@ -71,31 +71,36 @@ class WeightsReport:
     def __str__(self) -> str:
         return self.__rich__().plain
 
+    def _headline(self) -> str:
+        percent = 1000 * self.loaded_parameters // max(1, self.total_parameters) / 10  # 100.0 only if it is all
+        possible = {
+            f"{self.left_out:,} tensor(s) of the file are left out": self.left_out,
+            f"{len(self.missing):,} of the model's are missing": self.missing,
+            "a layer is adapted or reset": self.mismatched,
+        }
+        doubts, source = " and ".join(doubt for doubt, holds in possible.items() if holds), printable(self.source)
+        if percent == 100 and doubts:
+            return (
+                f"Loaded the model's {self.total_parameters:,} parameters from {source}, but {doubts}, so its outputs "
+                "may differ from those of the file's network"
+            )
+        return f"Loaded {self.loaded_parameters:,} of {self.total_parameters:,} parameters ({percent}%) from {source}"
+
     def __rich__(self) -> Text:
         every_key = keys_of(self)
-        percent = 1000 * self.loaded_parameters // max(1, self.total_parameters) / 10  # 100.0 only if it is all
-        counts = f"{self.loaded_parameters:,} of {self.total_parameters:,} parameters ({percent}%)"
-        doubts = [f"{self.left_out:,} tensor(s) of the file are left out"] * bool(self.left_out)
-        doubts += [f"{len(self.missing):,} of the model's are missing"] * bool(self.missing)
-        doubts += ["a layer is adapted or reset"] * bool(self.mismatched)
-        caveat = ""
-        if percent == 100 and doubts:
-            counts = f"the model's {self.total_parameters:,} parameters"
-            caveat = f", but {' and '.join(doubts)}, so its outputs may differ from those of the file's network"
-        text = Text(f"Loaded {counts} from {printable(self.source)}{caveat}", "bold")
-        text = Text().append(text)
+        text = Text().append(self._headline(), "bold")
         others = f" (ckpt.init.entry can choose {', '.join(self.other_entries)})" if self.other_entries else ""
         scores = [f"{name} {number(value)}" for name, value in self.metrics.items() if name.count("/") < 2]
         parameters = [key for key in every_key if not re.search("running_(mean|var)$|batches_tracked$", key)]
         sections = [
-            ("entry", "", [self.entry + others] * (self.entry != TOP or bool(others))),
-            ("epoch", "", [str(self.epoch)] * (self.epoch is not None)),
-            ("metrics", "", _capped(scores)),
+            ("entry", "", [self.entry + others] if self.entry != TOP or others else []),
+            ("epoch", "", [] if self.epoch is None else [str(self.epoch)]),
+            ("metrics", "", capped(scores)),
             ("unwrapped", "cyan", self.wrappers),
             ("loaded", "green", summarise(self.loaded, every_key)),
             ("renamed", "cyan", _summarise_renames(self.renamed)),
             ("converted", "cyan", [f"{key}: {change}" for key, change in self.converted.items()]),
-            ("mismatched", "magenta", _capped([_describe(key, each) for key, each in self.mismatched.items()])),
+            ("mismatched", "magenta", capped([_describe(key, each) for key, each in self.mismatched.items()])),
             ("missing", "yellow", summarise(self.missing, every_key)),
             ("unexpected", "red", summarise(self.unexpected, every_key)),
             ("dropped", "dim", summarise(self.dropped, [*self.dropped, *self.renamed, *every_key])),
@@ -115,12 +120,12 @@ def _describe(key: str, mismatch: Mismatch) -> str:
     return f"{key}: {mismatch.file_shape} in the file, {mismatch.model_shape} in the model; {mismatch.action}"
 
 
-def _capped(lines: list[str]) -> list[str]:
-    return lines[:_MOST_GROUPS] + [f"and {len(lines) - _MOST_GROUPS} more"] * (len(lines) > _MOST_GROUPS)
+def capped(lines: list[str], most: int = _MOST_GROUPS) -> list[str]:
+    return [*lines[:most], f"and {len(lines) - most} more"] if len(lines) > most else lines
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """`{0-3,7}`"""
+    """Write numbers as ranges, such as `{0-3,7}`."""
     ordered = sorted(set(numbers))
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
@@ -139,18 +144,18 @@ def _merge_numbered(groups: Iterable[tuple[str, ...]]) -> list[str]:
             for column in zip(*members, strict=True)
         )
         lines.append(" -> ".join(names) + (f" ({len(members)} tensors)" if len(members) > 1 else ""))
-    return _capped(lines)
+    return capped(lines)
 
 
 def summarise(keys: Collection[str], among: Iterable[str]) -> list[str]:
-    """`keys` by their shortest prefixes that no other key `among` has."""
+    """Name `keys` by their shortest prefixes that no other key `among` has."""
     chosen = set(keys)
     taken = Counter(prefix for key in among if key not in chosen for prefix in prefixes(key))
     return _merge_numbered((next((p for p in prefixes(key) if not taken[p]), key),) for key in keys)
 
 
 def _summarise_renames(renamed: dict[str, str]) -> list[str]:
-    """By the parts of two names that are left when their common end is taken off."""
+    """Show each rename by what is left of its two names when their common end is taken off."""
 
     def changed(old: str, new: str) -> tuple[str, str]:
         before, after = old.split("."), new.split(".")

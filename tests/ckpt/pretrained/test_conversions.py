@@ -130,3 +130,25 @@ def test_the_published_pointnet_scores_as_it_did_with_the_manuals_overrides(proj
     rows = expt.evaluate(project.latest, split="test").splits["test"].samples
     assert sum(row["correct"] for row in rows[::4]) / len(rows[::4]) == pytest.approx(0.875, abs=0.002)
     assert result(project.latest)["metrics"]["test/acc"] > 0.86
+
+
+class Taps(nn.Module):
+    """A user's own linear layer, whose weight is (outputs, taps, inputs)."""
+
+    input_axis = -1
+
+    def __init__(self, inputs, bias):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 2, inputs))
+        self.bias = nn.Parameter(torch.randn(4)) if bias else None
+
+    def forward(self, x):
+        return nn.functional.linear(x.flatten(1), self.weight.flatten(1), self.bias)
+
+
+def test_a_layer_of_ones_own_that_names_its_input_axis_is_adapted_and_folded():
+    theirs = trained(nn.Sequential(Taps(3, bias=True), nn.BatchNorm1d(4)), (8, 2, 3))
+    ours, x = nn.Sequential(Taps(5, bias=False), nn.BatchNorm1d(4)).eval(), torch.randn(6, 2, 5)
+    report = expt.load_weights(ours, theirs.state_dict(), input_layer="adapt")
+    assert (report.mismatched["0.weight"].action, report.converted) == ("adapted", {"0.bias": "folded into 1"})
+    torch.testing.assert_close(ours(x), theirs(x[..., :3]))
