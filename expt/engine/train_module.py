@@ -25,6 +25,7 @@ from expt.engine.ema import Ema
 from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
 from expt.engine.modules import (
+    BufferGuard,
     Freezing,
     named_parameters,
     refuse_hidden_optimizer,
@@ -32,7 +33,6 @@ from expt.engine.modules import (
     start_training,
     trained_part,
 )
-from expt.engine.nonfinite import BufferGuard
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
 from expt.engine.precision import Precision, agree_on_precision
 from expt.engine.recomputing import recomputing
