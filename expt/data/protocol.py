@@ -84,7 +84,8 @@ class FileReader:
         if not taken:
             kind = f" that ends in {', '.join(endings)}" if endings else ""
             raise DataError(f"{folder} holds no file{kind}.")
-        if others := sorted(set(names) - set(taken)):
+        own = (self.prediction_suffix,) if self.prediction_suffix else ()
+        if others := [name for name in sorted(set(names) - set(taken)) if not name.endswith(own)]:
             log.warning("Left out %d file(s) of other kinds, such as %s", len(others), others[0])
         return taken
 

@@ -138,7 +138,7 @@ class BasePredictor:
         if inspect.isclass(given) and issubclass(given, FileReader):
             kind: type[FileReader] | None = given
         else:
-            self._open_file, kind = given, stored.reader_class(is_needed=given is None)  # type: ignore[assignment]
+            self._open_file, kind = given, stored.reader_class(is_needed=given is None)
         if kind is None:
             return None
         self._reader_arguments = {name: changes.get(name, each) for name, each in stored.arguments_of(kind).items()}

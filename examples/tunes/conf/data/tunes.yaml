@@ -1,0 +1,3 @@
+_target_: tunes.Tunes
+path: songbook
+length: auto

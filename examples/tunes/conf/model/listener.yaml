@@ -1,0 +1,2 @@
+_target_: tunes.Listener
+width: 32
