@@ -34,7 +34,7 @@ def imports():
 def test_a_part_imports_only_from_lower_layers():
     height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
     pairs = {(part, name.split(".")[1]) for part, name in imports() if name.startswith("expt.")}
-    pairs = {tuple("_base" if each == "errors" else each for each in pair) for pair in pairs}
+    pairs = {tuple("_base" if each in ("errors", "upgrades") else each for each in pair) for pair in pairs}
     assert {(part, other) for part, other in pairs if height[other] > height[part]} == set()
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from expt.upgrades import FORMAT
 from tests.harness import checkpoint, contents, result, rows
 
 CHECKOUT = Path(__file__).parents[1]
@@ -34,7 +35,7 @@ def test_the_default_learns_generated_shapes_and_fills_its_folder(tmp_path):
     assert record["attempts"][0].keys() >= {"command", "git_commit", "versions", "hardware"}
     assert rows(folder)[0].keys() >= {"step", "epoch", "time", "train/loss", "train/grad_norm", "lr"}
     best = checkpoint(folder, "best.pt")
-    assert (best["format"], best["class_names"][0]) == (1, "box")
+    assert (best["format"], best["class_names"][0]) == (FORMAT, "box")
     assert best["config"] == yaml.safe_load((folder / "config.yaml").read_text())
     for text in (out, (folder / "logs" / "rank0.log").read_text()):
         for fact in (

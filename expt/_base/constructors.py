@@ -7,8 +7,6 @@ import json
 import os
 from typing import Any, TypeVar
 
-from torch import nn
-
 Class = TypeVar("Class", bound=type)
 
 
@@ -25,8 +23,8 @@ def public_name(found: Any) -> str | None:
 
 
 def _outline(instance: Any) -> str:
-    """Changes when a layer or a split is replaced, hooked or set otherwise; not by training, freezing or moving."""
-    is_network = isinstance(instance, nn.Module)
+    """A text that changes when a layer or a split is replaced, hooked or set; not by training or moving."""
+    is_network = hasattr(instance, "modules")
     members: Any = list if is_network else lambda mapping: list(map(id, mapping.values()))
     return repr(
         [
@@ -39,7 +37,7 @@ def _outline(instance: Any) -> str:
 
 
 def records_arguments(cls: Class) -> Class:
-    """For a class that a package of expt exports."""
+    """Make a class that expt exports keep what its instances were made with."""
     init = vars(cls)["__init__"]
 
     @functools.wraps(init)

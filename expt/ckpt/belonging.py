@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from expt.errors import ConfigError, DataError
-from expt.runs.records import read_result, to_json
+from expt.runs.records import read_record, to_json
 
 log = logging.getLogger(__name__)
 _OWN_NAME = re.compile(r"(best|last|epoch-\d+|step-(?P<step>\d+))\.pt")
@@ -21,7 +21,7 @@ def why_foreign(checkpoint: Mapping[str, Any], run_id: str, seed: int) -> str | 
 
 
 def why_stale(checkpoint: Mapping[str, Any], step: int | None, best_scores: Mapping[str, Any]) -> str | None:
-    """Two attempts of a run have the same id and the same steps, but not the same loss."""
+    """Why a checkpoint is not that of `step`, if so. Two attempts of a run have the same steps, but other losses."""
     if checkpoint.get("step") != step:
         return f"is of step {checkpoint.get('step')!s:.20}, where {f'step {step}' if step else 'no file'} is expected"
     theirs = checkpoint.get("progress", {}).get("best_scores", {})
@@ -30,19 +30,19 @@ def why_stale(checkpoint: Mapping[str, Any], step: int | None, best_scores: Mapp
 
 
 def check_against_record(path: Path, content: Any) -> None:
-    """Of any file of weights. One that lies in no run folder passes."""
+    """Refuse a file of weights that is not what its name in a run folder says. One that lies in none passes."""
     name, record = _OWN_NAME.fullmatch(path.name), None
     if name and path.parent.name == "checkpoints" and isinstance(content, dict):
         with contextlib.suppress(ConfigError, OSError):  # a checkpoint is of use without its record
-            record = read_result(path.parent.parent)
+            record = read_record(path.parent.parent)
     if not (name and record):
         return
-    cause = why_foreign(content, record["id"], record["seed"])
+    cause = why_foreign(content, record.id, record.seed)
     if name["step"]:
         cause = cause or why_stale(content, int(name["step"]), {})
     elif name[1] in ("best", "last") and not cause:
-        cause = why_stale(content, record.get("best_step" if name[1] == "best" else "step"), record["metrics"])
-        if record["status"] != "finished":  # its record is written first, so it may be ahead
+        cause = why_stale(content, record.best_step if name[1] == "best" else record.step, record.metrics)
+        if record.status != "finished":  # its record is written first, so it may be ahead
             if cause and name[1] == "best":
                 log.warning("%s %s. The run is unfinished, and may not have saved its best yet.", path, cause)
             return

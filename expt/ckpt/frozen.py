@@ -49,7 +49,7 @@ class Base:
         self.bytes = sum(tensor.nbytes for tensor, _ in copies.values())
 
     def leave_out(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """Frozen weights can change too, as a teacher's do, so only those that are still the same."""
+        """Take out the frozen weights that are still the same. They can change too, as a teacher's do."""
         digests: dict[str, str] = {}
 
         def without(weights: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _filled(checkpoint: dict[str, Any], by_digest: dict[str, Tensor]) -> dict[st
 
 
 def completed(checkpoint: Any, model: nn.Module) -> Any:
-    """With whatever it leaves out taken from `model`, which must hold the same base, under any names."""
+    """Fill in what a checkpoint leaves out from `model`, which must hold the same base, under any names."""
     if not (isinstance(checkpoint, dict) and isinstance(wanted := checkpoint.get(LEFT_OUT), dict)):
         return checkpoint
     found = ((digest_of(tensor), tensor) for tensor in _weights(model).values())

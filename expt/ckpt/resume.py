@@ -36,7 +36,7 @@ def notes_on_data(path: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
     """The fingerprint and the settings of the data that the checkpoint was trained on."""
     with contextlib.suppress(DataError, ConfigError):  # there is no whole checkpoint to tell that
         checkpoint = read_checkpoint(path)
-        return dict(checkpoint["data"]), dict(checkpoint.get("data_settings", {}))
+        return dict(checkpoint["data"]), dict(checkpoint["data_settings"])
     return None
 
 
@@ -46,7 +46,7 @@ def stored_fingerprint(folder: Path) -> dict[str, Any] | None:
 
 
 def _find_best(run: RunFolder, path: Path, checkpoint: dict[str, Any]) -> None:
-    """best.pt must be the one that `checkpoint` names. If it is missing, that step's file may still be there."""
+    """Check that best.pt is the one that `checkpoint` names. If it is missing, that step's file may still be there."""
     progress, best = checkpoint["progress"], path.with_name(BEST)
     step, is_due = progress["best_step"], progress["best_step"] == checkpoint["step"]  # a kill may have come before it
     numbered = path.with_name(f"step-{step or 0:08d}.pt")
@@ -98,7 +98,7 @@ def _has_other_schedule(name: str, changes: dict[str, str]) -> bool:
 
 def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timeline) -> Resume:
     check_against_record(path, checkpoint := read_checkpoint(path))
-    changes = differences(checkpoint["config"], run.spec.config)
+    changes = differences(checkpoint["config"], run.spec.config, run.spec.outside_id)
     changes.pop("ckpt.resume", None)
     refusals = [f"{key}: {change} ({why})" for key, change in changes.items() if (why := _why_not_applicable(key))]
     of_data = data_changes(checkpoint["data"], data)
@@ -114,7 +114,13 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
 
     shown = [f"{key}: {change}" for key, change in changes.items()] + [f"data: {text}" for text in of_data.values()]
     heading = f"Continuing {path} from step {checkpoint['step']} as a new run, with:"
-    # State is dropped where its owner is now another class, or where it holds scores of another metric.
+    _drop_outdated_state(checkpoint, changes)
+    checkpoint["progress"] = Progress(step=checkpoint["step"]).state_dict()
+    return Resume(path, checkpoint, is_own=False, notice="\n  ".join([heading, *(shown or ["no changes"])]))
+
+
+def _drop_outdated_state(checkpoint: dict[str, Any], changes: dict[str, str]) -> None:
+    """Drop the state whose owner is now another class, or that holds scores of another metric."""
     for name in list(checkpoint):
         watches_monitor = isinstance(checkpoint[name], dict) and checkpoint[name].keys() >= {"best", "length"}
         if f"{name}._target_" in changes or (name.startswith("sched.") and _has_other_schedule(name, changes)):
@@ -125,14 +131,12 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
         checkpoint.pop("freezing", None)
     if "engine.precision" in changes:
         checkpoint["precision"] = None
-    checkpoint["progress"] = Progress(step=checkpoint["step"]).state_dict()
-    return Resume(path, checkpoint, is_own=False, notice="\n  ".join([heading, *(shown or ["no changes"])]))
 
 
 def find_resume(
     run: RunFolder, store: CheckpointStore, continues: Path | None, data: dict[str, Any], timeline: Timeline
 ) -> Resume | None:
-    """`data` is the fingerprint of the data as it is now."""
+    """The checkpoint that the run goes on from, if any. `data` is the fingerprint of the data as it is now."""
     if not run.replaces and (own := store.load_newest()) is not None:
         return _own(run, *own, data)
     return None if continues is None else _continued(run, continues, data, timeline)

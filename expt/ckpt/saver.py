@@ -24,8 +24,9 @@ from expt.errors import DataError, TrainingError
 
 
 class Saver:
-    """All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`. `facts` about the run
-    go into every checkpoint. `base`, which only rank 0 needs, stays out of them.
+    """Saves a run's state. All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`.
+
+    `facts` about the run go into every checkpoint. `base`, which only rank 0 needs, stays out of them.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Saver:
         progress, timeline = self._progress, self._timeline
         epoch = timeline.epoch_of(progress.step)
         ends_epoch = timeline.ends_epoch(progress.step) and not progress.is_mid_step
-        is_milestone = ends_epoch and self._settings.is_milestone(epoch)
-        return [BEST] * (progress.best_step == progress.step) + [milestone_name(epoch)] * is_milestone
+        names = [BEST] if progress.best_step == progress.step else []
+        if ends_epoch and self._settings.is_milestone(epoch):
+            names.append(milestone_name(epoch))
+        return names
 
     def is_due(self) -> bool:
         progress, settings, timeline = self._progress, self._settings, self._timeline
@@ -64,12 +67,12 @@ class Saver:
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def wait(self) -> None:
-        """For the save in progress, however slow the disk is."""
+        """Wait for the save in progress, however slow the disk is."""
         with no_timeout():
             self.store.wait()
 
     def save(self, flush_records: Callable[[], None]) -> None:
-        """Does nothing if this very state is saved already."""
+        """Save the state, unless this very one is saved already."""
 
         def before_writing(snapshot: dict[str, Any]) -> None:
             _refuse_non_finite(snapshot, self._parameter_names)
@@ -93,7 +96,7 @@ class Saver:
         return self._base.leave_out(checkpoint) if self._base else checkpoint
 
     def make_plain(self) -> None:
-        """At the end of training. Rank 0 holds one whole checkpoint at a time."""
+        """Make the sharded checkpoints whole, at the end of training. Rank 0 holds one at a time."""
         self.wait()
         barrier()  # the others may still be reading the best one's shards
         from_rank_zero(lambda: self.store.make_plain(self._without_base))
@@ -124,7 +127,7 @@ class Saver:
 
 
 def _is_finite_in_numpy(tensor: Tensor) -> bool:
-    """This runs beside training, whose threads a torch operation would compete for."""
+    """Check a tensor beside training, whose threads a torch operation would compete for."""
     values = tensor if tensor.dtype in (torch.float16, torch.float32, torch.float64) else tensor.float()
     return bool(np.isfinite(values.numpy()).all())
 
@@ -146,11 +149,12 @@ def _floats(state: Any, key: str) -> Iterator[tuple[str, Tensor]]:
 def _refuse_non_finite(
     checkpoint: dict[str, Any], parameter_names: set[str], is_finite: Callable[[Tensor], bool] = _is_finite_in_numpy
 ) -> None:
-    """Buffers are left out: each step has watched them, and a mask may hold infinities by design."""
+    """Refuse parameters or optimizer state that are not finite. Each step has watched the buffers."""
     weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
     optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
-    for key in (key for key, tensor in _floats({"model": weights, **optimizers}, "") if not is_finite(tensor)):
-        raise TrainingError(
-            f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
-            "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
-        )
+    for key, tensor in _floats({"model": weights, **optimizers}, ""):
+        if not is_finite(tensor):
+            raise TrainingError(
+                f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
+                "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
+            )

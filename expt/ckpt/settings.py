@@ -84,7 +84,7 @@ class Checkpoints(Checked):
         return {key: path for key, path in files.items() if path}
 
     def digests(self) -> dict[str, str]:
-        """Of the files that the run starts from, which stand for their paths in its id."""
+        """The digests of the files that the run starts from, which stand for their paths in its id."""
         return {key: digest_of_file(path) for key, path in self._files().items() if path.is_file()}
 
     def check_files(self) -> None:

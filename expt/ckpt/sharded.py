@@ -72,7 +72,7 @@ def _through_torch() -> Iterator[Any]:
 
 
 def write_shards(state: dict[str, Any], checkpoints: Path) -> dict[str, Any]:
-    """All ranks call it. Rank 0 gets what is left of `state`, to be saved in `checkpoints`."""
+    """Write this rank's part of `state`. All ranks call it, and rank 0 gets the rest, to be saved in `checkpoints`."""
     tensors: dict[str, Tensor] = {}
 
     def take_out(place: Place, tensor: Tensor) -> Tensor:
@@ -90,7 +90,9 @@ def write_shards(state: dict[str, Any], checkpoints: Path) -> dict[str, Any]:
         # Reading ahead from the GPU would hold more of the state in main memory, for little.
         writer = dcp.FileSystemWriter(short_path(folder), sync_files=True, per_thread_copy_ahead=0)
         dcp.save(tensors, storage_writer=writer, process_group=group and group.control, no_dist=group is None)
-    own = [*folder.glob(f"__{rank()}_*"), *[folder / _METADATA] * (rank() == 0)]
+    own = list(folder.glob(f"__{rank()}_*"))
+    if rank() == 0:
+        own.append(folder / _METADATA)
     files = dict(item for each in all_gather_objects({p.name: _checksum(p) for p in own}) for item in each.items())
     if rank() == 0:
         if unseen := [name for name in files if not (folder / name).exists()]:
@@ -108,11 +110,11 @@ def _folder_of(checkpoint: Mapping[str, Any], path: Path) -> Path:
 
 
 def is_index(checkpoint: Any) -> bool:
-    return isinstance(checkpoint, dict) and checkpoint.get("format") == 3 and SHARDS in checkpoint
+    return isinstance(checkpoint, dict) and type(checkpoint.get("format")) is int and SHARDS in checkpoint
 
 
 def verify_shards(checkpoint: Mapping[str, Any], path: Path) -> None:
-    """Of the checkpoint that was read from `path`."""
+    """Check the sizes and checksums of the shards of the checkpoint that was read from `path`."""
     folder = _folder_of(checkpoint, path)
     for name, checksum in checkpoint[SHARDS]["files"].items():
         if not (file := folder / Path(name).name).is_file():
@@ -122,7 +124,7 @@ def verify_shards(checkpoint: Mapping[str, Any], path: Path) -> None:
 
 
 class _MetadataOnly(pickle.Unpickler):
-    """torch reads its list of the shards with plain pickle, which would run any code in it."""
+    """Vets the list of the shards, which torch reads with plain pickle and so would run any code in."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
@@ -153,7 +155,7 @@ def with_tensors(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]
         _MetadataOnly(file).load()
     with _through_torch() as dcp:
         dcp.load(dict(tensors), storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-    return {name: value for name, value in filled.items() if name not in (SHARDS, "format")} | {"format": 1}
+    return {name: value for name, value in filled.items() if name != SHARDS}
 
 
 def remove_shards(checkpoints: Path, keeping: Collection[str]) -> None:

@@ -57,7 +57,7 @@ class Progress:
 
     @property
     def scores(self) -> dict[str, float]:
-        """Those of the checkpoint that would be tested if the run ended now."""
+        """The scores of the checkpoint that would be tested if the run ended now."""
         return self.best_scores or self.latest_scores
 
     def take_logged(self) -> dict[str, float]:
@@ -72,13 +72,10 @@ class Progress:
         return {"step": self.step, "skipped_steps": self.skipped_steps}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if value or name != "media"}
-        state["reviewed"] = not state.pop("is_mid_step")  # as format 1 calls it
-        return state
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.is_mid_step = not vars(self).pop("reviewed")
 
 
 @dataclass
@@ -104,20 +101,20 @@ class ModelState:
 
 
 class TrainState:
-    """Those of `objects` that are Stateful, by their keys in a checkpoint."""
+    """The state of a run: those of `objects` that are Stateful, by their keys in a checkpoint."""
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._objects = {name: each for name, each in objects.items() if isinstance(each, Stateful)}
 
     def state_dict(self, gather: bool = True) -> dict[str, Any]:
-        """All ranks must call it. Rank 0 gets the whole, or without `gather` each rank its own shards."""
+        """Give rank 0 the whole state, or without `gather` each rank its own shards. All ranks must call it."""
         state = {name: each.state_dict() for name, each in self._objects.items()}
         if world_size() == 1:
             return state
         return (gather_shards(state) if gather else state) | _state_of_other_ranks(state)
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
-        """An object that the checkpoint lacks stays as it is."""
+        """Restore the objects. One that the checkpoint lacks stays as it is."""
         own = _state_of_this_rank(checkpoint)
         for name, each in self._objects.items():
             if name in checkpoint:

@@ -26,19 +26,19 @@ from expt._base.files import PARTIAL_SUFFIX, atomic_writer, expanded, link_atomi
 from expt.ckpt.frozen import LEFT_OUT
 from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, remove_shards, verify_shards, with_tensors
 from expt.errors import ConfigError, DataError
-from expt.runs.records import check_format
+from expt.upgrades import FORMAT, check_format, upgraded_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3  # the newest, of a sharded checkpoint. One that leaves out frozen weights has 2, and the others stay at 1
 LAST, BEST = "last.pt", "best.pt"
+_ESSENTIALS = {"format": int, "step": int, "class_names": list, "config": dict, "model": dict, "scored_with": dict}
 _SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError
 
 
 def write_checkpoint(state: dict[str, Any], path: Path) -> None:
     with atomic_writer(path) as file:
         try:
-            torch.save({"format": 3 if SHARDS in state else 2 if LEFT_OUT in state else 1, **state}, file)
+            torch.save({"format": FORMAT, **state}, file)
         except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
             if isinstance(error.__context__, OSError):
                 raise error.__context__ from None
@@ -64,8 +64,7 @@ def _is_damaged(path: Path) -> bool:
     return False
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Raises DamagedCheckpoint unless every byte of content is as it was written. Shards are checked, but not read."""
+def _as_written(path: Path) -> dict[str, Any]:
     try:
         path.open("rb").close()
     except OSError as error:
@@ -81,14 +80,36 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(state, dict) or "format" not in state:
         raise DataError(f"{path} is not a checkpoint of an expt run.")
-    check_format(state["format"], path, FORMAT)
+    check_format(state["format"], path)
     if is_index(state):
         verify_shards(state, path)
     return state
 
 
+def is_checkpoint(content: Any) -> bool:
+    """Whether a file's content is that of a checkpoint of an expt run, and not anyone's weights."""
+    return isinstance(content, dict) and all(isinstance(content.get(key), kind) for key, kind in _ESSENTIALS.items())
+
+
+def in_current_format(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The content of the checkpoint at `path`, of whatever release, as today's would have written it."""
+    check_format(checkpoint["format"], path)
+    try:
+        return upgraded_checkpoint(checkpoint)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"{path} is not a whole checkpoint of an expt run ({error!r:.80}).") from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint that expt wrote. Its shards are checked, but not read.
+
+    Raises DamagedCheckpoint unless every byte of content is as it was written.
+    """
+    return in_current_format(_as_written(path), path)
+
+
 def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Those of the task too."""
+    """The part of a checkpoint that holds the model's and the task's weights."""
     wanted = "model", "ema", "task", "task.parameters", LEFT_OUT, SHARDS
     return {name: value for name, value in checkpoint.items() if name in wanted}
 
@@ -187,7 +208,7 @@ class CheckpointStore:
         self._remove_unused_shards()
 
     def _shards_of(self, path: Path) -> str | None:
-        """The name of their folder, if it has any. A file that merely cannot be read now must not lose them."""
+        """The folder of a checkpoint's shards, if it has any. A file that merely cannot be read now keeps them."""
         if (stamp := ((status := path.stat()).st_ino, status.st_mtime_ns)) not in self._shards:
             try:
                 content = torch.load(path, map_location="meta", weights_only=True)
@@ -203,7 +224,7 @@ class CheckpointStore:
         return {path: name for path in paths if (name := self._shards_of(path))}
 
     def _remove_unused_shards(self) -> None:
-        """Those of a killed save too. A damaged checkpoint keeps its own."""
+        """Remove the shards that no checkpoint names, as those of a killed save. A damaged checkpoint keeps its own."""
         if (self.folder / SHARDS).exists():
             remove_shards(self.folder, set(self._sharded_files("[!.]*.pt*").values()))
 
@@ -213,11 +234,10 @@ class CheckpointStore:
         for shards in sorted(set(files.values())):
             first, *others = sorted(path for path, name in files.items() if name == shards)
             try:
-                whole = with_tensors(read_checkpoint(first), first)
+                whole = with_tensors(_as_written(first), first)
             except DamagedCheckpoint as error:
                 log.warning("%s, so it stays sharded.", error)
                 continue
-            del whole["format"]
             write_checkpoint(change(whole), first)
             del whole
             for path in others:
@@ -239,7 +259,7 @@ class CheckpointStore:
         self._writer.shutdown()
 
     def _numbered(self, kind: str) -> list[Path]:
-        """Newest first."""
+        """The checkpoints that are named for their step or epoch, the newest first."""
         paths = [path for path in self.folder.glob(f"{kind}-*.pt") if path.stem[len(kind) + 1 :].isdecimal()]
         return sorted(paths, key=lambda path: int(path.stem[len(kind) + 1 :]), reverse=True)
 
@@ -265,13 +285,8 @@ class CheckpointStore:
                 break
         if damaged and newest is None:
             raise DataError(
-                "\n".join(
-                    [
-                        *map(str, damaged.values()),
-                        "No checkpoint of this run is whole. Restore one from a "
-                        "backup, or add ckpt.resume=never to start afresh (these files are kept).",
-                    ]
-                )
+                "".join(f"{cause}\n" for cause in damaged.values()) + "No checkpoint of this run is whole. Restore one "
+                "from a backup, or add ckpt.resume=never to start afresh (these files are kept)."
             )
         for path, cause in damaged.items():
             names = (path.with_name(f"{path.name}{f'.{n}' if n else ''}.damaged") for n in itertools.count())

@@ -1,6 +1,7 @@
 """`expt compare`."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 from expt._base.tables import printable
@@ -9,7 +10,7 @@ from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
 from expt.runs.compare.formats import FORMATS, class_patterns
 from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores, without_reruns
-from expt.runs.compare.rows import compare, matching
+from expt.runs.compare.rows import Comparison, compare, matching
 
 
 def parser() -> argparse.ArgumentParser:
@@ -35,6 +36,25 @@ def _warn(text: str) -> None:
     print_problem(printable(text))
 
 
+def _doubts(comparison: Comparison) -> Iterator[str]:
+    for key in comparison.over:
+        if len({tuple(row.values_of(key)) for row in comparison.rows}) > 1:
+            yield f"the rows are means over different values of {key}, so they may not be comparable."
+    for row in comparison.survivors:
+        yield (
+            f"the row of {row.runs[0].folder.name} leaves out runs of its settings that were pruned, so its scores "
+            "are too good. Run those without sweep.prune."
+        )
+    for row in comparison.rows:
+        runs, remedy = f"the runs averaged with {row.runs[0].folder.name}", "--each shows them apart."
+        if row.differing_code:
+            yield f"{runs} ran different code: {row.differing_code}. {remedy}"
+        if row.may_differ_in_data:
+            yield f"{runs} saw different data, unless their script draws it from the seed. {remedy}"
+        if row.had_data_rewritten:
+            yield f"the data's files were written between {runs}, so they may have seen different data. {remedy}"
+
+
 def main() -> None:
     options = parser().parse_intermixed_args()
     folders = options.folders or [Path("outputs")]
@@ -50,28 +70,8 @@ def main() -> None:
         comparison = compare(chosen, options.each, options.sort, options.reverse, options.over)
         patterns = class_patterns(comparison, options.metric) if options.per_class else options.metric
         print_line(FORMATS[options.format](comparison, patterns))
-        for key in (key for key in comparison.over if len({tuple(row.values_of(key)) for row in comparison.rows}) > 1):
-            _warn(f"Warning: the rows are means over different values of {key}, so they may not be comparable.")
-        for row in comparison.survivors:
-            _warn(
-                f"Warning: the row of {row.runs[0].folder.name} leaves out runs of its settings that were pruned, so "
-                "its scores are too good. Run those without sweep.prune."
-            )
-        for row in (row for row in comparison.rows if row.differing_code):
-            _warn(
-                f"Warning: the runs averaged with {row.runs[0].folder.name} ran different code: {row.differing_code}. "
-                "--each shows them apart."
-            )
-        for row in (row for row in comparison.rows if row.may_differ_in_data):
-            _warn(
-                f"Warning: the runs averaged with {row.runs[0].folder.name} saw different data, unless their script "
-                "draws it from the seed. --each shows them apart."
-            )
-        for row in (row for row in comparison.rows if row.had_data_rewritten):
-            _warn(
-                f"Warning: the data's files were written between the runs averaged with {row.runs[0].folder.name}, "
-                "so they may have seen different data. --each shows them apart."
-            )
+        for doubt in _doubts(comparison):
+            _warn(f"Warning: {doubt}")
         if options.plot:
             from expt.runs.compare.plot import MOST_CURVES, plot
 

@@ -16,61 +16,68 @@ from expt.config.check import checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
-from expt.data.protocol import settled
+from expt.data.protocol import declared, settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
 from expt.errors import DataError
 from expt.runs.definitions import definition_hash
-from expt.runs.finding import Found, Neighbours, Stored, find_run, movable_key
+from expt.runs.finding import Found, Neighbours, find_run
 from expt.runs.identity import RunSpec, environment_in_id
+from expt.runs.records import RunRecord
 from expt.runs.sources import source_hashes
 
 log = logging.getLogger(__name__)
 
 
 class Locator:
-    """It keeps what it has read for the other jobs of a sweep. All ranks must call it: it may build the data."""
+    """Finds jobs' runs, and keeps what it has read for the next. All ranks must call it: it may build the data."""
 
     def __init__(self, has_data: bool = True) -> None:
         self._has_data = has_data  # a login node may not see the disks of the nodes
-        self._neighbours = Neighbours()
+        self.neighbours = Neighbours()
         self._source_hashes = functools.cache(source_hashes)
         self._verdicts: dict[str, bool] = {}
         self._stages: dict[str, Found] = {}
 
     def locate(self, job: Job, config: dict[str, Any], ckpt: Checkpoints) -> Found:
-        """`config` is the job's, checked. It gets absolute paths for `ckpt`.
+        """Find the run of a job, whose checked `config` gets absolute paths for `ckpt`.
 
         A stage counts by its id, which is known before it is trained, and its code counts as this run's too.
         """
         ckpt.resolve_paths(config["ckpt"])
-        placement, modules, sources = job.placement, set[str](), dict[str, str]()
-        for key, node in target_nodes(config):
-            modules |= {
-                node["_target_"],
-                getattr(target := locate(node["_target_"], key), "__module__", "") or "builtins",
-            }
-            sources |= {node["_target_"]: definition_hash(target)} if node["_target_"].startswith("__main__.") else {}
-        weights = from_rank_zero(ckpt.digests)
-        if job.stage is not None:
-            stage = self._locate_stage(job.stage)
+        placement, sources, weights = job.placement, self._sources_of(config), from_rank_zero(ckpt.digests)
+        stage = None if job.stage is None else self._locate_stage(job.stage)
+        if stage is not None:
             config["ckpt"]["init"]["path"] = str(stage.folder)
-            weights["ckpt.init.path"] = f"run:{stage.spec.id}:{stage.spec.id_without_seed}"
+            weights["ckpt.init.path"] = f"run:{stage.spec.id}"
             sources |= stage.spec.sources
+        data_target = locate(config["data"]["_target_"], "data")
         spec = RunSpec(
             config,
-            self._source_hashes(frozenset(modules)) | sources,
+            sources,
             placement.choices,
+            outside_id=tuple(f"data.{name}" for name in declared(data_target, "arguments_outside_id") or ()),
             weights=weights,
+            stage_settings=None if stage is None else stage.spec.id_without_seed,
             environment=environment_in_id(job.environment),
             project=placement.working_folder,
         )
         if job.run is not None:
             return Found(job.run[0], replace(spec, stored_id=job.run[1]))
         folder_of = functools.partial(placement.folder, config["name"])
-        found = from_rank_zero(lambda: find_run(spec, folder_of, self._neighbours))
-        return self._follow_data(found) if found.elsewhere else found
+        location = declared(data_target, "location_argument") or "root"
+        found = from_rank_zero(lambda: find_run(spec, folder_of, self.neighbours, f"data.{location}"))
+        return self._follow_data(found, location) if found.elsewhere else found
+
+    def _sources_of(self, config: dict[str, Any]) -> dict[str, str]:
+        modules, in_memory = set[str](), dict[str, str]()
+        for key, node in target_nodes(config):
+            target = locate(name := node["_target_"], key)
+            modules |= {name, getattr(target, "__module__", "") or "builtins"}
+            if name.startswith("__main__."):
+                in_memory[name] = definition_hash(target)
+        return self._source_hashes(frozenset(modules)) | in_memory
 
     def _locate_stage(self, job: Job) -> Found:
         if (key := repr([job.config, job.run, job.stage])) not in self._stages:
@@ -79,9 +86,9 @@ class Locator:
             self._stages[key] = self.locate(job, config, build(config["ckpt"], "ckpt"))
         return self._stages[key]
 
-    def _follow_data(self, found: Found) -> Found:
+    def _follow_data(self, found: Found, name: str) -> Found:
+        """Adopt a stored run whose data was in another place than `data.<name>`, if that is the same data."""
         config = found.spec.config
-        name = movable_key(config).removeprefix("data.")
         if not (self._has_data or expanded(str(config["data"][name])).exists()):
             return found
         data_for = functools.lru_cache(1)(functools.partial(build_data, config))
@@ -90,20 +97,20 @@ class Locator:
                 continue
             if (question := repr([config["data"], stored.config["data"], then])) not in self._verdicts:
                 with no_timeout():
-                    seed = stored.record["seed"]
+                    seed = stored.seed
                     data = as_begun(data_for(seed), config, seed, last_checkpoint(stored.folder))
-                    self._verdicts[question] = _is_same_data(data, config, stored, then)
+                    self._verdicts[question] = _is_same_data(data, config, stored, then, name)
             if self._verdicts[question]:
                 notice = (
                     f"The data in {config['data'][name]} has the fingerprint of that in {stored.config['data'][name]}, "
                     f"so this is the run {stored.folder.name}. If it is other data, add name=LABEL."
                 )
-                return replace(found.adopt(stored), warnings=[notice])
+                return found.adopt(stored, [notice])
         return found
 
 
 def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) -> Splits:
-    """`data`; or the same files with each `auto` as it turned out for `checkpoint`, if that gives its data."""
+    """Build the data again with each `auto` as it turned out for `checkpoint`, if that gives the checkpoint's data."""
     if not data.settings or (notes := from_rank_zero(lambda: notes_on_data(checkpoint))) is None:
         return data
     summary, stored = notes
@@ -124,21 +131,22 @@ def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) 
     return old
 
 
-def _is_same_data(data: Splits, config: dict[str, Any], stored: Stored, then: dict[str, Any]) -> bool:
-    """A fingerprint reads no training sample. So where the old data is still there, it is compared too."""
+def _is_same_data(data: Splits, config: dict[str, Any], stored: RunRecord, then: dict[str, Any], location: str) -> bool:
+    """Whether `data` has the fingerprint `then`. That reads no training sample, so old data at hand is compared too."""
 
     def matches(data: Splits, config: dict[str, Any]) -> bool:
         return from_rank_zero(lambda: not data_changes(then, fingerprint(data, config["data"].get("path"))))
 
     if not matches(data, config):
         return False
-    roots = [str(each["data"].get("root")) for each in (config, stored.config)]
+    roots = [str(each["data"].get(location)) for each in (config, stored.config)]
     is_there = [expanded(root).exists() for root in roots]
-    if movable_key(config) != "data.root" or from_rank_zero(lambda: is_there == [True, False]):
+    is_vouched_for = data.fingerprint is not None and location != "root"  # by a data set that declares both
+    if is_vouched_for or from_rank_zero(lambda: is_there == [True, False]):
         return True
-    old_config = config | {"data": config["data"] | {"root": stored.config["data"]["root"]}}
+    old_config = config | {"data": config["data"] | {location: stored.config["data"][location]}}
     try:
-        old = build_data(old_config, stored.record["seed"])
+        old = build_data(old_config, stored.seed)
     except Exception as error:  # noqa: BLE001 (what is left there can make the user's code raise anything)
         log.debug("There is no data in %s any more: %r", roots[1], error)
         return True

@@ -30,6 +30,7 @@ from expt.data.samples import (
 )
 from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
 from expt.errors import ConfigError
+from expt.upgrades import UNKNOWN
 
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array
@@ -181,12 +182,11 @@ def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
 
 
 def data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    """Where two fingerprints differ, as text. Those of the first release have no `values`."""
+    """Where two fingerprints differ, as text."""
     return {
         key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
         for key in old | new
-        if key in old or not key.endswith("values")
-        if old.get(key) != new.get(key)
+        if old.get(key) not in (new.get(key), UNKNOWN)
     }
 
 

@@ -280,11 +280,9 @@ class Stream:
         """Go to where the loaded state was saved. Returns why that is not exact, if it is not."""
         stored = dict(self._loaded.get("stream.position", {}))
         among, state = stored.pop("split_among", None), self._loaded.get("stream")
-        position = Position(**stored) if stored else Position(passes=1)  # the first release kept none
+        position = Position(**stored)
         upcoming = self._plan(timeline, steps_done + 1)[0].indices[0]
-        if "stream" in self._loaded and (
-            not stored or _state_is_whole(self._dataset, self._seed, (position, state), upcoming)
-        ):
+        if "stream" in self._loaded and _state_is_whole(self._dataset, self._seed, (position, state), upcoming):
             self._reader.restore(position, state)
             self._split_among = among if among == world_size() else None
             return None

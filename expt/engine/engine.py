@@ -6,52 +6,43 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from expt._base.constructors import constructor_of
 from expt._base.seeding import own_random_state
-from expt._base.terminal import console
 from expt._base.validation import Seed, check_value
 from expt.ckpt.belonging import check_against_record
-from expt.ckpt.frozen import LEFT_OUT, Base, completed
-from expt.ckpt.pretrained.loading import Loaded, load_initial, with_base
-from expt.ckpt.resume import Resume, find_resume, stored_fingerprint
-from expt.ckpt.saver import Saver
+from expt.ckpt.pretrained.loading import with_base
+from expt.ckpt.resume import stored_fingerprint
 from expt.ckpt.settings import Checkpoints
-from expt.ckpt.sharded import with_tensors
-from expt.ckpt.state import ModelState, Progress, TrainState
-from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint, weights_of
-from expt.data.fingerprint import comparable, data_changes, describe_inputs, fingerprint
-from expt.data.loader import Loader
-from expt.data.splits import Splits, Transforms, files_of
-from expt.dist.collectives import Averages, barrier, from_rank_zero, refuse_shared_gpu
+from expt.ckpt.state import ModelState, TrainState
+from expt.ckpt.store import BEST, LAST, read_checkpoint, weights_of
+from expt.data.fingerprint import data_changes, fingerprint
+from expt.data.splits import Splits, Transforms
+from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
-from expt.dist.group import failing_together, init_group, no_timeout, on_failure
+from expt.dist.group import failing_together, init_group, on_failure
 from expt.dist.settings import Dist
-from expt.dist.signals import StopSignals
-from expt.engine.backend import backend_settings, describe_hardware, explaining_faults
+from expt.engine.attempt import begin_attempt
+from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested
 from expt.engine.modules import trained_part
-from expt.engine.optimizers import ExtraOptim, OptimizerFactory, try_optimizer
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory
 from expt.engine.param_groups import ParamGroups
-from expt.engine.profiling import flops_per_sample, profile_first_steps, profile_loop
+from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
-from expt.engine.summary import show_summary
-from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError, Failure, Interrupted, suggest
 from expt.log.console import show_result, usable_breakpoints
-from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, messages_to_file, rank_zero_console
-from expt.log.reporter import Reporter
+from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, rank_zero_console
 from expt.log.settings import Log
 from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
-from expt.runs.finding import data_writes, find_run
+from expt.runs.finding import Neighbours, find_run
 from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec
 from expt.runs.opening import open_run, record_death
@@ -128,23 +119,16 @@ class Engine:
         **settings: Any,
     ) -> None:
         known = [field.name for field in dataclasses.fields(Settings)]
-        for name in settings.keys() - set(known):
-            hint = suggest(name, [*known, *inspect.signature(Engine).parameters])
-            raise ConfigError(f"Engine takes no {name!r}. {hint}")
+        if unknown := [name for name in settings if name not in known]:
+            hint = suggest(unknown[0], [*known, *inspect.signature(Engine).parameters])
+            raise ConfigError(f"Engine takes no {unknown[0]!r}. {hint}")
         check_value("seed", seed, Seed | None)
         check_value("callbacks", callbacks, Mapping[str, Any] | None)
         check_value("extra_optim", extra_optim, Mapping[str, Any] | None)
         if not isinstance(data, Splits):
             raise ConfigError("data must be an expt.Splits, such as expt.Splits(train=..., val=...).")
-        given: dict[str, Any] = {"transforms": transforms, "task": task, "optim": optim, "groups": groups}
-        given |= {
-            "sched": sched,
-            "dist": dist,
-            "ckpt": ckpt,
-            "log": log,
-            "callbacks": callbacks,
-            "extra_optim": extra_optim,
-        }
+        given: dict[str, Any] = {"transforms": transforms, "task": task, "optim": optim, "extra_optim": extra_optim}
+        given |= {"groups": groups, "sched": sched, "dist": dist, "ckpt": ckpt, "log": log, "callbacks": callbacks}
         components = Components(Settings(**settings), **{k: each for k, each in given.items() if each is not None})
         if components.ckpt.init.run is not None:
             raise ConfigError("InitialWeights(run=...) is for configs. Pass path=str(expt.train(...).folder) instead.")
@@ -159,7 +143,7 @@ class Engine:
             constructors = {"model": constructor_of(model), "data": constructor_of(data)}
             spec = RunSpec(config, constructors=constructors, weights=components.ckpt.digests())
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-            found = find_run(spec, lambda _: Path(folder or fresh).absolute())
+            found = find_run(spec, lambda _: Path(folder or fresh).absolute(), Neighbours())
             for warning in found.warnings:
                 logging.getLogger(__name__).warning("%s", warning)
             return open_run(found.folder, found.spec, components.ckpt.resume)
@@ -225,7 +209,7 @@ class Engine:
             experiment = self._plan.build(run)
             stack.enter_context(backend_settings(experiment.components.device, experiment.settings))
             with explaining_faults(run, experiment.settings):
-                loop = _begin_attempt(experiment, run, stack)
+                loop = begin_attempt(experiment, run, stack)
             with logging_failure(), explaining_faults(run, experiment.settings):
                 if (pruning := self._plan.pruning) and not experiment.is_validated:
                     log.warning("This run has no val split, so sweep.prune cannot stop it.")
@@ -240,7 +224,7 @@ def _own_weights(path: Path) -> dict[str, Any]:
 
 
 def _mention_changed_data(plan: RunPlan, run: RunFolder) -> None:
-    """A finished run's result stands, but for the data as it was."""
+    """Say if a finished run's data has changed. Its result stands, but for the data as it was."""
     try:
         data = plan.data_to_check(run)
         if rank() or data is None or (then := stored_fingerprint(run.path)) is None:
@@ -252,130 +236,6 @@ def _mention_changed_data(plan: RunPlan, run: RunFolder) -> None:
         return
     if changes:
         log.warning("The data has changed since (%s). This result is for the old data.", ", ".join(changes.values()))
-
-
-def _begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> Loop:
-    """The loop, at the step from which the run goes on. What it opens, `stack` closes."""
-    data, components, timeline = experiment.data, experiment.components, experiment.timeline
-    ckpt, progress, averages = components.ckpt, Progress(), Averages()
-
-    data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
-    store = stack.enter_context(closing(CheckpointStore(run.checkpoints, ckpt.keep)))
-    resume = from_rank_zero(lambda: find_resume(run, store, ckpt.continues, data_summary, timeline))
-    initial, base = _load_base(experiment, resume)
-    stored = resume.checkpoint if resume and resume.is_own else {}
-    class_counts = experiment.weigh_classes(stored.get("class_counts"))
-    flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
-    inputs = stored.get("inputs") or from_rank_zero(lambda: describe_inputs(data, components.transforms))
-
-    module = stack.enter_context(closing(TrainModule(experiment, resume)))
-    loader = stack.enter_context(closing(experiment.loader()))
-    state = TrainState(module.stateful() | experiment.stateful(loader) | {"progress": progress, "averages": averages})
-    inexact = None
-    if resume:
-        with no_timeout():
-            state.load_state_dict(with_tensors(resume.checkpoint, resume.path, experiment.model.state_dict()))
-        if module.freezing.changes:
-            module.follow_freezing(has_stepped=False)
-        inexact = _seek(experiment, loader, resume, progress.step)
-        if module.ema is not None and "ema" not in resume.checkpoint:
-            module.ema.restart()
-    elif initial:
-        progress.step = initial.finished_epochs * timeline.steps_per_epoch
-        module.optimizers["main"].load_initial_state(initial.optimizer_states)
-
-    # Nothing above has recorded anything, so a refusal leaves the folder as it was.
-    def abort() -> None:
-        console.show_cursor()
-        run.update(status="interrupted")
-
-    signals, monitor = stack.enter_context(StopSignals(abort)), dataclasses.asdict(experiment.monitor)
-    of_data = comparable(data_summary, experiment.data_is_drawn)
-    if experiment.data_is_drawn and rank() == 0:  # each seed has its own fingerprint, so only this can show a change
-        of_data["written"] = max((time for _, time in data_writes(run.spec.config, run.path)), default=0)
-    run.begin_attempt(
-        describe_hardware(components.device), total_steps=timeline.total_steps, monitor=monitor, data=of_data
-    )
-    open_log = stack.enter_context(
-        messages_to_file(run.path / "logs" / f"rank{rank()}.log", components.log.max_file_mb)
-    )
-    show_summary(experiment, run, module, initial, resume, base)
-    for misfit in from_rank_zero(lambda: data.misfits(experiment.model, components.transforms)):
-        log.warning("%s", misfit)
-    if inexact:
-        log.warning("%s, so this resume is not exact.", inexact)
-
-    facts = {
-        "id": run.spec.id,
-        "config": run.spec.config,
-        **({"constructors": run.spec.constructors} if run.spec.constructors else {}),
-        **({"environment": run.spec.environment} if run.spec.environment else {}),
-        "seed": run.seed,
-        "precision": module.precision.name,
-        "class_names": data.class_names,
-        **({"class_counts": class_counts} if class_counts else {}),
-        "data": data_summary,
-        **({"order": experiment.order.digest} if experiment.order and experiment.order.digest else {}),
-        "data_settings": data.settings,
-        "inputs": inputs,
-        "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},
-    }
-    saver, recorded_step = Saver(store, ckpt, state, progress, timeline, facts, experiment.model, base), 0
-    if resume and resume.is_own:
-        saver.resumed_from(resume.path)
-        recorded_step = progress.step - progress.is_mid_step
-    reporter = Reporter(timeline, data.class_names, components.device)
-    stack.callback(
-        lambda: reporter.close(run.record["status"] in ("finished", "pruned"))
-    )  # once the run's end is recorded
-
-    def begin_records() -> None:
-        with no_timeout():  # a tracker may be slow to connect
-            if run.replaces:
-                run.take_over()
-                barrier()
-            open_log()
-            files = {split: files_of(dataset) for split, dataset in data.datasets.items()}
-            once = {split: list(dict.fromkeys(names or ())) for split, names in files.items() if data.joins_samples}
-            run.write_splits(files | once)
-            reporter.open(components.log, run, recorded_step)
-
-    if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
-        begin_records()
-    loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals, begin_records)
-    stack.callback(loop.close)
-    if components.log.profile_steps:
-        stack.enter_context(closing(profile_loop(loop, flops)))
-    return loop
-
-
-def _load_base(experiment: Experiment, resume: Resume | None) -> tuple[Loaded | None, Base | None]:
-    """What `ckpt.init` gave a new run, and on rank 0 the frozen weights that its checkpoints leave out."""
-    model, components, ckpt = experiment.model, experiment.components, experiment.components.ckpt
-    loaded, base, needs_base = None, None, not ckpt.save_frozen or (resume and LEFT_OUT in resume.checkpoint)
-    if ckpt.init.path is not None and (needs_base or not resume):
-        if ckpt.init.optimizer and components.extra_optim:
-            raise ConfigError(
-                "ckpt.init.optimizer takes the state of one optimizer. With optim.extra, set it to false."
-            )
-        loaded = load_initial(model, ckpt.init, try_optimizer(components.optim), experiment.timeline)
-    experiment.freeze()
-    with no_timeout():
-        if not ckpt.save_frozen and rank() == 0:
-            with own_random_state():
-                base = Base(model, loaded.report.loaded if loaded else (), experiment.build_other)
-        if resume:
-            resume.checkpoint = completed(resume.checkpoint, model)
-    return None if resume else loaded, base
-
-
-def _seek(experiment: Experiment, loader: Loader, resume: Resume, step: int) -> str | None:
-    """Bring the data to where it was after `step`. Returns why that is not exact, if it is not."""
-    if experiment.order is not None:
-        differs = resume.is_own and resume.checkpoint.get("order") != experiment.order.digest
-        return "The sampler gives another order than before (give its generator a fixed seed)" if differs else None
-    with no_timeout():
-        return None if experiment.settings.overfit_batch else loader.streams["train"].seek(experiment.timeline, step)
 
 
 def _train_and_test(loop: Loop, run: RunFolder) -> None:

@@ -191,7 +191,7 @@ class Loop:
         run, step, pruning = self.run, self.progress.step, self.pruning
         if pruning is None or not step or self._is_last_step():
             return
-        if verdict := from_rank_zero(lambda: pruning.verdict(run.path, run.record, step)):
+        if verdict := from_rank_zero(lambda: pruning.verdict(run.record, step)):
             self._save()
             raise Pruned(verdict)
 

@@ -19,7 +19,8 @@ from expt.engine.modules import mention_untrained, named_parameters
 from expt.engine.settings import Settings
 from expt.engine.train_module import TrainModule
 from expt.log.messages import FILE_ONLY
-from expt.runs.folder import RunFolder, config_text
+from expt.runs.folder import RunFolder
+from expt.runs.records import config_text
 from expt.sched import Constant
 
 log = logging.getLogger(__name__)
@@ -128,7 +129,7 @@ def _warn(experiment: Experiment) -> None:
 
 def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resume) -> None:
     """Warn of what keeps a resumed run from having the bits of an unbroken one."""
-    if (ranks := resume.checkpoint.get("scored_with", {}).get("ranks", world_size())) != world_size():
+    if (ranks := resume.checkpoint["scored_with"]["ranks"]) != world_size():
         passes = (
             "Dropout, BatchNorm and batch transforms see other groups of samples, which changes more than rounding; "
             "a run with a fixed engine.micro_batch is spared that"
@@ -140,11 +141,11 @@ def _mention_other_machine(experiment: Experiment, run: RunFolder, resume: Resum
             "batches and rates stay the same, but gradients are added in another order. %s.",
             *(ranks, world_size(), passes),
         )
-    if len(run.attempts) < 2 or rank():
+    if len(run.record.attempts) < 2 or rank():
         return
     then, now = (
-        attempt["hardware"] | {name: attempt.get("versions", {}).get(name) for name in ("torch", "numpy")}
-        for attempt in run.attempts[-2:]
+        attempt.hardware | {name: attempt.versions.get(name) for name in ("torch", "numpy")}
+        for attempt in run.record.attempts[-2:]
     )
     if now["device"] == "cpu" and then["threads"] != now["threads"]:
         threads = then["threads"], now["threads"]

@@ -223,6 +223,7 @@ class ExportedRun(StoredRun):
         if inputs.get("fields") and len(self._session.session.get_inputs()) > len(inputs["arguments"]):
             raise ConfigError(f"{run} takes further inputs than pos and x. Predict with its run.")
         config = {"data": data, "task": notes["task"], "model": {"_target_": "torch.nn.Identity"}}
+        checkpoint |= {"constructors": {}, "environment": {}}
         return expanded(run), checkpoint | {"config": config, "class_names": notes["class_names"], "step": 0}
 
     def model(self) -> nn.Module:

@@ -118,7 +118,7 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
     for key, owner in {"task": task, "task.parameters": trained_part(task)}.items():
         if isinstance(owner, Stateful) and key in stored.checkpoint and not overrides.sets("task._target_"):
             owner.load_state_dict(stored.checkpoint[key])
-    if needs_class_counts(task) and "class_counts" in stored.checkpoint:
+    if needs_class_counts(task) and stored.checkpoint["class_counts"]:
         task.set_class_counts(stored.checkpoint["class_counts"])
     return task
 

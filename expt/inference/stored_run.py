@@ -22,7 +22,7 @@ from expt.ckpt.pretrained.files import read_file
 from expt.ckpt.pretrained.layers import check_origin
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.state import ModelState
-from expt.ckpt.store import BEST, FORMAT, LAST, checkpoint_path
+from expt.ckpt.store import BEST, LAST, checkpoint_path, is_checkpoint
 from expt.config.build import build, build_data, wanted_from_data
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
@@ -32,14 +32,13 @@ from expt.data.protocol import FileReader, declared, reader_arguments, settled
 from expt.data.splits import Splits, Transforms
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
-from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described, with_public_targets
+from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described
 from expt.runs.identity import differences
-from expt.runs.records import check_format
 from expt.tasks.protocols import Task
+from expt.upgrades import FORMAT, check_format
 
 log = logging.getLogger(__name__)
 Weights = Literal["auto", "raw", "ema"]
-_KINDS = {"config": dict, "model": dict, "class_names": list, "step": int, "inputs": dict, "scored_with": dict}
 
 
 def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
@@ -47,13 +46,12 @@ def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
     if not path.is_file():
         cause = "holds no checkpoint" if expanded(run).is_dir() else "does not exist"
         raise ConfigError(f"{run} {cause}. Give a run folder, such as outputs/latest, or a checkpoint file.")
-    content = read_file(path)
-    checkpoint = content if isinstance(content, dict) else {}
-    check_format(checkpoint.get("format", FORMAT), path, FORMAT)
-    if wrong := [name for name, kind in _KINDS.items() if not isinstance(checkpoint.get(name), kind)]:
+    checkpoint = read_file(path)
+    if not is_checkpoint(checkpoint):
+        check_format(checkpoint.get("format", FORMAT) if isinstance(checkpoint, dict) else FORMAT, path)
         raise DataError(
-            f"{path} is not a checkpoint of an expt run: it has no {wrong[0]!r}. To use other weights, give them to a "
-            "run with ckpt.init.path, or to expt.load_weights."
+            f"{path} is not a checkpoint of an expt run. To use other weights, give them to a run with "
+            "ckpt.init.path, or to expt.load_weights."
         )
     nodes = [checkpoint["config"].get(name) for name in ("data", "model", "task")]
     # The data of a run made from Python has no target.
@@ -86,7 +84,7 @@ class Given:
         return nodes | ({"data": {"transforms": describe(self.transforms.pipelines)}} if self.transforms else {})
 
     def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
-        nodes, data = with_public_targets(self.described()), config["data"]
+        nodes, data = self.described(), config["data"]
         if self.data is not None:
             data = (constructor_of(self.data) or UNKNOWN_DATA) | {"transforms": data.get("transforms")}
         return {**config, **nodes, "data": data | nodes.get("data", {})}
@@ -105,19 +103,18 @@ class StoredRun:
         if self.weights == "ema" and "ema" not in self.checkpoint:
             raise ConfigError(f"{self.path} has no averaged weights: its run had no engine.ema. Use the raw ones.")
         self.given, self._is_from_python = given, is_described(self.checkpoint["config"])
-        self.trained_config = stored = buildable_config(self.checkpoint["config"], self.checkpoint.get("constructors"))
-        is_at_home = is_own(stored)
+        self.trained_config = stored = buildable_config(self.checkpoint["config"], self.checkpoint["constructors"])
+        is_at_home = is_own(self.checkpoint.get("marked_as", stored))
         self._is_trusted = trust or is_at_home
         may_build_all = self._is_trusted and not self._is_from_python
         self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
-        self.data_settings: dict[str, Any] = self.checkpoint.get("data_settings", {})
+        self.data_settings: dict[str, Any] = self.checkpoint["data_settings"]
         self._overrides = overrides or Overrides()
         self.config = given.applied_to(self._overrides.applied_to(stored))
         self._check_given()
-        variables = self.checkpoint.get("environment")
-        for name, value in (variables if isinstance(variables, dict) else {}).items():
+        for name, value in self.checkpoint["environment"].items():
             if os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
                 log.warning(
                     "The run trained with the variable %a set to %a. If its code reads that, set it too.", name, value

@@ -8,9 +8,6 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from expt._base.files import cache_root
 from expt.dist import slurm
@@ -19,11 +16,10 @@ from expt.launch.freezing import JOB_PREFIX, LAUNCH_PREFIX
 from expt.launch.sweep.submissions import waiting_in
 from expt.runs.code import CODE_FOLDER
 from expt.runs.compare.reading import distinct_runs, find_runs, read_runs
-from expt.runs.folder import code_of
 from expt.runs.identity import starting_points
 from expt.runs.lock import InUse, RunLock, is_any_held, is_held
 from expt.runs.previous import CONTENTS
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, read_config, read_result
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, config_as_written, read_record, status_of
 
 KINDS = {
     "failed": "failed runs",
@@ -41,12 +37,12 @@ class Item:
     kind: str
     paths: list[Path]
     run: Path | None = None  # whose lock is taken, and whose record must not have changed
-    record: dict[str, Any] | None = None
+    record: RunRecord | None = None
     kept_because: str | None = None
 
     @property
     def bytes(self) -> int:
-        """That deleting it frees. A file that has another name elsewhere frees none."""
+        """The space that deleting it frees. A file that has another name elsewhere frees none."""
         files = (each for path in self.paths for each in (path.rglob("*") if path.is_dir() else [path]))
         links: dict[int, list[os.stat_result]] = {}
         for file in files:
@@ -57,10 +53,10 @@ class Item:
 
 
 @dataclass
-class _Survey:
+class _Census:
     """The runs that are looked at, and all that are known to depend on one."""
 
-    records: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    records: dict[Path, RunRecord] = field(default_factory=dict)
     live: set[Path] = field(default_factory=set)
     needed: dict[str, str] = field(default_factory=dict)  # by a folder's name, which outlasts a move: who needs it
     unreadable: Path | None = None  # a config, which may name any run
@@ -72,71 +68,70 @@ class _Survey:
             return f"{self.needed[run.name]} starts from it"
         if self.unreadable:
             return f"{self.unreadable} cannot be read, and may start from it"
-        if self.records[run]["status"] != "finished" and any(map(_may_be_finished, run.glob("previous/*"))):
+        if self.records[run].status != "finished" and any(map(_may_be_finished, run.glob("previous/*"))):
             return "an earlier attempt is its only finished one"
         return None
 
 
 def _may_be_finished(attempt: Path) -> bool:
     try:
-        return (read_result(attempt) or {}).get("status") == "finished"
+        return status_of(attempt) == "finished"
     except ConfigError:
         return True
 
 
-def _survey(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str], None]) -> _Survey:
-    survey = _Survey()
+def _take_census(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str], None]) -> _Census:
+    census = _Census()
     starts: dict[Path, list[str]] = {}
     for stored in read_runs(runs, warn):
-        survey.records[stored.folder] = read_result(stored.folder) or {}
+        census.records[stored.folder] = stored.record
     for run in (run for run in runs if (run / CONFIG_FILE).exists()):  # also one whose other files are damaged
         try:
-            starts[run] = starting_points(read_config(run))
-        except (OSError, ValueError, AttributeError, ConfigError, yaml.YAMLError):
-            survey.unreadable = run / CONFIG_FILE
-    survey.live = {run for run in runs if is_held(run)}
+            starts[run] = starting_points(config_as_written(run))
+        except (AttributeError, ConfigError):
+            census.unreadable = run / CONFIG_FILE
+    census.live = {run for run in runs if is_held(run)}
     for parent in parents:
         waiting = waiting_in(parent)
-        survey.live |= waiting.keys()
+        census.live |= waiting.keys()
         starts |= {run: [*starts.get(run, ()), *paths] for run, paths in waiting.items()}
     for run, paths in starts.items():
         others = [path for path in map(Path, paths) if run not in path.resolve().parents]
-        survey.needed |= {part: run.name for path in others for part in path.parts}
-    return survey
+        census.needed |= {part: run.name for path in others for part in path.parts}
+    return census
 
 
-def _spare_checkpoints(run: Path) -> list[Path]:
-    """Numbered and damaged ones, if the run's result has its own name. Milestones were asked for."""
-    folder = run / "checkpoints"
-    if not (folder / "last.pt").is_file() or (
-        (read_result(run) or {}).get("best_step") and not (folder / "best.pt").is_file()
-    ):
+def _spare_checkpoints(record: RunRecord) -> list[Path]:
+    """The numbered and damaged checkpoints, if the run's result has its own name. Milestones were asked for."""
+    folder = record.folder / "checkpoints"
+    if not (folder / "last.pt").is_file() or (record.best_step and not (folder / "best.pt").is_file()):
         return []
     results = [each for each in (folder / "best.pt", folder / "last.pt") if each.is_file()]
     spare = [*folder.glob("step-*.pt"), *folder.glob("*.damaged"), *folder.glob(".*.partial")]
     return sorted(path for path in spare if not any(map(path.samefile, results)))
 
 
-def _items_in(run: Path, record: dict[str, Any]) -> Iterator[tuple[str, list[Path]]]:
+def _items_in(run: Path, record: RunRecord) -> Iterator[tuple[str, list[Path]]]:
     earlier = sorted(each for each in run.glob("previous/*") if each.name.isdecimal())
     yield "displaced", earlier
-    if record["status"] == "failed":  # only what expt wrote: hydra.run.dir may have named a folder of the user's
+    if record.status == "failed":  # only what expt wrote: hydra.run.dir may have named a folder of the user's
         own = [run / name for name in reversed(CONTENTS) if name != "logs" and (run / name).exists()]
         yield "failed", [*own, *run.glob("logs/rank[0-9]*.log*")]
-    elif record["status"] == "pruned":  # its record stays, or its sweep would train it again
+    elif record.status == "pruned":  # its record stays, or its sweep would train it again
         yield "pruned", list(run.glob("checkpoints"))
-    elif record["status"] == "finished":
-        yield "checkpoints", _spare_checkpoints(run)
+    elif record.status == "finished":
+        yield "checkpoints", _spare_checkpoints(record)
 
 
-def _unused_code(store: Path, doomed: set[Path], survey: _Survey) -> Item:
-    """The runs beside the store and below those decide, whichever were named."""
+def _unused_code(store: Path, doomed: set[Path], census: _Census) -> Item:
+    """The copies of code that no run beside the store or below those needs, whichever were named."""
     used: set[str] = set()
     runs = find_runs(store.parent) if store.is_dir() else ()
     for path in (path for run in runs for path in (run / RESULT_FILE, *run.glob(f"previous/*/{RESULT_FILE}"))):
         if not doomed & {path, path.parent}:
             try:
-                used |= set(code_of(read_result(path.parent) or {"sources": {}})["files"].values())
+                if record := read_record(path.parent):
+                    used |= set(record.code["files"].values())
             except ConfigError:
                 return Item("code", list(store.glob("*.py")), kept_because=f"{path} cannot be read")
     notes = list(store.glob(f"{JOB_PREFIX}*.json"))
@@ -144,7 +139,7 @@ def _unused_code(store: Path, doomed: set[Path], survey: _Survey) -> Item:
     waiting = [note for note in notes if queue is None or note.name.split("-")[1] in queue]
     used |= {digest for note in waiting for digest in json.loads(note.read_bytes())["files"].values()}
     launches = list(store.glob(f"{LAUNCH_PREFIX}*"))
-    is_busy = any(map(is_held, launches)) or any(run.parent == store.parent for run in survey.live)
+    is_busy = any(map(is_held, launches)) or any(run.parent == store.parent for run in census.live)
     unused = [*(path for path in store.glob("*.py") if path.stem not in used), *set(notes) - set(waiting), *launches]
     return Item("code", unused, kept_because="a sweep or a run is live or queued" if is_busy else None)
 
@@ -154,19 +149,19 @@ def find_items(folders: Sequence[Path], kinds: Sequence[str], warn: Callable[[st
     parents = {run.parent for run in named} | {folder.resolve() for folder in folders if folder.resolve() not in named}
     around = [each for each in (*parents, Path("outputs")) if each.is_dir()]
     beside = [run.resolve() for parent in around for run in parent.iterdir() if (run / RESULT_FILE).is_file()]
-    survey = _survey(list(dict.fromkeys([*named, *beside])), parents, warn)
+    census = _take_census(list(dict.fromkeys([*named, *beside])), parents, warn)
     items = [
-        Item(kind, paths, run, record, survey.why_kept(run))
+        Item(kind, paths, run, record, census.why_kept(run))
         for run in named
-        if (record := survey.records.get(run))
+        if (record := census.records.get(run))
         for kind, paths in _items_in(run, record)
         if kind in kinds
     ]
     if "code" in kinds:
         doomed = {path for item in items if not item.kept_because for path in item.paths}
-        items += [_unused_code(parent / CODE_FOLDER, doomed, survey) for parent in sorted(parents)]
+        items += [_unused_code(parent / CODE_FOLDER, doomed, census) for parent in sorted(parents)]
     if "caches" in kinds:
-        is_busy = survey.live or is_any_held()
+        is_busy = census.live or is_any_held()
         paths = sorted(cache_root().glob("prepared/*"))
         items.append(Item("caches", paths, kept_because="a run is live or queued" if is_busy else None))
     if "failed" in kinds:
@@ -179,7 +174,7 @@ def _remove(path: Path) -> None:
 
 
 def delete(item: Item) -> bool:
-    """False if its run has been taken up since it was looked at."""
+    """Delete an item, and return whether that was done: its run may have been taken up since it was looked at."""
     if (run := item.run) is None:
         for path in item.paths:
             _remove(path)
@@ -189,7 +184,7 @@ def delete(item: Item) -> bool:
     except InUse:
         return False
     with contextlib.closing(lock):
-        if read_result(run) != item.record:
+        if read_record(run) != item.record:
             return False
         (doomed := run.with_name(f"{_DOOMED}{secrets.token_hex(4)}")).mkdir()
         for number, path in enumerate(reversed(item.paths)):  # a record goes last

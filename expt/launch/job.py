@@ -32,18 +32,18 @@ from expt.engine.experiment import Experiment
 from expt.errors import Failure, TrainingError
 from expt.log.messages import rank_zero_console
 from expt.runs.attempt import resume_command
-from expt.runs.finding import touched_data
+from expt.runs.finding import shorter_run, touched_data
 from expt.runs.folder import RunFolder
 from expt.runs.identity import RunSpec, changed_sources
 from expt.runs.lock import InUse, state_of
-from expt.runs.opening import open_run, shorter_run
-from expt.runs.records import read_result
+from expt.runs.opening import open_run
+from expt.runs.records import read_record
 
 log = logging.getLogger(__name__)
 
 
 def run_job(job: Job) -> float | None:
-    """Returns the best value of `ckpt.monitor`. Any failure is shown, and becomes a SystemExit."""
+    """Run the job, and return the best value of `ckpt.monitor`. Any failure is shown, and becomes a SystemExit."""
     job.enter()
     try:
         with (
@@ -65,7 +65,7 @@ def run_job(job: Job) -> float | None:
 
 
 def join_ranks(job: Job) -> Job:
-    """Returns rank 0's job: ${now:} and the environment may differ between the ranks."""
+    """Meet the other ranks, and return rank 0's job: ${now:} and the environment may differ between the ranks."""
     key = f"stage {job.run}" if job.is_stage else str(job.number)
     init_group(build(checked_dist(job.config), "dist"), key, job.placement.working_folder)
     if (job := broadcast(job)).code is not None:
@@ -77,7 +77,7 @@ def plan_run(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
         config, placement = checked(job.config, job.new_keys), job.placement
         components = build_components(config, config["seed"] or 0)
-    found = Locator().locate(job, config, components.ckpt)
+    found = (locator := Locator()).locate(job, config, components.ckpt)
     if job.stage is not None:  # its folder is known only now
         components.ckpt = dataclasses.replace(components.ckpt, init=build(config["ckpt"]["init"], "ckpt.init"))
 
@@ -100,7 +100,7 @@ def plan_run(job: Job) -> RunPlan:
         return data if start is None else as_begun(data, config, run.seed, start)
 
     def data_if_touched(run: RunFolder) -> Splits | None:
-        if not from_rank_zero(lambda: touched_data(config, run.record, run.path)):
+        if not from_rank_zero(lambda: touched_data(run.spec, run.record)):
             return None
         with no_timeout():
             return data_of(run)
@@ -120,8 +120,8 @@ def plan_run(job: Job) -> RunPlan:
         keys = job.changed_keys
         experiment.changes = None if keys is None else describe_changes(config, keys, placement.choices)
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
-        if not (run.attempts or components.ckpt.continues or placement.in_sweep):
-            _mention_shorter_run(run, experiment.timeline.total_steps)
+        if not (run.record.attempts or run.read_only or components.ckpt.continues or placement.in_sweep):
+            _mention_shorter_run(run, shorter_run(found, experiment.timeline.total_steps, locator.neighbours))
         return experiment
 
     return RunPlan(components, open_folder, build_experiment, data_if_touched, pruning=job.pruning)
@@ -129,7 +129,7 @@ def plan_run(job: Job) -> RunPlan:
 
 @contextlib.contextmanager
 def _open_when_free(folder: Path, spec: RunSpec, resume: str, in_sweep: bool) -> Iterator[RunFolder]:
-    """Another command may be training the same stage."""
+    """Open a stage's folder, waiting for any other command that is training it."""
     with contextlib.ExitStack() as stack:
         for attempt in itertools.count():
             try:
@@ -143,31 +143,28 @@ def _open_when_free(folder: Path, spec: RunSpec, resume: str, in_sweep: bool) ->
 
 
 def _check_stage(run: RunFolder, ckpt: Checkpoints) -> None:
-    """It must have finished. If it has been trained anew since this run began, that is said."""
-    folder = Path(str(ckpt.init.path))
-    while (
-        not (run.finished or run.has_checkpoints)
-        and state_of(folder, read_result(folder) or {"status": ""}) == "running"
-    ):
+    """Refuse to begin from a stage that has not finished, and say if it has been trained anew since this run began."""
+    folder, has_begun = Path(str(ckpt.init.path)), run.finished or run.has_checkpoints
+    while (stage := read_record(folder)) and not has_begun and state_of(stage) == "running":
         time.sleep(0.5)  # another command is training it
-    record = read_result(folder) or {}
-    began = record["attempts"][0]["started"] if record.get("attempts") else None
-    if run.finished or run.has_checkpoints:
-        if began is not None and began != run.record.get("stage_began", began):
+    stage = read_record(folder)
+    began = stage.attempts[0].started if stage and stage.attempts else None
+    if has_begun:
+        if began is not None and run.record.stage_began not in (None, began):
             log.warning(
                 "%s has been trained anew since this run started from it. To start from its new weights, add "
                 "ckpt.resume=never.",
                 short_path(folder),
             )
-    elif record.get("status") == "finished":
+    elif stage and stage.status == "finished":
         run.note(stage_began=began)
     else:
-        cause = f"has failed: {record['error']}" if record.get("error") else "has not finished."
+        cause = f"has failed: {stage.error}" if stage and stage.error else "has not finished."
         raise TrainingError(f"The run that this one starts from, {short_path(folder)}, {cause}")
 
 
-def _mention_shorter_run(run: RunFolder, total_steps: int) -> None:
-    if not run.read_only and (shorter := shorter_run(run, total_steps)) is not None:
+def _mention_shorter_run(run: RunFolder, shorter: Path | None) -> None:
+    if shorter is not None:
         command = f"{resume_command()} {shlex.quote(as_override('ckpt.resume', str(short_path(shorter))))}"
         run.notices.append(f"A stored run differs from this one only in length. To continue it instead:\n  {command}")
 
@@ -187,7 +184,7 @@ def _report_failure(job: Job, failure: Failure) -> None:
 
 
 def _requeue_if_due(job: Job, received: int) -> None:
-    """SLURM requeues a preempted job only if it has to kill it, and this one is about to exit by itself."""
+    """Requeue a job that is about to exit by itself. SLURM requeues a preempted one only if it has to kill it."""
     state = slurm.own_state()
     due = state == "preempted" or (state == "running" and job.requeues is not None and received == signal.SIGTERM)
     if state == "running" and received == signal.SIGUSR2 and job.report and job.requeues:  # the time limit is near

@@ -3,16 +3,13 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from expt._base.files import expanded, short_path
 from expt._base.processes import usable_cores
 from expt._base.tables import printable
-from expt._base.yaml_limits import check_yaml
 from expt.config.jobs import Job
 from expt.config.placement import Placement
 from expt.config.stored import Overrides
@@ -22,41 +19,31 @@ from expt.errors import ConfigError
 from expt.runs.attempt import is_own
 from expt.runs.code import CODE_FOLDER, FrozenCode, hash_of, kept_source, source_at
 from expt.runs.describe import is_described
-from expt.runs.folder import code_of
 from expt.runs.identity import RESUME_MODES, differences, is_location
-from expt.runs.records import CONFIG_FILE, read_config, read_result
+from expt.runs.records import RunRecord, config_as_written, read_record, status_of
 from expt.runs.sources import is_installed, paths_of
 
 
-def _read(run: str) -> tuple[Path, dict[str, Any], dict[str, Any]]:
-    folder = expanded(run).resolve()
-    if (record := read_result(folder)) is None or not (folder / CONFIG_FILE).is_file():
-        raise ConfigError(f"{run} holds no run. Give a run's folder, such as outputs/latest.")
-    if record["status"] != "finished":
-        raise ConfigError(f"{run} has not finished, so it has no result to compare with. Run its own command first.")
-    check_yaml(content := (folder / CONFIG_FILE).read_bytes(), CONFIG_FILE)
-    try:
-        config = yaml.safe_load(content)
-        if is_described(config):
-            raise ConfigError(f"{run} was made by a script's expt.Engine. Run that script again, with another folder.")
-    except (yaml.YAMLError, LookupError, TypeError) as error:
-        raise ConfigError(f"{folder / CONFIG_FILE} is damaged, so the run cannot be repeated.") from error
-    return folder, record, config
+def _record_in(folder: Path) -> RunRecord:
+    if (record := read_record(folder)) is None:
+        raise ConfigError(f"{short_path(folder)} holds no run. Give a run's folder, such as outputs/latest.")
+    return record
 
 
-def _check_trust(folder: Path, record: dict[str, Any], config: dict[str, Any], code: FrozenCode) -> None:
-    """Before anything is imported or any variable is set. A copy that equals today's file is the user's own."""
+def _check_trust(record: RunRecord, code: FrozenCode) -> None:
+    """Refuse someone else's code, before any is imported. A copy that equals today's file is the user's own."""
+    folder = record.folder
     foreign = [path for path, digest in code.files.items() if hash_of(source_at(Path(path)) or b"") != digest]
-    if (brought := [*foreign, *record.get("environment", {})]) and not is_own(code_of(record)):
+    if (brought := [*foreign, *record.spec.environment]) and not is_own(record.code):
         names = ", ".join(ascii(str(short_path(Path(each)))) for each in brought)
         raise ConfigError(
             f"{folder} was not made by you on this machine, and comes with code or variables of its own: {names}\n"
             "Nothing was imported or run. If you trust its author, add --trust."
         )
-    if not is_own(config):
+    if not is_own(config_as_written(folder)):
         from expt.config.trust import foreign_targets, refusal  # which imports torch
 
-        if targets := list(foreign_targets(config, for_training=True)):
+        if targets := list(foreign_targets(record.config, for_training=True)):
             raise refusal(folder, targets)
 
 
@@ -68,18 +55,19 @@ def _place_of(name: str) -> Path:
     return next(itertools.chain(filter(Path.is_file, places), packages), Path.cwd() / name)
 
 
-def _stored_code(folder: Path, record: dict[str, Any]) -> FrozenCode:
-    """A file that is not stored will do if it is unchanged. An installed library's is only compared afterwards."""
-    hashes = code_of(record)["files"]
-    stores = [parent / CODE_FOLDER for parent in folder.parents]  # the run may have been moved into a subfolder
+def _stored_code(record: RunRecord) -> FrozenCode:
+    """The run's code. A file that is not stored will do if unchanged; a library's is only compared afterwards."""
+    hashes = record.code["files"]
+    stores = [parent / CODE_FOLDER for parent in record.folder.parents]  # the run may have been moved into a subfolder
     store = max(stores, key=lambda store: sum(kept_source(store, each) is not None for each in hashes.values()))
     files, lost = {}, []
     for name, digest in hashes.items():
         path = _place_of(name)
+        is_needed = not is_installed(path) and (name in record.sources or path.is_file())
         if kept_source(store, digest) is not None:
             files[str(path)] = digest
-        elif not is_installed(path) and hash_of(source_at(path) or b"") != digest:
-            lost += [name] * (name in record["sources"] or path.is_file())
+        elif is_needed and hash_of(source_at(path) or b"") != digest:
+            lost.append(name)
     if lost:
         raise ConfigError(
             f"{printable(', '.join(lost))} is not here as the run had it, and {store} has no copy. Bring that folder "
@@ -89,38 +77,45 @@ def _stored_code(folder: Path, record: dict[str, Any]) -> FrozenCode:
 
 
 def _new_folder(folder: Path) -> Path:
-    """An unfinished rerun goes on."""
+    """The folder for a rerun: the first that holds no finished one, so that an unfinished one goes on."""
     run = folder.parent.parent if folder.parent.name == "previous" else folder
     name = run.name + (f"-previous-{folder.name}" if run != folder else "")
     folders = (run.with_name(f"{name}-rerun-{number}") for number in itertools.count(1))
-    return next(each for each in folders if (read_result(each) or {}).get("status") != "finished")
+    return next(each for each in folders if status_of(each) != "finished")
 
 
 def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, Job]:
     """The stored run's folder, and the job that repeats it on as many ranks and threads."""
-    folder, record, stored = _read(run)
-    hardware = record["attempts"][-1]["hardware"]
+    record = _record_in(folder := expanded(run).resolve())
+    if record.status != "finished":
+        raise ConfigError(f"{run} has not finished, so it has no result to compare with. Run its own command first.")
+    if is_described(stored := record.config):
+        raise ConfigError(f"{run} was made by a script's expt.Engine. Run that script again, with another folder.")
+    hardware = record.attempts[-1].hardware
     if type(threads := hardware["threads"]) is int and threads <= usable_cores():
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # before torch is imported
     import_from(Path.cwd())
-    code = _stored_code(folder, record)
+    code = _stored_code(record)
     if not trust:
-        _check_trust(folder, record, stored, code)
+        _check_trust(record, code)
     config = copy.deepcopy(stored)
     config["dist"]["nproc"] = hardware["ranks"] if world_size() == 1 else 1
     config["log"] |= dict.fromkeys(config["log"].keys() & {"wandb", "mlflow"})
     config = Overrides.parse(overrides).applied_to(config)
-    for key in (key for key in differences(stored, config) if not is_location(key)):
-        raise ConfigError(f"With another {key} it would be another run. Only dist and the data's paths may change.")
-    config["seed"] = record["seed"]
+    for key in differences(stored, config, record.outside_id):
+        if not is_location(key):
+            raise ConfigError(f"With another {key} it would be another run. Only dist and the data's paths may change.")
+    config["seed"] = record.seed
     if config["ckpt"].get("resume") in RESUME_MODES:
         config["ckpt"]["resume"] = "auto"
     if config["ckpt"].get("init", {}).get("run"):  # it starts from the stage as that is stored
         config["ckpt"]["init"]["run"] = None
     target = _new_folder(folder)
-    placement = Placement(Path.cwd(), target.parent, target, record.get("choices", {}), in_sweep=False)
-    settled: dict[str, Any] = {"environment": record.get("environment", {}), "run": (target, record["id"])}
-    return folder, Job(config, placement, code=code, changed_keys=None, **settled)
+    placement = Placement(Path.cwd(), target.parent, target, record.choices, in_sweep=False)
+    environment = record.spec.environment
+    return folder, Job(
+        config, placement, environment=environment, run=(target, record.id), code=code, changed_keys=None
+    )
 
 
 def _weight_differences(first: Path, second: Path) -> Iterator[str]:
@@ -140,35 +135,40 @@ def _weight_differences(first: Path, second: Path) -> Iterator[str]:
         yield f"the last weights differ in {len(unequal)} of {len(pairs)} tensors, by up to {largest:.2g}"
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> list[str]:
+def _changes(old: dict[str, Any], new: dict[str, Any], names: Iterable[str]) -> list[str]:
     return [f"{name}: {old.get(name)} -> {new.get(name)}" for name in names if old.get(name) != new.get(name)]
 
 
+def _other_inputs(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    yield from _changes(old.attempts[-1].hardware, new.attempts[-1].hardware, ["device", "name", "threads", "ranks"])
+    yield from (f"the code in {name}" for name, digest in new.sources.items() if old.sources.get(name) != digest)
+    if old.data and old.data.get("whole") != new.data.get("whole"):
+        yield "the data"
+    for key, digest in old.weights.items():
+        if not digest.startswith("run:") and new.weights.get(key) != digest:
+            yield f"the file of {key}"
+    stage = None if old.stage_began is None else read_record(Path(old.config["ckpt"]["init"]["path"]))
+    if stage and stage.attempts[0].started != old.stage_began:
+        yield "the run that it starts from, which has been trained anew"
+
+
 def describe_rerun(first: Path, second: Path) -> str:
-    old, new = (read_result(each) or {} for each in (first, second))
-    scores = _changes(old["metrics"], new["metrics"], list(old["metrics"] | new["metrics"]))
-    found = [*_weight_differences(first, second), *_changes(old, new, ["step", "best_step"]), *scores[:12]]
-    then, now = old["attempts"][-1], new["attempts"][-1]
-    shared = [name for name in then.get("versions", {}) if name in now["versions"]]
-    versions = _changes(then.get("versions", {}), now["versions"], shared)
-    others = _changes(then["hardware"], now["hardware"], ["device", "name", "threads", "ranks"])
-    others += [f"the code in {name}" for name, digest in new["sources"].items() if old["sources"].get(name) != digest]
-    if old.get("data") and old["data"].get("whole") != new["data"].get("whole"):
-        others.append("the data")
-    digests = {key: digest for key, digest in old.get("weights", {}).items() if not digest.startswith("run:")}
-    others += [f"the file of {key}" for key, digest in digests.items() if new["weights"].get(key) != digest]
-    if "stage_began" in old:
-        stage = read_result(Path(read_config(first)["ckpt"]["init"]["path"]))
-        if stage and stage["attempts"][0]["started"] != old["stage_began"]:
-            others.append("the run that it starts from, which has been trained anew")
+    old, new = _record_in(first), _record_in(second)
+    scores = _changes(old.metrics, new.metrics, old.metrics | new.metrics)
+    found = [*_weight_differences(first, second), *_changes(vars(old), vars(new), ["step", "best_step"]), *scores[:12]]
+    then, now = old.attempts[-1].versions, new.attempts[-1].versions
+    versions = _changes(then, now, [name for name in then if name in now])
     sections = {
         f"The result differs from that of {short_path(first)}:": found,
         "Library versions that differ:": versions,
-        "What else differs:": others,
+        "What else differs:": list(_other_inputs(old, new)),
     }
-    lines = (
-        [] if found else [f"The result is the same as that of {short_path(first)}: weights and scores, bit for bit."]
-    )
+    lines = []
+    if not found:
+        lines.append(f"The result is the same as that of {short_path(first)}: weights and scores, bit for bit.")
     for heading, items in sections.items():
-        lines += [heading, *(f"  {printable(item)}" for item in items)] if items else []
-    return "\n".join([*lines, *["No library's version differs."] * (not versions)])
+        if items:
+            lines += [heading, *(f"  {printable(item)}" for item in items)]
+    if not versions:
+        lines.append("No library's version differs.")
+    return "\n".join(lines)

@@ -28,8 +28,8 @@ from expt.launch.job import join_ranks, plan_run
 from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings
 from expt.launch.sweep.plan import JobRequest, entry_of
-from expt.runs.folder import Result
-from expt.runs.records import read_result
+from expt.runs.folder import Result, result_of
+from expt.runs.records import read_record
 from expt.runs.sources import forget_edited_modules
 
 _modules_are_from = psutil.Process().create_time()  # the time before which none of the project's was imported
@@ -37,7 +37,7 @@ _modules_are_from = psutil.Process().create_time()  # the time before which none
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Of what a job changes in its process."""
+    """Undo, after the block, what a job changes in its process."""
     variables = dict(os.environ)
     with contextlib.ExitStack() as undo:
         undo.callback(os.chdir, Path.cwd())
@@ -50,7 +50,7 @@ def _leaving_no_trace() -> Iterator[None]:
 
 
 def _fit_on_ranks(job: Job) -> Result:
-    """From a new interpreter: this one may have used threads or a GPU, after which a fork is not safe."""
+    """Start the ranks from a new interpreter: a fork is not safe after this one has used threads or a GPU."""
     with tempfile.TemporaryDirectory(prefix="expt-") as scratch:
         report, pickled = Report(Path(scratch, "report.json")), Path(scratch, "job.pickle")
         pickled.write_bytes(pickle.dumps((dataclasses.replace(job, report=report), sys.path)))
@@ -63,13 +63,14 @@ def _fit_on_ranks(job: Job) -> Result:
                 except KeyboardInterrupt:
                     process.send_signal(signal.SIGINT)
         folder, failure = Path(report.read().get("folder", scratch)), report.failure
-        record = read_result(folder) or {}
-    if process.returncode:
-        failure = failure or Failure.saying(record.get("error") or f"The ranks ended with status {process.returncode}.")
+        record = read_record(folder)
+    if process.returncode or record is None:
+        error = record.error if record else None
+        failure = failure or Failure.saying(error or f"The ranks ended with status {process.returncode}.")
         if failure.is_interruption:
             raise Interrupted(failure.summary, failure.status - 128)
         raise (ConfigError if failure.is_refusal else TrainingError)(failure.summary)
-    return Result(folder, record["step"], record["best_step"], record["metrics"], record["monitor"]["name"])
+    return result_of(record)
 
 
 def _fit(job: Job) -> Result:

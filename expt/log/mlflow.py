@@ -26,7 +26,6 @@ from expt._base.validation import Checked
 from expt.errors import ConfigError, require
 from expt.log.media import Media, picture_of
 from expt.runs.folder import RunFolder
-from expt.runs.identity import settings_in_id
 from expt.runs.records import MetricsFile
 
 log = logging.getLogger(__name__)
@@ -79,8 +78,8 @@ class MLflowRun:
         self._mlflow, self._settings, self._folder = mlflow, settings, run.path
         given = settings.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri = given or f"sqlite:///{Path('mlflow.db').absolute()}"
-        self._params = {_allowed(k): as_typed(v)[:6000] for k, v in settings_in_id(run.spec.config).items()}
-        self._key = f"{run.spec.id}-{run.attempts[0]['started']!r}"  # starting afresh gives a new first attempt
+        self._params = {_allowed(k): as_typed(v)[:6000] for k, v in run.spec.config_settings.items()}
+        self._key = f"{run.spec.id}-{run.record.attempts[0].started!r}"  # starting afresh gives a new first attempt
         self._rows: deque[Mapping[str, Any]] = deque(MetricsFile(run.path).rows())
         self._media: deque[Callable[[Any, str], object]] = deque(maxlen=_MOST_MEDIA)
         self._client: Any = None

@@ -24,7 +24,6 @@ from expt.log.settings import Log
 from expt.log.tensorboard import EventFile
 from expt.log.wandb import WandBRun
 from expt.runs.folder import RunFolder
-from expt.runs.identity import settings_in_id
 from expt.runs.records import MetricsFile, is_summary
 
 log = logging.getLogger(__name__)
@@ -91,7 +90,7 @@ class Reporter:
         if not run.read_only:
             self._metrics = MetricsFile(run.path)
             self._metrics.rewind(step)
-            hyperparameters = settings_in_id(run.spec.config)
+            hyperparameters = run.spec.config_settings
             if settings.tensorboard:
                 self._trackers.open("TensorBoard", lambda: EventFile(run.path / "tensorboard", step, hyperparameters))
             if wandb := settings.wandb:

@@ -54,7 +54,7 @@ class WandBRun:
 
         config = run.spec.config
         # Starting afresh gives a new first attempt, and so a new W&B run.
-        attempt = hashlib.sha256(repr(run.attempts[0]["started"]).encode()).hexdigest()[:6]
+        attempt = hashlib.sha256(repr(run.record.attempts[0].started).encode()).hexdigest()[:6]
         self._wandb: Any = wandb
         self._run = wandb.init(
             project=settings.project,

@@ -17,6 +17,7 @@ from typing import Any
 import platformdirs
 
 from expt._base.processes import usable_cores
+from expt.runs.records import Attempt
 from expt.runs.sources import library_versions
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def resume_command() -> str:
 
 
 def submission() -> str | None:
-    """Names the scheduler's job, and is the same after a requeue."""
+    """The name of the scheduler's job, which is the same after a requeue."""
     return os.environ.get("SUBMITIT_LOCAL_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
 
@@ -38,28 +39,28 @@ def was_requeued() -> bool:
 
 def _git_state() -> dict[str, Any]:
     if shutil.which("git") is None:
-        return {"git_commit": None}
+        return {}
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     answer = subprocess.run(command, capture_output=True, text=True, check=False, stdin=subprocess.DEVNULL)
     if answer.returncode:  # not a repository, or one without commits
-        return {"git_commit": None}
+        return {}
     commit, _, dirty = answer.stdout.strip().partition("-")
     return {"git_commit": commit, "git_dirty": bool(dirty)}
 
 
-def describe_attempt(hardware: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "started": time.time(),
-        "command": shlex.join(sys.orig_argv),
-        "submission": submission(),
+def describe_attempt(hardware: dict[str, Any]) -> Attempt:
+    return Attempt(
+        started=time.time(),
+        command=shlex.join(sys.orig_argv),
+        submission=submission(),
         **_git_state(),
-        "versions": {"python": platform.python_version(), **library_versions()},
-        "hardware": {"host": socket.gethostname(), "machine": platform.machine(), "cores": usable_cores(), **hardware},
-    }
+        versions={"python": platform.python_version(), **library_versions()},
+        hardware={"host": socket.gethostname(), "machine": platform.machine(), "cores": usable_cores(), **hardware},
+    )
 
 
 def _mark(config: dict[str, Any]) -> Path:
-    """It lies outside the run folder, which may come from anyone, and is named by the whole config."""
+    """The file that marks a config as the user's own. It lies outside the run folder, which may come from anyone."""
     digest = hashlib.sha256(json.dumps(config, default=repr, skipkeys=True).encode()).hexdigest()
     return platformdirs.user_state_path("expt") / "own-runs" / digest
 

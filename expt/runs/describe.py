@@ -6,15 +6,28 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from expt._base.constructors import public_name
+
 UNKNOWN_DATA = {"_target_": "Splits"}  # as no module has it, it is never built
 _PLAIN = (type(None), bool, int, float, str)
 
 
-def describe(value: Any) -> Any:
-    """Plain data that stands for an object: its class, and those arguments that it keeps as attributes.
+def _name_of(found: Any) -> str:
+    """The name of a class or a function in a description. That of one of expt's stays when its code moves.
 
-    Ids are hashed from it, so a class that it can meet, such as `EarlyStopping`, must stay in its module.
+    expt's tasks and transforms keep all their arguments, so their descriptions are configs too, with targets that can
+    be built. Any other gets a name that cannot be.
     """
+    if not str(found.__module__).startswith("expt."):
+        return f"{found.__module__}.{found.__qualname__}"
+    package = (public_name(found) or found.__module__).split(".")[1]
+    return (
+        f"expt.{package}.{found.__qualname__}" if package in ("tasks", "transforms") else f"expt.{found.__qualname__}"
+    )
+
+
+def describe(value: Any) -> Any:
+    """Plain data that stands for an object: its class, and those arguments that it keeps as attributes."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, list | tuple):
@@ -24,7 +37,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return describe(value.func) | describe(value.keywords)
     if inspect.isclass(value) or inspect.isroutine(value):
-        return {"_target_": f"{value.__module__}.{value.__qualname__}"}
+        return {"_target_": _name_of(value)}
     if hasattr(value, "tolist"):
         return value.tolist() if math.prod(value.shape) <= 1024 else f"array of shape {tuple(value.shape)}"
     arguments = inspect.signature(type(value).__init__).parameters
@@ -39,24 +52,10 @@ def is_described(config: Mapping[str, Any]) -> bool:
     return "_target_" not in config["data"]
 
 
-def with_public_targets(node: Any) -> Any:
-    """expt's tasks and transforms keep all their arguments, so their descriptions are configs too."""
-    if not isinstance(node, dict):
-        return node
-    node = {name: with_public_targets(item) for name, item in node.items()}
-    if (target := str(node.get("_target_"))).startswith(("expt.tasks.", "expt.transforms.")):
-        node["_target_"] = ".".join([*target.split(".")[:2], target.rpartition(".")[2]])
-    return node
-
-
-def buildable_config(config: dict[str, Any], constructors: Mapping[str, Any] | None) -> dict[str, Any]:
-    """`config`, if it came from the command. Else what has no public target of expt's in it is only described."""
+def buildable_config(config: dict[str, Any], constructors: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's config, in which a run from Python has the constructors of its model and data, as far as it has any."""
     if not is_described(config):
         return config
-    constructors = constructors or {}
     data = constructors.get("data") or UNKNOWN_DATA
-    return config | {
-        "model": constructors.get("model") or config["model"],
-        "data": data | {"transforms": with_public_targets(config["data"]["transforms"])},
-        "task": with_public_targets(config["task"]),
-    }
+    model = constructors.get("model") or config["model"]
+    return config | {"model": model, "data": data | {"transforms": config["data"]["transforms"]}}

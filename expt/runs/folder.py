@@ -8,21 +8,20 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from expt._base.files import short_path, write_atomically
 from expt.errors import Failure, TrainingError
 from expt.runs.attempt import describe_attempt, remember_as_own
 from expt.runs.code import CODE_FOLDER
-from expt.runs.identity import RunSpec
+from expt.runs.identity import RunSpec, outline_of
 from expt.runs.lock import LOCK_FILE, is_same_file
 from expt.runs.previous import set_aside
-from expt.runs.records import CONFIG_FILE, FORMAT, RESULT_FILE, SPLITS_FILE, read_result, to_json
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, SPLITS_FILE, Attempt, RunRecord, config_text, read_record
 from expt.runs.sources import current_hashes, imported_hashes, keep_sources, library_versions
+from expt.upgrades import FORMAT
 
 log = logging.getLogger(__name__)
 _recording = threading.RLock()  # another rank's failure is recorded from another thread
@@ -44,26 +43,16 @@ class Result:
     step: int
     best_step: int | None
     metrics: dict[str, float | None]
-    monitor: str  # the name of the one that picked that checkpoint
+    monitor: str
 
 
-def monitor_of(record: dict[str, Any], spec: RunSpec) -> str:
-    """The record's has the name of the validation set in it, which the config may leave out."""
-    return str(record.get("monitor", {}).get("name") or spec.config["ckpt"].get("monitor", "val/acc"))
-
-
-def code_of(record: dict[str, Any]) -> dict[str, Any]:
-    """All beyond its config that running a stored run again would run: its files' hashes, and its variables."""
-    files = dict(sorted((record.get("imported", {}) | record["sources"]).items()))
-    return {"files": files, "environment": record.get("environment", {})}
-
-
-def config_text(config: dict[str, Any]) -> str:
-    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+def result_of(record: RunRecord) -> Result:
+    monitor = record.monitor.name if record.monitor else ""
+    return Result(record.folder, record.step, record.best_step, record.metrics, monitor)
 
 
 class RunFolder:
-    """`lock` is the status of the lock file that this process holds in it."""
+    """The folder of a run, and its record as that stands. `lock` is the status of the lock file that is held in it."""
 
     def __init__(self, path: Path, spec: RunSpec, lock: os.stat_result | None) -> None:
         self.path, self.spec, self._lock, self._lock_file = path, spec, lock, path / LOCK_FILE
@@ -77,50 +66,45 @@ class RunFolder:
         self.code_changed = False  # and the run goes on all the same
         self.links_latest = False  # whether `latest`, beside the folder, is to point at it
         self.notices: list[str] = []  # said just before the first step, below the config, where they are seen
-        self._record = read_result(path) or self._new_record()
+        self.record = self._as_of_this_command(read_record(path) or self._new_record())
 
-    def _new_record(self) -> dict[str, Any]:
-        seed = self.spec.config["seed"]
-        return {
-            "format": FORMAT,
-            "id": self.spec.id,
-            "status": "running",
-            "step": 0,
-            "metrics": {},
-            "best_step": None,
-            "error": None,
-            "seed": secrets.randbits(32) if seed is None else seed,
-            "id_without_length": self.spec.id_without_length,
-            "sources": self.spec.sources,
-            "weights": self.spec.weights,
-            "environment": self.spec.environment,
-            "choices": self.spec.choices,
-            "attempts": [],
-        }
+    def _new_record(self) -> RunRecord:
+        spec, seed = self.spec, self.spec.config["seed"]
+        return RunRecord(
+            folder=self.path,
+            id=spec.id,
+            status="running",
+            step=0,
+            metrics={},
+            seed=secrets.randbits(32) if seed is None else seed,
+            sources=spec.sources,
+            weights=spec.weights,
+            stage_settings=spec.stage_settings,
+            environment=spec.environment,
+            choices=spec.choices,
+            attempts=[],
+        )
+
+    def _as_of_this_command(self, record: RunRecord) -> RunRecord:
+        """The record as it is to be written, beside this command's config."""
+        outline = outline_of(self.spec.config_settings)
+        return replace(record, format=FORMAT, outline=outline, outside_id=list(self.spec.outside_id), implied={})
 
     @property
     def seed(self) -> int:
-        return int(self._record["seed"])
-
-    @property
-    def attempts(self) -> list[dict[str, Any]]:
-        return list(self._record["attempts"])
+        return self.record.seed
 
     @property
     def finished(self) -> bool:
-        return bool(self._record["status"] == "finished")
+        return self.record.status == "finished"
 
     @property
     def has_checkpoints(self) -> bool:
         return not self.replaces and any(self.checkpoints.glob("*.pt"))
 
     @property
-    def record(self) -> dict[str, Any]:
-        return dict(self._record)
-
-    @property
     def is_lost(self) -> bool:
-        """It was moved or deleted. Whatever is in its place may be another process's."""
+        """Whether the folder was moved or deleted. Whatever is in its place may be another process's."""
         return not self.read_only and self._lock is not None and not is_same_file(self._lock_file, self._lock)
 
     def raise_if_lost(self) -> None:
@@ -132,77 +116,86 @@ class RunFolder:
 
     @property
     def result(self) -> Result:
-        record = self._record
-        return Result(
-            self.path, record["step"], record.get("best_step"), record["metrics"], monitor_of(record, self.spec)
-        )
+        return result_of(self.record)
 
     def begin_attempt(self, hardware: dict[str, Any], **facts: Any) -> None:
         self._began = True
-        attempts = [*self.attempts, {"hardware": hardware} if self.read_only else describe_attempt(hardware)]
-        facts |= {"sources": self.spec.sources, "environment": self.spec.environment}
-        facts |= {} if self.has_checkpoints else {"weights": self.spec.weights}
-        facts["imported"] = current_hashes(self._record.get("imported", {}), self.spec)
-        self._announce(status="running", error=None, attempts=attempts, **facts)
+        attempt = Attempt(hardware=hardware) if self.read_only else describe_attempt(hardware)
+        if not self.has_checkpoints:
+            self.note(weights=self.spec.weights, stage_settings=self.spec.stage_settings)
+        self._announce(
+            status="running",
+            error=None,
+            attempts=[*self.record.attempts, attempt],
+            sources=self.spec.sources,
+            imported=current_hashes(self.record.imported, self.spec),
+            environment=self.spec.environment,
+            **facts,
+        )
 
     @property
     def _is_writable(self) -> bool:
         return not (self.read_only or self.replaces or self.is_lost)
 
     def _announce(self, **fields: Any) -> None:
+        """Write the record and the config, in an order that a kill between the two cannot harm."""
         with _recording:
-            self.update(**fields)
-            if self._is_writable:
+            self.note(**fields)
+            if not (self.path / RESULT_FILE).exists():  # a config without a record would be taken for a user's file
+                self.update()
+            if self._is_writable:  # a record must not be of a later format than its config
                 write_atomically(self.path / CONFIG_FILE, config_text(self.spec.config))
                 self.link_as_latest()
+            self.update()
 
     def _note_imports(self) -> None:
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
-            self._record["imported"] = imported_hashes(self.spec, self._record.get("imported", {}))
+            self.note(imported=imported_hashes(self.spec, self.record.imported))
             if self._began:
-                self._record["attempts"][-1]["versions"] |= library_versions()
+                self.record.attempts[-1].versions.update(library_versions())
 
     def _keep_code(self) -> None:
-        """For `expt rerun`."""
-        if self._began and self.spec.project and (code := code_of(self._record)) != self._kept_code:
+        """Keep copies of the user's files, for `expt rerun`."""
+        if self._began and self.spec.project and (code := self.record.code) != self._kept_code:
             keep_sources(code["files"].values(), self.path.parent / CODE_FOLDER)
             if code["files"] or code["environment"]:
                 remember_as_own(code)
             self._kept_code = code
 
+    def note(self, **fields: Any) -> None:
+        """Change fields of the record, for the next `update` to write."""
+        self.record = replace(self.record, **fields)
+
     def update(self, **fields: Any) -> None:
+        """Change fields of the record, and write it."""
         with _recording:
-            self._record |= fields
+            self.note(**fields)
             if not self.read_only:
                 self._note_imports()
             if self._is_writable and not self._failed:
                 self._keep_code()
-                write_atomically(self.path / RESULT_FILE, to_json(self._record, indent=2))
-
-    def note(self, **fields: Any) -> None:
-        """For the next `update` to write."""
-        self._record |= fields
+                self.record.write()
 
     def record_failure(self, failure: Failure) -> None:
-        """Nothing is recorded after it."""
+        """Record how the attempt has ended. Nothing is recorded after it."""
         with _recording, contextlib.suppress(OSError):  # the disk may be full, and the failure matters more
             if self._began:
-                if self._record["status"] == "running" and failure.is_interruption:
+                if self.record.status == "running" and failure.is_interruption:
                     self.update(status="interrupted")
-                elif self._record["status"] == "running":
+                elif self.record.status == "running":
                     self.update(status="failed", error=failure.summary, **self.position())
             elif not (self.finished or failure.is_interruption or (failure.is_refusal and not self.records_refusals)):
                 self._announce(status="failed", error=failure.summary)
         self._failed = True
 
     def write_splits(self, files: dict[str, list[str] | None]) -> None:
-        """Which files each split has, so that they stay in it when others are added."""
+        """Record which files each split has, so that they stay in it when others are added."""
         if self._is_writable and None not in files.values():
             write_atomically(self.path / SPLITS_FILE, json.dumps(files, indent=0))
 
     def begin_anew(self) -> None:
-        self._record, self.replaces = self._new_record(), True
+        self.record, self.replaces = self._as_of_this_command(self._new_record()), True
 
     def take_over(self) -> None:
         """Move the earlier attempt into `previous/N`, and record this one if it has begun."""

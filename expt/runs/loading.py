@@ -11,7 +11,7 @@ from expt._base.files import expanded
 from expt.errors import ConfigError
 from expt.runs.compare.reading import distinct_runs, read_runs, without_reruns
 from expt.runs.folder import Result
-from expt.runs.records import MetricsFile, read_config, read_result
+from expt.runs.records import MetricsFile, read_record
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,10 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
     found = without_reruns(distinct_runs(named), named)
     rows = []
     for run in read_runs(found, lambda text: log.warning("%s", text.removeprefix("Warning: "))):
-        record = read_result(run.folder) or {}
-        facts = {"folder": str(run.folder), "id": record.get("id"), "status": run.status, "step": run.step}
-        facts |= {"best_step": record.get("best_step"), "total_steps": run.total_steps}
-        rows.append(
-            facts | dict(dotted_values(read_config(run.folder))) | run.choices | {"seed": run.seed} | run.metrics
-        )
+        record = run.record
+        facts = {"folder": str(run.folder), "id": record.id, "status": run.status, "step": run.step}
+        facts |= {"best_step": record.best_step, "total_steps": record.total_steps}
+        rows.append(facts | dict(dotted_values(record.config)) | run.choices | {"seed": run.seed} | run.metrics)
     return rows
 
 
@@ -59,6 +57,6 @@ def load_history(run: str | os.PathLike[str] | Result | Mapping[str, Any]) -> li
         ConfigError: There is no run in that folder.
     """
     named = run.folder if isinstance(run, Result) else run["folder"] if isinstance(run, Mapping) else run
-    if read_result(folder := expanded(os.fspath(named))) is None:
+    if read_record(folder := expanded(os.fspath(named))) is None:
         raise ConfigError(f"{folder} holds no run. Give a run's folder, such as outputs/latest.")
     return MetricsFile(folder).rows()

@@ -8,13 +8,12 @@ import os
 import socket
 import time
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
 from expt._base.locks import RUNS_ELSEWHERE, no_locks
 from expt.errors import ConfigError
-from expt.runs.records import read_result
+from expt.runs.records import RunRecord, status_of
 
 LOCK_FILE = ".lock"
 _held: set[Path] = set()  # a POSIX lock does not exclude its own process
@@ -55,14 +54,16 @@ def is_same_file(path: Path, status: os.stat_result) -> bool:
 
 
 def _second_lock(path: Path) -> Path:
-    """It outlasts the folder's deletion. Equal paths on two machines need not be one folder."""
+    """A lock file that outlasts the folder's deletion. Equal paths on two machines need not be one folder."""
     name = hashlib.sha256(os.fsencode(f"{socket.gethostname()} {path}")).hexdigest()
     return platformdirs.user_state_path("expt") / "locks" / name
 
 
 class RunLock:
-    """POSIX record locks. The system drops them when their holder dies, and, unlike the `flock` behind
-    the filelock package, forked loader workers do not inherit them and so cannot keep them alive.
+    """The hold of this process on a run folder, by POSIX record locks.
+
+    The system drops them when their holder dies. Unlike the `flock` behind the filelock package, forked loader workers
+    do not inherit them and so cannot keep them alive.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -101,7 +102,7 @@ class RunLock:
 
 
 def is_held(folder: Path) -> bool:
-    """Only looks, so it never keeps a run from starting."""
+    """Whether a process holds the folder. This only looks, so it never keeps a run from starting."""
     path = folder.resolve() / LOCK_FILE
     return path in _held or _is_locked(path)  # closing the file here would drop this process's own lock
 
@@ -125,9 +126,9 @@ def is_any_held() -> bool:
     return bool(_held) or any(map(_is_locked, _second_lock(Path()).parent.glob("*")))
 
 
-def state_of(folder: Path, record: dict[str, Any]) -> str:
-    """Its recorded status, or `died` if that is `running` and no process holds the folder."""
-    if record["status"] != "running" or is_held(folder):
-        return str(record["status"])
-    status = (read_result(folder) or record)["status"]  # it may have ended since the record was read
-    return "died" if status == "running" else str(status)
+def state_of(record: RunRecord) -> str:
+    """A run's recorded status, or `died` if that is `running` and no process holds its folder."""
+    if record.status != "running" or is_held(record.folder):
+        return record.status
+    status = status_of(record.folder) or record.status  # it may have ended since the record was read
+    return "died" if status == "running" else status

@@ -7,7 +7,7 @@ from pathlib import Path
 from expt._base.files import write_atomically
 from expt.errors import ConfigError
 from expt.runs.identity import RunSpec
-from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_result
+from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_record
 from expt.runs.sources import edited_code
 
 # In the order in which they are set aside: while result.json remains, the folder is still this run's.
@@ -23,7 +23,7 @@ def _attempt(folder: Path, number: int) -> Path:
 
 
 def _numbers(folder: Path) -> list[int]:
-    """The newest first."""
+    """The numbers of the earlier attempts, the newest first."""
     return sorted((int(each.name) for each in folder.glob("previous/*") if each.name.isdecimal()), reverse=True)
 
 
@@ -50,11 +50,15 @@ def set_aside(folder: Path, restoring: int | None = None) -> Path:
 
 
 def with_same_code(folder: Path, spec: RunSpec) -> int | None:
-    """The newest attempt that ran today's code and saved something."""
+    """The number of the newest earlier attempt that ran today's code and saved something."""
     for number in _numbers(folder):
         with contextlib.suppress(ConfigError):  # a damaged one stays where it is
-            record = read_result(aside := _attempt(folder, number))
-            is_usable = record and record["id"] == spec.id and any(aside.glob("checkpoints/*.pt"))
-            if record and is_usable and not edited_code(record, spec):
+            record = read_record(aside := _attempt(folder, number))
+            if (
+                record
+                and record.id == spec.id
+                and any(aside.glob("checkpoints/*.pt"))
+                and not edited_code(record, spec)
+            ):
                 return number
     return None

@@ -6,12 +6,11 @@ jobs on many machines need no lock. A run's own metrics.jsonl gives its posts ag
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from expt.runs.records import MetricsFile
+from expt.runs.records import MetricsFile, RunRecord
 
 _LAST_RUNG = 0.9  # so near the end, stopping saves nothing
 
@@ -22,29 +21,31 @@ class Pruning:
     factor: int
     first_rung: float
 
-    def _posts(self, folder: Path, record: Mapping[str, Any]) -> Iterator[tuple[Path, int, float]]:
+    def _posts(self, record: RunRecord) -> Iterator[tuple[Path, int, float]]:
         """For each rung that the run has reached: the rung's folder, the run's step there, and its lowest cost."""
-        monitor, total = record["monitor"], record["total_steps"]
+        monitor, total = record.monitor, record.total_steps
+        if monitor is None or total is None:
+            return
         rung, best = 0, math.inf
-        for row in (row for row in MetricsFile(folder).rows() if monitor["name"] in row and row["step"] < total):
-            if (score := row[monitor["name"]]) is not None:
-                best = min(best, -score if monitor["higher_is_better"] else score)
+        for row in (row for row in MetricsFile(record.folder).rows() if monitor.name in row and row["step"] < total):
+            if (score := row[monitor.name]) is not None:
+                best = min(best, -score if monitor.higher_is_better else score)
             while (share := self.first_rung * self.factor**rung) < _LAST_RUNG and row["step"] >= round(share * total):
                 yield self.board / f"rung-{rung}", row["step"], best
                 rung += 1
 
-    def post(self, folder: Path, record: Mapping[str, Any]) -> list[tuple[Path, int, float]]:
-        posts = list(self._posts(folder, record)) if record.get("monitor") else []
+    def post(self, record: RunRecord) -> list[tuple[Path, int, float]]:
+        posts = list(self._posts(record))
         for rung, _, cost in posts:
             rung.mkdir(parents=True, exist_ok=True)
-            (rung / f"{record['id']}_{cost!r}").touch()
+            (rung / f"{record.id}_{cost!r}").touch()
         return posts
 
-    def verdict(self, folder: Path, record: Mapping[str, Any], step: int) -> str | None:
+    def verdict(self, record: RunRecord, step: int) -> str | None:
         """Why the run is to stop after `step`, if it is."""
-        for rung, _, cost in (post for post in self.post(folder, record) if post[1] == step):
+        for rung, _, cost in (post for post in self.post(record) if post[1] == step):
             costs = {run: float(text) for run, _, text in (each.name.partition("_") for each in rung.iterdir())}
-            better = sum(other < cost for run, other in costs.items() if run != record["id"])
-            if better >= max(1, len(costs) // self.factor):
-                return f"{better} of the {len(costs) - 1} other runs had a better {record['monitor']['name']} by then"
+            better = sum(other < cost for run, other in costs.items() if run != record.id)
+            if record.monitor and better >= max(1, len(costs) // self.factor):
+                return f"{better} of the {len(costs) - 1} other runs had a better {record.monitor.name} by then"
         return None

@@ -1,23 +1,30 @@
-"""Reading and writing `result.json`, `config.yaml` and `metrics.jsonl`."""
+"""A run folder's `result.json`, `config.yaml` and `metrics.jsonl`. `read_record` is the one reader of the first two."""
 
+import contextlib
+import dataclasses
 import functools
 import json
 import math
+import typing
 from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Literal
 
 import yaml
 
 from expt._base.files import write_atomically
 from expt._base.yaml_limits import FAST_LOADER, check_yaml
 from expt.errors import ConfigError
+from expt.runs.identity import RunSpec
+from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_record
 
-FORMAT = 1
 CONFIG_FILE = "config.yaml"
 SPLITS_FILE = "splits.json"
 RESULT_FILE = "result.json"
 METRICS_FILE = "metrics.jsonl"
+Status = Literal["running", "interrupted", "failed", "pruned", "finished"]
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -33,32 +40,151 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent) + "\n"
 
 
+def config_text(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
 def is_summary(name: str, names: Container[str]) -> bool:
-    """False for one class's score, `val/iou/chair`. A named set or a phase shows by its loss: `val/clean/loss`."""
+    """Whether a score is of a whole split, as `val/clean/loss` is, and not of one class, as `val/iou/chair` is."""
     return name.count("/") < 2 or f"{name.rpartition('/')[0]}/loss" in names
 
 
-def check_format(stored: Any, path: Path, newest: int) -> None:
-    if not isinstance(stored, int) or stored > newest:
-        raise ConfigError(f"{path} has format {stored!r}, but this expt reads up to {newest}. Upgrade expt to use it.")
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One time that a run was started or resumed."""
+
+    started: float = 0.0
+    command: str = ""
+    submission: str | None = None  # the scheduler's job, which is the same after a requeue
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    versions: dict[str, str | None] = field(default_factory=dict)
+    hardware: dict[str, Any]
 
 
-def read_result(folder: Path) -> dict[str, Any] | None:
-    path = folder / RESULT_FILE
-    if not path.exists():
+@dataclass(frozen=True)
+class Monitored:
+    """The score that picks a run's best checkpoint."""
+
+    name: str
+    higher_is_better: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What a run folder says of its run, in today's form. All but `folder` and `implied` is in `result.json`."""
+
+    folder: Path
+    format: int = FORMAT  # of the files in the folder
+    id: str
+    status: Status
+    step: int
+    total_steps: int | None = None
+    skipped_steps: int = 0
+    best_step: int | None = None
+    metrics: dict[str, float | None]
+    monitor: Monitored | None = None  # None until training has begun
+    error: str | None = None
+    seed: int
+    choices: dict[str, str] = field(default_factory=dict)
+    outside_id: list[str] = field(default_factory=list)
+    outline: str | None = None  # see `identity.outline_of`; None if only the config can tell
+    implied: dict[str, Any] = field(default_factory=dict)  # settings that came later, with the values that the run had
+    sources: dict[str, str]  # hashes of the files that its targets lead to
+    imported: dict[str, str] = field(default_factory=dict)  # and of the user's other files that it imported
+    data: dict[str, Any] = field(default_factory=dict)  # digests of what it trained on
+    weights: dict[str, str] = field(default_factory=dict)
+    stage_settings: str | None = None
+    stage_began: float | None = None
+    environment: dict[str, str] | None = None  # None if unknown
+    attempts: list[Attempt]
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The run's resolved config, which is read on first use. Raises ConfigError if it is missing or damaged."""
+        return upgraded_config(config_as_written(self.folder), self.format)
+
+    @functools.cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec(
+            self.config,
+            self.sources,
+            self.choices,
+            outside_id=tuple(self.outside_id),
+            weights=self.weights,
+            stage_settings=self.stage_settings,
+            environment=self.environment or {},
+            stored_id=self.id,
+        )
+
+    @property
+    def code(self) -> dict[str, dict[str, str]]:
+        """All beyond its config that running it again would run: its files' hashes, and its variables."""
+        return {"files": dict(sorted((self.imported | self.sources).items())), "environment": self.environment or {}}
+
+    @property
+    def last_start(self) -> float:
+        return self.attempts[-1].started if self.attempts else 0
+
+    def write(self) -> None:
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if name not in ("folder", "implied")}
+        write_atomically(self.folder / RESULT_FILE, to_json(fields, indent=2))
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
+    """For each field of a record's class, the types that its value may have."""
+
+    def types_of(hint: Any) -> tuple[type, ...]:
+        origin = typing.get_origin(hint) or hint
+        if origin in (UnionType, typing.Union):
+            return tuple(each for member in typing.get_args(hint) for each in types_of(member))
+        return {Literal: (str,), float: (int, float)}.get(origin, (origin,))
+
+    return {name: types_of(hint) for name, hint in typing.get_type_hints(kind).items()}
+
+
+def _typed(kind: type, fields: dict[str, Any]) -> Any:
+    types = _field_types(kind)
+    known = {name: value for name, value in fields.items() if name in types}
+    for name, value in known.items():
+        if not isinstance(value, types[name]):
+            raise TypeError(f"its {name} is a {type(value).__name__}")
+    return kind(**known)
+
+
+def read_record(folder: Path) -> RunRecord | None:
+    """The record of the run in `folder`, of whatever release; None if there is none."""
+    if not (path := folder / RESULT_FILE).exists():
         return None
+
+    def config_if_whole() -> dict[str, Any]:
+        with contextlib.suppress(ConfigError):  # `RunRecord.config` says so, to whoever needs it
+            return config_as_written(folder)
+        return {}
+
     try:
-        result = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        result = None
-    if isinstance(result, dict) and "format" in result:
-        check_format(result["format"], path, FORMAT)
-        if result.keys() >= {"id", "status", "step", "metrics", "seed", "sources", "attempts"}:
-            return result
-    raise ConfigError(
-        f"{path} is damaged, or was not written by expt. Move {folder} away; "
-        "a checkpoint in it can then be continued with ckpt.resume=PATH."
-    )
+        fields = json.loads(path.read_bytes())
+        check_format(fields["format"], path)
+        fields = upgraded_record(fields, config_if_whole)
+        fields["attempts"] = [_typed(Attempt, each) for each in fields["attempts"]]
+        fields["monitor"] = _typed(Monitored, fields["monitor"]) if fields.get("monitor") else None
+        return typing.cast(RunRecord, _typed(RunRecord, fields | {"folder": folder}))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ConfigError(
+            f"{path} is damaged, or was not written by expt. Move {folder} away; "
+            "a checkpoint in it can then be continued with ckpt.resume=PATH."
+        ) from None
+
+
+def status_of(folder: Path) -> Status | None:
+    return record.status if (record := read_record(folder)) else None
+
+
+def end_record(folder: Path, status: Status, error: str | None) -> None:
+    """Set the status of a run that could not do so itself. Its record keeps its format."""
+    fields = json.loads((folder / RESULT_FILE).read_bytes())
+    write_atomically(folder / RESULT_FILE, to_json(fields | {"status": status, "error": error}, indent=2))
 
 
 @functools.cache
@@ -68,17 +194,25 @@ def _scalar(text: str) -> Any:
 
 def _plain(node: Any) -> Any:
     if isinstance(node, yaml.MappingNode):
-        return {key.value: _plain(value) for key, value in node.value}
+        return {_plain(key): _plain(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item) for item in node.value]
     return node.value if node.style else _scalar(node.value)
 
 
-def read_config(folder: Path) -> Any:
-    """Several times as fast as `safe_load`, because runs share nearly all their values."""
-    check_yaml(content := (folder / CONFIG_FILE).read_bytes(), f"its {CONFIG_FILE}")
-    node = yaml.compose(content, FAST_LOADER)
-    return node and _plain(node)
+def config_as_written(folder: Path) -> dict[str, Any]:
+    """A run's config in its own format, read several times as fast as by `safe_load`, as runs share most values."""
+    path = folder / CONFIG_FILE
+    try:
+        check_yaml(content := path.read_bytes(), path)
+        node = yaml.compose(content, FAST_LOADER)
+        config = node and _plain(node)
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} cannot be read ({' '.join(str(error).split())}). Restore it.") from error
+    groups = "data", "engine", "ckpt", "callbacks"
+    if not (isinstance(config, dict) and "seed" in config and all(isinstance(config.get(g), dict) for g in groups)):
+        raise ConfigError(f"{path} is not a whole config. Restore it.")
+    return config
 
 
 class MetricsFile:

@@ -21,6 +21,7 @@ from typing import Any
 
 from expt.runs.code import find_below, hash_of, keep_source, source_at
 from expt.runs.identity import RunSpec
+from expt.runs.records import RunRecord
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
 _hashed_sources: dict[str, bytes] = {}
@@ -71,7 +72,7 @@ def _installed_folders() -> tuple[str, ...]:
 
 
 def is_installed(path: Path | str) -> bool:
-    """A cluster's modules add package folders of their own to the path."""
+    """Whether a file is of an installed package, also in a folder that a cluster's modules add to the path."""
     return str(path).startswith(_installed_folders()) or f"{os.sep}site-packages{os.sep}" in str(path)
 
 
@@ -86,13 +87,13 @@ def _hash(path: Path, source: bytes) -> str:
 
 
 def keep_sources(hashes: Iterable[str], store: Path) -> None:
-    """Those of the user's own files, as they were when this process hashed them."""
+    """Keep copies of the user's own files, as they were when this process hashed them."""
     for digest in _hashed_sources.keys() & set(hashes):
         keep_source(store, _hashed_sources[digest])
 
 
 def source_hashes(modules: Iterable[str]) -> dict[str, str]:
-    """Of `modules` and what they import, by each file's path below its import root, so that a project can move."""
+    """Hash `modules` and what they import. A file is named by its path below its import root, so a project can move."""
     hashes: dict[str, str] = {}
     waiting, parsed = deque(found for module in sorted(modules) for found in _files_of(module)), 0
     while waiting:
@@ -109,25 +110,23 @@ def source_hashes(modules: Iterable[str]) -> dict[str, str]:
 
 
 def _loaded_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """With their files and their globals. Asking a lazy module for an attribute could import more."""
+    """The imported modules, with their files and globals. Asking a lazy one for an attribute could import more."""
     for name, module in list(sys.modules.items()):
         if isinstance(file := (members := getattr(module, "__dict__", {})).get("__file__"), str):
             yield name, file, members
 
 
 def imported_hashes(spec: RunSpec, known: Mapping[str, str]) -> dict[str, str]:
-    """`known`, and the user's other files that this process has imported."""
+    """Add to `known` the hashes of the user's other files that this process has imported."""
     hashes = dict(known)
-    for module, file, _ in _loaded_modules() if spec.project else ():
+    if spec.project is None:
+        return hashes
+    for module, file, _ in _loaded_modules():
         if file.endswith(".py") and not is_installed(file) and is_watched(module):
             path = Path(file).absolute()
-            is_in_project = spec.project is not None and path.is_relative_to(spec.project)
-            name = str(path.relative_to(str(spec.project))) if is_in_project else _name_of(module, path)
-            if (
-                name not in hashes
-                and _name_of(module, path) not in spec.sources
-                and (source := source_at(path)) is not None
-            ):
+            name = str(path.relative_to(spec.project)) if path.is_relative_to(spec.project) else _name_of(module, path)
+            is_known = name in hashes or _name_of(module, path) in spec.sources
+            if not is_known and (source := source_at(path)) is not None:
                 hashes[name] = _hash(path, source)
     return hashes
 
@@ -141,7 +140,7 @@ def paths_of(name: str, project: Path) -> Iterator[Path]:
 
 
 def current_hashes(names: Iterable[str], spec: RunSpec) -> dict[str, str]:
-    """Of those files that are still there."""
+    """Today's hashes of those of the named files that are still there."""
     hashes = {}
     for name in (name for name in names if name.endswith(".py")):
         for path in paths_of(name, spec.project or Path.cwd()):
@@ -152,7 +151,7 @@ def current_hashes(names: Iterable[str], spec: RunSpec) -> dict[str, str]:
 
 
 def forget_edited_modules(project: Path, since: float) -> None:
-    """In a process that lives on, such as a notebook's, so that a run uses the code that it records.
+    """Drop edited modules from a process that lives on, as a notebook's does, so that a run uses the code it records.
 
     If a module was written after the time `since`, all of the project's are imported anew, and if it lies outside the
     project, all of the user's.
@@ -172,12 +171,12 @@ def forget_edited_modules(project: Path, since: float) -> None:
     importlib.invalidate_caches()
 
 
-def edited_code(record: Mapping[str, Any], spec: RunSpec) -> str:
+def edited_code(record: RunRecord, spec: RunSpec) -> str:
     """The names of the files that are not as they were for the run of `record`, as text.
 
     A file that was only seen in `sys.modules` may be missing without harm, as a debugger's is.
     """
-    sources, imported = record["sources"], record.get("imported", {})
+    sources, imported = record.sources, record.imported
     now = current_hashes((sources | imported).keys() - spec.sources.keys(), spec) | spec.sources
     then = imported | sources
     return ", ".join(sorted(name for name in {*sources, *now} if then.get(name) != now.get(name)))

@@ -105,7 +105,7 @@ class Segmentation(Classification):
         )
         self.focal_gamma = focal_gamma
         check_value("lovasz_weight", lovasz_weight, NonNegativeAmount)
-        if lovasz_weight:  # an attribute would enter the id of a subclass's run from Python
+        if lovasz_weight:  # else a subclass's own attribute of that name stays
             self.lovasz_weight, self._adds_lovasz = lovasz_weight, True
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:

@@ -22,7 +22,7 @@ def test_they_are_left_out_and_found_again(tmp_path):
     thin = assert_resumes_exactly(tmp_path, lambda: {"model": tuned(), "ckpt": THIN, "ema": 0.9, "epochs": 4}, (7,))
     stored = checkpoint(thin.folder)
     assert (list(stored["model"]), list(stored["ema"]["model"])) == (["3.weight", "3.bias"],) * 2
-    assert (thin.metrics, stored["format"], checkpoint(whole.folder)["format"]) == (whole.metrics, 2, 1)
+    assert (thin.metrics, "left_out" in stored, "left_out" in checkpoint(whole.folder)) == (whole.metrics, True, False)
     torch.testing.assert_close(expt.load_model(thin.folder, model=tuned()).state_dict(), model.state_dict())
     assert expt.load_weights(tuned(), thin.folder).share == 1
 

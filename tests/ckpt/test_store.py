@@ -12,6 +12,7 @@ import torch
 import expt
 from benchmarks.run_comparison import as_bits, differences
 from expt.ckpt.store import CheckpointStore, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from expt.upgrades import FORMAT
 from tests.harness import checkpoint, result
 from tests.small import fit, sgd
 
@@ -73,8 +74,8 @@ def test_no_flipped_bit_or_cut_changes_what_is_loaded(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(project):
     project.run("experiment=mine", expect=143, FAULT="train:8:SIGTERM")
-    torch.save(checkpoint(project.latest) | {"format": 4}, project.latest / "checkpoints" / "last.pt")
-    assert ".pt has format 4, but this expt reads up to 3" in project.refuse("experiment=mine")
+    torch.save(checkpoint(project.latest) | {"format": FORMAT + 1}, project.latest / "checkpoints" / "last.pt")
+    assert f".pt has format {FORMAT + 1}, but this expt reads up to {FORMAT}" in project.refuse("experiment=mine")
 
 
 def test_a_lost_best_is_reported(project):

@@ -11,7 +11,7 @@ from torch import nn
 import expt
 from expt._base.constructors import constructor_of
 from expt.config.build import build
-from expt.runs.describe import describe, with_public_targets
+from expt.runs.describe import describe
 from tests import small
 from tests.harness import Project, checkpoint
 
@@ -115,7 +115,7 @@ def rewrite(run, change):
 def test_files_are_read_as_in_training_or_not_at_all_where_a_stored_run_does_not_tell_how(tmp_path):
     fit_clouds(run := tmp_path / "run", network())
     expected = expt.Predictor(run)(points := 50 + 9 * np.random.default_rng(0).random((99, 3))).output
-    rewrite(run, lambda stored: stored.pop("constructors"))
+    rewrite(run, lambda stored: stored.update(constructors={}))
     with pytest.raises(expt.ConfigError, match="does not tell how its data set read a file"):
         expt.Predictor(run, model=network())
     data = expt.data.GeneratedShapes(16, 8, 8, num_points=32)
@@ -155,6 +155,6 @@ def test_tasks_and_transforms_are_built_again_from_their_descriptions():
     for package in (expt.tasks, expt.transforms):
         for name in set(package.__all__) - {"Mean", "Gathered", "CoordFeatLabel"}:  # these hold the user's functions
             kind = getattr(package, name)
-            node = with_public_targets(describe(made := kind(**given.get(name, {}))))
+            node = describe(made := kind(**given.get(name, {})))
             assert node.keys() - {"_target_"} == set(expt.config.targets.parameters_of(kind))
             assert describe(build(node, "key")) == describe(made)

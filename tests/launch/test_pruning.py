@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.run_comparison import differences
-from expt.runs.records import read_config
+from expt.runs.records import config_as_written
 from tests.harness import contents, result
 
 RUN = "experiment=mine", "engine.epochs=9", "ckpt.monitor=val/loss"
@@ -12,7 +12,9 @@ RATES = "optim.lr=0.003,1e-6,0.03,1e-5,1e-4"
 
 
 def ends(project):
-    return {read_config(run)["optim"]["lr"]: (result(run)["status"], result(run)["step"]) for run in project.runs()}
+    return {
+        config_as_written(run)["optim"]["lr"]: (result(run)["status"], result(run)["step"]) for run in project.runs()
+    }
 
 
 EXPECTED = {0.003: ("finished", 54), 0.03: ("finished", 54)} | dict.fromkeys([1e-6, 1e-5, 1e-4], ("pruned", 6))

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from expt.runs.records import read_config
+from expt.runs.records import config_as_written
 from tests.harness import result
 
 RUN = "-m", "experiment=mine", "engine.epochs=1"
@@ -65,7 +65,7 @@ def test_the_keys_of_hydras_plugin(project, sampler):
     command = *RUN, "hydra/sweeper=optuna", f"hydra/sweeper/sampler={sampler}", *(f"hydra.sweeper.{k}" for k in keys)
     project.run(*command, "hydra.sweep.dir=outputs", "engine.precision=fp32,bf16")
     assert best(project, "outputs")["best_params"].keys() == {"model.width", "engine.precision"}
-    assert {read_config(run)["model"]["width"] for run in project.runs()} <= {8, 16, 24}
+    assert {config_as_written(run)["model"]["width"] for run in project.runs()} <= {8, 16, 24}
 
 
 @pytest.mark.slow

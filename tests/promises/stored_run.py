@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import expt
-from expt.ckpt.store import FORMAT
+from expt.upgrades import FORMAT
 from tests.harness import Project, result, rows
 
 GROUPS = "data=shapes", "model=pointnet_small", "sched=plateau", "callbacks=early_stopping"
@@ -60,10 +60,14 @@ def make(target):
     make_portable(target, scratch)
 
 
+def _without_imports(record):
+    return record | {"imported": {}} if "imported" in record else record
+
+
 def make_portable(target, *more):
     """The runs below `target` must not depend on the tests' own code, nor name this machine."""
     for path in target.rglob("result.json"):
-        text = json.dumps(json.loads(path.read_text()) | {"imported": {}}, indent=2) + "\n"
+        text = json.dumps(_without_imports(json.loads(path.read_text())), indent=2) + "\n"
         path.write_text(text.replace(f'"{socket.gethostname()}"', '"host"').replace(sys.executable, "python"))
     own = *more, sys.prefix, str(Path.cwd()), f'"{socket.gethostname()}"', f"/{getpass.getuser()}"
     for path in filter(Path.is_file, target.rglob("*")):

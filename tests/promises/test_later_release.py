@@ -14,13 +14,22 @@ from tests.harness import contents
 
 pytestmark = pytest.mark.slow
 SWEEP = "-m", "experiment=mine", "sched=cosine", "engine.max_steps=2", "seed=0,1"
+NEXT_STEP = """
+_STEPS[FORMAT] = Step(
+    config=lambda config: config | {"sched": {"restarts": 0} | config["sched"]},
+    record=lambda record, config: record,
+    checkpoint=lambda checkpoint: checkpoint,
+    earlier_settings=lambda settings: settings,
+)
+FORMAT += 1
+"""
 
 
 def append(path, text):
     path.write_text(f"{path.read_text()}\n{text}\n")
 
 
-def test_a_neutral_key_runs_nothing_again_and_a_changed_default_does(project, tmp_path):
+def test_a_new_key_with_its_upgrade_step_runs_nothing_again_and_a_changed_default_does(project, tmp_path):
     project.run(*SWEEP)
     before = {folder: contents(folder) for folder in project.runs()}
     later = shutil.copytree(Path(expt.__file__).parent, tmp_path / "later" / "expt")
@@ -33,7 +42,7 @@ def test_a_neutral_key_runs_nothing_again_and_a_changed_default_does(project, tm
         return len(project.runs())
 
     append(later / "sched.py", "@dataclass(kw_only=True)\nclass Cosine(Cosine):\n    restarts: int = 0")
-    append(later / "runs" / "identity.py", "NEUTRAL_VALUES['expt.sched.Cosine:restarts'] = 0")
+    append(later / "upgrades.py", NEXT_STEP)
     append(options, "restarts: 0")
     assert runs_after_the_same_sweep() == len(before) == 2
     options.write_text(options.read_text().replace("restarts: 0", "restarts: 1"))

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from expt.ckpt.store import FORMAT
 from tests.harness import Project, result
 from tests.promises import stored_kinds
 from tests.promises.stored_run import GROUPS, history, make
@@ -15,7 +14,7 @@ from tests.promises.stored_run import GROUPS, history, make
 TOLERANCE = 1e-5
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=[1, 2, 3])
 def stored(request, tmp_path):
     """The project, the run's folder in it, and what the release that wrote it made of it."""
     outputs = shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), tmp_path / "outputs")

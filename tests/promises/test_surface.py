@@ -19,12 +19,12 @@ def test_everything_public_is_recorded():
 
 
 def test_no_built_in_option_has_another_run_id():
-    assert broken(read(RUN_IDS), run_ids()) == {}, "a new key needs its entry in NEUTRAL_VALUES"
+    assert broken(read(RUN_IDS), run_ids()) == {}, "a new key needs an upgrade step; see CONTRIBUTING.md"
 
 
 def test_a_target_is_hashed_under_its_public_name():
     """Exporting it a second time, nearer the top, would rename its runs."""
-    assert [name for name, found in exports() if public_name(found) not in (name, None)] == []
+    assert [name for name, found in exports() if isinstance(found, type) and public_name(found) != name] == []
 
 
 @pytest.mark.parametrize(

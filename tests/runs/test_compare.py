@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 
 from expt.cli.compare import main
 from expt.runs.compare import plot
-from expt.runs.records import read_config
+from expt.runs.records import config_as_written
 from tests.harness import Project, result, wait_until
 
 NAME = "=1+2;@x | *b* <i>[l](u) $a^$ _u_ \x1b[31m\n"
@@ -142,8 +142,9 @@ def test_a_mean_over_few_steps_joins_the_next():
 
 def test_the_quick_config_reader_agrees_with_yaml(tmp_path):
     config = {"a": [1e-6, "1e-6", None, "", "null", True, "yes", "a: b", "x " * 90, -float("inf")], "b": {"c": NAME}}
+    config |= {"seed": 0, "data": {1: "one", "2": "two"}, "engine": {}, "ckpt": {}, "callbacks": {}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    assert read_config(tmp_path) == config
+    assert config_as_written(tmp_path) == config
 
 
 def test_it_does_not_import_torch(project):

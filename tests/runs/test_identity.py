@@ -1,11 +1,13 @@
 import pytest
 
+from expt.data import ModelNet
 from expt.runs import identity
 from tests.configs import config_of
 
 
 def run_id(*overrides):
-    return identity.RunSpec(config_of("data=modelnet", *overrides)).id
+    outside = tuple(f"data.{name}" for name in ModelNet.arguments_outside_id)
+    return identity.RunSpec(config_of("data=modelnet", *overrides), outside_id=outside).id
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +71,6 @@ def test_a_users_url_is_inside_the_id():
     assert id_of(data={"_target_": "mine.D", "url": "a"}) != id_of(data={"_target_": "mine.D", "url": "b"})
 
 
-def test_a_later_key_at_its_neutral_value_renames_no_run(monkeypatch):
-    monkeypatch.setattr(identity, "NEUTRAL_VALUES", {"engine.new": 1, "a.B:new": None})
-    old = id_of(engine={}, model={"_target_": "a.B"})
-    assert id_of(engine={"new": 1.0}, model={"_target_": "a.B", "new": None}) == old
-    assert id_of(engine={"new": 2}, model={"_target_": "a.B"}) != old
+def test_the_order_of_a_data_sets_table_counts():
+    first, second = ({"_target_": "mine.D", "classes": dict.fromkeys(order, 1)} for order in ("ab", "ba"))
+    assert id_of(data=first) != id_of(data=second)

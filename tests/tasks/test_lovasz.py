@@ -8,10 +8,8 @@ from torch import nn
 import expt
 from expt.data import pack_clouds
 from expt.runs.describe import describe
-from expt.runs.identity import RunSpec
 from expt.tasks import Segmentation
 from expt.tasks.segmentation import lovasz_softmax
-from tests.configs import config_of
 
 
 class FeaturesAsScores(nn.Module):
@@ -94,13 +92,7 @@ def test_misfits_are_explained():
         Segmentation(lovasz_weight=1)(FeaturesAsScores(), batch)
 
 
-def test_runs_without_it_keep_their_ids_and_a_subclass_its_own_weight():
-    ids = [
-        RunSpec(config_of("task=segmentation", *more)).id
-        for more in ([], ["+task.lovasz_weight=0"], ["+task.lovasz_weight=1"])
-    ]
-    assert ids[0] == ids[1] != ids[2]
-
+def test_a_subclass_keeps_its_own_weight():
     class Own(Segmentation):
         pass
 

@@ -16,7 +16,7 @@ import torch
 from expt.ckpt.belonging import check_against_record
 from expt.ckpt.pretrained.unpickling import load_as_data
 from expt.ckpt.sharded import is_index, verify_shards, with_tensors
-from expt.ckpt.store import MODEL_FILES
+from expt.ckpt.store import MODEL_FILES, in_current_format, is_checkpoint
 from expt.errors import ConfigError, DataError, require
 
 _ZIP, _PICKLE, _GIT_LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
@@ -100,6 +100,8 @@ def read_file(path: Path) -> Any:
     except Exception as error:  # broken bytes can make a parser raise anything
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise DataError(f"{path} is cut off, damaged or not a weights file ({cause}). Fetch it again.") from error
+    if is_checkpoint(content):
+        content = in_current_format(content, path)
     check_against_record(path, content)
     if not is_index(content):
         return content

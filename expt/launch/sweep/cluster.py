@@ -27,6 +27,7 @@ from expt.launch.sweep.submissions import Submission
 from expt.launch.sweep.submitted import pack, run_submitted
 from expt.runs.identity import starting_points
 from expt.runs.opening import record_death
+from expt.runs.records import status_of
 
 # The launcher's keys that submitit knows on every cluster. The others take the cluster's name in front.
 _COMMON = (
@@ -143,7 +144,7 @@ class ClusterJobs:
 
     def _outcome(self, entry: Entry, submission: Submission, cancelled: bool) -> Failure | None:
         report = submission.report.read()
-        if report.get("folder") and not report["failure"] and entry.record.get("status") in ("finished", "pruned"):
+        if report.get("folder") and not report["failure"] and status_of(entry.folder) in ("finished", "pruned"):
             return None
         if submission.report.failure is None and cancelled:
             record_death(entry.folder, stop := Failure(128 + signal.SIGTERM, "", ""))

@@ -17,12 +17,11 @@ from expt._base.validation import ProcessCount, Range, check_keys, check_value
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
-from expt.runs.folder import monitor_of
 from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
 from expt.runs.pruning import Pruning
-from expt.runs.records import read_result
+from expt.runs.records import RunRecord, read_record
 from expt.runs.sources import edited_code
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SweepSettings:
-    """conf/expt_root.yaml says what each means."""
+    """The `sweep` keys. conf/expt_root.yaml says what each means."""
 
     parallel: ProcessCount = 1
     stop_on_failure: bool = False
@@ -90,10 +89,9 @@ class Entry:
         """Whether it has a stage, and may have to load that one's weights."""
         if self.stage is None:
             return False
-        goes_on = self.resume != "never" and any(self.folder.glob("checkpoints/*.pt")) and self.record
-        return not (
-            goes_on and self.spec.config["ckpt"].get("save_frozen", True) and not edited_code(self.record, self.spec)
-        )
+        if self.resume == "never" or not any(self.folder.glob("checkpoints/*.pt")) or not (record := self.record):
+            return True
+        return not self.spec.config["ckpt"].get("save_frozen", True) or bool(edited_code(record, self.spec))
 
     @property
     def name(self) -> str:
@@ -104,22 +102,22 @@ class Entry:
         return f"stage-{self.spec.id}" if self.request.job.is_stage else f"job-{self.request.job.number}"
 
     def stages_to_train(self) -> list["Entry"]:
-        """The earliest first. Those that have finished already are among them, and will find that out."""
+        """The stages that it needs, the earliest first. Those that have finished will find that out themselves."""
         return [*self.stage.stages_to_train(), self.stage] if self.stage and self.needs_stage else []
 
     @property
-    def record(self) -> dict[str, Any]:
-        return read_result(self.folder) or {}
+    def record(self) -> RunRecord | None:
+        return read_record(self.folder)
 
     @property
     def value(self) -> float | None:
-        record = self.record
-        value: float | None = record.get("metrics", {}).get(monitor_of(record, self.spec))
-        return value if self.state in ("finished", "pruned") else None
+        """The best value of the run's monitor, if it has ended."""
+        record = self.record if self.state in ("finished", "pruned") else None
+        return record.metrics.get(record.monitor.name) if record and record.monitor else None
 
     def look(self) -> None:
         refuse_other_run(self.folder, self.spec)
-        self.state = state_of(self.folder, self.record) if self.record else "new"
+        self.state = state_of(record) if (record := self.record) else "new"
 
     @property
     def is_done(self) -> bool:
@@ -191,7 +189,7 @@ def _refuse(requests: Sequence[JobRequest], found: Sequence[Entry | Failure]) ->
 
 
 def plan(requests: Sequence[JobRequest], runs_here: bool) -> list[Entry]:
-    """Checked in another process, so that this one stays free of the user's code."""
+    """Check the jobs and find their runs, in another process, so that this one stays free of the user's code."""
     if runs_here:
         preload_modules([request.job for request in requests])
     ours, theirs = CONTEXT.Pipe(duplex=False)

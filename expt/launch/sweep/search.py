@@ -37,7 +37,8 @@ from expt.config.targets import locate
 from expt.errors import ConfigError
 from expt.launch.sweep.status import say
 from expt.runs.identity import settings_in_id
-from expt.runs.records import read_result
+from expt.runs.records import status_of
+from expt.upgrades import settings_of_each_format
 
 Space = dict[str, BaseDistribution]
 _GRID = "optuna.samplers.GridSampler"
@@ -136,13 +137,19 @@ class Search(Sweeper):
         except (TypeError, ValueError) as error:
             raise ConfigError(f"Optuna {optuna.__version__} refuses hydra.sweeper.sampler: {error}.") from error
 
-    def _name(self, space: Space) -> str:
-        """Hash all that gives a trial its meaning. More trials, or more at once, are the same search."""
+    def _names(self, space: Space) -> list[str]:
+        """Hash all that gives a trial its meaning: as today, and then as earlier releases did, which kept a key's +.
+
+        More trials, or more at once, are the same search.
+        """
         config = cast(dict[str, Any], OmegaConf.to_container(without_hydra(self._config)))
-        settings = settings_in_id({name: node for name, node in config.items() if name != "sweep"})
+        now, *earlier = settings_of_each_format(settings_in_id({k: v for k, v in config.items() if k != "sweep"}))
         keys = [self._keys[name] for name in ("sampler", "direction", "custom_search_space")]
-        parts = settings, OmegaConf.to_container(self._config.hydra.job.env_set), space, keys
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:10]
+        variables = OmegaConf.to_container(self._config.hydra.job.env_set)
+        as_typed = {self._spelling.get(key, key): kind for key, kind in space.items()}
+        searches = [(now, variables, space, keys), *((each, variables, as_typed, keys) for each in earlier)]
+        texts = (json.dumps(each, sort_keys=True, default=repr) for each in searches)
+        return [hashlib.sha256(text.encode()).hexdigest()[:10] for text in texts]
 
     def _ask(self, study: optuna.Study, name: str, space: Space, number: int, grid: Sequence[Any]) -> int:
         if grid:
@@ -170,18 +177,21 @@ class Search(Sweeper):
         return [(trial.params, answer) for trial, answer in zip(trials, answers, strict=True)]
 
     @contextlib.contextmanager
-    def _study(self, name: str) -> Iterator[tuple[optuna.Study, str]]:
+    def _study(self, names: Sequence[str]) -> Iterator[tuple[optuna.Study, str]]:
         """Open the study, and say where it is kept. That of a dry run is only in memory."""
         keys, place = self._keys, "its storage"
         with contextlib.ExitStack() as stack:
             if OmegaConf.select(self._config, "sweep.dry_run"):
                 storage = None
             elif not (storage := keys["storage"]):
-                path = runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal"
+                paths = [runs_folder_of_sweep(self._config) / ".searches" / f"{name}.journal" for name in names]
+                path = next(filter(Path.exists, paths), paths[0])
                 starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
                 storage, place = stack.enter_context(_journal(path, starts_afresh)), str(short_path(path))
-            naming = {"study_name": keys["study_name"] or name, "direction": keys["direction"]}
             try:
+                stored = optuna.get_all_study_names(storage) if storage else []
+                name = keys["study_name"] or next((name for name in names if name in stored), names[0])
+                naming = {"study_name": name, "direction": keys["direction"]}
                 study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
             except (SQLAlchemyError, ImportError) as error:
                 raise ConfigError(
@@ -193,27 +203,25 @@ class Search(Sweeper):
     def sweep(self, arguments: list[str]) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         keys, (space, fixed) = self._keys, self._space(arguments)
-        name, count, grid = self._name(space), keys["n_trials"], []
+        names, count, grid = self._names(space), keys["n_trials"], []
         if keys["sampler"]["_target_"] == _GRID:
             grid = list(itertools.islice(itertools.product(*itertools.starmap(_values_in_grid, space.items())), count))
             count = len(grid)
-        with self._study(name) as (study, place):
-            known = [trial.number for trial in study.trials if trial.user_attrs.get("search") == name][:count]
+        with self._study(names) as (study, place):
+            known = [trial.number for trial in study.trials if trial.user_attrs.get("search") in names][:count]
             if known:
                 say(f"Going on with the {len(known)} trials of this search in {place}.")
             done = self._run(study, known, fixed) if known else []
             while len(done) < count:
                 batch = range(len(done), min(count, len(done) + keys["n_jobs"]))
-                done += self._run(study, [self._ask(study, name, space, number, grid) for number in batch], fixed)
+                done += self._run(study, [self._ask(study, names[0], space, number, grid) for number in batch], fixed)
         self._report(done)
 
     def _report(self, done: Sequence[tuple[Any, JobReturn]]) -> None:
         """Name the best trial by the runs, not by the study: a trial that had failed may have finished since."""
-
         scored = []
         for params, answer in done:
-            status = (read_result(Path(answer.working_dir or "")) or {}).get("status")
-            if answer.return_value is not None and status != "pruned":
+            if answer.return_value is not None and status_of(Path(answer.working_dir or "")) != "pruned":
                 scored.append((answer.return_value, params))
         if scored:
             value, params = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda pair: pair[0])

@@ -18,6 +18,7 @@ from expt.runs.compare.reading import read_runs
 from expt.runs.compare.rows import compare
 from expt.runs.finding import touched_data
 from expt.runs.opening import open_run, record_death
+from expt.runs.records import status_of
 from expt.runs.sources import edited_code
 
 
@@ -68,9 +69,10 @@ class SweepStatus:
             say(f"\n== {printable(entry.name)}")
 
     def ended(self, entry: Entry, failure: Failure | None, is_shown: bool) -> None:
-        """`is_shown` if the job wrote to this console."""
-        end = "pruned" if entry.record.get("status") == "pruned" else "finished"
-        if failure is None and rank() == 0 and entry.record.get("status") != end:
+        """Say and record how a job has ended. `is_shown` if it wrote to this console."""
+        status = status_of(entry.folder)
+        end = "pruned" if status == "pruned" else "finished"
+        if failure is None and rank() == 0 and status != end:
             failure = Failure.saying("The job ended without finishing its run, and without saying why.")
             is_shown = False
         entry.failure = failure
@@ -88,20 +90,26 @@ class SweepStatus:
         if runs := read_runs(folders, lambda text: say(text, True)):
             say(f"\n{as_table(compare(runs))}")
         counts = Counter("not started" if entry.state == "new" else entry.state for entry in entries)
-        say(f"\n{len(entries)} run{'s' * (len(entries) != 1)}: {', '.join(f'{n} {s}' for s, n in counts.items())}.")
-        if self.settings.prune and (whole := sum(run.total_steps or 0 for run in runs)):
-            saved = sum((run.total_steps or 0) - run.step for run in runs if run.status == "pruned")
+        whole_count = "1 run" if len(entries) == 1 else f"{len(entries)} runs"
+        say(f"\n{whole_count}: {', '.join(f'{n} {state}' for state, n in counts.items())}.")
+        if self.settings.prune and (whole := sum(run.record.total_steps or 0 for run in runs)):
+            saved = sum((run.record.total_steps or 0) - run.step for run in runs if run.status == "pruned")
             say(f"Pruning has saved {saved:,} of {whole:,} steps ({saved / whole:.0%}).")
         for entry in self.failed:
             cause = entry.failure.summary.splitlines()[0] if entry.failure else ""
             say(printable(f"  {entry.name}: {cause}"), is_problem=True)
+        self._mention_changed_inputs()
+
+    def _mention_changed_inputs(self) -> None:
         touched: dict[str, list[str]] = {}
         last_change = functools.cache(files.last_change)
-        for entry in (entry for entry in entries if entry.state == "finished" and entry.record):
-            if edited := edited_code(record := entry.record, entry.spec):
+        for entry in self.entries.values():
+            if entry.state != "finished" or (record := entry.record) is None:
+                continue
+            if edited := edited_code(record, entry.spec):
                 warning = f"Warning: {entry.name} ran other code than there was at this launch: {edited}."
                 say(printable(f"{warning} Keeping its result."), is_problem=True)
-            if path := touched_data(entry.spec.config, record, entry.folder, last_change):
+            if path := touched_data(entry.spec, record, last_change):
                 touched.setdefault(path, []).append(entry.name)
         for path, names in touched.items():
             warning = (
@@ -111,7 +119,7 @@ class SweepStatus:
 
 
 def record_failure(entry: Entry, failure: Failure) -> None:
-    """For a job that was killed, or that failed before it had a folder."""
+    """Record the failure of a job that was killed, or that failed before it had a folder."""
     record_death(entry.folder, failure)
     with contextlib.suppress(ConfigError):  # the folder is another process's or another run's, which the job has said
         if not entry.record:

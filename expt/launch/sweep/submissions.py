@@ -13,7 +13,8 @@ from expt.config.jobs import Report
 from expt.dist import slurm
 from expt.errors import ConfigError
 from expt.launch.sweep.plan import Entry
-from expt.runs.records import check_format, read_result
+from expt.runs.records import status_of
+from expt.upgrades import check_format
 
 _FOLDER = ".submitted"  # beside the run folders
 _FORMAT = 1
@@ -26,7 +27,7 @@ class Submission:
     output: Path
 
     def keep(self, run: Path, starts_from: Sequence[str]) -> None:
-        """`starts_from` are the paths that `expt clean` must spare while the job waits."""
+        """Note it beside the run. `starts_from` are the paths that `expt clean` must spare while the job waits."""
         fields = {"format": _FORMAT, "job_id": self.job_id, "report": str(self.report.path), "output": str(self.output)}
         write_atomically(_path(run), json.dumps(fields | {"starts_from": starts_from}))
 
@@ -54,7 +55,7 @@ def waiting_in(parent: Path) -> dict[Path, list[str]]:
     queue = slurm.queue() if runs and shutil.which("squeue") else None
     waiting = {}
     for run in runs:
-        submission, status = _read_submission(run), (read_result(run) or {}).get("status")
+        submission, status = _read_submission(run), status_of(run)
         if submission and (status not in ("finished", "pruned") if queue is None else submission.job_id in queue):
             waiting[run] = json.loads(_path(run).read_bytes()).get("starts_from", [])
     return waiting
@@ -62,7 +63,7 @@ def waiting_in(parent: Path) -> dict[Path, list[str]]:
 
 @contextlib.contextmanager
 def submitting(entries: Sequence[Entry]) -> Iterator[None]:
-    """One command at a time looks at the queue and adds to it."""
+    """Let one command at a time look at the queue and add to it."""
     with contextlib.ExitStack() as stack:
         for folder in sorted({_path(entry.folder).parent for entry in entries}):
             stack.enter_context(exclusively(folder / ".lock", "submitting jobs", RUNS_ELSEWHERE))

@@ -39,8 +39,8 @@ def _check_settings(settings: SweepSettings, cluster: str | None, searches: bool
 
 
 def _check_direction(entries: Sequence[Entry], direction: str | None) -> None:
-    for entry in entries if direction else ():
-        if direction != (right := "maximize" if entry.higher_is_better else "minimize"):
+    for entry in entries:
+        if direction not in (None, right := "maximize" if entry.higher_is_better else "minimize"):
             raise ConfigError(
                 f"The search would {direction} {entry.spec.config['ckpt']['monitor']}, and so find the worst run. "
                 f"Set hydra.sweeper.direction={right}."
@@ -48,7 +48,7 @@ def _check_direction(entries: Sequence[Entry], direction: str | None) -> None:
 
 
 def _cohort_of(entry: Entry) -> str:
-    """Only runs of one seed, fold and metric compete: pruning a config's unlucky seeds would flatter its mean."""
+    """Name the runs that compete: those of one seed, fold and metric. Pruning unlucky seeds would flatter a mean."""
     config = entry.spec.config
     alike = config["seed"], config["data"].get("fold"), config["data"].get("test_area"), config["ckpt"].get("monitor")
     return hashlib.sha256(repr(alike).encode()).hexdigest()[:10]
@@ -62,15 +62,15 @@ class Sweep:
     def run(
         self, requests: Sequence[JobRequest], cluster: str | None, folder: Path, direction: str | None, searches: bool
     ) -> list[Entry]:
-        """An entry for each request. `cluster` is submitit's name for where the jobs run, or None for here."""
+        """Run a batch of jobs, and return their entries. `cluster` is submitit's name for where they run, or None."""
         status, settings = self.status, self.status.settings
         _check_settings(settings, cluster, searches)
         planned = plan(requests, runs_here=cluster is None)
         _check_direction(planned, direction)
-        for entry in planned if settings.prune else ():
-            entry.pruning = Pruning(
-                folder / self._board / _cohort_of(entry), settings.prune_factor, settings.prune_after
-            )
+        if settings.prune:
+            for entry in planned:
+                board = folder / self._board / _cohort_of(entry)
+                entry.pruning = Pruning(board, settings.prune_factor, settings.prune_after)
         entries = [status.admit(entry) for entry in planned]
         fresh = [entry for entry, first in zip(planned, entries, strict=True) if entry is first]
         levels = self._with_stages(fresh)
@@ -83,33 +83,37 @@ class Sweep:
             if environment().size == 1:  # else the ranks may not see the same folders, and each job finds out itself
                 levels = [[e for e in level if e.folder not in queued and self._settle(e)] for level in levels]
             for entry in fresh:
-                if entry.pruning and entry.record:
-                    entry.pruning.post(entry.folder, entry.record)
+                if entry.pruning and (record := entry.record):
+                    entry.pruning.post(record)
             if cluster:
                 from expt.launch.sweep.cluster import ClusterJobs
 
                 jobs = ClusterJobs(cluster, status, queued if cluster == "slurm" else {})
-            for level in levels if cluster == "slurm" else ():  # SLURM holds a job back until its stage has ended
-                jobs.submit([entry for entry in self._startable(level) if entry.state != "running"], folder)
-        if cluster == "slurm" and settings.wait:
-            jobs.wait()
-        for level in () if cluster == "slurm" else levels:
-            if cluster:
-                jobs.submit([entry for entry in self._startable(level) if entry.state != "running"], folder)
+            if cluster == "slurm":  # which holds a job back until its stage has ended
+                for level in levels:
+                    jobs.submit(self._submittable(level), folder)
+        if cluster is None:
+            for level in levels:
+                if startable := self._startable(level):
+                    run_here(startable, status, folder)
+        elif cluster != "slurm":
+            for level in levels:
+                jobs.submit(self._submittable(level), folder)
                 jobs.wait()
-            elif startable := self._startable(level):
-                run_here(startable, status, folder)
+        elif settings.wait:
+            jobs.wait()
         if status.is_stopping:
             raise SweepStopped
         return entries
 
     def _with_stages(self, entries: list[Entry]) -> list[list[Entry]]:
-        """With the stages that they need, each once, in levels of which each needs only those before it."""
+        """Add the stages that the entries need, and sort all into levels of which each needs only those before it."""
         everyone = list(entries)
         for entry in everyone:  # which grows
             if entry.stage is not None and entry.needs_stage:
                 own, entry.stage = entry.stage, self.status.admit(entry.stage)
-                everyone += [own] * (entry.stage is own)
+                if entry.stage is own:
+                    everyone.append(own)
                 entry.stage.pruning = None  # it may be a job of the sweep too
 
         def depth(entry: Entry) -> int:
@@ -118,18 +122,24 @@ class Sweep:
         return [list(level) for _, level in itertools.groupby(sorted(everyone, key=depth), depth)]
 
     def _startable(self, entries: Sequence[Entry]) -> list[Entry]:
-        """One whose stage has failed fails now, with that cause."""
-        for entry in () if self.status.is_stopping else entries:
+        """The entries that can start. One whose stage has failed fails now, with that cause."""
+        if self.status.is_stopping:
+            return []
+        for entry in entries:
             if entry.stage and (failure := entry.stage.failure):
                 cause = f"The run that it starts from, {entry.stage.name}, has failed: {failure.summary}"
                 self.status.ended(entry, failure if failure.is_interruption else Failure.saying(cause), is_shown=False)
         return [] if self.status.is_stopping else [entry for entry in entries if not entry.failure]
 
+    def _submittable(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in self._startable(entries) if entry.state != "running"]
+
     def _settle(self, entry: Entry) -> bool:
         """Whether it is to run. An earlier attempt is set aside or refused now, and not after a wait in the queue."""
         if entry.state in ("new", "running") or entry.resume == "always":
             return not entry.is_done
-        if entry.is_done and not (edited_code(entry.record, entry.spec) and with_same_code(entry.folder, entry.spec)):
+        is_edited = entry.is_done and (record := entry.record) and edited_code(record, entry.spec)
+        if entry.is_done and not (is_edited and with_same_code(entry.folder, entry.spec)):
             return False
         try:
             with messages_to_console(), open_run(entry.folder, entry.spec, entry.resume, in_sweep=True) as run:

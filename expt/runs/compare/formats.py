@@ -16,7 +16,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _all_names(comparison: Comparison) -> list[str]:
-    """A run's own scores come before those of later evaluations."""
+    """The names of all scores, the runs' own before those of later evaluations."""
     names = {name for row in comparison.rows for name in row.metrics}
     return sorted(names, key=lambda name: (name.partition(" (")[2], name[:3] != "val", name))
 
@@ -28,7 +28,7 @@ def _usual_patterns(comparison: Comparison) -> list[str]:
 
 
 def class_patterns(comparison: Comparison, patterns: Sequence[str]) -> list[str]:
-    """With each class's IoU, where the runs have a mIoU, or else its recall. Of the test split, if there is one."""
+    """Add each class's IoU, where the runs have a mIoU, or else its recall; of the test split, if there is one."""
     names = _all_names(comparison)
     kind = "iou" if any("/miou" in name for name in names) else "recall"
     choices = (f"{split}/{kind}/*" for split in ("test*", "all", "val*"))
@@ -40,7 +40,7 @@ def class_patterns(comparison: Comparison, patterns: Sequence[str]) -> list[str]
 
 
 def metric_names(comparison: Comparison, patterns: Sequence[str], brief: bool) -> list[str]:
-    """Unless `brief`, the default is all of them."""
+    """The scores that the patterns choose. The default is the usual ones if `brief`, and else all."""
     names = _all_names(comparison)
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in names):
@@ -50,7 +50,7 @@ def metric_names(comparison: Comparison, patterns: Sequence[str], brief: bool) -
 
 
 def _progress(row: Row) -> str:
-    steps, total = sorted({run.step for run in row.runs}), row.runs[0].total_steps
+    steps, total = sorted({run.step for run in row.runs}), row.runs[0].record.total_steps
     return "-".join(map(str, dict.fromkeys([steps[0], steps[-1]]))) + (f"/{total}" if total else "")
 
 
@@ -64,7 +64,7 @@ def _score(spread: Spread | None, runs: int) -> str:
 
 def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], list[list[str]]]:
     metrics = metric_names(comparison, patterns, brief=True)
-    seeds = ["seed"] * (len({run.seed for row in comparison.rows for run in row.runs}) > 1)
+    seeds = ["seed"] if len({run.seed for row in comparison.rows for run in row.runs}) > 1 else []
     rows = [
         [
             *(as_typed(row.setting(key)) for key in comparison.settings),
@@ -90,11 +90,12 @@ def as_markdown(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
 
 
 def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
-    """For a paper, so without the columns that only tell how the runs went, unless some have not finished."""
+    """A table for a paper, without the columns that only tell how the runs went, unless some have not finished."""
     header, rows = _cells(comparison, patterns)
     labels = len(comparison.settings)
     left_out = {"run", "seed", *comparison.over}
-    left_out |= {"status", "step"} if all(row.status == "finished" for row in comparison.rows) else set()
+    if all(row.status == "finished" for row in comparison.rows):
+        left_out |= {"status", "step"}
     kept = [place for place, name in enumerate(header) if place < labels or name not in left_out]
     return tables.latex([header[place] for place in kept], ([row[place] for place in kept] for row in rows), labels)
 
@@ -117,7 +118,7 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                 len(row.runs),
                 row.status,
                 min(run.step for run in row.runs),
-                row.runs[0].total_steps,
+                row.runs[0].record.total_steps,
                 *(number for spread in spreads for number in ((spread.mean, spread.std) if spread else (None, None))),
                 " ".join(run.folder.name for run in row.runs),
             ]
@@ -140,7 +141,7 @@ def as_json(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                     "seed": run.seed,
                     **{key: setting_of(run, key) for key in comparison.over},
                     "step": run.step,
-                    "total_steps": run.total_steps,
+                    "total_steps": run.record.total_steps,
                     "metrics": {name: run.metrics[name] for name in metrics if name in run.metrics},
                 }
                 for run in row.runs

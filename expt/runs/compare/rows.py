@@ -6,14 +6,14 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
 from expt._base.dotted import as_typed
 from expt.errors import ConfigError, suggest
-from expt.runs.compare.reading import StoredRun
+from expt.runs.compare.reading import ComparedRun
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -34,7 +34,7 @@ def _holds(value: Any, sign: str, wanted: str) -> bool:
     return equal == (sign == "=")
 
 
-def matching(runs: Sequence[StoredRun], conditions: Sequence[str]) -> Sequence[StoredRun]:
+def matching(runs: Sequence[ComparedRun], conditions: Sequence[str]) -> Sequence[ComparedRun]:
     keys = known_keys(runs) if conditions else set()
     for condition in conditions:
         parsed = re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|[<>=])=?\s*(.*)", condition, re.DOTALL)
@@ -70,11 +70,11 @@ class Row:
     So an unfinished run is never averaged with finished ones.
     """
 
-    runs: list[StoredRun]
+    runs: list[ComparedRun]
     over: Sequence[str] = ()
 
-    def _differs_within_a_setting(self, value_of: Callable[[StoredRun], Any]) -> bool:
-        """None is no value. Another fold has other data, and is meant to."""
+    def _differs_within_a_setting(self, value_of: Callable[[ComparedRun], Any]) -> bool:
+        """Whether runs of the same fold, or other setting in `over`, have different values. None is no value."""
         values = {(_values_over(run, self.over), value) for run in self.runs if (value := value_of(run)) is not None}
         return len(values) > len(dict(values))
 
@@ -90,21 +90,23 @@ class Row:
     @property
     def differing_code(self) -> str:
         """The source files on which its runs differ, as text."""
-        hashes = Counter(name for name, _ in {each for run in self.runs for each in run.sources.items()})
+        hashes = Counter(name for name, _ in {each for run in self.runs for each in run.record.code["files"].items()})
         return ", ".join(sorted(name for name, count in hashes.items() if count > 1))
 
     @property
     def may_differ_in_data(self) -> bool:
-        """A script's data may differ because it has changed, or because the seed draws it."""
-        return self._differs_within_a_setting(lambda run: None if run.data.get("is_drawn") else run.data.get("whole"))
+        """Whether its runs' data differs, which in a script may be because the seed draws it."""
+        return self._differs_within_a_setting(
+            lambda run: None if run.record.data.get("is_drawn") else run.record.data.get("whole")
+        )
 
     @property
     def had_data_rewritten(self) -> bool:
-        """Between runs whose data the seed draws or splits."""
-        return len({run.data["written"] for run in self.runs if "written" in run.data}) > 1
+        """Whether the data's files were written between runs whose data the seed draws or splits."""
+        return len({run.record.data["written"] for run in self.runs if "written" in run.record.data}) > 1
 
     def values_of(self, key: str) -> list[str]:
-        """Of a setting that the row averages over."""
+        """The values of a setting that the row averages over."""
         values = {as_typed(value := setting_of(run, key)): value for run in self.runs}
         return sorted(values, key=lambda text: (values[text] if type(values[text]) in (int, float) else math.inf, text))
 
@@ -127,29 +129,29 @@ class Comparison:
         return [row for row in finished if _shared_settings(row.runs[0], self.over) in pruned]
 
 
-def _shared_settings(run: StoredRun, over: Sequence[str]) -> str:
+def _shared_settings(run: ComparedRun, over: Sequence[str]) -> str:
     return repr(sorted(item for item in run.settings.items() if not _is_within(item[0], over)))
 
 
-def _values_over(run: StoredRun, over: Sequence[str]) -> str:
+def _values_over(run: ComparedRun, over: Sequence[str]) -> str:
     return repr([setting_of(run, key) for key in over])
 
 
 def _is_within(key: str, over: Sequence[str]) -> bool:
-    """A group, such as `model`, stands for its keys too."""
+    """Whether `key` is one of `over`, in which a group such as `model` stands for its keys too."""
     return any(key == each or key.startswith((each.replace("/", ".") + ".", f"{each} (")) for each in over)
 
 
-def setting_of(run: StoredRun, key: str) -> Any:
+def setting_of(run: ComparedRun, key: str) -> Any:
     return run.settings.get(key, run.choices.get(key, NOT_SET))
 
 
-def _varies(runs: Iterable[StoredRun], key: str) -> bool:
+def _varies(runs: Iterable[ComparedRun], key: str) -> bool:
     return len({repr(setting_of(run, key)) for run in runs}) > 1
 
 
-def _differing(runs: Sequence[StoredRun]) -> list[str]:
-    """A group's option stands for the keys that only come with it: `model`, not `model._target_` and ten more."""
+def _differing(runs: Sequence[ComparedRun]) -> list[str]:
+    """The settings that differ. A group's option, such as `model`, stands for the keys that only come with it."""
     keys = [key for key in dict.fromkeys(key for run in runs for key in run.settings) if _varies(runs, key)]
     groups = sorted({group for run in runs for group in run.choices}, key=len, reverse=True)
     shown: dict[str, None] = {}
@@ -157,7 +159,7 @@ def _differing(runs: Sequence[StoredRun]) -> list[str]:
         group = next((group for group in groups if key.startswith(group.replace("/", ".") + ".")), None)
         if group and _varies(runs, group):
             shown[group] = None
-            by_option: dict[str, list[StoredRun]] = {}
+            by_option: dict[str, list[ComparedRun]] = {}
             for run in runs:
                 by_option.setdefault(run.choices.get(group, ""), []).append(run)
             comes_with_it = key.endswith(("_target_", "(order)")) or any(key not in run.settings for run in runs)
@@ -167,14 +169,15 @@ def _differing(runs: Sequence[StoredRun]) -> list[str]:
     return list(shown)
 
 
-def _inputs(run: StoredRun) -> dict[str, str]:
-    data = run.data.get("whole" if run.data.get("is_drawn") is False else "outline")
-    return {f"{key} (content)": digest for key, digest in run.weights.items()} | ({_DATA: data} if data else {})
+def _inputs(run: ComparedRun) -> dict[str, str]:
+    data = run.record.data.get("whole" if run.record.data.get("is_drawn") is False else "outline")
+    digests = {f"{key} (content)": digest for key, digest in run.weights.items()}
+    return digests | {_DATA: data} if data else digests
 
 
-def _told_apart(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """Runs of equal settings that saw different data or initial weights get a setting that says so."""
-    alike: dict[str, list[StoredRun]] = {}
+def _told_apart(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
+    """Give runs of equal settings that saw different data or initial weights a setting that says so."""
+    alike: dict[str, list[ComparedRun]] = {}
     for run in runs:
         alike.setdefault(repr(sorted(run.settings.items())), []).append(run)
     told = []
@@ -186,7 +189,7 @@ def _told_apart(runs: Sequence[StoredRun]) -> list[StoredRun]:
     return told
 
 
-def _rows(runs: Sequence[StoredRun], each: bool, over: Sequence[str]) -> list[Row]:
+def _rows(runs: Sequence[ComparedRun], each: bool, over: Sequence[str]) -> list[Row]:
     rows: dict[Any, Row] = {}
     copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
     for run in sorted(runs, key=lambda run: (run.seed, run.folder)):
@@ -196,21 +199,21 @@ def _rows(runs: Sequence[StoredRun], each: bool, over: Sequence[str]) -> list[Ro
     return list(rows.values())
 
 
-def known_keys(runs: Sequence[StoredRun]) -> set[str]:
+def known_keys(runs: Sequence[ComparedRun]) -> set[str]:
     return {key for run in runs for key in (*run.settings, *run.choices, *run.metrics)} | set(_FACTS)
 
 
 _FACTS = ("status", "step", "seed", "run")
 
 
-def value_of(run: StoredRun, key: str) -> Any:
+def value_of(run: ComparedRun, key: str) -> Any:
     if key in _FACTS:
         return run.folder.name if key == "run" else getattr(run, key)
     return run.metrics[key] if key in run.metrics else setting_of(run, key)
 
 
 def _sort(rows: list[Row], key: str, descending: bool) -> None:
-    """Rows without the value come last."""
+    """Sort the rows by a setting or a metric. Those without it come last."""
 
     def order(row: Row) -> tuple[bool, float, str]:
         value = row.metrics[key].mean if key in row.metrics else value_of(row.runs[0], key)
@@ -221,17 +224,18 @@ def _sort(rows: list[Row], key: str, descending: bool) -> None:
 
 
 def compare(
-    runs: Sequence[StoredRun],
+    runs: Sequence[ComparedRun],
     each: bool = False,
     sort: str | None = None,
     reverse: bool = False,
     over: Sequence[str] = (),
 ) -> Comparison:
-    """Ranked by the held-out metric that most of the runs chose their checkpoint by, unless `sort` names a key."""
-    monitor, higher_is_better = Counter((run.monitor, run.higher_is_better) for run in runs).most_common(1)[0][0]
+    """Group runs into rows, ranked by `sort` or else by the metric that most chose their checkpoint by."""
+    monitor, higher_is_better = Counter(astuple(run.monitor) for run in runs).most_common(1)[0][0]
     over = [key for key in dict.fromkeys(over) if key != "seed"]
-    for key in set(over) - (settings := {key for run in runs for key in (*run.settings, *run.choices)}):
-        raise ConfigError(f"No run has the setting {key} to average over. {suggest(key, settings)}")
+    settings = {key for run in runs for key in (*run.settings, *run.choices)}
+    if unknown := [key for key in over if key not in settings]:
+        raise ConfigError(f"No run has the setting {unknown[0]} to average over. {suggest(unknown[0], settings)}")
     rows = _rows(runs := _told_apart(runs), each, over)
     _sort(rows, monitor, higher_is_better != (reverse and sort is None))
     if sort is not None:

@@ -1,0 +1,190 @@
+"""The start of an attempt: from a run's folder and its experiment to the loop, at the step from which it goes on."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from expt._base.seeding import own_random_state
+from expt._base.terminal import console
+from expt.ckpt.frozen import LEFT_OUT, Base, completed
+from expt.ckpt.pretrained.loading import Loaded, load_initial
+from expt.ckpt.resume import Resume, find_resume
+from expt.ckpt.saver import Saver
+from expt.ckpt.sharded import with_tensors
+from expt.ckpt.state import Progress, TrainState
+from expt.ckpt.store import CheckpointStore
+from expt.data.fingerprint import comparable, describe_inputs, fingerprint
+from expt.data.loader import Loader
+from expt.data.splits import files_of
+from expt.dist.collectives import Averages, barrier, from_rank_zero
+from expt.dist.environment import rank, world_size
+from expt.dist.group import no_timeout
+from expt.dist.signals import StopSignals
+from expt.engine.backend import describe_hardware
+from expt.engine.experiment import Experiment
+from expt.engine.loop import Loop
+from expt.engine.optimizers import try_optimizer
+from expt.engine.profiling import flops_per_sample, profile_loop
+from expt.engine.summary import show_summary
+from expt.engine.train_module import TrainModule
+from expt.errors import ConfigError
+from expt.log.messages import messages_to_file
+from expt.log.reporter import Reporter
+from expt.runs.finding import data_writes
+from expt.runs.folder import RunFolder
+from expt.runs.records import Monitored
+
+log = logging.getLogger(__name__)
+
+
+def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> Loop:
+    """Restore the run, record that it has begun, and return its loop. What this opens, `stack` closes."""
+    data, components, timeline = experiment.data, experiment.components, experiment.timeline
+    store = stack.enter_context(closing(CheckpointStore(run.checkpoints, components.ckpt.keep)))
+    data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
+    resume = from_rank_zero(lambda: find_resume(run, store, components.ckpt.continues, data_summary, timeline))
+    initial, base = _load_base(experiment, resume)
+    facts = _checkpoint_facts(experiment, run, resume, data_summary)
+    flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
+
+    module = stack.enter_context(closing(TrainModule(experiment, resume)))
+    loader = stack.enter_context(closing(experiment.loader()))
+    progress, averages = Progress(), Averages()
+    state = TrainState(module.stateful() | experiment.stateful(loader) | {"progress": progress, "averages": averages})
+    inexact = None
+    if resume:
+        _restore(experiment, module, state, resume)
+        inexact = _seek(experiment, loader, resume, progress.step)
+    elif initial:
+        progress.step = initial.finished_epochs * timeline.steps_per_epoch
+        module.optimizers["main"].load_initial_state(initial.optimizer_states)
+
+    # Nothing above has recorded anything, so a refusal leaves the folder as it was.
+    signals = stack.enter_context(StopSignals(functools.partial(_abort, run)))
+    _record_attempt(experiment, run, data_summary)
+    log_file = run.path / "logs" / f"rank{rank()}.log"
+    open_log = stack.enter_context(messages_to_file(log_file, components.log.max_file_mb))
+    show_summary(experiment, run, module, initial, resume, base)
+    _warn(experiment, inexact)
+
+    facts["precision"] = module.precision.name
+    saver, recorded_step = Saver(store, components.ckpt, state, progress, timeline, facts, experiment.model, base), 0
+    if resume and resume.is_own:
+        saver.resumed_from(resume.path)
+        recorded_step = progress.step - progress.is_mid_step
+    reporter = Reporter(timeline, data.class_names, components.device)
+    stack.callback(lambda: reporter.close(run.record.status in ("finished", "pruned")))  # once the end is recorded
+    begin_records = functools.partial(_begin_records, experiment, run, open_log, reporter, recorded_step)
+    if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
+        begin_records()
+
+    loop = Loop(experiment, module, loader, progress, averages, run, saver, reporter, signals, begin_records)
+    stack.callback(loop.close)
+    if components.log.profile_steps:
+        stack.enter_context(closing(profile_loop(loop, flops)))
+    return loop
+
+
+def _checkpoint_facts(
+    experiment: Experiment, run: RunFolder, resume: Resume | None, data_summary: dict[str, Any]
+) -> dict[str, Any]:
+    """What every checkpoint says of the run. A resumed run keeps the class counts and the inputs that it began with."""
+    data, spec, stored = experiment.data, run.spec, resume.checkpoint if resume and resume.is_own else {}
+    class_counts = experiment.weigh_classes(stored.get("class_counts"))
+    inputs = stored.get("inputs") or from_rank_zero(lambda: describe_inputs(data, experiment.components.transforms))
+    return {
+        "id": spec.id,
+        "config": spec.config,
+        "constructors": spec.constructors,
+        "environment": spec.environment,
+        "seed": run.seed,
+        "class_names": data.class_names,
+        "class_counts": class_counts,
+        "data": data_summary,
+        "order": experiment.order.digest if experiment.order else None,
+        "data_settings": data.settings,
+        "inputs": inputs,
+        "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},
+    }
+
+
+def _load_base(experiment: Experiment, resume: Resume | None) -> tuple[Loaded | None, Base | None]:
+    """What `ckpt.init` gave a new run, and on rank 0 the frozen weights that its checkpoints leave out."""
+    model, components, ckpt = experiment.model, experiment.components, experiment.components.ckpt
+    loaded, base, needs_base = None, None, not ckpt.save_frozen or (resume and LEFT_OUT in resume.checkpoint)
+    if ckpt.init.path is not None and (needs_base or not resume):
+        if ckpt.init.optimizer and components.extra_optim:
+            raise ConfigError(
+                "ckpt.init.optimizer takes the state of one optimizer. With optim.extra, set it to false."
+            )
+        loaded = load_initial(model, ckpt.init, try_optimizer(components.optim), experiment.timeline)
+    experiment.freeze()
+    with no_timeout():
+        if not ckpt.save_frozen and rank() == 0:
+            with own_random_state():
+                base = Base(model, loaded.report.loaded if loaded else (), experiment.build_other)
+        if resume:
+            resume.checkpoint = completed(resume.checkpoint, model)
+    return None if resume else loaded, base
+
+
+def _restore(experiment: Experiment, module: TrainModule, state: TrainState, resume: Resume) -> None:
+    with no_timeout():
+        state.load_state_dict(with_tensors(resume.checkpoint, resume.path, experiment.model.state_dict()))
+    if module.freezing.changes:
+        module.follow_freezing(has_stepped=False)
+    if module.ema is not None and "ema" not in resume.checkpoint:
+        module.ema.restart()
+
+
+def _seek(experiment: Experiment, loader: Loader, resume: Resume, step: int) -> str | None:
+    """Bring the data to where it was after `step`. Returns why that is not exact, if it is not."""
+    if experiment.order is not None:
+        differs = resume.is_own and resume.checkpoint["order"] != experiment.order.digest
+        return "The sampler gives another order than before (give its generator a fixed seed)" if differs else None
+    with no_timeout():
+        return None if experiment.settings.overfit_batch else loader.streams["train"].seek(experiment.timeline, step)
+
+
+def _abort(run: RunFolder) -> None:
+    console.show_cursor()
+    run.update(status="interrupted")
+
+
+def _record_attempt(experiment: Experiment, run: RunFolder, data_summary: dict[str, Any]) -> None:
+    data = comparable(data_summary, experiment.data_is_drawn)
+    if experiment.data_is_drawn and rank() == 0:  # each seed has its own fingerprint, so only this can show a change
+        data["written"] = max((time for _, time in data_writes(run.spec, run.path)), default=0)
+    run.begin_attempt(
+        describe_hardware(experiment.components.device),
+        total_steps=experiment.timeline.total_steps,
+        monitor=Monitored(experiment.monitor.name, experiment.monitor.higher_is_better),
+        data=data,
+    )
+
+
+def _warn(experiment: Experiment, inexact: str | None) -> None:
+    for misfit in from_rank_zero(lambda: experiment.data.misfits(experiment.model, experiment.components.transforms)):
+        log.warning("%s", misfit)
+    if inexact:
+        log.warning("%s, so this resume is not exact.", inexact)
+
+
+def _begin_records(
+    experiment: Experiment, run: RunFolder, open_log: Callable[[], None], reporter: Reporter, recorded_step: int
+) -> None:
+    """Make the folder this attempt's, and open its log and its trackers after `recorded_step`."""
+    with no_timeout():  # a tracker may be slow to connect
+        if run.replaces:
+            run.take_over()
+            barrier()
+        open_log()
+        files = {split: files_of(dataset) for split, dataset in experiment.data.datasets.items()}
+        if experiment.data.joins_samples:
+            files = {split: list(dict.fromkeys(names or ())) for split, names in files.items()}
+        run.write_splits(files)
+        reporter.open(experiment.components.log, run, recorded_step)

@@ -1,0 +1,223 @@
+"""What earlier releases stored, brought to today's format. No other module asks how old a run is.
+
+Run folders and checkpoints share one format number. A step takes them from one format to the next, in memory: it gives
+new keys their old values, renames targets and state, and marks as unknown what was never recorded. The readers in
+`runs/records.py` and `ckpt/store.py` apply the steps. A step leaves its argument as it is, and once released it never
+changes, so it uses nothing else of expt.
+"""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from expt.errors import ConfigError
+
+FORMAT = 4
+UNKNOWN = "unknown"  # a part of the data's fingerprint that was not recorded
+Plain = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """How each of a run's files gets to the next format."""
+
+    config: Callable[[Plain], Plain]
+    record: Callable[[Plain, Plain], Plain]  # it is given the config too, as that was before the step
+    checkpoint: Callable[[Plain], Plain]  # all but its config
+    earlier_settings: Callable[[Plain], Plain]  # the way back, for a search, which stores only a hash of its settings
+
+
+# From format 3 to 4.
+
+_FOLDS = {"folds": None, "fold": None}
+_GROUPED = {**_FOLDS, "group_by": None}
+_SCALED = {**_GROUPED, "feature_scales": "auto"}
+_OF_A_FOLDER = "val_fraction test_fraction pattern skip_bad_files"
+_OF_A_BENCHMARK = "path features ignore_index skip_bad_files"
+_OF_A_TASK = "label_smoothing class_weights ignore_index report"
+# The target of each built-in file that has gained keys: the keys that the file had, and the new ones' old values.
+_GAINED_BY_FILES: dict[str, tuple[str, Plain]] = {
+    "expt.data.CloudFolder": (
+        f"path num_points features normalise up columns class_names {_OF_A_FOLDER}",
+        {**_SCALED, "balanced": False, "labelled": True},
+    ),
+    "expt.data.ImageFolder": (
+        f"path size channels fit class_names {_OF_A_FOLDER}",
+        {**_GROUPED, "balanced": False, "labelled": True, "pixel_range": "auto"},
+    ),
+    "expt.data.Parts": (
+        f"path features normalise up columns ignore_index class_names {_OF_A_FOLDER}",
+        {**_SCALED, "balanced": False, "label_map": None},
+    ),
+    "expt.data.Survey": (f"path label_map features window margin window_points units up {_OF_A_FOLDER}", _GROUPED),
+    "expt.data.FashionMNIST": ("root val_fraction train_size download url", _FOLDS),
+    "expt.data.GeneratedShapes": ("train_size val_size test_size num_points", _FOLDS),
+    "expt.data.ModelNet": ("classes root num_points val_fraction select_on_test packaging download", _FOLDS),
+    "expt.data.S3DIS": (f"{_OF_A_BENCHMARK} test_area val_fraction normalise", _SCALED),
+    "expt.data.ScanNet": (f"{_OF_A_BENCHMARK} val_fraction normalise", _SCALED),
+    "expt.data.SemanticKITTI": (_OF_A_BENCHMARK, _SCALED),
+    "expt.data.ShapeNetPart": (f"{_OF_A_BENCHMARK} normalise up", _SCALED),
+    "expt.tasks.Classification": (f"{_OF_A_TASK} topk", {"extra_metrics": None}),
+    "expt.tasks.OrthogonalClassification": (f"{_OF_A_TASK} topk penalty", {"extra_metrics": None}),
+    "expt.tasks.Segmentation": (f"{_OF_A_TASK} focal_gamma", {"extra_metrics": None, "lovasz_weight": 0.0}),
+    "expt.tasks.PartSegmentation": (f"{_OF_A_TASK} focal_gamma", {"extra_metrics": None, "lovasz_weight": 0.0}),
+}
+_GAINED_BY_ALL: Plain = {
+    "ckpt.save_frozen": True,
+    "dist.sync_batchnorm": False,
+    "engine.drop_last": False,
+    "engine.ema_end": None,
+    "engine.overfit_batch": False,
+    "optim.extra": {},
+    "optim.groups.backbones": [],
+    "optim.groups.weight_decay_end": None,
+}
+_OUTSIDE_ID = {
+    "expt.data.ModelNet": ["data.root", "data.download", "data.url", "data.sha256"],
+    "expt.data.FashionMNIST": ["data.root", "data.download", "data.url"],
+}
+
+
+def _parent_of(config: Plain, key: str) -> Plain:
+    node = config
+    for name in key.split(".")[:-1]:
+        node = node[name] if isinstance(node.get(name), dict) else {}
+    return node
+
+
+def _gained_keys(config: Plain, by_inheritance: bool) -> Iterator[tuple[str, Any]]:
+    """The keys that the same command has in format 4 and `config` lacks, with their old values.
+
+    A user's own target may have them `by_inheritance`, if it has all the other keys of a built-in file.
+    """
+    gained = dict(_GAINED_BY_ALL)
+    for target, (had, values) in _GAINED_BY_FILES.items():
+        group = "data" if target.startswith("expt.data.") else "task"
+        node = _parent_of(config, f"{group}._target_")
+        is_users = not str(node.get("_target_")).startswith("expt.")
+        if node.keys() >= set(had.split()) and (node.get("_target_") == target or (is_users and by_inheritance)):
+            gained |= {f"{group}.{name}": value for name, value in values.items()}
+    if _is_from_python(config):
+        gained.pop("task.lovasz_weight", None)  # the object has that attribute only where it is not 0
+    return ((key, value) for key, value in gained.items() if key.rpartition(".")[2] not in _parent_of(config, key))
+
+
+def _without_modules(node: Any) -> Any:
+    """The description of objects from Python, in which expt's classes were named by their defining modules."""
+    if isinstance(node, list):
+        return list(map(_without_modules, node))
+    if not isinstance(node, dict):
+        return node
+    node = {name: _without_modules(item) for name, item in node.items()}
+    if own := re.fullmatch(r"expt\.(tasks\.|transforms\.)?(?:[a-z_]\w*\.)*([\w.<>]+)", str(node.get("_target_"))):
+        node["_target_"] = f"expt.{own[1] or ''}{own[2]}"
+    return node
+
+
+def _is_from_python(config: Plain) -> bool:
+    return "_target_" not in _parent_of(config, "data._target_")
+
+
+def _config_4(config: Plain) -> Plain:
+    config = _without_modules(config) if _is_from_python(config) else copy.deepcopy(config)
+    for key, value in list(_gained_keys(config, by_inheritance=False)):
+        _parent_of(config, key)[key.rpartition(".")[2]] = copy.copy(value)
+    return config
+
+
+def _record_4(record: Plain, config: Plain) -> Plain:
+    record = {"environment": None, **record}  # the first release did not record it
+    record["implied"] = dict(_gained_keys(_without_modules(config) if _is_from_python(config) else config, True))
+    record["outside_id"] = _OUTSIDE_ID.get(str(_parent_of(config, "data._target_").get("_target_")), [])
+    if stage := re.fullmatch(r"(run:\w+):(\w+)", record.get("weights", {}).get("ckpt.init.path", "")):
+        record |= {"weights": record["weights"] | {"ckpt.init.path": stage[1]}, "stage_settings": stage[2]}
+    return record
+
+
+def _as_marked(config: Plain, constructors: Plain) -> Plain:
+    """The config under which a user's state folder knows a run of format 3 as that user's own."""
+    if not _is_from_python(config):
+        return config
+    data = constructors.get("data") or {"_target_": "Splits"}
+    return config | {
+        "model": constructors.get("model") or config["model"],
+        "data": data | {"transforms": _without_modules(config["data"]["transforms"])},
+        "task": _without_modules(config["task"]),
+    }
+
+
+def _checkpoint_4(checkpoint: Plain) -> Plain:
+    checkpoint = {"constructors": {}, "environment": {}, "class_counts": None, "order": None, **checkpoint}
+    checkpoint["marked_as"] = _as_marked(checkpoint["config"], checkpoint["constructors"])
+    if checkpoint["config"]["data"].get("_target_") == "expt.data.ImageFolder":  # deep images had their type's range
+        checkpoint["data_settings"] = {"pixel_range": None, **checkpoint["data_settings"]}
+    digests = [key.removesuffix(" content") for key in checkpoint["data"] if key.endswith(" content")]
+    digests += [f"{key}'" for key in checkpoint["data"] if key.endswith(" samples")]
+    checkpoint["data"] = {f"{name} values": UNKNOWN for name in digests} | checkpoint["data"]
+    if "stream" in checkpoint and "stream.position" not in checkpoint:  # the first release took its state on trust
+        position = {"origin": 0, "passes": 1, "began": 0, "first": "", "following": None, "split_among": None}
+        checkpoint["stream.position"] = position
+    if "progress" in checkpoint:  # a user may have kept only what predictions need
+        progress = checkpoint["progress"] = dict(checkpoint["progress"])
+        progress["is_mid_step"] = not progress.pop("reviewed")
+    return checkpoint
+
+
+def _settings_3(settings: Plain) -> Plain:
+    """A command's settings as format 3 hashed them."""
+    data, task = (str(settings.get(f"{group}._target_")) for group in ("data", "task"))
+    gained = dict(_GAINED_BY_ALL)
+    for group, target in (("data", data), ("task", task)):
+        gained |= {f"{group}.{name}": value for name, value in _GAINED_BY_FILES.get(target, ("", {}))[1].items()}
+    left_out = {key for key, value in gained.items() if settings.get(key) == value} | set(_OUTSIDE_ID.get(data, ()))
+    left_out |= {key for key in settings if re.fullmatch(r"data\.\w+ \(order\)", key)}
+    if data.startswith("expt."):
+        left_out.discard("data.label_map (order)")
+    return {key: value for key, value in settings.items() if key not in left_out}
+
+
+# By the format that each starts from. Formats 2 and 3 only added optional keys to checkpoints.
+_STEPS = {3: Step(_config_4, _record_4, _checkpoint_4, _settings_3)}
+
+
+def check_format(stored: Any, path: Path, newest: int = FORMAT) -> None:
+    if not isinstance(stored, int) or stored > newest:
+        raise ConfigError(f"{path} has format {stored!r}, but this expt reads up to {newest}. Upgrade expt to use it.")
+
+
+def _steps_from(stored_format: int) -> list[Step]:
+    return [step for start, step in _STEPS.items() if start >= stored_format]
+
+
+def upgraded_config(config: Plain, stored_format: int) -> Plain:
+    for step in _steps_from(stored_format):
+        config = step.config(config)
+    return config
+
+
+def upgraded_record(record: Plain, read_config: Callable[[], Plain]) -> Plain:
+    """The content of `result.json` in today's form. Its `format` stays, as the config beside it still has that."""
+    if steps := _steps_from(record["format"]):
+        config = read_config()
+        for step in steps:
+            record, config = step.record(record, config), step.config(config)
+        record["outline"] = None  # a hash of the settings as they were
+    return record
+
+
+def upgraded_checkpoint(checkpoint: Plain) -> Plain:
+    """A checkpoint in today's format. If it was older, `marked_as` has the config that its maker's marks name."""
+    checkpoint.pop("marked_as", None)  # a file must not be able to claim another run's mark
+    for step in _steps_from(checkpoint["format"]):
+        checkpoint = step.checkpoint(checkpoint) | {"config": step.config(checkpoint["config"])}
+    return checkpoint | {"format": FORMAT}
+
+
+def settings_of_each_format(settings: Plain) -> Iterator[Plain]:
+    """Today's settings of a command, and then those that each earlier format had for it."""
+    yield settings
+    for step in reversed(_STEPS.values()):
+        yield (settings := step.earlier_settings(settings))
