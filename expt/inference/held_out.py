@@ -233,7 +233,7 @@ def _source_of(node: dict[str, Any], data: Splits) -> dict[str, Any]:
     """Which samples a data config names, however it then splits and reads them."""
     if (data.draws_splits or data.published_splits) and (location := node.get(data.location_argument)):
         return {"target": node["_target_"], "path": expanded(str(location)).resolve(), "pattern": node.get("pattern")}
-    settings = settings_in_id({"data": node | {"transforms": None}})
+    settings = settings_in_id({"data": node | {"transforms": None}}, [f"data.{n}" for n in data.arguments_outside_id])
     return settings | {key: expanded(str(each)).resolve() for key, each in settings.items() if is_location(key)}
 
 
