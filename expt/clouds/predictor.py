@@ -20,7 +20,7 @@ from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
 from expt.data.splits import Splits, Transforms
 from expt.datasets.features import may_be_named
-from expt.datasets.folders.point_labels import label_file, point_labels
+from expt.datasets.folders.parts import label_file, point_labels
 from expt.datasets.label_map import Classes
 from expt.datasets.sample_readers import Axis, CloudReader, NumpyReader, PartsReader, Reading, SampleReader
 from expt.errors import ConfigError

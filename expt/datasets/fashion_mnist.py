@@ -14,7 +14,7 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
-from expt.datasets.arrays import LabelledImages
+from expt.datasets.arrays import LabelledRows
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download
 from expt.datasets.sample_readers import PREPROCESSING, ImageReader, ImageSize
@@ -115,7 +115,7 @@ class FashionMNIST(Splits):
             by_class = [rows["train"][labels[rows["train"]] == label] for label in range(len(CLASSES))]
             in_turn = np.concatenate([np.arange(len(each)) for each in by_class]).argsort(kind="stable")
             rows["train"] = np.sort(np.concatenate(by_class)[in_turn[:train_size]])
-        datasets: dict[str, Any] = {split: LabelledImages(pixels, labels, members) for split, members in rows.items()}
+        datasets: dict[str, Any] = {split: LabelledRows(pixels, labels, members) for split, members in rows.items()}
         super().__init__(
             **datasets,
             class_names=CLASSES,

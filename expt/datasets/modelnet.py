@@ -18,7 +18,7 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
-from expt.datasets.arrays import LabelledClouds, PointCount
+from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
 from expt.datasets.download import Archive, download
 from expt.datasets.folders.listing import check_folder_names
@@ -114,7 +114,7 @@ def _archive(classes: int, packaging: str) -> Archive | None:
     return EDITIONS[40].archive if packaging == "hdf5" else None
 
 
-def find_or_download(
+def _find_or_download(
     root: Path, classes: int, packaging: str, may_download: bool, url: str | None, sha256: str | None
 ) -> tuple[str, FileTree]:
     """Find or fetch a copy, and return its packaging and its files."""
@@ -230,7 +230,7 @@ def _list_folders(tree: FileTree, names: Collection[str]) -> list[SourceFile]:
     return [ShapeFile(str(path), path.parts[-2].lower(), path.parts[-3]) for path in sorted(shapes.values())]
 
 
-def list_files(tree: FileTree, names: Collection[str], packaging: str, classes: int) -> list[SourceFile]:
+def _list_files(tree: FileTree, names: Collection[str], packaging: str, classes: int) -> list[SourceFile]:
     if packaging == "hdf5":
         files = _list_hdf5(tree, names)
     elif packaging == "resampled":
@@ -246,22 +246,22 @@ def list_files(tree: FileTree, names: Collection[str], packaging: str, classes: 
     return files
 
 
-POINTS_FILE = "points.float32"
-INDEX_FILE = "index.json"
+_POINTS_FILE = "points.float32"
+_INDEX_FILE = "index.json"
 
 
 def _read(num_points: int, tree: FileTree, file: SourceFile) -> Clouds:
     return file.read(tree.read(file.name), num_points)
 
 
-def prepare(tree: FileTree, files: Sequence[SourceFile], num_points: int, folder: Path) -> None:
+def _prepare(tree: FileTree, files: Sequence[SourceFile], num_points: int, folder: Path) -> None:
     """Write the points of all clouds, and an index with each one's class and split."""
     classes: list[str] = []
     splits: list[str] = []
     bad, digest = [], hashlib.sha256()
     with (
         reading(tree, files, functools.partial(_read, num_points)) as results,
-        (folder / POINTS_FILE).open("wb") as points,
+        (folder / _POINTS_FILE).open("wb") as points,
     ):
         for file, clouds in results:
             if isinstance(clouds, DataError):
@@ -276,7 +276,7 @@ def prepare(tree: FileTree, files: Sequence[SourceFile], num_points: int, folder
     if bad:
         raise bad_files_error(tree, bad)
     digest.update(json.dumps([classes, splits]).encode())
-    (folder / INDEX_FILE).write_text(json.dumps({"classes": classes, "splits": splits, "sha256": digest.hexdigest()}))
+    (folder / _INDEX_FILE).write_text(json.dumps({"classes": classes, "splits": splits, "sha256": digest.hexdigest()}))
 
 
 def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: int) -> Path:
@@ -293,8 +293,8 @@ def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: i
 
     def build(folder: Path) -> None:
         with with_remedy():
-            files = list_files(tree, stamps, packaging, classes)
-        prepare(tree, files, num_points, folder)
+            files = _list_files(tree, stamps, packaging, classes)
+        _prepare(tree, files, num_points, folder)
 
     with with_remedy():
         stamps = tree.stamps()
@@ -361,10 +361,10 @@ class ModelNet(Splits):
         edition, folding = EDITIONS[classes], Folds(folds, fold)
         if select_on_test and folds:
             raise ConfigError("Cross-validation holds out a fold, not the test set. Set data.select_on_test=false.")
-        found, tree = find_or_download(data_root(root), classes, packaging, download, url, sha256)
+        found, tree = _find_or_download(data_root(root), classes, packaging, download, url, sha256)
         folder = _prepared_folder(tree, found, classes, num_points)
-        index = json.loads((folder / INDEX_FILE).read_text())
-        points = np.memmap(folder / POINTS_FILE, np.float32, "r").reshape(-1, num_points, 3)
+        index = json.loads((folder / _INDEX_FILE).read_text())
+        points = np.memmap(folder / _POINTS_FILE, np.float32, "r").reshape(-1, num_points, 3)
 
         row_classes = np.array(index["classes"])
         wanted = np.isin(row_classes, TEN_CLASSES) | (classes == 40 or found != "hdf5")
@@ -379,7 +379,7 @@ class ModelNet(Splits):
         if select_on_test:
             rows["val"] = rows["test"]
             log.warning("The val split is the test set, so the test score is that of its own best epoch: too high.")
-        datasets: dict[str, Any] = {split: LabelledClouds(points, labels, members) for split, members in rows.items()}
+        datasets: dict[str, Any] = {split: LabelledRows(points, labels, members) for split, members in rows.items()}
         super().__init__(
             **datasets,
             class_names=names.tolist(),

@@ -9,7 +9,7 @@ from expt._base.constructors import records_arguments
 from expt._base.validation import Size
 from expt.data.folds import FoldCount, Folds
 from expt.data.splits import Splits
-from expt.datasets.arrays import LabelledClouds, PointCount
+from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.sample_readers import PREPROCESSING, CloudReader
 from expt.formats.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 
@@ -92,7 +92,7 @@ class GeneratedShapes(Splits):
         clouds, labels = map(np.concatenate, zip(*parts, strict=True))
         rows = dict(zip(("train", "val", "test"), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1]), strict=True))
         super().__init__(
-            *(LabelledClouds(clouds, labels, each) for each in Folds(folds, fold).applied_to(rows, labels).values()),
+            *(LabelledRows(clouds, labels, each) for each in Folds(folds, fold).applied_to(rows, labels).values()),
             class_names=list(_MESHES),
             description="generated 3-D shapes (synthetic, not a benchmark)",
             fingerprint=f"generated shapes {sizes} {num_points}",

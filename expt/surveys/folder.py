@@ -18,7 +18,7 @@ from expt.datasets.cache import CacheError, bad_files_error, reading
 from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
 from expt.datasets.folders.classes import check_labels, numbered_classes
 from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
-from expt.datasets.folders.point_labels import LABEL_SUFFIX, point_labels
+from expt.datasets.folders.parts import LABEL_SUFFIX, point_labels
 from expt.datasets.label_map import Classes, LabelMap, asprs_classes
 from expt.datasets.sample_readers import PREPROCESSING, Axis
 from expt.datasets.splitting import Splitter

@@ -15,7 +15,7 @@ from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Lab
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales
 from expt.datasets.folders.classes import Samples
-from expt.datasets.folders.point_labels import label_file, point_labels
+from expt.datasets.folders.parts import label_file, point_labels
 from expt.datasets.sample_readers import Axis, Normalisation, Reading
 from expt.errors import DataError
 from expt.formats import read_shape

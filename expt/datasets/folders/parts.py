@@ -1,4 +1,4 @@
-"""A folder of clouds with a label for each point."""
+"""A folder of clouds with a label for each point, from a file beside the cloud or from its own fields."""
 
 import copy
 import dataclasses
@@ -19,10 +19,16 @@ from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
 from expt.data.splits import Splits
 from expt.datasets.features import Features, Scales, gap_remarks, unused_remarks
-from expt.datasets.folders.classes import Samples, StoredSamples, balanced_sampler, check_labels, numbered_classes
-from expt.datasets.folders.clouds import describe, settings_of
+from expt.datasets.folders.classes import (
+    Samples,
+    StoredSamples,
+    balanced_sampler,
+    check_labels,
+    describe,
+    numbered_classes,
+    settings_of,
+)
 from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
-from expt.datasets.folders.point_labels import LABEL_SUFFIX, if_no_label, label_file, point_labels
 from expt.datasets.folders.store import Contents, stored
 from expt.datasets.label_map import Classes, LabelMap
 from expt.datasets.sample_readers import PREPROCESSING, Axis, Normalisation, PartsReader
@@ -30,13 +36,63 @@ from expt.datasets.scale import CloudSplits, points_by_class
 from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import LAS_SUFFIXES
+from expt.formats.arrays import POINTS_FILE
 from expt.formats.columns import Columns, override
-from expt.formats.fields import NO_LABEL
+from expt.formats.fields import NO_LABEL, how_to_name
+from expt.formats.geometry import Shape
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
+from expt.formats.text import read_labels
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
+LABEL_SUFFIX = ".seg"
 _MOST_USUAL_CLASSES = 64  # in one cloud
+
+
+def label_file(tree: FileTree, name: str) -> str | None:
+    """Find the label file beside a cloud or, as in ShapeNet's parts, in points_label beside points."""
+    path = PurePosixPath(name)
+    stems = [] if path.suffix.lower() in LAS_SUFFIXES else [str(path.with_suffix("")), name]
+    if stems and path.parent.name == "points":
+        stems.append(str(path.parent.with_name("points_label") / path.stem))
+    return next(
+        filter(tree.holds, (stem + end for stem in stems for end in (LABEL_SUFFIX, LABEL_SUFFIX.upper()))), None
+    )
+
+
+def _labels_from(tree: FileTree, file: str, shape: Shape) -> NDArray[np.int64]:
+    try:
+        labels = read_labels(tree.read(file))
+    except DataError as error:
+        raise DataError(f"{PurePosixPath(file).name}: {error}") from error
+    if shape.kept is not None and len(labels) == len(shape.kept):
+        return labels[shape.kept]
+    if len(labels) != len(shape.vertices):
+        raise DataError(f"it has {len(shape.vertices)} points, but {PurePosixPath(file).name} has {len(labels)} labels")
+    return labels
+
+
+def _if_no_label(shape: Shape, name: str) -> str:
+    """Give the end of a message about labels, if only its place made a column the label."""
+    if not (shape.label_name or "").startswith("column "):
+        return ""
+    columns = override("columns", [*shape.columns[:-1], "intensity"])
+    file = PurePosixPath(name).stem + LABEL_SUFFIX
+    return f"; if {shape.label_name} is no label, add {columns} and put {file} beside it"
+
+
+def point_labels(tree: FileTree, name: str, shape: Shape) -> NDArray[np.int64]:
+    """Read the label of each point, with NO_LABEL for one that is missing."""
+    if file := label_file(tree, name):
+        return _labels_from(tree, file, shape)
+    labels = shape.fields.get("label")
+    if labels is None:
+        path = PurePosixPath(name)
+        file = "segment.npy" if path.name == POINTS_FILE else path.stem + LABEL_SUFFIX
+        raise DataError(f"it has no labels, and no {file} lies beside it: {how_to_name(shape, 'label')}")
+    if isinstance(labels, DataError):
+        raise DataError(f"{labels}{_if_no_label(shape, name)}")
+    return labels
 
 
 def _read(
@@ -49,7 +105,7 @@ def _read(
         raise DataError("it is a mesh of ScanNet, whose labels are in another file; use data=scannet")
     labels = point_labels(tree, name, shape)
     labels = Classes(codes).numbers(labels, ignored) if codes else np.where(labels == NO_LABEL, ignored, labels)
-    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else if_no_label(shape, name)
+    distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else _if_no_label(shape, name)
     check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
     if doubt and not names and len(distinct) > _MOST_USUAL_CLASSES:
         raise DataError(
