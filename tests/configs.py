@@ -7,6 +7,8 @@ from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resol
 
 # Every file of every group.
 OPTIONS = sorted(f"{path.parent.relative_to(BUILT_IN)}={path.stem}" for path in BUILT_IN.glob("*/**/*.yaml"))
+# For `data=shapes`, where generating the usual number would take longer than the run.
+FEW_SHAPES = "data.train_size=96", "data.val_size=32", "data.test_size=32"
 
 
 def composed(*overrides):

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from expt.upgrades import FORMAT
+from tests.configs import FEW_SHAPES
 from tests.harness import checkpoint, contents, result, rows
 
 CHECKOUT = Path(__file__).parents[1]
@@ -76,7 +77,9 @@ def test_own_model_and_data_through_the_expt_command(project):
         "model=mine",
         "data=mine",
         "optim.lr=0.05",
-        "engine.batch_size=8",
+        "engine.epochs=2",
+        "data.train.size=400",
+        "data.val.size=400",
     ]
     subprocess.run(command, cwd=project.folder, check=True, capture_output=True)
     assert project.latest.name.startswith("mine-mine-")
@@ -155,5 +158,5 @@ def test_a_run_prints_only_what_differs_from_the_defaults(project):
     expected = {"experiment": "bolder", "optim": "sgd", "model": "mine", "optim.lr": "0.25", "model.width": "5"}
     assert shown.items() >= (expected | {"engine.batch_size": "8", "optim.momentum": "(removed)"}).items()
     assert not shown.keys() & {"seed", "sched", "engine.max_bad_steps", "ckpt.keep"}
-    assert "data/transforms" not in project.run("experiment=smoke", "data.num_points=8", "hydra.run.dir=other").out
+    assert "data/transforms" not in project.run("experiment=smoke", *FEW_SHAPES, "hydra.run.dir=other").out
     assert "max_bad_steps: 10" in (project.latest / "logs" / "rank0.log").read_text()

@@ -10,11 +10,12 @@ import torch
 import expt
 from benchmarks.run_comparison import differences
 from expt._base import compat
+from tests.configs import FEW_SHAPES
 from tests.dist.ranks import RUN, trained
 from tests.harness import rows
 
 CLOUDS = "experiment=smoke", "model=pointnext_s", "model.width=4", "model.stages=2", "data.num_points=32"
-SMALL = *CLOUDS, "engine.batch_size=4", "engine.precision=fp32", "engine.ema=0.9", "engine.clip_norm=0.1"
+SMALL = *CLOUDS, *FEW_SHAPES, "engine.batch_size=4", "engine.precision=fp32", "engine.ema=0.9", "engine.clip_norm=0.1"
 RENAMED = """
 import torch, torch._dynamo, torch._C._dynamo.eval_frame as frames
 del frames._FrameExecStrategy

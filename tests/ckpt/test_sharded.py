@@ -19,10 +19,20 @@ from tests.small import Interrupts, fit, mlp, sgd
 FSDP = "dist.nproc=2", "dist.strategy=fsdp"
 
 
+class Worsens:
+    """Spoils the last step, so that an earlier one is the best and has to be read back."""
+
+    def on_step(self, run):
+        if run.step == 15:
+            run.model[-1].bias.data[0] += 100
+
+
 def run(folder, stops=(), is_sharded=True, **more):
     ckpt = expt.Checkpoints("val/loss", sharded=is_sharded, every_steps=2, milestone_epochs=1, **more)
-    arguments = {"optim": sgd(2.0, momentum=0.9), "ema": 0.9, "epochs": 3, "sched": expt.sched.Constant()}
-    return fit(folder, mlp(norm=True), ckpt=ckpt, callbacks={"stop": Interrupts(stops)}, **arguments)
+    arguments = {"optim": sgd(momentum=0.9), "ema": 0.9, "epochs": 3, "sched": expt.sched.Constant()}
+    return fit(
+        folder, mlp(norm=True), ckpt=ckpt, callbacks={"stop": Interrupts(stops), "worse": Worsens()}, **arguments
+    )
 
 
 def stopped(folder, step, **more):
@@ -31,10 +41,10 @@ def stopped(folder, step, **more):
     return folder / "checkpoints"
 
 
-@pytest.fixture
-def plain(tmp_path):
-    assert run(tmp_path / "plain", is_sharded=False).best_step < 15  # so the best is read back
-    return tmp_path / "plain"
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    assert run(folder := tmp_path_factory.mktemp("whole") / "plain", is_sharded=False).best_step < 15
+    return folder
 
 
 @pytest.mark.parametrize(("first", "then"), [(True, True), (True, False), (False, True)])
@@ -65,8 +75,10 @@ def test_a_kill_between_any_two_writes_loses_nothing(tmp_path, plain, monkeypatc
         real(*arguments)
 
     monkeypatch.setattr(store, name, counted)
-    run(tmp_path / "counted")
-    fatal, calls[:] = call % (len(calls) + 1), []
+    if call < 0:
+        run(tmp_path / "counted")
+        call += len(calls) + 1
+    fatal, calls[:] = call, []
     with pytest.raises(Killed):
         run(tmp_path / "run")
     run(tmp_path / "run")

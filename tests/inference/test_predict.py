@@ -195,7 +195,8 @@ def test_a_flag_is_spelt_out_so_that_a_later_one_cannot_change_its_meaning(elsew
 def test_a_task_without_classes_gives_the_models_output(project):
     (project.folder / "conf/task/squares.yaml").write_text("_target_: squares.Squares")
     (project.folder / "squares.py").write_text(SQUARES)
-    project.run("experiment=mine", "task=squares", "ckpt.monitor=val/loss", "engine.epochs=12")
+    enough = "data.train.size=400", "data.val.size=200", "engine.batch_size=32", "engine.epochs=4"
+    project.run("experiment=mine", "task=squares", "ckpt.monitor=val/loss", *enough)
     np.save(project.folder / "three.npy", 1 + 2 * np.eye(5)[3])
     (row,) = predictions(project, project.latest, "three.npy")
     assert (row["class"], len(row["output"])) == (None, 4)

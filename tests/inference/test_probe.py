@@ -53,10 +53,15 @@ def test_rows_are_drawn_evenly_from_all_parts():
     assert (y // 10_000).bincount().min() > 330
 
 
-def test_a_probe_does_about_as_well_as_the_runs_own_head_and_changes_nothing(home, shapes_run):
+def test_a_probe_does_about_as_well_as_the_runs_own_head(shapes_run):
+    own, found = (score(shapes_run, "data.test_size=1000") for score in (expt.evaluate, expt.probe))
+    assert len(own.splits["test"].samples) == len(found.splits["test"].samples) == 1000
+    assert found.metrics["test/acc"] > own.metrics["test/acc"] - 0.1
+
+
+def test_a_probe_repeats_in_a_folder_of_its_own_and_changes_nothing(home, shapes_run):
     before = {path: path.read_bytes() for path in (shapes_run / "checkpoints").iterdir()}
     own, found = expt.evaluate(shapes_run), json.loads(home.run("probe", shapes_run, "--format=json").out)
-    assert found["metrics"]["test/acc"] > own.metrics["test/acc"] - 0.1
     assert found["probe"] | {"layer": "the input of head", "rows": 256} == found["probe"]
     assert found["samples"] == {"val": 37, "test": 29}
     again = expt.probe(shapes_run)

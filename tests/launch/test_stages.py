@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import expt
+from tests.configs import FEW_SHAPES
 from tests.dist.cluster import queued
 from tests.harness import _as_a_new_process, checkpoint, result, wait_until
 
@@ -46,8 +47,9 @@ def test_runs_whose_stages_follow_their_seed_share_a_row(project):
 
 
 def test_so_do_those_whose_stages_follow_their_fold(project):
-    stage = "ckpt.init.run={experiment:smoke,name:stage,data.num_points:8,data.folds:2,data.fold:${data.fold}}"
-    project.run("-m", "experiment=smoke", "data.num_points=8", "data.folds=2", "data.fold=0,1", stage)
+    folds = "experiment=smoke", *FEW_SHAPES, "data.num_points=8", "data.folds=2"
+    stage = ",".join([*folds, "name=stage", "data.fold=${data.fold}"]).replace("=", ":")
+    project.run("-m", *folds, "data.fold=0,1", f"ckpt.init.run={{{stage}}}")
     rows = json.loads(project.run("compare", "--over", "data.fold", "--format", "json").out)
     assert [row["n"] for row in rows] == [2, 2]
 
