@@ -44,11 +44,13 @@ bytecode: setup
 # Idle OpenMP threads would otherwise spin on another test's core.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest
 
-# Three processes on two cores, as the tests of time-outs mostly wait.
+# Three processes on two cores, as the tests of time-outs mostly wait. Ordering the files by their number of tests
+# would leave those for the end.
+FAST := --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not slow'
 test: bytecode
-	$(PYTEST) --numprocesses 3 --dist loadfile -m 'not slow' $(ARGS)
+	$(PYTEST) $(FAST) $(ARGS)
 
-# Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI and published weights.
+# Real data, many ranks and kills, the wheel, the manual's commands, SLURM, MPI, Triton and published weights.
 # Each skips, saying why, where it lacks its program, its data or the hub.
 test-slow: bytecode
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m slow $(ARGS)
@@ -56,7 +58,7 @@ test-slow: bytecode
 # The same tests on the lowest version of each library that pyproject.toml allows. A torch of that version that
 # $(PYTHON) has already, such as a CPU build from conda-forge, is used.
 test-lowest: .venv-lowest/.installed
-	OMP_WAIT_POLICY=PASSIVE .venv-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE .venv-lowest/bin/python -m pytest $(FAST) $(ARGS)
 
 .venv-lowest/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear --system-site-packages .venv-lowest

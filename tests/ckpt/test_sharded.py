@@ -43,7 +43,8 @@ def stopped(folder, step, **more):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    assert run(folder := tmp_path_factory.mktemp("whole") / "plain", is_sharded=False).best_step < 15
+    folder = tmp_path_factory.mktemp("whole") / "plain"
+    assert run(folder, is_sharded=False).best_step < 15
     return folder
 
 

@@ -1,4 +1,3 @@
-import datasets
 import pandas as pd
 import pytest
 import torch
@@ -18,11 +17,17 @@ class Table(torch.utils.data.Dataset):
         raise AssertionError("no training sample is read")
 
 
+def hugging_face(rows):
+    import datasets
+
+    return datasets.Dataset.from_list(rows)
+
+
 HOLDERS = {
-    "hugging face": datasets.Dataset.from_list,
-    "hugging face, for torch": lambda rows: datasets.Dataset.from_list(rows).with_format("torch"),
-    "hugging face, within a data set": lambda rows: Table(datasets.Dataset.from_list(rows)),
-    "hugging face, as a stream": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "hugging face": hugging_face,
+    "hugging face, for torch": lambda rows: hugging_face(rows).with_format("torch"),
+    "hugging face, within a data set": lambda rows: Table(hugging_face(rows)),
+    "hugging face, as a stream": lambda rows: hugging_face(rows).to_iterable_dataset(),
     "pandas": lambda rows: Table(pd.DataFrame(rows)),
     "list": Table,
 }
@@ -46,12 +51,14 @@ def test_one_changed_cell_shows_and_a_moved_folder_does_not(holder):
 
 
 def test_another_order_or_selection_of_hugging_face_rows_shows():
-    whole = datasets.Dataset.from_list(rows())
+    whole = hugging_face(rows())
     views = whole.select(range(100)), whole.select(range(1, 101)), whole.shuffle(seed=0).select(range(100))
     assert len({repr(fingerprint(expt.Splits(view))) for view in views}) == 3
 
 
 def test_a_changed_file_of_a_hugging_face_stream_shows_and_reading_it_does_not(tmp_path):
+    import datasets
+
     def stream(folder, **changed):
         folder.mkdir(exist_ok=True)
         pd.DataFrame(rows(**changed)).to_json(folder / "rows.jsonl", orient="records", lines=True)

@@ -5,7 +5,6 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from expt.viewer.appearance import class_colours
 from tests.needs import chromium
@@ -72,6 +71,8 @@ class Tab:
 @pytest.fixture(scope="module")
 def launch():
     path = chromium()
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield lambda *flags: playwright.chromium.launch(executable_path=path, args=[*FLAGS, *flags])
 

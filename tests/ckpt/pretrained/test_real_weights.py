@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 import expt
 from tests.harness import result
@@ -19,6 +18,8 @@ def test_resnet18_loads_whole():
 
 @torch.no_grad()
 def test_bert_base_loads_into_the_vit_and_attends_as_bert_does():
+    import transformers
+
     address, model = on_hub(BERT), expt.models.ViT(10, depth=12).eval()
     report = expt.load_weights(model, address, rule_sets="bert_to_vit")
     assert set(report.loaded) == {key for key in model.state_dict() if key.startswith("blocks.")}

@@ -2,7 +2,6 @@ from collections import OrderedDict
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import expt
@@ -23,6 +22,8 @@ def scrambled(model):
 
 
 def bert(depth):
+    import transformers
+
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 10}
     return scrambled(transformers.BertForPreTraining(transformers.BertConfig(num_hidden_layers=depth, **sizes)))
 
