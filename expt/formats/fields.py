@@ -201,7 +201,7 @@ def _field(name: str, title: str, load: Load, count: int, kept: NDArray[np.bool_
         missing = int((~np.isfinite(values)).any(axis=1).sum())
     if missing == len(values):
         raise DataError(f"no point's {name} is a finite number")
-    return _CONVERSIONS.get(name, floats)(values), missing
+    return _CONVERSIONS[name](values) if name in _CONVERSIONS else floats(values), missing
 
 
 def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:

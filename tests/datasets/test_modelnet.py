@@ -83,7 +83,7 @@ def test_the_cache_is_built_once_and_rebuilt_when_sources_change_or_it_is_damage
     first = load(tmp_path)
     (cache,) = caches()
     built = cache.stat().st_mtime_ns
-    assert isinstance(load(tmp_path).datasets["train"]._points.base, np.memmap)
+    assert isinstance(load(tmp_path).datasets["train"]._values.base, np.memmap)
     assert cache.stat().st_mtime_ns == built
     cache.unlink()
     source.touch()
