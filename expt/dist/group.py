@@ -51,7 +51,7 @@ def _report(failure: Failure) -> None:
 
 
 def _choose_interface(address: str, on_one_machine: bool) -> None:
-    """Point gloo at `address`. It would use what the host's name resolves to, which others often cannot reach."""
+    """Have gloo use `address`. It would take what the host's name resolves to, which others often cannot reach."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == ("127.0.0.1" if is_loopback(address) else address) for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
