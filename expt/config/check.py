@@ -147,6 +147,9 @@ def _check_outline(config: dict[str, Any]) -> None:
             near = [name for name in node if "target" in str(name).lower()]
             remedy = f"Is {group}.{near[0]} meant to be it?" if near else "Name its class there."
             raise ConfigError(f"{group} has no _target_. {remedy}")
+    for tracker in ("wandb", "mlflow"):
+        if isinstance(node := config["log"].get(tracker), dict) and "_target_" not in node:
+            raise ConfigError(f"log.{tracker} has settings, but that tracker is not chosen. Add log={tracker}.")
     if "seed" not in config:
         raise ConfigError("seed is missing. Set it to a number, or to null to have one drawn.")
     check_value("seed", config["seed"], Seed | None)

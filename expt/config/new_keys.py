@@ -22,7 +22,7 @@ from expt._base.dotted import dotted_keys
 from expt.errors import ConfigError, suggest
 
 # Mappings without a target, whose keys are checked all the same. The first is the top level.
-_CHECKED = re.compile(r"|engine|sweep|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
+_CHECKED = re.compile(r"|engine|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
 _WHOLE_ENTRY = {"_target_", "match", "rename", "drop"}  # an object or a rule has one of these
 _TYPO_LIKENESS = 0.8
 
@@ -117,7 +117,8 @@ def _refuse_if_doubtful(key: str, files: DictConfig, config: DictConfig) -> None
         is_whole = _WHOLE_ENTRY.intersection(_keys_at(config, key))
         if is_whole and not difflib.get_close_matches(name, siblings, cutoff=_TYPO_LIKENESS):
             return
-    raise ConfigError(f"{key} is not in the config. {suggest(name, siblings, f'{parent}.')} To add it, write +{key}.")
+    message = f"{key} is not in the config. {suggest(name, siblings, f'{parent}.')}"
+    raise ConfigError(message if parent == "sweep" else f"{message} To add it, write +{key}.")
 
 
 def _record_as_typed(config: DictConfig, overrides: Sequence[Override]) -> None:

@@ -103,11 +103,11 @@ def inherited_defaults(target: Callable[..., Any]) -> dict[str, Any]:
     """
     if not inspect.isclass(target) or _is_expts(target):
         return {}
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for base in filter(_is_expts, reversed(target.__mro__)):
         if "__init__" in vars(base):
             defaults |= {name: each.default for name, each in inspect.signature(base.__init__).parameters.items()}
-    own = () if _is_expts(target.__init__) else parameters_of(target) or ()
+    own = () if _is_expts(inspect.getattr_static(target, "__init__")) else parameters_of(target) or ()
     return {
         name: list(default) if isinstance(default, tuple) else default
         for name, default in defaults.items()

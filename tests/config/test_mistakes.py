@@ -27,6 +27,8 @@ MISTAKES = {
     "callbacks=early_stopping callbacks.early_stoping.patience=1": "Did you mean callbacks.early_stopping?",
     "optim.lrr=1 --cfg job": "Did you mean optim.lr?",
     "engine.epoch=1 --cfg job": "Did you mean engine.epochs?",
+    "sweep.paralel=2 --cfg job": "Did you mean sweep.parallel?",
+    "log.wandb.project=a": "Add log=wandb.",
     "lr=1 --cfg job": "Did you mean optim.lr?",
     "optim=sgd +optim.betas=[0.9,0.9]": "remove it with ~optim.betas",
     "model._target_=mine.Nett": "Did you mean mine.Net?",
