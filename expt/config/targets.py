@@ -106,7 +106,8 @@ def inherited_defaults(target: Callable[..., Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     for base in filter(_is_expts, reversed(target.__mro__)):
         if "__init__" in vars(base):
-            defaults |= {name: each.default for name, each in inspect.signature(base.__init__).parameters.items()}
+            parameters = inspect.signature(vars(base)["__init__"]).parameters
+            defaults |= {name: each.default for name, each in parameters.items()}
     own = () if _is_expts(inspect.getattr_static(target, "__init__")) else parameters_of(target) or ()
     return {
         name: list(default) if isinstance(default, tuple) else default

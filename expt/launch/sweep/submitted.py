@@ -13,7 +13,7 @@ from expt.config.jobs import Job, Report
 from expt.dist.environment import rank
 from expt.errors import ConfigError, Failure
 from expt.launch.supervisor import execute
-from expt.runs.records import FORMAT
+from expt.upgrades import FORMAT
 
 _START_AGAIN = 144  # to submitit's local executor
 _LOCAL_RESTARTS = 3  # submitit's default
