@@ -4,25 +4,31 @@ Each version of a file is kept once, under its hash. A run's record and a launch
 """
 
 import contextlib
+import functools
 import hashlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import linecache
+import logging
 import os
 import secrets
+import stat
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from expt._base.files import short_path
 from expt.errors import DataError
 
+log = logging.getLogger(__name__)
+
 CODE_FOLDER = ".code"
-_MOST_BYTES = 50_000_000  # of a project's Python files
+_MOST_BYTES = 50_000_000  # that one launch or run keeps
 _MOST_OTHER_ENTRIES = 20_000  # that are looked at in folders which are no packages, and may hold data
 _FRAMEWORK = Path(__file__).parent.parent
 
@@ -31,18 +37,68 @@ def hash_of(source: bytes) -> str:
     return hashlib.sha256(source).hexdigest()[:16]
 
 
-def keep_source(store: Path, source: bytes) -> str:
-    """Returns its hash. Several jobs may do this at once."""
-    if not (path := store / f"{hash_of(source)}.py").is_file() or path.read_bytes() != source:
-        store.mkdir(parents=True, exist_ok=True)
-        (partial := store / f".{secrets.token_hex(8)}.partial").write_bytes(source)
-        partial.replace(path)
-    return path.stem
+def _copy_in(store: Path, digest: str) -> Path:
+    return store / Path(f"{digest}.py").name
+
+
+def _mode_for(path: Path, store: Path) -> int:
+    """The mode of a copy in `store` that nobody can read who cannot read `path`, or enter a folder on the way to it."""
+    status, path, store = path.stat(), path.resolve(), store.resolve()
+    mode = status.st_mode & 0o777
+    if status.st_gid != store.stat().st_gid:  # the copy's group has the rights of others
+        mode &= 0o707 | (mode & 0o7) << 3
+    for folder in set(path.parents) - set(store.parents):
+        if not (entry := folder.stat().st_mode) & stat.S_IXOTH:
+            mode &= 0o770 if entry & stat.S_IXGRP else 0o700
+    return mode
+
+
+def _keep_source(store: Path, path: Path, source: bytes) -> None:
+    """Keep one copy. A copy's mode never widens. Several jobs may do this at once."""
+    store.mkdir(parents=True, exist_ok=True)
+    copy = _copy_in(store, digest := hash_of(source))
+    earlier = copy.stat().st_mode & 0o777 if kept_source(store, digest) is not None else None
+    try:
+        mode = (_mode_for(path, store) | stat.S_IRUSR) & (earlier or 0o777)
+    except FileNotFoundError:  # it has been deleted since it was read
+        mode = earlier or 0o600
+    if mode != earlier:
+        (partial := store / f".{secrets.token_hex(8)}.partial").touch(0o600)
+        partial.write_bytes(source)
+        with contextlib.suppress(PermissionError):  # a file system without modes
+            partial.chmod(mode)
+        partial.replace(copy)
+
+
+@functools.cache  # once for each file
+def _warn_of_limit(path: Path) -> None:
+    log.warning(
+        "No copy of %s is kept, as the code would exceed %d MB. Jobs and reruns need that file as it is now.",
+        short_path(path),
+        _MOST_BYTES // 10**6,
+    )
+
+
+def _is_left_out(path: Path) -> bool:
+    """Whether this job's launch had no room for a copy of the file."""
+    codes = (finder.code for finder in sys.meta_path if isinstance(finder, _Finder))
+    return any(str(path) in code.files and not _copy_in(code.store, code.files[str(path)]).exists() for code in codes)
+
+
+def keep_copies(store: Path, sources: Mapping[Path, bytes]) -> None:
+    """Keep copies of files as far as the limit goes: those that are there already, and then the smallest."""
+    room = _MOST_BYTES
+    for path in sorted(sources, key=lambda p: (not _copy_in(store, hash_of(sources[p])).exists(), len(sources[p]))):
+        if len(sources[path]) > room:
+            _warn_of_limit(path)
+        elif not _is_left_out(path):
+            room -= len(sources[path])
+            _keep_source(store, path, sources[path])
 
 
 def kept_source(store: Path, digest: str) -> bytes | None:
     with contextlib.suppress(OSError):
-        if hash_of(source := (store / Path(f"{digest}.py").name).read_bytes()) == digest:
+        if hash_of(source := _copy_in(store, digest).read_bytes()) == digest:
             return source
     return None
 
@@ -56,8 +112,10 @@ def _python_files(project: Path) -> Iterator[Path]:
     roots = [project]
     for root in (Path(os.path.normpath(project / each)) for each in sys.path):  # whose names need not be modules'
         is_pythons = "site-packages" in root.parts or root.is_relative_to(sys.base_prefix)  # as below a home folder
-        if project in root.parents and not is_pythons:
-            roots += [root] * (not any(map(_is_foreign, (root, *root.parents[: -len(project.parts)]))))
+        if project not in root.parents or is_pythons:
+            continue
+        if not any(map(_is_foreign, (root, *root.parents[: -len(project.parts)]))):
+            roots.append(root)
     waiting, others, seen = deque(roots), 0, set()
     while waiting:
         if (folder := waiting.popleft()) in seen:
@@ -74,30 +132,29 @@ def _python_files(project: Path) -> Iterator[Path]:
                 elif entry.name.isidentifier() and entry.name != "outputs" and entry.is_dir():
                     # Another link may lead to data, or in a circle.
                     is_package = (path / "__init__.py").exists() and not folder.resolve().is_relative_to(path.resolve())
-                    waiting += [path] * ((is_package or not entry.is_symlink()) and not _is_foreign(path))
+                    if (is_package or not entry.is_symlink()) and not _is_foreign(path):
+                        waiting.append(path)
 
 
 @dataclass(frozen=True)
 class FrozenCode:
-    """`files` has the hash of each, by its absolute path."""
+    """A version of the project's code. `files` has the hash of each file, by its absolute path."""
 
     store: Path
     files: dict[str, str]
 
     @classmethod
     def of(cls, project: Path, store: Path) -> "FrozenCode":
-        """The project's Python files as they are now, as far as the limit goes."""
-        sources, size = {}, 0
+        """The project's Python files as they are now. One that is too large to copy can be imported while unchanged."""
+        sources = {}
         for path in _python_files(project):
             with contextlib.suppress(FileNotFoundError, PermissionError):  # an import would not find it either
-                sources[str(path)] = path.read_bytes()
-                if (size := size + len(sources[str(path)])) > _MOST_BYTES:
-                    break
-        files = {path: keep_source(store, source) for path, source in sources.items()}
-        return cls(store, files)
+                sources[path] = path.read_bytes()
+        keep_copies(store, sources)
+        return cls(store, {str(path): hash_of(source) for path, source in sources.items()})
 
     def install(self) -> None:
-        """From now on, in this process and those forked from it."""
+        """Import these files in place of today's, in this process and those forked from it."""
         sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Finder)]
         sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(self))
 
@@ -147,8 +204,14 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
     def get_data(self, path: str) -> bytes:
         if path not in self.code.files:
             return Path(path).read_bytes()
-        if (source := kept_source(self.code.store, self.code.files[path])) is None:
-            raise DataError(f"The copy of {path} in {self.code.store} is gone or damaged. Launch the job again.")
+        source = kept_source(self.code.store, digest := self.code.files[path])
+        if source is None and Path(path).is_file():
+            source = Path(path).read_bytes()
+        if source is None or hash_of(source) != digest:
+            raise DataError(
+                f"{path} has changed since the launch, and its copy in {self.code.store} is gone or damaged, or was "
+                "too large to keep. Restore the file, or launch the job again."
+            )
         with contextlib.suppress(SyntaxError, UnicodeDecodeError):  # which compiling it will report
             lines = importlib.util.decode_source(source).splitlines(keepends=True)
             linecache.cache[path] = len(source), None, lines, path  # for tracebacks; without a time it is never renewed

@@ -19,12 +19,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from expt.runs.code import find_below, hash_of, keep_source, source_at
+from expt.runs.code import find_below, hash_of, keep_copies, source_at
 from expt.runs.identity import RunSpec
 from expt.runs.records import RunRecord
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
-_hashed_sources: dict[str, bytes] = {}
+_hashed_sources: dict[tuple[Path, str], bytes] = {}
 _PARSED_BYTES = 2**19  # about half a second's worth
 
 
@@ -82,14 +82,14 @@ def _name_of(module: str, path: Path) -> str:
 
 def _hash(path: Path, source: bytes) -> str:
     if not is_installed(path):
-        _hashed_sources[hash_of(source)] = source
+        _hashed_sources[path, hash_of(source)] = source
     return hash_of(source)
 
 
 def keep_sources(hashes: Iterable[str], store: Path) -> None:
     """Keep copies of the user's own files, as they were when this process hashed them."""
-    for digest in _hashed_sources.keys() & set(hashes):
-        keep_source(store, _hashed_sources[digest])
+    wanted = set(hashes)
+    keep_copies(store, {path: source for (path, digest), source in _hashed_sources.items() if digest in wanted})
 
 
 def source_hashes(modules: Iterable[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ import pytest
 
 import expt
 from benchmarks.run_comparison import differences
+from expt.runs import code
 from expt.runs.code import FrozenCode, hash_of
 from tests.harness import result
 
@@ -38,12 +39,12 @@ def test_later_jobs_of_a_sweep_run_what_was_launched(project):
     (project.folder / "parts").mkdir()
     for name, text in {"editor.py": VANDAL, "parts/late.py": "VALUE = 7", "beside.txt": "1"}.items():
         (project.folder / name).write_text(text)
-    code, edit = (project.folder / "activations.py").read_bytes(), "+callbacks.edit._target_=editor.Edit"
+    source, edit = (project.folder / "activations.py").read_bytes(), "+callbacks.edit._target_=editor.Edit"
     project.run("-m", RUN, "name=a,b", edit)
     first, second = project.runs()
     assert [name for name in differences(first, second) if not name.endswith(": id")] == []
-    assert result(second)["sources"]["activations.py"] == hash_of(code)
-    assert len(copies_of(project, code)) == 1
+    assert result(second)["sources"]["activations.py"] == hash_of(source)
+    assert len(copies_of(project, source)) == 1
     assert "The result is the same" in project.run("rerun", second).out
 
 
@@ -143,6 +144,34 @@ print(fast.width())
         for each in (script, "import fast; print(fast.width())")
     ]
     assert answers == ["3\n", "32\n"]
+
+
+@pytest.mark.parametrize("sweep", [["-m"], []])
+def test_a_copy_of_code_is_as_private_as_its_file(project, sweep):
+    (project.folder / "closed").mkdir(0o700)
+    (project.folder / "closed" / "keys.py").write_text("KEY = 1")
+    (project.folder / "activations.py").write_text(source := f"import closed.keys\n{OTHER_CODE}")
+    for seed, mode in enumerate([0o644, 0o600]):
+        (project.folder / "activations.py").chmod(mode)
+        project.run(*sweep, RUN, f"seed={seed}")
+        copies = [*copies_of(project, source.encode()), *copies_of(project, b"KEY = 1")]
+        assert [copy.stat().st_mode & 0o777 for copy in copies] == [mode, 0o600]
+
+
+def test_code_beyond_the_limit_is_not_copied_and_is_imported_only_unchanged(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(code, "_MOST_BYTES", 100)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    sources = {tmp_path / f"sized{size}.py": b"#" * size for size in (200, 60, 50, 10)}
+    for path, source in sources.items():
+        path.write_bytes(source)
+    FrozenCode.of(tmp_path, store := tmp_path / ".code").install()
+    assert ("sized200.py" in caplog.text, "sized60.py" in caplog.text) == (True, True)
+    code.keep_copies(store, {(left_out := tmp_path / "sized60.py"): code.source_at(left_out)})  # as its job does
+    assert sorted(copy.stat().st_size for copy in store.iterdir()) == [10, 50]
+    assert code.source_at(left_out) == sources[left_out]
+    left_out.write_text("edited")
+    with pytest.raises(expt.DataError, match="has changed since the launch"):
+        code.source_at(left_out)
 
 
 def test_libraries_below_the_working_folder_are_not_frozen(tmp_path, monkeypatch):
