@@ -15,7 +15,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="expt clean", description=description, allow_abbrev=False)
     add = parser.add_argument
     add("folders", nargs="*", type=Path, metavar="FOLDER", help="runs, or folders that hold them (default: outputs)")
-    add("--only", action="append", choices=KINDS, help="of this kind; caches are deleted only when named here")
+    add("--only", action="append", choices=KINDS, help="of this kind, also caches and what can be resumed")
     add("--list", action="store_true", help="name each run and file")
     add("--delete", action="store_true", help="delete them; without this, nothing is changed")
     return parser
@@ -31,19 +31,20 @@ def main() -> None:
     kinds = options.only or [kind for kind in KINDS if kind != "caches" or not options.delete]
     with exit_on_error():
         folders = options.folders or [each for each in [Path("outputs")] if each.is_dir()]
-        items = find_items(folders, kinds, lambda text: print_problem(printable(text)))
+        items = find_items(folders, kinds, not options.only, lambda text: print_problem(printable(text)))
         sizes, counts = dict.fromkeys(kinds, 0), dict.fromkeys(kinds, 0)
         for item in items:
-            size, place = item.bytes, short_path(item.run or item.paths[0].parent)
+            size, place = item.bytes, short_path(item.attempt or item.run or item.paths[0].parent)
             if not item.kept_because and options.delete and not delete(item):
                 item.kept_because = "it has just been taken up"
             if item.kept_because:
                 print_line(printable(f"Keeping {place} ({item.kind}, {_size(size)}): {item.kept_because}."))
                 continue
             sizes[item.kind] += size
-            counts[item.kind] += 1 if item.kind == "failed" else len(item.paths)
-            for path in ([place] if item.kind == "failed" else item.paths) if options.list else ():
-                print_line(printable(f"{item.kind}: {short_path(path)}"))
+            listed = [item.attempt] if item.attempt else item.paths
+            counts[item.kind] += len(listed)
+            if options.list:
+                print_line("\n".join(printable(f"{item.kind}: {short_path(path)}") for path in listed))
         rows = [[kind, f"{counts[kind]:,}", _size(sizes[kind]), KINDS[kind]] for kind in sizes]
         print_line(aligned(["kind", "count", "size", ""], rows))
         total = _size(sum(size for kind, size in sizes.items() if kind != "caches" or options.only))

@@ -3,20 +3,22 @@
 import contextlib
 import json
 import os
+import re
 import secrets
+import shlex
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from expt._base.files import cache_root
+from expt._base.files import cache_root, short_path
 from expt.dist import slurm
 from expt.errors import ConfigError
 from expt.launch.freezing import JOB_PREFIX, LAUNCH_PREFIX
 from expt.launch.sweep.submissions import waiting_in
 from expt.runs.code import CODE_FOLDER
 from expt.runs.compare.reading import distinct_runs, find_runs, read_runs
-from expt.runs.identity import starting_points
+from expt.runs.dependants import paths_named, runs_around
 from expt.runs.lock import InUse, RunLock, is_any_held, is_held
 from expt.runs.previous import CONTENTS
 from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, config_as_written, read_record, status_of
@@ -31,11 +33,24 @@ KINDS = {
 }
 _DOOMED = ".deleting-"  # renamed first, so that a kill leaves no half of a run
 
+# The names that expt writes, from a run's folder. Any other file there is the user's, and so is any link.
+_CHECKPOINT = r"(best|last|step-\d{8,}|epoch-\d{4,})\.pt"
+_SPARE = rf"checkpoints/(step-\d{{8,}}\.pt|{_CHECKPOINT}(\.\d+)?\.damaged|\.{_CHECKPOINT}\.partial)"
+_CHECKPOINTS = rf"{_SPARE}|checkpoints/({_CHECKPOINT}|shards/step-\d+-\w{{8}}/(\.metadata(\.tmp)?|__\d+_\d+\.distcp))"
+_RECORDS = r"\.?(result\.json|config\.yaml|metrics\.jsonl|splits\.json)(\.partial)?"
+_REPORTS = (
+    r"logs/rank\d+\.log(\.1)?|profile/rank\d+\.json|tensorboard/events\.out\.tfevents\.\d+\.expt-\d+"
+    r"|evaluations/step-[^/]+/(scores\.json|(train|val|test)[^/]*-(predictions\.csv|classes\.csv|confusion\.png))"
+)
+
 
 @dataclass
 class Item:
+    """Files that are deleted together, or not at all."""
+
     kind: str
     paths: list[Path]
+    attempt: Path | None = None  # the folder that they are counted and listed as, if not one by one
     run: Path | None = None  # whose lock is taken, and whose record must not have changed
     record: RunRecord | None = None
     kept_because: str | None = None
@@ -63,13 +78,13 @@ class _Census:
 
     def why_kept(self, run: Path) -> str | None:
         if run in self.live:
-            return "it is running or queued"
+            return "it is running or queued. Stop it first"
         if run.name in self.needed:
-            return f"{self.needed[run.name]} starts from it"
+            return f"{self.needed[run.name]} starts from it. Delete that run first"
         if self.unreadable:
-            return f"{self.unreadable} cannot be read, and may start from it"
+            return f"{self.unreadable} cannot be read, and may start from it. Mend it, or delete that run"
         if self.records[run].status != "finished" and any(map(_may_be_finished, run.glob("previous/*"))):
-            return "an earlier attempt is its only finished one"
+            return "an earlier attempt is its only finished one. Finish it first"
         return None
 
 
@@ -82,23 +97,45 @@ def _may_be_finished(attempt: Path) -> bool:
 
 def _take_census(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str], None]) -> _Census:
     census = _Census()
-    starts: dict[Path, list[str]] = {}
+    starts: dict[Path, set[Path]] = {}
     for stored in read_runs(runs, warn):
         census.records[stored.folder] = stored.record
     for run in (run for run in runs if (run / CONFIG_FILE).exists()):  # also one whose other files are damaged
         try:
-            starts[run] = starting_points(config_as_written(run))
-        except (AttributeError, ConfigError):
+            starts[run] = paths_named(config_as_written(run), run)
+        except ConfigError:
             census.unreadable = run / CONFIG_FILE
     census.live = {run for run in runs if is_held(run)}
     for parent in parents:
         waiting = waiting_in(parent)
         census.live |= waiting.keys()
-        starts |= {run: [*starts.get(run, ()), *paths] for run, paths in waiting.items()}
-    for run, paths in starts.items():
-        others = [path for path in map(Path, paths) if run not in path.resolve().parents]
-        census.needed |= {part: run.name for path in others for part in path.parts}
+        starts |= {run: {*starts.get(run, ()), *map(Path, paths)} for run, paths in waiting.items()}
+    census.needed = {part: run.name for run, paths in starts.items() for path in paths for part in path.parts}
     return census
+
+
+def _files_in(attempt: Path) -> Iterator[Path]:
+    """The files and links under the names that an attempt has. No link is followed."""
+    waiting = [attempt / name for name in CONTENTS] + list(attempt.glob(".*.partial"))
+    while waiting:
+        if (path := waiting.pop()).is_dir() and not path.is_symlink():
+            waiting += path.iterdir()
+        elif os.path.lexists(path):
+            yield path
+
+
+def _written(attempt: Path, names: str) -> list[Path]:
+    files = (path for path in _files_in(attempt) if not path.is_symlink())
+    return sorted(path for path in files if re.fullmatch(names, path.relative_to(attempt).as_posix()))
+
+
+def _all_written(attempt: Path) -> list[Path]:
+    """An attempt's files, its record last. That stays with a user's file, or no run could begin in the folder."""
+    paths, records = _written(attempt, f"{_CHECKPOINTS}|{_REPORTS}"), _written(attempt, _RECORDS)
+    left = set(_files_in(attempt)) - {*paths, *records}
+    if attempt.parent.name != "previous" and any(attempt / "logs" not in (path, *path.parents) for path in left):
+        return paths
+    return paths + sorted(records, key=lambda path: path.name == RESULT_FILE)
 
 
 def _spare_checkpoints(record: RunRecord) -> list[Path]:
@@ -107,56 +144,72 @@ def _spare_checkpoints(record: RunRecord) -> list[Path]:
     if not (folder / "last.pt").is_file() or (record.best_step and not (folder / "best.pt").is_file()):
         return []
     results = [each for each in (folder / "best.pt", folder / "last.pt") if each.is_file()]
-    spare = [*folder.glob("step-*.pt"), *folder.glob("*.damaged"), *folder.glob(".*.partial")]
-    return sorted(path for path in spare if not any(map(path.samefile, results)))
+    return [path for path in _written(record.folder, _SPARE) if not any(map(path.samefile, results))]
 
 
-def _items_in(run: Path, record: RunRecord) -> Iterator[tuple[str, list[Path]]]:
-    earlier = sorted(each for each in run.glob("previous/*") if each.name.isdecimal())
-    yield "displaced", earlier
-    if record.status == "failed":  # only what expt wrote: hydra.run.dir may have named a folder of the user's
-        own = [run / name for name in reversed(CONTENTS) if name != "logs" and (run / name).exists()]
-        yield "failed", [*own, *run.glob("logs/rank[0-9]*.log*")]
+def _items_in(run: Path, record: RunRecord) -> Iterator[Item]:
+    for earlier in sorted(run.glob("previous/*")):
+        if earlier.name.isdecimal() and earlier.resolve() == earlier:
+            yield Item("displaced", _all_written(earlier), earlier, run, record)
+    if record.status == "failed":
+        yield Item("failed", _all_written(run), run, run, record)
     elif record.status == "pruned":  # its record stays, or its sweep would train it again
-        yield "pruned", list(run.glob("checkpoints"))
+        yield Item("pruned", _written(run, _CHECKPOINTS), run, run, record)
     elif record.status == "finished":
-        yield "checkpoints", _spare_checkpoints(record)
+        yield Item("checkpoints", _spare_checkpoints(record), None, run, record)
+
+
+def _why_spared(item: Item) -> str | None:
+    """Why an item is deleted only if its kind is named: a run can go on from any checkpoint."""
+    if item.attempt is None:
+        return None
+    files = list(item.attempt.glob("checkpoints/*.pt"))
+    if item.kind == "failed":  # its record leads back to an earlier attempt, once the code is as it was
+        files += item.attempt.glob("previous/*/checkpoints/*.pt")
+    if not any(re.fullmatch(_CHECKPOINT, file.name) for file in files):
+        return None
+    use = "it has checkpoints of its own" if item.kind == "displaced" else "it can be resumed"
+    folder = shlex.quote(str(short_path(item.run or item.attempt)))
+    return f"{use}. To delete it all the same: expt clean {folder} --only {item.kind} --delete"
+
+
+def _own_in(folder: Path, names: str) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if re.fullmatch(names, path.name) and not path.is_symlink())
 
 
 def _unused_code(store: Path, doomed: set[Path], census: _Census) -> Item:
     """The copies of code that no run beside the store or below those needs, whichever were named."""
-    used: set[str] = set()
+    used, copies = set[str](), _own_in(store, r"[0-9a-f]{16}\.py")
     runs = find_runs(store.parent) if store.is_dir() else ()
     for path in (path for run in runs for path in (run / RESULT_FILE, *run.glob(f"previous/*/{RESULT_FILE}"))):
-        if not doomed & {path, path.parent}:
+        if path not in doomed:
             try:
                 if record := read_record(path.parent):
                     used |= set(record.code["files"].values())
             except ConfigError:
-                return Item("code", list(store.glob("*.py")), kept_because=f"{path} cannot be read")
-    notes = list(store.glob(f"{JOB_PREFIX}*.json"))
+                return Item("code", copies, kept_because=f"{path} cannot be read")
+    notes = _own_in(store, rf"{JOB_PREFIX}.+-[0-9a-f]{{10}}\.json")
     queue = slurm.queue() if notes and shutil.which("squeue") else None
     waiting = [note for note in notes if queue is None or note.name.split("-")[1] in queue]
     used |= {digest for note in waiting for digest in json.loads(note.read_bytes())["files"].values()}
-    launches = list(store.glob(f"{LAUNCH_PREFIX}*"))
+    launches = _own_in(store, f"{LAUNCH_PREFIX}[0-9a-f]{{8}}")
     is_busy = any(map(is_held, launches)) or any(run.parent == store.parent for run in census.live)
-    unused = [*(path for path in store.glob("*.py") if path.stem not in used), *set(notes) - set(waiting), *launches]
+    unused = [*(path for path in copies if path.stem not in used), *set(notes) - set(waiting), *launches]
     return Item("code", unused, kept_because="a sweep or a run is live or queued" if is_busy else None)
 
 
-def find_items(folders: Sequence[Path], kinds: Sequence[str], warn: Callable[[str], None]) -> list[Item]:
+def find_items(
+    folders: Sequence[Path], kinds: Sequence[str], spares_resumable: bool, warn: Callable[[str], None]
+) -> list[Item]:
     named = [run.resolve() for run in distinct_runs(folders)]
     parents = {run.parent for run in named} | {folder.resolve() for folder in folders if folder.resolve() not in named}
-    around = [each for each in (*parents, Path("outputs")) if each.is_dir()]
-    beside = [run.resolve() for parent in around for run in parent.iterdir() if (run / RESULT_FILE).is_file()]
-    census = _take_census(list(dict.fromkeys([*named, *beside])), parents, warn)
-    items = [
-        Item(kind, paths, run, record, census.why_kept(run))
-        for run in named
-        if (record := census.records.get(run))
-        for kind, paths in _items_in(run, record)
-        if kind in kinds
-    ]
+    census = _take_census(list(dict.fromkeys([*named, *runs_around(parents)])), parents, warn)
+    items = []
+    for run in (run for run in named if run in census.records):
+        for item in _items_in(run, census.records[run]):
+            if item.kind in kinds:
+                item.kept_because = census.why_kept(run) or (_why_spared(item) if spares_resumable else None)
+                items.append(item)
     if "code" in kinds:
         doomed = {path for item in items if not item.kept_because for path in item.paths}
         items += [_unused_code(parent / CODE_FOLDER, doomed, census) for parent in sorted(parents)]
@@ -165,7 +218,7 @@ def find_items(folders: Sequence[Path], kinds: Sequence[str], warn: Callable[[st
         paths = sorted(cache_root().glob("prepared/*"))
         items.append(Item("caches", paths, kept_because="a run is live or queued" if is_busy else None))
     if "failed" in kinds:
-        items.append(Item("failed", [path for parent in parents for path in parent.glob(f"{_DOOMED}*")]))
+        items.append(Item("failed", [path for each in parents for path in _own_in(each, f"{_DOOMED}[0-9a-f]{{8}}")]))
     return [item for item in items if item.paths]
 
 
@@ -187,11 +240,14 @@ def delete(item: Item) -> bool:
         if read_record(run) != item.record:
             return False
         (doomed := run.with_name(f"{_DOOMED}{secrets.token_hex(4)}")).mkdir()
-        for number, path in enumerate(reversed(item.paths)):  # a record goes last
+        for number, path in enumerate(item.paths):
             path.rename(doomed / str(number))
     _remove(doomed)
-    for folder in (run / "previous", run / "logs", run):
-        with contextlib.suppress(OSError):  # not empty
+    emptied = {folder for path in item.paths for folder in path.parents if folder.is_relative_to(run)}
+    if item.attempt and item.kind != "pruned":  # also those that never held a file
+        emptied |= {item.attempt / name for name in CONTENTS}
+    for folder in sorted(emptied, reverse=True):
+        with contextlib.suppress(OSError):  # not empty, or no folder
             folder.rmdir()
     if (latest := run.with_name("latest")).is_symlink() and not latest.exists():
         latest.unlink()

@@ -69,13 +69,6 @@ def is_path(key: str) -> bool:
     return is_location(key) or key in WEIGHTS_KEYS
 
 
-def starting_points(config: Mapping[str, Any]) -> list[str]:
-    """The paths of the weights that a run starts from."""
-    ckpt = config.get("ckpt") or {}
-    paths = (ckpt.get("init") or {}).get("path"), ckpt.get("resume")
-    return [path for path in paths if isinstance(path, str) and path not in RESUME_MODES]
-
-
 def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
     def counts(name: str) -> bool:
         return name in _SPECIAL_TOKENS or not any(fnmatchcase(name, each) for each in OUTSIDE_ID_VARIABLES)

@@ -25,7 +25,7 @@ from expt.launch.sweep.script import after_job, escaped, for_slurm
 from expt.launch.sweep.status import SweepStatus, say
 from expt.launch.sweep.submissions import Submission
 from expt.launch.sweep.submitted import pack, run_submitted
-from expt.runs.identity import starting_points
+from expt.runs.dependants import paths_named
 from expt.runs.opening import record_death
 from expt.runs.records import status_of
 
@@ -111,7 +111,7 @@ class ClusterJobs:
                 self._submissions[entry.folder] = submission = Submission(handle.job_id, report, handle.paths.stdout)
                 self._own[entry.folder], entry.state = handle, "queued"
                 if self._cluster == "slurm":
-                    submission.keep(entry.folder, starting_points(entry.spec.config))
+                    submission.keep(entry.folder, sorted(map(str, paths_named(entry.spec.config, entry.folder))))
                 output = short_path(submission.output)
                 say(f"Submitted {entry.name} as job {submission.job_id}, with its output in {output}")
         except (FailedJobError, FailedSubmissionError, ValueError) as error:

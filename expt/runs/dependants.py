@@ -1,0 +1,62 @@
+"""Which files and folders stored runs depend on: all that their configs name, under whatever key."""
+
+import contextlib
+import itertools
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from expt._base.files import expanded
+from expt.runs.compare.reading import find_runs
+from expt.runs.records import CONFIG_FILE, RESULT_FILE
+
+_NO_INPUTS = ("name", "log")  # at the top of a config
+_MOST_ENTRIES = 10_000  # that are looked at below the working folder, which may hold data
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _texts([member for name, member in value.items() if name != "_target_"])
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _texts(member)
+
+
+def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
+    """The real paths that the config of the run in the folder `run` names, outside that folder.
+
+    A relative path counts if it leads somewhere from the working folder or from above the run, where its project is.
+    """
+    run, paths = run.resolve(), set()
+    starts = {os.getcwd(), *map(str, run.parents)}  # noqa: PTH109
+    for text in set(_texts([value for name, value in config.items() if name not in _NO_INPUTS])):
+        if not text or "\0" in text:
+            continue
+        if (path := expanded(text)).is_absolute():
+            paths.add(str(path))
+        else:
+            paths.update(filter(os.path.exists, (f"{start}/{path}" for start in starts)))
+    return {path for path in map(Path, map(os.path.realpath, paths)) if not path.is_relative_to(run)}
+
+
+def _runs_below_working_folder() -> Iterator[Path]:
+    """Find the runs among the nearest entries."""
+    waiting, left = deque([Path()]), _MOST_ENTRIES
+    while waiting and left:
+        with contextlib.suppress(OSError), os.scandir(folder := waiting.popleft()) as listing:  # it is closed to us
+            left -= len(entries := list(itertools.islice(listing, min(left, _MOST_ENTRIES // 10))))
+            if (folder / RESULT_FILE).is_file():
+                yield folder
+            else:
+                waiting += [Path(e.path) for e in entries if e.is_dir(follow_symlinks=False) and e.name[0] != "."]
+
+
+def runs_around(folders: Iterable[Path]) -> list[Path]:
+    """The runs in `folders`, in `outputs`, and near the working folder. Each has a config, which may be damaged."""
+    inside = [path.parent for folder in folders for path in folder.glob(f"*/{RESULT_FILE}")]
+    runs = [*inside, *find_runs(Path("outputs")), *_runs_below_working_folder()]
+    return sorted({run.resolve() for run in runs if all((run / name).exists() for name in (CONFIG_FILE, RESULT_FILE))})
