@@ -41,6 +41,6 @@ from .log.settings import Log as Log
 from .log.wandb import WandB as WandB
 from .runs.folder import Result as Result
 from .runs.loading import load_history as load_history, load_runs as load_runs
-from .surveys.own import WindowedSplits as WindowedSplits
+from .surveys.splits import WindowedSplits as WindowedSplits
 from .tasks.monitor import Monitor as Monitor
 from .tasks.protocols import Metric as Metric, Output as Output, Task as Task

@@ -1,18 +1,11 @@
 """`expt evaluate`"""
 
 import argparse
-import contextlib
 import functools
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from expt.cli.exits import exit_on_error
-from expt.cli.stored_runs import parser_for
+from expt.cli.stored_runs import add_score_options, parser_for, print_scores
 from expt.dist.environment import rank
-
-if TYPE_CHECKING:
-    from expt.inference.scorer import EvaluationOptions
 
 
 def parser() -> argparse.ArgumentParser:
@@ -28,22 +21,8 @@ def parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--votes", type=int, metavar="N", help="average N passes through data.transforms.vote")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the votes (default 0)")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the folder for the files; by default under evaluations/"
-    )
-    parser.add_argument("--format", choices=["table", "json"], default="table", help="how the result is printed")
+    add_score_options(parser)
     return parser
-
-
-def _evaluate(options: "EvaluationOptions", form: str) -> None:
-    from expt._base.terminal import print_line
-    from expt.inference.evaluating import run_evaluation
-    from expt.log.messages import messages_to_console
-
-    # JSON is alone on standard output, whatever the user's code prints.
-    with contextlib.redirect_stdout(sys.stderr if form == "json" else sys.stdout), messages_to_console():
-        evaluation = run_evaluation(options)
-    print_line(evaluation.as_json().rstrip() if form == "json" else f"\n{evaluation}")
 
 
 def main() -> None:
@@ -52,8 +31,11 @@ def main() -> None:
         speaks = rank() == 0
     with exit_on_error(speaks):
         from expt.config.jobs import Job
+        from expt.inference.evaluating import run_evaluation
         from expt.inference.scorer import EvaluationOptions
         from expt.launch.supervisor import execute
 
         form, options = arguments.pop("format"), EvaluationOptions(**arguments)
-        execute(Job.doing(functools.partial(_evaluate, options, form), options.dist))
+        execute(
+            Job.doing(functools.partial(print_scores, functools.partial(run_evaluation, options), form), options.dist)
+        )

@@ -1,6 +1,11 @@
-"""The arguments that the commands on a trained run share."""
+"""What the commands on a trained run share."""
 
 import argparse
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
@@ -18,11 +23,28 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
+def add_score_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="the folder for the files; by default under evaluations/"
+    )
+    parser.add_argument("--format", choices=["table", "json"], default="table", help="how the result is printed")
+
+
+def print_scores(score: Callable[[], Any], form: str) -> None:
+    """Print the Evaluation that `score` makes. JSON is alone on standard output, whatever the user's code prints."""
+    from expt._base.terminal import print_line
+    from expt.log.messages import messages_to_console
+
+    with contextlib.redirect_stdout(sys.stderr if form == "json" else sys.stdout), messages_to_console():
+        evaluation = score()
+    print_line(evaluation.as_json().rstrip() if form == "json" else f"\n{evaluation}")
+
+
 READING_OPTIONS = ("weights", "trust", "device", "up", "columns", "units", "votes")
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    """Of the commands that put files through a Predictor. With those of `parser_for`, they are READING_OPTIONS."""
+    """Add the options that go to a Predictor. With those of `parser_for`, they are the READING_OPTIONS."""
     parser.add_argument("--up", choices=["x", "y", "z"], help="the files' vertical axis, if it is not the data's")
     parser.add_argument(
         "--columns", type=lambda text: text.split(","), help="the columns of tables without a header: x,y,z,r,g,b"

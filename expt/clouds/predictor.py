@@ -29,9 +29,9 @@ from expt.inference.exporting import open_run
 from expt.inference.passes import as_array
 from expt.inference.predictor import BasePredictor, Device, Prediction, Reader, naming_input
 from expt.inference.stored_run import Given, Weights
-from expt.surveys.own import split_fields
 from expt.surveys.predicted_files import is_prediction
 from expt.surveys.reader import SurveyReader, Units
+from expt.surveys.splits import split_fields
 from expt.surveys.windowed import PointClasses, Rows, gathered, scores_by_windows
 from expt.surveys.windows import Windows
 from expt.tasks import Segmentation

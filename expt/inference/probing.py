@@ -45,7 +45,7 @@ Rows = tuple[Tensor, Tensor]  # embeddings, and their labels
 
 
 class _Probed(ModelWrapper):
-    """Takes the model's arguments, and gives `head` of its embeddings: one for each sample, or for each point."""
+    """A model that ends in `head`, which gets its embeddings: one for each sample, or for each point."""
 
     def __init__(self, model: nn.Module, tap: Tap, of_points: bool) -> None:
         super().__init__(model)

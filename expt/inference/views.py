@@ -50,22 +50,20 @@ class Relabel:
         if labels.dtype.kind not in "iu":
             raise DataError("The data's classes are not the model's, and only whole-number labels can be renumbered.")
         is_class = (labels >= 0) & (labels < len(numbers))  # the ignored label stays
-        renumbered = np.where(is_class, numbers[labels * is_class], labels)
+        renumbered = np.where(is_class, numbers[np.where(is_class, labels, 0)], labels)
         return torch.from_numpy(renumbered) if isinstance(label, torch.Tensor) else renumbered[()]
 
     def __call__(self, sample: Any) -> Any:
         if self.numbers is None:
             return sample
         if isinstance(sample, Mapping):
-            return {
-                **sample,
-                **{name: self._renumbered(sample[name]) for name in ("y", "original_y") if name in sample},
-            }
+            labels = {name: self._renumbered(sample[name]) for name in ("y", "original_y") if name in sample}
+            return {**sample, **labels}
         return sample[0], self._renumbered(sample[1]), *sample[2:]
 
 
 class Views(Transforms):
-    """Gives a list for each sample. Without `votes` its one member is the sample that training scored."""
+    """Gives a list of views of each sample. Without `votes` its one member is the sample that training scored."""
 
     def __init__(self, inner: Transforms, prepare: Callable[[Any], Any], votes: int | None, seed: int) -> None:
         self._inner, self._prepare, self._votes, self._seed = inner, prepare, votes, seed

@@ -55,10 +55,11 @@ def _prepared(reader: SurveyReader, tree: FileTree, file: File) -> PreparedCloud
 
 
 def _choose_files(listing: Listing) -> None:
-    """Beside LAS files, others are notes or exports; and a tile may be there as LAS, as LAZ and as COPC."""
+    """Keep one file of each tile, which may be there as LAS, LAZ and COPC. Other formats beside them are exports."""
     tiles = [name for name in listing.files if suffix_of(name) in LAS_SUFFIXES]
     if not tiles or listing.selection[1] == "*.*":
-        return listing.leave_out_exports()
+        listing.leave_out_exports()
+        return
     chosen = set({re.sub(r"(?i)(\.copc)?\.la[sz]$", "", name): name for name in tiles}.values())
     if others := [name for name in listing.files if name not in chosen]:
         log.warning(
@@ -67,17 +68,16 @@ def _choose_files(listing: Listing) -> None:
             *(len(others), others[0]),
         )
     listing.files = [name for name in listing.files if name in chosen]
-    return None
 
 
 def _stamps_by_file(listing: Listing) -> list[File]:
-    """A LAS file is prepared again only when it changes itself. Another may have its labels in a further file."""
+    """Each file with what changes when it does. Any but a LAS file may have its labels in a further file."""
     others = [each for each in listing.stamps.items() if suffix_of(each[0]) not in LAS_SUFFIXES]
     shared = hashlib.sha256(ascii(others).encode()).hexdigest()
     return [(name, listing.stamps[name] if suffix_of(name) in LAS_SUFFIXES else shared) for name in listing.files]
 
 
-def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dict[str, PreparedCloud]:
+def _prepare_all(listing: Listing, reader: SurveyReader) -> dict[str, PreparedCloud | DataError]:
     files, found = _stamps_by_file(listing), dict[str, PreparedCloud | DataError]()
     if new := [file for file in files if not is_prepared(*_entry(reader, listing.tree, file))]:
         with reading(listing.tree, new, functools.partial(_prepared, reader)) as results:
@@ -85,7 +85,11 @@ def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dic
                 if isinstance(result, CacheError):
                     raise result
                 found[name] = result
-    found = {file[0]: found.get(file[0]) or _prepared(reader, listing.tree, file) for file in files}
+    return {file[0]: found.get(file[0]) or _prepared(reader, listing.tree, file) for file in files}
+
+
+def _usable_clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dict[str, PreparedCloud]:
+    found = _prepare_all(listing, reader)
     clouds = {name: result for name, result in found.items() if isinstance(result, PreparedCloud)}
     if (empty := [name for name, result in found.items() if isinstance(result, NoPoints)]) and clouds:
         log.warning("Left out %d file(s) without points, such as %s", len(empty), empty[0])
@@ -98,12 +102,13 @@ def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dic
         )
     if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
         if not (skip_bad_files and clouds):
-            raise bad_files_error(listing.tree, bad, ", or leave them out with data.skip_bad_files=true" * bool(clouds))
+            remedy = ", or leave them out with data.skip_bad_files=true" if clouds else ""
+            raise bad_files_error(listing.tree, bad, remedy)
         log.warning("Skipped %d file(s) in %s:\n  %s", len(bad), listing.tree.path, "\n  ".join(bad))
     remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
     first_files = dict(reversed(remarks))
     for remark, count in Counter(remark for remark, _ in remarks).most_common(20):
-        log.warning("%s%s: %s", first_files[remark], f" (and {count - 1:,} more)" * (count > 1), remark)
+        log.warning("%s%s: %s", first_files[remark], f" (and {count - 1:,} more)" if count > 1 else "", remark)
     if len(kinds := {cloud.index.no_points.dtype: name for name, cloud in clouds.items()}) > 1:
         raise DataError(
             f"In {listing.tree.path}, data.features gives other numbers of values for a point in "
@@ -113,7 +118,7 @@ def _clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool) -> dic
 
 
 def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, are_asprs: bool) -> Classes:
-    """A class list names the labels from 0. Otherwise each code is a class, with the standard's name if it has one."""
+    """The classes of a class list, from 0. Without one, each code is a class, with the standard's name if any."""
     codes = np.setdiff1d(np.concatenate([each.cloud.codes for each in train]), [ignored, NO_LABEL])
     names = listing.listed_classes()
     try:
@@ -213,13 +218,11 @@ class Survey(SplitsOfWindows):
         check_value("label_map", label_map, LabelMap)
         reader = SurveyReader(features=list(features), up=up, columns=columns, units=units)
         reader = dataclasses.replace(reader, window=window, margin=margin, window_points=window_points)
-        windows, classes = (
-            reader.windows,
-            None if label_map == "auto" else Classes(label_map).leaving_free(ignore_index),
-        )
+        windows = reader.windows
+        classes = None if label_map == "auto" else Classes(label_map).leaving_free(ignore_index)
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
-        found = [NamedCloud(*each) for each in _clouds(listing, reader, skip_bad_files).items()]
+        found = [NamedCloud(*each) for each in _usable_clouds(listing, reader, skip_bad_files).items()]
         clouds = _by_split(listing, found, Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by)))
         if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
             raise DataError(
@@ -238,6 +241,8 @@ class Survey(SplitsOfWindows):
         super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
         self.folder = listing.tree.path
         del self.settings["windows"]  # the config has them
-        self.settings |= {"label_map": classes.codes} | ({"feature_scales": scales} if scales else {})
+        self.settings["label_map"] = classes.codes
+        if scales:
+            self.settings["feature_scales"] = scales
         unused = [name for name in found[0].cloud.unused if all(name in each.cloud.unused for each in found)]
         self._summary |= {"features": ", ".join(features) or "none", "not used": ", ".join(unused)[:400] or "none"}

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from expt.datasets.cache import cached_folder, is_cached
 from expt.datasets.features import moments_of
-from expt.surveys.cells import CellIndex, CellWriter, Numbers, cells_of, keys_of
-from expt.surveys.windows import Windows
+from expt.surveys.windows import CellIndex, CellWriter, Numbers, Windows, cells_of, keys_of
 
 _CACHE_VERSION = 2  # raise it whenever the same file would give other points
 _POINTS_IN_A_PATCH = 3
@@ -45,32 +44,27 @@ def _write(chunks: Iterable[Chunk], windows: Windows, folder: Path) -> None:
         for chunk in chunks:
             writer.add(fields := chunk.fields)
             labels.append(_label_counts(windows.cores_of(fields["pos"][:, :2]), fields["y"]))
-            moments += [moments_of(fields["x"].reshape(len(fields["x"]), -1))] if "x" in fields else []
+            if "x" in fields:
+                moments.append(moments_of(fields["x"].reshape(len(fields["x"]), -1)))
             patches = np.union1d(patches, keys_of(cells_of(fields["pos"][:, :2], patch)))
             corners += [fields["pos"][:, :2].min(axis=0), fields["pos"][:, :2].max(axis=0)]
             remarks, unused = remarks | dict.fromkeys(chunk.remarks), chunk.unused
         index = writer.index()
         file.seek(0)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    arrays: dict[str, Any] = {
-        "plan": windows.plan(index),
-        "labels": np.concatenate(labels),
-        "moments": np.array(moments),
-    }
-    np.savez(folder / _INDEX, **vars(index), **arrays)
+    plan = windows.plan(index)
+    np.savez(folder / _INDEX, **vars(index), plan=plan, labels=np.concatenate(labels), moments=np.array(moments))
     # Where points are sparse, most patches of the ground that they cover are empty.
     is_dense = index.counts.sum() >= _POINTS_IN_A_PATCH * len(patches)
-    area = len(patches) * patch**2 if is_dense else len(np.unique(arrays["plan"][:, 0])) * windows.core**2
-    notes = {
-        "digest": digest,
-        "remarks": list(remarks),
-        "unused": unused,
-        "area": min(area, float(np.ptp(corners, axis=0).prod()) or area),
-    }
+    area = len(patches) * patch**2 if is_dense else len(np.unique(plan[:, 0])) * windows.core**2
+    area = min(area, float(np.ptp(corners, axis=0).prod()) or area)
+    notes = {"digest": digest, "remarks": list(remarks), "unused": unused, "area": area}
     (folder / _NOTES).write_text(json.dumps(notes))
 
 
 class PreparedCloud:
+    """A cloud's folder in the cache."""
+
     def __init__(self, folder: Path) -> None:
         self.points = folder / _POINTS
         notes = json.loads((folder / _NOTES).read_text())
@@ -92,6 +86,6 @@ def is_prepared(recipe: Any, sources: Any, windows: Windows) -> bool:
 
 
 def prepared(recipe: Any, sources: Any, windows: Windows, chunks: Callable[[], Iterable[Chunk]]) -> PreparedCloud:
-    """`recipe` says which cloud it is and how it is read. It is prepared again when `sources` change."""
+    """The cloud that `recipe` names, from the cache. It is prepared again when `sources` change."""
     folder = cached_folder(*_entry(recipe, sources, windows), lambda folder: _write(chunks(), windows, folder))
     return PreparedCloud(folder)

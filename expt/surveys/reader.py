@@ -25,7 +25,7 @@ _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us_ft": 1200 / 3937
 
 @dataclass(frozen=True)
 class SurveyReader(PartsReader):
-    """`pos` stays float64, for `windows` to make it local. `units` are those of a file that states none."""
+    """Reads a survey, whose `pos` stays float64 until a window makes it local. `units` are for a file without any."""
 
     units: Units | None = None
     window: PositiveAmount = 64.0
@@ -63,15 +63,11 @@ class SurveyReader(PartsReader):
         if self.feature_scales == "auto" or "x" not in reading.sample:
             return reading
         far = np.flatnonzero(np.abs(np.median(reading.sample["x"], axis=0)) > _FAR_OFF)
-        names = (
-            [self.named[at] for at in far] if len(self.named) == len(self.feature_scales) else ["features"] * len(far)
-        )
-        remark = (
-            f"its {', '.join(dict.fromkeys(names))} lie(s) far outside the training data's, so the classes may be wrong"
-        )
-        return dataclasses.replace(
-            reading, remark="; ".join(filter(None, [reading.remark, remark * bool(names)])) or None
-        )
+        if not len(far):
+            return reading
+        names = ", ".join(self.named[at] for at in far) if len(self.named) == len(self.feature_scales) else "features"
+        remark = f"its {names} lie(s) far outside the training data's, so the classes may be wrong"
+        return dataclasses.replace(reading, remark=f"{reading.remark}; {remark}" if reading.remark else remark)
 
     def _placed(self, upright: Coordinates) -> NDArray[Any]:
         return np.ascontiguousarray(upright, np.float64)

@@ -13,9 +13,8 @@ from expt._base.files import cache_root
 from expt.data.progress import progress
 from expt.errors import ConfigError
 from expt.formats import limits
-from expt.surveys.cells import CellWriter
-from expt.surveys.own import split_fields
-from expt.surveys.windows import Sample, Windows
+from expt.surveys.splits import split_fields
+from expt.surveys.windows import CellWriter, Sample, Windows
 
 Rows = NDArray[np.uint32]
 _ANSWER = np.dtype([("row", "<u4"), ("label", "<u4"), ("confidence", "<f4")])
@@ -23,7 +22,7 @@ _ANSWER = np.dtype([("row", "<u4"), ("label", "<u4"), ("confidence", "<f4")])
 
 @contextlib.contextmanager
 def _scratch_file() -> Iterator[BinaryIO]:
-    """It has no name, so a kill leaves nothing. It lies in the cache, as /tmp is often held in memory."""
+    """A file without a name, so that a kill leaves nothing. It lies in the cache, as /tmp is often in memory."""
     with _on_disk():
         cache_root().mkdir(parents=True, exist_ok=True)
         file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
@@ -88,7 +87,7 @@ class PointClasses:
         return sum(self._filled.values())
 
     def take(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Of the next `count` points."""
+        """The classes and probabilities of the next `count` points."""
         parts = [self._ready]
         while sum(map(len, parts)) < count:
             self._file.seek(self._next_block * self._block * _ANSWER.itemsize)

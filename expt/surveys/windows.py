@@ -1,7 +1,12 @@
-"""The windows of a cloud, as samples. Training, evaluation and prediction all get theirs from here."""
+"""The windows of a cloud, as samples. Training, evaluation and prediction all get theirs from here.
+
+The cloud lies on disk, sorted by square cells, so that any window of it can be read without the rest. Each chunk of it
+is sorted on its own, so one pass makes the file, and a cell is a run of points in each chunk that touches it. The file
+is read, not mapped: mapped pages would count as the process's memory.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -10,10 +15,107 @@ from numpy.typing import NDArray
 
 from expt._base.validation import Checked, NonNegativeAmount, PositiveAmount, Size
 from expt.errors import ConfigError, DataError
-from expt.surveys.cells import CellIndex, Numbers, Points, cells_from, cells_of, keys_of
+from expt.formats import limits
 
+Points = NDArray[np.void]  # with `row`, the point's place in the cloud, `pos`, and the sample's other fields
+Numbers = NDArray[np.int64]
+_RUN = np.dtype([("key", "<i8"), ("start", "<u4"), ("count", "<u4")])
+_FARTHEST_CELL = 2**29
 Sample = dict[str, Any]
 _FEWEST_POINTS, _MANY_CORES = 4, 1000
+
+
+def cells_of(xy: NDArray[np.float64], size: float) -> Numbers:
+    """The cell of each point, on a grid that is fixed to the world and so is the same for every file."""
+    cells = np.floor(xy / size)
+    if not np.abs(cells).max() < _FARTHEST_CELL:
+        raise DataError(
+            f"it has a coordinate of {np.abs(xy).max():g}, too far out for windows; if it is not in metres, set "
+            "data.units or --units, and otherwise remove such points"
+        )
+    return np.asarray(cells, np.int64)
+
+
+def keys_of(cells: Numbers) -> Numbers:
+    """One number for each cell, which sorts by x and then by y."""
+    return np.asarray((cells[..., 0] << 32) + cells[..., 1])
+
+
+def cells_from(keys: Numbers) -> Numbers:
+    x = (keys + 2**31) >> 32
+    return np.stack([x, keys - (x << 32)], axis=-1)
+
+
+class CellWriter:
+    """Writes a cloud into a file, chunk by chunk and sorted by cells."""
+
+    def __init__(self, file: BinaryIO, size: float) -> None:
+        self._file, self._size, self._count = file, size, 0
+        self._runs: list[NDArray[np.void]] = []
+
+    def add(self, fields: Mapping[str, NDArray[Any]]) -> None:
+        """Write the cloud's next points, whose `pos` is float64."""
+        if self._count + len(fields["pos"]) > limits.MOST_SURVEY_POINTS:
+            raise DataError(f"it has more than the limit of {limits.MOST_SURVEY_POINTS:,} points; split it")
+        self._type = np.dtype([("row", "<u4"), *((name, each.dtype, each.shape[1:]) for name, each in fields.items())])
+        for first in range(0, len(fields["pos"]), limits.CHUNK_POINTS):
+            chunk = {name: each[first : first + limits.CHUNK_POINTS] for name, each in fields.items()}
+            keys = keys_of(cells_of(chunk["pos"][:, :2], self._size))
+            order = np.random.RandomState(0).permutation(len(keys))  # so that any slice of a run is spread evenly
+            order = order[np.argsort(keys[order], kind="stable")]
+            points = np.empty(len(order), self._type)
+            points["row"] = order + self._count
+            for name, each in chunk.items():
+                points[name] = each[order]
+            self._file.write(points.view(np.uint8).data)
+            distinct, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+            self._runs.append(np.rec.fromarrays([distinct, starts + self._count, counts], _RUN))
+            self._count += len(order)
+
+    def index(self) -> "CellIndex":
+        self._file.flush()
+        runs = np.concatenate(self._runs)
+        runs = runs[np.argsort(runs["key"], kind="stable")]
+        return CellIndex(runs["key"].copy(), runs["start"].copy(), runs["count"].copy(), np.empty(0, self._type))
+
+
+@dataclass(frozen=True)
+class CellIndex:
+    """The runs of the file in the order of their cells. `low` and `high` are the corner cells of a block."""
+
+    keys: Numbers
+    starts: NDArray[np.uint32]
+    counts: NDArray[np.uint32]
+    no_points: Points  # for their type
+
+    def _columns(self, low: Numbers, high: Numbers) -> Iterator[tuple[Any, Any]]:
+        """Where the runs of each column of cells begin and end. Several blocks must be of one width."""
+        for step in range(int(np.max(high[..., 0] - low[..., 0])) + 1):
+            first = keys_of(low) + (step << 32)
+            yield np.searchsorted(self.keys, first), np.searchsorted(self.keys, first + (high - low)[..., 1], "right")
+
+    def points_in_each(self, low: Numbers, high: Numbers) -> Numbers:
+        before = np.concatenate([[0], np.cumsum(self.counts, dtype=np.int64)])
+        return np.asarray(sum(before[end] - before[begin] for begin, end in self._columns(low, high)))
+
+    def slices(self, low: Numbers, high: Numbers, part: int = 0, parts: int = 1) -> tuple[Numbers, Numbers]:
+        """The starts and the counts of a block's points, or of one of several `parts` that share them out evenly."""
+        runs = np.concatenate([np.arange(begin, end) for begin, end in self._columns(low, high)])
+        starts, counts = self.starts[runs].astype(np.int64), self.counts[runs].astype(np.int64)
+        phases = starts % parts  # so that short runs do not all fall to one part
+        begin, end = ((counts * each + phases) // parts for each in (part, part + 1))
+        return (starts + begin)[end > begin], (end - begin)[end > begin]
+
+    def read(self, file: BinaryIO, starts: Numbers, counts: Numbers) -> Points:
+        """Read some slices of the file, and put their points in the cloud's own order."""
+        points, size, done = np.empty(counts.sum(), self.no_points.dtype), self.no_points.itemsize, 0
+        content = points.view(np.uint8).data
+        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
+            file.seek(start * size)
+            if file.readinto(content[done : done + count * size]) < count * size:  # type: ignore[attr-defined]
+                raise DataError("The prepared points are cut off. Start again, which prepares them anew.")
+            done += count * size
+        return points.take(np.argsort(points["row"]))
 
 
 @dataclass(frozen=True)
@@ -48,11 +150,11 @@ class Windows(Checked):
         return self.core / 2
 
     def cores_of(self, xy: NDArray[np.float64]) -> Numbers:
-        """Their keys."""
+        """The key of each point's core."""
         return keys_of(cells_of(xy, self.cell) >> 1)
 
     def _block(self, core: Any, with_margin: bool) -> tuple[Numbers, Numbers]:
-        low, reach = 2 * cells_from(core), math.ceil(self.margin / self.cell) * with_margin
+        low, reach = 2 * cells_from(core), math.ceil(self.margin / self.cell) if with_margin else 0
         return low - reach, low + 1 + reach
 
     def plan(self, index: CellIndex) -> Numbers:
@@ -70,7 +172,7 @@ class Windows(Checked):
         return plan.compress(has_core, axis=0)
 
     def scored(self, index: CellIndex, file: BinaryIO, planned: Numbers) -> tuple[Sample, NDArray[np.uint32]]:
-        """The sample, whose `inverse` leads to the points of its core; and their rows in the cloud."""
+        """A window's sample, whose `inverse` leads to the points of its core; and their rows in the cloud."""
         core, part, parts = planned
         points = index.read(file, *index.slices(*self._block(core, True), part, parts))
         centre, xy = (cells_from(core) + 0.5) * self.core, points["pos"][:, :2]
@@ -82,7 +184,7 @@ class Windows(Checked):
     def drawn(
         self, index: CellIndex, file: BinaryIO, planned: Numbers, is_labelled: Callable[[Points], NDArray[np.bool_]]
     ) -> Sample:
-        """Around a random labelled point of the core."""
+        """A training window around a random labelled point of a core."""
         core, part, parts = planned
         own = index.read(file, *index.slices(*self._block(core, False), part, parts))
         choices = np.flatnonzero(labelled) if (labelled := is_labelled(own)).any() else np.arange(len(own))
@@ -100,7 +202,7 @@ class Windows(Checked):
 
 
 def _local(points: Points, centre: NDArray[np.float64]) -> Sample:
-    """Heights count from the median, which stray points do not move."""
+    """A sample of points about a centre. Heights count from the median, which stray points do not move."""
     sample = {name: points[name].copy() for name in points.dtype.names or () if name != "row"}
     sample["pos"][:, :3] -= [*centre, np.median(sample["pos"][:, 2])]
     return sample | {"pos": sample["pos"].astype(np.float32)}

@@ -16,9 +16,8 @@ from expt.inference.held_out import listed_splits
 from expt.inference.prediction_files import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
-from expt.viewer.cloud import Cloud
+from expt.viewer.cloud import SLACK, Cloud, fair_limit
 from expt.viewer.page import write_page
-from expt.viewer.thinning import SLACK, fair_limit
 
 _MOST_HELD_OUT = 12
 _NAME_THEM = "Name the files to show: expt view RUN FILE..."
@@ -31,17 +30,13 @@ class Viewed:
 
 
 def _readable(text: str) -> str:
-    """A byte of a file's name that is no UTF-8 becomes the likes of \\xe9."""
+    """A file's name as text, in which a byte that is no UTF-8 becomes the likes of \\xe9."""
     return printable(os.fsencode(text).decode(errors="backslashreplace"))
 
 
-def _run_folder(stored: StoredRun) -> Path | None:
-    folder = stored.path.resolve().parent
-    return folder.parent if folder.name == "checkpoints" else None
-
-
 def _title(stored: StoredRun) -> str:
-    name = _readable((_run_folder(stored) or stored.path).name)
+    folder = stored.path.resolve().parent
+    name = _readable((folder.parent if folder.name == "checkpoints" else stored.path).name)
     if isinstance(stored, ExportedRun):
         return name
     return f"{name}, step {stored.checkpoint['step']:,}, {stored.weights} weights"
@@ -55,18 +50,18 @@ def _named(predictor: Predictor, names: Sequence[str]) -> list[Input]:
 
 
 def _spread(files: Sequence[str], count: int) -> list[str]:
-    """From all along the list, since neighbours in it tend to be of one class or one place."""
+    """Some files from all along the list, since neighbours in it tend to be of one class or one place."""
     count = min(count, len(files))
     return [files[at * len(files) // count] for at in range(count)]
 
 
 def _file_of(root: Path, sample: Path) -> Path:
-    """S3DIS names a room by its folder of objects, beside which lies the whole room as one file."""
+    """The file of a sample. S3DIS names a room by its folder of objects, beside which it lies as one file."""
     return sample.with_name(f"{sample.parent.name}.txt") if (root / sample).is_dir() else sample
 
 
 def _held_out(stored: StoredRun) -> tuple[list[Input], str]:
-    """Those of val, then those of test; and a sentence that says which they are."""
+    """Some held-out files, first of val and then of test; and a sentence that says which they are."""
     splits, folder = listed_splits(stored.path), stored.config["data"].get("path")
     if not splits or not isinstance(folder, str):
         raise ConfigError(f"{stored.path} does not lie in a run folder that lists files of data.path. {_NAME_THEM}")
@@ -118,7 +113,7 @@ def _cloud(predictor: Predictor, source: Input, limit: int) -> Cloud:
 
 
 def _shrink(clouds: Sequence[Cloud], budget: int) -> int:
-    """Returns the most that a cloud may keep, which further clouds can only lower."""
+    """Thin the clouds to a budget, and give the most that one may keep, which further clouds can only lower."""
     limit = fair_limit([cloud.total for cloud in clouds], budget)
     for cloud in clouds:
         cloud.kept.shrink(limit)
@@ -126,7 +121,7 @@ def _shrink(clouds: Sequence[Cloud], budget: int) -> int:
 
 
 def _clouds(predictor: Predictor, inputs: Sequence[Input], budget: int) -> tuple[list[Cloud], list[str]]:
-    """Those of the good files, thinned to `budget` points in all; and the names of the bad ones."""
+    """The clouds of the good files, thinned to `budget` points in all; and the names of the bad ones."""
     clouds, bad, limit, held = list[Cloud](), [], budget, 0
     with progress_over(predictor, len(inputs)) as advance:
         for source in inputs:
@@ -166,7 +161,7 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
     if not clouds:
         return Viewed(f"No file could be shown, so {_readable(str(out))} was not written.", len(bad))
     if bad:
-        notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' * (len(bad) > 5)}")
+        notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' if len(bad) > 5 else ''}")
     ignored = stored.config["task"].get("ignore_index", -1)
     with writing(out), atomic_writer(out) as file:
         write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, ignore_index=ignored)

@@ -7,8 +7,7 @@ import pytest
 
 from expt import ConfigError, DataError
 from expt.formats import limits
-from expt.surveys.cells import CellWriter
-from expt.surveys.windows import Windows
+from expt.surveys.windows import CellWriter, Windows
 
 
 def stored(pos, windows):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from expt.viewer.appearance import class_colours
+from expt.viewer.page import class_colours
 from tests.needs import chromium
 from tests.viewer.pages import AWKWARD, CLASSES, SURVEY, chunk, cloud_of, written
 

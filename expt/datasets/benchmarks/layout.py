@@ -25,7 +25,7 @@ Labels = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Layout:
-    """The patterns are searched in whole paths, so data.path may lie above or within the benchmark's own folder."""
+    """A benchmark's classes and files. `files` is searched in whole paths, so data.path may lie above or within."""
 
     title: str
     class_names: Sequence[str]
@@ -80,7 +80,7 @@ class BenchmarkFiles:
 
 
 def classes_of(codes: NDArray[Any], classes: Sequence[Sequence[int]]) -> Labels:
-    """`classes` has the codes of each. Any other code gives NO_LABEL."""
+    """The class number of each code, where `classes` has the codes of each class. Any other gives NO_LABEL."""
     numbers = {code: number for number, own in enumerate(classes) for code in own}
     distinct, inverse = np.unique(codes, return_inverse=True)
     return np.array([numbers.get(code, NO_LABEL) for code in distinct.tolist()], np.int64)[inverse]
@@ -94,13 +94,13 @@ def labels_in(shape: Shape) -> Labels | None:
 
 
 def with_field(shape: Shape, name: str, values: NDArray[Any] | DataError | None) -> Shape:
-    """None removes it."""
+    """The shape with other values in a field, or for None without it."""
     others = {key: each for key, each in shape.fields.items() if key != name}
     return dataclasses.replace(shape, fields=others if values is None else others | {name: values})
 
 
 def prepared_labels(tree: FileTree, name: str, array: str, classes: int) -> Labels | None:
-    """Those of a folder that Pointcept has prepared, in which -1 is no label."""
+    """The labels of a folder that Pointcept has prepared, in which -1 is no label."""
     if (parsed := read_array_folder(tree, name)) is None or array not in parsed.arrays:
         return None
     labels = labels_in(to_shape(dataclasses.replace(parsed, arrays={"label": parsed.arrays[array]})))
@@ -112,7 +112,7 @@ def prepared_labels(tree: FileTree, name: str, array: str, classes: int) -> Labe
 
 
 def folder_of(tree: FileTree, name: str) -> PurePosixPath:
-    """From the root of the file system, as the folder that tells what a file is may lie above the tree."""
+    """A file's folder as an absolute path, since the folder that tells what it is may lie above the tree."""
     return PurePosixPath(tree.path.absolute().as_posix(), name).parent
 
 
@@ -123,7 +123,7 @@ class BenchmarkReader(PartsReader):
     if_unlabelled: ClassVar[str]  # says where the labels were looked for
 
     def points(self, tree: FileTree, name: str) -> Shape:
-        """Whatever `label` it has is as the file has it."""
+        """Read a file's points, with any `label` as the file has it."""
         return super().shape(tree, name)
 
     def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
@@ -138,5 +138,5 @@ class BenchmarkReader(PartsReader):
             return with_field(shape, "label", error)
 
     def shape_in_data_set(self, tree: FileTree, name: str) -> Shape:
-        """Its points may come in another order."""
+        """Read a file for training, for which its points may come in another order."""
         return self.shape(tree, name)

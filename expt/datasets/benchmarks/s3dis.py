@@ -39,12 +39,12 @@ _MOST_FAULTS = 3  # in one file; more are not the release's own
 
 
 def _mended(text: str) -> str | None:
-    """The release has lines in which a control character has taken the place of a space or of a digit."""
+    """Mend a line of the release in which a control character has taken the place of a space or of a digit."""
     return next(filter(_POINT.fullmatch, (_CONTROL.sub(filler, text).strip() for filler in " 0")), None)
 
 
 def _table(content: bytes) -> tuple[NDArray[np.float64], list[str]]:
-    """x, y, z, r, g, b; and what was wrong with single lines."""
+    """A file's x, y, z, r, g and b; and what was wrong with single lines."""
     lines = Lines(content)
     faults: list[str] = []
     if not lines.texts:
@@ -88,7 +88,7 @@ def _objects(tree: FileTree, folder: str) -> Shape:
 
 
 def _folder_of_objects(tree: FileTree, name: str) -> str | None:
-    """That of a raw room."""
+    """The folder of a raw room's objects, if it has one."""
     folder = str(PurePosixPath(name).with_name(_OBJECTS))
     is_there = bool(tree.beside(f"{folder}/")) if tree.is_archive else (tree.path / folder).is_dir()
     return folder if is_there and not name.endswith(POINTS_FILE) else None
@@ -104,7 +104,7 @@ def _room(listing: BenchmarkFiles, names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class S3DISReader(BenchmarkReader):
-    """A raw room has its points twice: in its own text file, and with their classes in its folder of objects."""
+    """Reads a room. A raw one has its points twice: in one file, and with their classes in its folder of objects."""
 
     normalise: Normalisation = "centre"
     if_unlabelled: ClassVar[str] = f"neither a folder {_OBJECTS} nor a segment.npy lies beside it"

@@ -25,6 +25,7 @@ from expt.formats.limits import within_memory
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
+_SPLITS = ("train", "val", "test")
 _PROBES = 32  # of the files that are read on demand, so many stand for all
 
 
@@ -112,7 +113,7 @@ class Benchmark(LabelledClouds):
         settings = reader, ignore_index
         store = stored(listing, read, settings, skip_bad_files) if self.is_cached else _OnDemand(listing, read)
         names = np.array([splits[file] for file in store.files])
-        rows = {split: np.flatnonzero(names == split) for split in ("train", "val", "test") if split in names}
+        rows = {split: np.flatnonzero(names == split) for split in _SPLITS if split in names}
         if folding.folds and "train" in rows:
             if "val" in rows and "val" not in drawn and "test" not in rows:  # it is what the benchmark reports
                 rows["test"] = rows.pop("val")
@@ -132,9 +133,7 @@ class Benchmark(LabelledClouds):
             rows | {"train": trained},
             class_names=self.layout.class_names,
             description=f"{self.layout.title} with {' and '.join(features) or 'no features'} from {listing.tree.path}",
-            fingerprint=store.fingerprint(
-                *(rows.get(split, np.zeros(0, np.intp)) for split in ("train", "val", "test"))
-            ),
+            fingerprint=store.fingerprint(*(rows.get(split, np.zeros(0, np.intp)) for split in _SPLITS)),
         )
         if "train" not in rows:
             self.datasets["train"] = _NoTrainingSamples(untrainable)
