@@ -67,6 +67,7 @@ class Fetcher:
     collate: Callable[[list[Any]], Any]
     seed: int
     num_classes: int | None = None
+    if_unstackable: str = Splits.if_unstackable
 
     def __getitem__(self, share: Share) -> list[Any]:
         """The data of this rank's micro-batches."""
@@ -102,8 +103,7 @@ class Fetcher:
                 raise
             raise DataError(
                 f"Samples {list(indices)} of the {self.split} split cannot be stacked into a batch ({error}). "
-                "Each needs the same fields, of the same shapes. End the transforms with a step that gives all samples "
-                "one size, or give expt.Splits a collate function that takes any."
+                f"Each needs the same fields, of the same shapes. {self.if_unstackable}"
             ) from error
         # The draws go on from the last sample's, so they too depend only on the seed, the epoch and the samples.
         return self.transforms.apply_to_batch(batch, self.num_classes) if self.pipeline == "train" else batch
@@ -156,7 +156,9 @@ class Loader:
 
         def workers_for(split: str, pipeline: str) -> Workers:
             dataset = None if split in self.streams else data.datasets.get(split)
-            fetcher = Fetcher(split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes)
+            fetcher = Fetcher(
+                split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes, data.if_unstackable
+            )
             return Workers(fetcher, workers, device.type == "cuda", timeout, self._watch)
 
         self._training = workers_for("train", "train")

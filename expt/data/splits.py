@@ -115,6 +115,7 @@ class Splits:
     published_splits: Collection[str] = ()  # those of a benchmark's own, which are scored whole or not at all
     class_counts: list[int] | None = None  # of the training labels, if they are known without reading the samples
     untrainable: DataError | None = None  # why, of data that will do for an evaluation
+    if_unstackable = "End the transforms with a step that gives all samples one size, or give expt.Splits a collate."
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 
     def __init__(

@@ -66,6 +66,8 @@ def points_by_class(names: Sequence[str], counts: Sequence[int], ignored: int) -
 class CloudSplits(Splits):
     """Splits whose samples are clouds in arrays, and may be read at any time."""
 
+    if_unstackable = "End the transforms with RandomSubsample, or set data.num_points=null."
+
     def identity_of(self, path: str) -> str | None:
         return benchmark_identity(path)
 
