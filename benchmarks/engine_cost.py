@@ -125,7 +125,7 @@ def rows() -> Iterator[Row]:
     yield Row(work, "a bare loop with torch's default AdamW", found["expt"], found["bare"])
     yield Row(work, "a bare loop with the fused AdamW, as in expt", found["expt"], found["bare, fused"])
     yield Row(
-        f"{work}, `+optim.fused=false`",
+        f"{work}, `optim.fused=false`",
         "a bare loop with torch's default AdamW",
         found["expt, not fused"],
         found["bare"],

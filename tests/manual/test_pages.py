@@ -1,11 +1,14 @@
 """What can be checked without running the pages."""
 
+import ast
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
-from expt import transforms
+from expt import Splits, transforms
 from tests.configs import OPTIONS
 from tests.manual.pages import PAGES, ROOT, File, shown, tokens
 from tests.promises.surface import SURFACE, read
@@ -50,13 +53,25 @@ def test_every_transform_and_option_is_in_the_manual():
     assert [name for name in (*transforms.__all__, *options) if not re.search(rf"[`=]{name}\b", manual)] == []
 
 
+def keys_in_no_file(page):
+    """The keys that only a signature gives: AdamW's, those of `Splits`, and those of the page's own data sets."""
+    data = set(inspect.signature(Splits).parameters)
+    for token in tokens(page):
+        if token.type == "fence" and token.info == "python":
+            data |= {node.arg for node in ast.walk(ast.parse(token.content)) if isinstance(node, ast.arg)}
+    optim = inspect.signature(torch.optim.AdamW).parameters
+    return {f"data.{name}" for name in data} | {f"optim.{name}" for name in optim}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_names_and_keys_on_a_page_are_public_ones(page):
     listed = read(SURFACE)
-    known = {"expt.run", *listed, *(name.rpartition(".")[0] for name in listed)}
+    known = {"expt.run", *listed, *(name.rpartition(".")[0] for name in listed), *keys_in_no_file(page)}
+    inherited = [name.removeprefix("expt.Splits") for name in listed if name.startswith("expt.Splits.")]
+    known |= {name + member for name in listed if name.startswith("expt.data.") for member in inherited}
     for name, keys in listed.items():
         section = name.removeprefix("config ").partition("=")[0].replace("/", ".")
         known |= {f"{section}.{key}" for key in [*keys.split(), "_target_"]}
     code = " ".join(token.content for token in tokens(page) if token.type == "code_inline")
     named = re.findall(r"(?<![\w./+])(?:expt|engine|ckpt|dist|log|sched|sweep|task|data|optim)(?:\.\w+)+", code)
-    assert {name for name in named if not name.endswith(".py")} - known == set()
+    assert {name for name in named if not name.endswith(".py") and ".NAME" not in name} - known == set()
