@@ -9,10 +9,9 @@ from . import (
     transforms as transforms,
 )
 from ._base.timeline import Timeline as Timeline
-from .ckpt.initial import InitialWeights as InitialWeights
 from .ckpt.pretrained.loading import load_weights as load_weights
 from .ckpt.pretrained.report import WeightsReport as WeightsReport
-from .ckpt.settings import Checkpoints as Checkpoints
+from .ckpt.settings import Checkpoints as Checkpoints, InitialWeights as InitialWeights
 from .ckpt.state import Stateful as Stateful
 from .clouds.predictor import Predictor as Predictor
 from .data.protocol import FileReader as FileReader
@@ -42,5 +41,4 @@ from .log.wandb import WandB as WandB
 from .runs.folder import Result as Result
 from .runs.loading import load_history as load_history, load_runs as load_runs
 from .surveys.splits import WindowedSplits as WindowedSplits
-from .tasks.monitor import Monitor as Monitor
-from .tasks.protocols import Metric as Metric, Output as Output, Task as Task
+from .tasks.protocols import Metric as Metric, Monitor as Monitor, Output as Output, Task as Task

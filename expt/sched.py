@@ -24,7 +24,7 @@ from expt._base.validation import (
     Range,
 )
 from expt.errors import ConfigError
-from expt.tasks.monitor import Monitor, Patience
+from expt.tasks.protocols import Monitor, Patience
 
 __all__ = ["Constant", "Cosine", "Plateau", "Polynomial", "Schedule", "Steps", "Torch"]
 

@@ -2,7 +2,7 @@
 
 Run folders and checkpoints share one format number. A step takes them from one format to the next, in memory: it gives
 new keys their old values, renames targets and state, and marks as unknown what was never recorded. The readers in
-`runs/records.py` and `ckpt/store.py` apply the steps. A step leaves its argument as it is, and once released it never
+`runs/records.py` and `ckpt/files.py` apply the steps. A step leaves its argument as it is, and once released it never
 changes, so it uses nothing else of expt.
 """
 

@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler as lr
 
 import expt
 from expt import sched
-from expt.tasks.monitor import Monitor
+from expt.tasks.protocols import Monitor
 from tests.harness import rows
 from tests.small import assert_resumes_exactly, sgd
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from expt._base.files import link_atomically
 from expt._base.timeline import Timeline
-from expt.ckpt.belonging import check_against_record, why_foreign, why_stale
+from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, why_foreign, why_stale
 from expt.ckpt.state import Progress
-from expt.ckpt.store import BEST, LAST, CheckpointStore, read_checkpoint
+from expt.ckpt.store import CheckpointStore
 from expt.data.fingerprint import data_changes
 from expt.errors import ConfigError, DataError
 from expt.runs.folder import RunFolder

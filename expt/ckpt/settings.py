@@ -1,16 +1,126 @@
-"""The `ckpt` group."""
+"""The `ckpt` group, with the `ckpt.init` keys and their renaming rules."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from expt._base.validation import Checked, PositiveFloat, PositiveInt
-from expt.ckpt.initial import InitialWeights
-from expt.ckpt.pretrained.files import digest_of_file
-from expt.ckpt.store import LAST, checkpoint_path
+from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt, check_keys
+from expt.ckpt.files import BEST, LAST, MODEL_FILES, checkpoint_path, digest_of_file
 from expt.errors import ConfigError, suggest
 from expt.runs.identity import RESUME_MODES
+
+RuleSet = Literal["bert_to_vit", "vit_to_reversible"]
+_RULE_KEYS: dict[str, Any] = {"rename": str | int, "to": str | int, "drop": str | int, "regex": bool}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Replaces what `pattern` finds in a key by `replacement`. Without one it drops the key."""
+
+    pattern: re.Pattern[str]
+    replacement: str | None
+    written: str = ""  # the pattern as the user gave it
+
+    @classmethod
+    def parse(cls, key: str, rule: Mapping[str, Any]) -> "Rule":
+        check_keys(key, rule, _RULE_KEYS, "a key of a rule")
+        if rule.keys() - {"regex"} not in ({"rename", "to"}, {"drop"}):
+            raise ConfigError(f"{key} must be {{rename: PATTERN, to: NAME}} or {{drop: PATTERN}}.")
+        written = str(rule.get("rename", rule.get("drop")))  # a Sequential's layers are numbers
+        replacement = str(rule["to"]) if "to" in rule else None
+        try:
+            parsed = (
+                cls(re.compile(written), replacement, written) if rule.get("regex") else _glob(written, replacement)
+            )
+            parsed.pattern.sub(parsed.replacement or "", "")
+        except (re.error, IndexError) as error:
+            raise ConfigError(f"{key} is not a valid rule: {error}. Correct its pattern or its `to`.") from error
+        return parsed
+
+    def apply(self, key: str) -> str | None:
+        if self.replacement is None:
+            return None if self.pattern.search(key) else key
+        return self.pattern.sub(self.replacement, key).strip(".")
+
+
+def _glob(written: str, replacement: str | None) -> Rule:
+    """The pattern is a whole key or a module at its start. A `*` in `replacement` repeats what the pattern's took."""
+    pieces = written.removesuffix(".").split("*")
+    pattern = re.compile("^" + "(.*?)".join(map(re.escape, pieces)) + r"(?=\.|$)")
+    if replacement is None:
+        return Rule(pattern, None, written)
+    first, *rest = replacement.removesuffix(".").replace("\\", r"\\").split("*")
+    if len(rest) >= len(pieces):
+        raise re.error("`to` has more * than the pattern")
+    return Rule(pattern, first + "".join(rf"\g<{n}>{piece}" for n, piece in enumerate(rest, 1)), written)
+
+
+def as_list(value: str | int | Sequence[str | int]) -> list[str]:
+    return [str(value)] if isinstance(value, str | int) else [str(item) for item in value]
+
+
+@dataclass(frozen=True)
+class InitialWeights(Checked):
+    """The pretrained weights that a new run starts from. These are the `ckpt.init` keys.
+
+    Args:
+        path: A run folder, a torch or safetensors file, a model's folder, or `hf://owner/name`. None loads nothing.
+        entry: Which weights of the file to take, such as `ema`. None takes those that fit the model best.
+        submodule: Take only this part of the file, such as `encoder`.
+        into: Load into this part of the model.
+        rule_sets: Built-in renamings to apply, of `bert_to_vit` and `vit_to_reversible`.
+        rules: Your own renamings by name, applied in order. Each is `{"rename": PATTERN, "to": NAME}` or `{"drop":
+            PATTERN}`. With `"regex": True` in a rule, the pattern is a regular expression.
+        heads: The layers that keep the model's own values if their size differs from the file's. By default the last.
+        input_layer: What to do if the first layer has other input channels than the file's. `exact` refuses, `adapt`
+            converts the weights, and `reset` keeps the model's own.
+        strict: Whether to refuse missing and unexpected keys.
+        freeze: The parts that do not train, as names of modules or as globs on the names of parameters.
+        optimizer: Whether to take the file's optimizer state too.
+        epoch: True goes on after the file's epoch. A number says how many epochs count as finished.
+        run: In a config only, the overrides of another run, such as `{experiment: pretrain}`. That run is trained first
+            if need be, and gives the weights.
+
+    Raises:
+        ConfigError: A rule is not valid.
+    """
+
+    path: str | None = None
+    _: KW_ONLY
+    entry: str | None = None
+    submodule: str | int | None = None
+    into: str | int | None = None
+    rule_sets: RuleSet | Sequence[RuleSet] = ()
+    rules: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
+    heads: str | int | Sequence[str | int] = ()
+    input_layer: Literal["exact", "adapt", "reset"] = "exact"
+    strict: bool = False
+    freeze: str | int | Sequence[str | int] = ()
+    optimizer: bool = False
+    epoch: bool | NonNegativeInt = False
+    run: Sequence[str] | None = None  # the overrides of the run whose folder the command has put in `path`
+
+    def __post_init__(self) -> None:
+        if isinstance(self.path, Path):
+            object.__setattr__(self, "path", str(self.path))
+        super().__post_init__()
+        self.parsed_rules()
+
+    def parsed_rules(self) -> dict[str, Rule]:
+        """By their config keys. A rule of None is switched off."""
+        given = {f"ckpt.init.rules.{name}": rule for name, rule in self.rules.items() if rule is not None}
+        return {key: Rule.parse(key, rule) for key, rule in given.items()}
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.path is not None and self.path.startswith("hf:/")
+
+    @property
+    def file(self) -> Path | None:
+        """None where there is no path, or the file is still to be fetched."""
+        return None if self.path is None or self.is_on_hub else checkpoint_path(self.path, (BEST, LAST), MODEL_FILES)
 
 
 class _Unchosen(str):

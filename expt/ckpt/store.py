@@ -1,174 +1,46 @@
-"""The checkpoints of one run: zip archives of tensors and plain data, with a format version.
+"""The checkpoints of one run: when it saves, what it refuses to save, and which files it keeps.
 
 Each save writes one `step-N.pt`. `best.pt`, a milestone and `last.pt` then become further names of
 that file, in this order, and only after that are old files removed.
 """
 
-import copy
-import errno
 import itertools
 import logging
 import os
-import pickle
-import zipfile
-import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from expt._base.files import PARTIAL_SUFFIX, atomic_writer, expanded, link_atomically
-from expt.ckpt.frozen import LEFT_OUT
-from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, remove_shards, verify_shards, with_tensors
-from expt.errors import ConfigError, DataError
-from expt.upgrades import FORMAT, check_format, upgraded_checkpoint
+from expt._base.files import PARTIAL_SUFFIX, link_atomically
+from expt._base.timeline import Timeline
+from expt.ckpt.files import (
+    BEST,
+    LAST,
+    read_as_written,
+    read_checkpoint,
+    shards_named_by,
+    weights_of,
+    why_foreign,
+    why_stale,
+    write_checkpoint,
+)
+from expt.ckpt.frozen import Base
+from expt.ckpt.settings import Checkpoints
+from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, remove_shards, with_tensors, write_shards
+from expt.ckpt.state import Progress, Snapshots, TrainState
+from expt.dist.collectives import barrier, from_rank_zero
+from expt.dist.environment import rank
+from expt.dist.group import no_timeout
+from expt.dist.shards import local_shard
+from expt.errors import DataError, TrainingError
 
 log = logging.getLogger(__name__)
-
-LAST, BEST = "last.pt", "best.pt"
-_ESSENTIALS = {"format": int, "step": int, "class_names": list, "config": dict, "model": dict, "scored_with": dict}
-_SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError
-
-
-def write_checkpoint(state: dict[str, Any], path: Path) -> None:
-    with atomic_writer(path) as file:
-        try:
-            torch.save({"format": FORMAT, **state}, file)
-        except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
-
-def _verify(path: Path) -> None:
-    # torch stores a CRC for each record but does not check it when loading.
-    with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            # torch would read a record that is marked as a folder as uninitialised memory.
-            if member.external_attr or member.compress_size != member.file_size:
-                raise zipfile.BadZipFile(f"the directory entry of {member.filename} is wrong")
-        if (record := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
-
-
-def _is_damaged(path: Path) -> bool:
-    try:
-        _verify(path)
-    except _SIGNS_OF_DAMAGE as error:
-        return not isinstance(error, OSError) or error.errno == errno.EINVAL  # a seek to before the file's start
-    return False
-
-
-def _as_written(path: Path) -> dict[str, Any]:
-    try:
-        path.open("rb").close()
-    except OSError as error:
-        raise DataError(f"Cannot read the checkpoint {path}: {error.strerror}.") from error
-    try:
-        _verify(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise DataError(f"{path} holds more than tensors and plain data, so expt did not write it.") from error
-    except _SIGNS_OF_DAMAGE as error:
-        raise DamagedCheckpoint(
-            f"{path} is cut off or damaged ({str(error).splitlines()[0] if str(error) else 'no end'})"
-        ) from error
-    if not isinstance(state, dict) or "format" not in state:
-        raise DataError(f"{path} is not a checkpoint of an expt run.")
-    check_format(state["format"], path)
-    if is_index(state):
-        verify_shards(state, path)
-    return state
-
-
-def is_checkpoint(content: Any) -> bool:
-    """Whether a file's content is that of a checkpoint of an expt run, and not anyone's weights."""
-    return isinstance(content, dict) and all(isinstance(content.get(key), kind) for key, kind in _ESSENTIALS.items())
-
-
-def in_current_format(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The content of the checkpoint at `path`, of whatever release, as today's would have written it."""
-    check_format(checkpoint["format"], path)
-    try:
-        return upgraded_checkpoint(checkpoint)
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise DataError(f"{path} is not a whole checkpoint of an expt run ({error!r:.80}).") from error
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Read a checkpoint that expt wrote. Its shards are checked, but not read.
-
-    Raises DamagedCheckpoint unless every byte of content is as it was written.
-    """
-    return in_current_format(_as_written(path), path)
-
-
-def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The part of a checkpoint that holds the model's and the task's weights."""
-    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT, SHARDS
-    return {name: value for name, value in checkpoint.items() if name in wanted}
-
-
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
-
-
-class Snapshots:
-    """Frozen copies of training state, which can be written while training goes on.
-
-    Each goes into the same CPU memory, as touching fresh pages costs more than the copy.
-    So a snapshot is valid only until the next is taken.
-    """
-
-    def __init__(self) -> None:
-        self._buffers: dict[str, Tensor] = {}
-
-    def take(self, state: dict[str, Any]) -> dict[str, Any]:
-        spare, self._buffers = self._buffers, {}
-        copies: dict[Any, Tensor] = {}
-
-        def copy_tensor(tensor: Tensor, key: str) -> Tensor:
-            if tensor.is_meta:  # it stands for shards
-                return tensor
-            if tensor.layout != torch.strided:
-                return tensor.to("cpu", copy=True)
-            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            if identity not in copies:  # tied weights stay one tensor
-                buffer = spare.pop(key, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty_like(tensor, device="cpu")
-                copies[identity] = self._buffers[key] = buffer.copy_(tensor)
-            return copies[identity]
-
-        def freeze(value: Any, key: str) -> Any:
-            if isinstance(value, Tensor):
-                return copy_tensor(value.detach(), key)
-            if type(value) in _PLAIN:
-                return value
-            if isinstance(value, np.generic):
-                return value.item()
-            if isinstance(value, Mapping):
-                # A model's state dict carries its layers' versions as an attribute.
-                frozen = copy.copy(value) if type(value) is OrderedDict else {}
-                frozen.update({freeze(name, key): freeze(item, f"{key}/{name}") for name, item in value.items()})
-                return frozen
-            for kind in (list, tuple, set):
-                if isinstance(value, kind):
-                    return kind(freeze(item, f"{key}/{index}") for index, item in enumerate(value))
-            raise ConfigError(
-                f"The state at {key[1:]} is a {type(value).__name__}, but checkpoints hold only tensors, numbers, "
-                "text, lists and dicts. Convert it in state_dict(), and back in load_state_dict()."
-            )
-
-        return dict(freeze(state, ""))
-
-
-def milestone_name(epoch: int) -> str:
-    return f"epoch-{epoch:04d}.pt"
 
 
 class CheckpointStore:
@@ -208,15 +80,9 @@ class CheckpointStore:
         self._remove_unused_shards()
 
     def _shards_of(self, path: Path) -> str | None:
-        """The folder of a checkpoint's shards, if it has any. A file that merely cannot be read now keeps them."""
+        """The folder of a checkpoint's shards, if it has any."""
         if (stamp := ((status := path.stat()).st_ino, status.st_mtime_ns)) not in self._shards:
-            try:
-                content = torch.load(path, map_location="meta", weights_only=True)
-            except (pickle.UnpicklingError, *_SIGNS_OF_DAMAGE) as error:
-                if not (isinstance(error, pickle.UnpicklingError) or _is_damaged(path)):
-                    raise
-                content = None
-            self._shards[stamp] = content[SHARDS]["folder"] if is_index(content) else None
+            self._shards[stamp] = shards_named_by(path)
         return self._shards[stamp]
 
     def _sharded_files(self, pattern: str) -> dict[Path, str]:
@@ -234,7 +100,7 @@ class CheckpointStore:
         for shards in sorted(set(files.values())):
             first, *others = sorted(path for path, name in files.items() if name == shards)
             try:
-                whole = with_tensors(_as_written(first), first)
+                whole = with_tensors(read_as_written(first), first)
             except DamagedCheckpoint as error:
                 log.warning("%s, so it stays sharded.", error)
                 continue
@@ -295,17 +161,138 @@ class CheckpointStore:
         return newest
 
 
-# What a model's folder, or its repository on the hub, calls its weights, in order of preference.
-MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+class Saver:
+    """Saves a run's state. All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`.
+
+    `facts` about the run go into every checkpoint. `base`, which only rank 0 needs, stays out of them.
+    """
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        settings: Checkpoints,
+        state: TrainState,
+        progress: Progress,
+        timeline: Timeline,
+        facts: dict[str, Any],
+        model: nn.Module,
+        base: Base | None,
+    ) -> None:
+        self.store, self._settings, self._state, self._progress = store, settings, state, progress
+        self._timeline, self._facts, self._base = timeline, facts, base
+        self._model = model
+        self._parameter_names = {name for name, _ in model.named_parameters()}
+        self._saved, self._saved_at = (0, False), time.monotonic()
+
+    def _names(self) -> list[str]:
+        progress, timeline = self._progress, self._timeline
+        epoch = timeline.epoch_of(progress.step)
+        ends_epoch = timeline.ends_epoch(progress.step) and not progress.is_mid_step
+        names = [BEST] if progress.best_step == progress.step else []
+        if ends_epoch and self._settings.is_milestone(epoch):
+            names.append(f"epoch-{epoch:04d}.pt")
+        return names
+
+    def is_due(self) -> bool:
+        progress, settings, timeline = self._progress, self._settings, self._timeline
+        may_get_a_name = progress.best_step == progress.step or timeline.ends_epoch(progress.step)
+        return timeline.is_due(progress.step, settings.every_steps, settings.every_epochs) or (
+            may_get_a_name and bool(self._names())
+        )
+
+    def is_due_by_this_clock(self) -> bool:
+        minutes = self._settings.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def wait(self) -> None:
+        """Wait for the save in progress, however slow the disk is."""
+        with no_timeout():
+            self.store.wait()
+
+    def save(self, flush_records: Callable[[], None]) -> None:
+        """Save the state, unless this very one is saved already."""
+
+        def before_writing(snapshot: dict[str, Any]) -> None:
+            _refuse_non_finite(snapshot, self._parameter_names)
+            flush_records()
+
+        step, is_sharded = self._progress.step, self._settings.sharded
+        if self._saved != (now := (step, self._progress.is_mid_step)):
+            position = {"step": step, "epoch": self._timeline.epoch_of(step), "metrics": self._progress.latest_scores}
+            checkpoint = position | self._state.state_dict(gather=not is_sharded) | self._facts
+            if is_sharded:  # not in the background, which would take a second copy
+                _refuse_non_finite(checkpoint, self._parameter_names, _is_finite_on_device)
+                self.wait()
+                with no_timeout():
+                    checkpoint = write_shards(checkpoint, self.store.folder)
+            if rank() == 0:
+                checkpoint = checkpoint if is_sharded else self._without_base(checkpoint)
+                self.store.save(checkpoint, self._names(), before_writing)
+            self._saved, self._saved_at = now, time.monotonic()
+
+    def _without_base(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return self._base.leave_out(checkpoint) if self._base else checkpoint
+
+    def make_plain(self) -> None:
+        """Make the sharded checkpoints whole, at the end of training. Rank 0 holds one at a time."""
+        self.wait()
+        barrier()  # the others may still be reading the best one's shards
+        from_rank_zero(lambda: self.store.make_plain(self._without_base))
+
+    def resumed_from(self, path: Path) -> None:
+        """Give the checkpoint the names that a kill may have kept it from getting."""
+        if rank() == 0:
+            self.store.publish(path, self._names())
+        self._saved = self._progress.step, self._progress.is_mid_step
+
+    def load_best(self, with_task: bool) -> None:
+        def read() -> dict[str, Any]:
+            best, progress = read_checkpoint(path := self.store.folder / BEST), self._progress
+            cause = why_foreign(best, self._facts["id"], self._facts["seed"])
+            if cause := cause or why_stale(best, progress.best_step, progress.best_scores):
+                raise DataError(
+                    f"{path} {cause}, so it was not tested. Put the run's own file back, and run this again."
+                )
+            best = weights_of(best)
+            best = self._base.put_back(best) if self._base else best
+            return {name: value for name, value in best.items() if with_task or name != "task"}
+
+        self.wait()
+        if self._progress.best_step not in (None, self._progress.step):
+            best = from_rank_zero(read)
+            with no_timeout():
+                self._state.load_state_dict(with_tensors(best, self.store.folder / BEST, self._model.state_dict()))
 
 
-def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
-    """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
-    path = expanded(run_or_file)
-    # In the hub's cache an index is a link, and its shards lie beside the link.
-    path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
-    if not path.is_dir():
-        return path
-    checkpoints = [path / "checkpoints" / name for name in names]
-    candidates = [*checkpoints, *(path / name for name in (*names, *other_files))]
-    return next(filter(Path.exists, candidates), checkpoints[-1])
+def _is_finite_in_numpy(tensor: Tensor) -> bool:
+    """Check a tensor beside training, whose threads a torch operation would compete for."""
+    values = tensor if tensor.dtype in (torch.float16, torch.float32, torch.float64) else tensor.float()
+    return bool(np.isfinite(values.numpy()).all())
+
+
+def _is_finite_on_device(tensor: Tensor) -> bool:
+    return bool(local_shard(tensor).isfinite().all())
+
+
+def _floats(state: Any, key: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(state, Mapping):
+        for name, item in state.items():
+            yield from _floats(item, f"{key}/{name}")
+    elif (
+        isinstance(state, Tensor) and state.is_floating_point() and state.layout == torch.strided and not state.is_meta
+    ):
+        yield key, state
+
+
+def _refuse_non_finite(
+    checkpoint: dict[str, Any], parameter_names: set[str], is_finite: Callable[[Tensor], bool] = _is_finite_in_numpy
+) -> None:
+    """Refuse parameters or optimizer state that are not finite. Each step has watched the buffers."""
+    weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
+    optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
+    for key, tensor in _floats({"model": weights, **optimizers}, ""):
+        if not is_finite(tensor):
+            raise TrainingError(
+                f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
+                "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
+            )

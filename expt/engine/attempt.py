@@ -13,10 +13,9 @@ from expt._base.terminal import console
 from expt.ckpt.frozen import LEFT_OUT, Base, completed
 from expt.ckpt.pretrained.loading import Loaded, load_initial
 from expt.ckpt.resume import Resume, find_resume
-from expt.ckpt.saver import Saver
 from expt.ckpt.sharded import with_tensors
 from expt.ckpt.state import Progress, TrainState
-from expt.ckpt.store import CheckpointStore
+from expt.ckpt.store import CheckpointStore, Saver
 from expt.data.fingerprint import comparable, describe_inputs, fingerprint
 from expt.data.loader import Loader
 from expt.data.splits import files_of

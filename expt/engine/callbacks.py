@@ -14,8 +14,7 @@ from expt.ckpt.state import Progress
 from expt.data.splits import Splits, is_stream
 from expt.errors import ConfigError, suggest
 from expt.log import media
-from expt.tasks.monitor import Monitor, Patience
-from expt.tasks.protocols import Task
+from expt.tasks.protocols import Monitor, Patience, Task
 
 HOOKS = ("on_start", "on_step", "on_evaluation", "on_end")
 

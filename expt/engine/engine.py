@@ -15,12 +15,11 @@ from torch import nn
 from expt._base.constructors import constructor_of
 from expt._base.seeding import own_random_state
 from expt._base.validation import Seed, check_value
-from expt.ckpt.belonging import check_against_record
+from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, weights_of
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.resume import stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import ModelState, TrainState
-from expt.ckpt.store import BEST, LAST, read_checkpoint, weights_of
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.splits import Splits, Transforms
 from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu

@@ -14,9 +14,8 @@ from torch import nn
 
 from expt._base.timeline import Timeline
 from expt._base.validation import check_value
-from expt.ckpt.initial import as_list
 from expt.ckpt.pretrained.loading import freeze
-from expt.ckpt.settings import USUAL_MONITOR, Checkpoints
+from expt.ckpt.settings import USUAL_MONITOR, Checkpoints, as_list
 from expt.data.loader import Batch, Loader, usual_workers
 from expt.data.order import order_of
 from expt.data.splits import Splits, Transforms, is_stream, length_of
@@ -34,8 +33,7 @@ from expt.log.settings import Log
 from expt.runs.describe import describe
 from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification, count_classes, needs_class_counts
-from expt.tasks.monitor import Monitor
-from expt.tasks.protocols import Task, phases_of, wants_whole_batch
+from expt.tasks.protocols import Monitor, Task, phases_of, wants_whole_batch
 
 _STEPS_TO_OVERFIT = 200
 

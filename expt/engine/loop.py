@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.ckpt.saver import Saver
 from expt.ckpt.state import Progress, Stateful
+from expt.ckpt.store import Saver
 from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
 from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero

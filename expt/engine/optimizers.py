@@ -15,7 +15,7 @@ from expt._base.compat import foreach
 from expt._base.patterns import select
 from expt._base.timeline import Timeline
 from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
-from expt.ckpt.initial import as_list
+from expt.ckpt.settings import as_list
 from expt.dist.collectives import all_sum
 from expt.dist.environment import rank, world_size
 from expt.dist.shards import is_sharded, local_shard, shard_like

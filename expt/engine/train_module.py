@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed
 from expt._base.transfers import Value, read_back, read_back_later, scalar_on
-from expt.ckpt.initial import as_list
 from expt.ckpt.resume import Resume
+from expt.ckpt.settings import as_list
 from expt.ckpt.state import ModelState
 from expt.data.loader import Batch
 from expt.dist.collectives import all_gather_objects, all_reduce_max

@@ -24,8 +24,7 @@ from expt.data.samples import (
 from expt.data.splits import Transforms
 from expt.errors import ConfigError, DataError
 from expt.inference.taps import Tap
-from expt.tasks.calling import call_model, parameters_of
-from expt.tasks.model_loss import predict_by_name
+from expt.tasks.calling import call_model, parameters_of, predict_by_name
 
 
 def as_array(source: Any) -> NDArray[Any]:

@@ -15,14 +15,13 @@ from expt._base.constructors import constructor_of
 from expt._base.files import expanded, short_path
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
+from expt.ckpt.files import BEST, LAST, checkpoint_path, is_checkpoint, read_file
 from expt.ckpt.frozen import LEFT_OUT
-from expt.ckpt.initial import InitialWeights
-from expt.ckpt.pretrained.entries import monitors_ema
-from expt.ckpt.pretrained.files import read_file
-from expt.ckpt.pretrained.layers import check_origin
+from expt.ckpt.pretrained.keys import monitors_ema
 from expt.ckpt.pretrained.loading import with_base
+from expt.ckpt.pretrained.plan import check_origin
+from expt.ckpt.settings import InitialWeights
 from expt.ckpt.state import ModelState
-from expt.ckpt.store import BEST, LAST, checkpoint_path, is_checkpoint
 from expt.config.build import build, build_data, wanted_from_data
 from expt.config.check import check_targets
 from expt.config.stored import Overrides

@@ -121,8 +121,8 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
 def _weight_differences(first: Path, second: Path) -> Iterator[str]:
     import torch
 
+    from expt.ckpt.files import read_checkpoint
     from expt.ckpt.resume import last_checkpoint
-    from expt.ckpt.store import read_checkpoint
 
     old, new = (read_checkpoint(last_checkpoint(each))["model"] for each in (first, second))
     forms = [{k: v.shape for k, v in each.items() if isinstance(v, torch.Tensor)} for each in (old, new)]

@@ -11,7 +11,9 @@ import torch
 
 import expt
 from benchmarks.run_comparison import as_bits, differences
-from expt.ckpt.store import CheckpointStore, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from expt.ckpt.files import read_checkpoint, write_checkpoint
+from expt.ckpt.sharded import DamagedCheckpoint
+from expt.ckpt.store import CheckpointStore
 from expt.upgrades import FORMAT
 from tests.harness import checkpoint, result
 from tests.small import fit, sgd

@@ -1,1 +1,1 @@
-"""Anyone's weights into a model: finding the file, reading it as data, matching its keys, and the report."""
+"""Anyone's weights into a model: matching their keys, the plan, loading it, and the report."""

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from expt._base.patterns import prefixes
 from expt._base.tables import printable
-from expt.ckpt.pretrained.entries import TOP
+from expt.ckpt.pretrained.keys import TOP
 from expt.log.console import number
 
 _MOST_GROUPS = 16

@@ -19,7 +19,7 @@ import torch
 from omegaconf import OmegaConf
 
 import expt
-from expt.ckpt.pretrained.files import read_file
+from expt.ckpt.files import read_file
 from tests.ckpt.pretrained.nets import assert_same, net, refusal
 
 SAVES = {

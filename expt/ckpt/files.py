@@ -1,0 +1,315 @@
+"""Files of weights, expt's checkpoints and anyone else's: where they are, and how they are written and read.
+
+A checkpoint is a zip archive of tensors and plain data, with a format number. Any other file is told by its first
+bytes, and not by its name. Either way in, a checkpoint goes through the upgrades.
+"""
+
+import contextlib
+import errno
+import functools
+import hashlib
+import json
+import logging
+import pickle
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from expt._base.files import atomic_writer, expanded
+from expt.ckpt.frozen import LEFT_OUT
+from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, verify_shards, with_tensors
+from expt.ckpt.unpickling import load_as_data
+from expt.errors import ConfigError, DataError, require
+from expt.runs.records import read_record, to_json
+from expt.upgrades import FORMAT, check_format, upgraded_checkpoint
+
+log = logging.getLogger(__name__)
+
+LAST, BEST = "last.pt", "best.pt"
+# What a model's folder, or its repository on the hub, calls its weights, in order of preference.
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_OWN_NAME = re.compile(r"(best|last|epoch-\d+|step-(?P<step>\d+))\.pt")
+_ESSENTIALS = {"format": int, "step": int, "class_names": list, "config": dict, "model": dict, "scored_with": dict}
+_SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError
+_ZIP, _PICKLE, _GIT_LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
+_IS_FOLDER = 0x10
+_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+)|/)?")
+
+
+def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
+    """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
+    path = expanded(run_or_file)
+    # In the hub's cache an index is a link, and its shards lie beside the link.
+    path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
+    if not path.is_dir():
+        return path
+    checkpoints = [path / "checkpoints" / name for name in names]
+    candidates = [*checkpoints, *(path / name for name in (*names, *other_files))]
+    return next(filter(Path.exists, candidates), checkpoints[-1])
+
+
+def write_checkpoint(state: dict[str, Any], path: Path) -> None:
+    with atomic_writer(path) as file:
+        try:
+            torch.save({"format": FORMAT, **state}, file)
+        except RuntimeError as error:  # torch hides a failed write behind its own failure to close the archive
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def is_checkpoint(content: Any) -> bool:
+    """Whether a file's content is that of a checkpoint of an expt run, and not anyone's weights."""
+    return isinstance(content, dict) and all(isinstance(content.get(key), kind) for key, kind in _ESSENTIALS.items())
+
+
+def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The part of a checkpoint that holds the model's and the task's weights."""
+    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT, SHARDS
+    return {name: value for name, value in checkpoint.items() if name in wanted}
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "pt") as file:
+        content: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        notes = file.metadata() or {}
+    if "expt_format" in notes and "model" in notes:
+        notes["expt_model"] = notes["model"]
+    for name in notes.keys() & {"epoch", "metrics", "expt_model"} - content.keys():
+        try:
+            content[name] = json.loads(notes[name])
+        except ValueError:  # free text
+            continue
+    return content
+
+
+def _check_archive(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+            raise DataError("it is a TorchScript program, and expt runs no code from a file. Save its state_dict()")
+        for member in archive.infolist():
+            is_folder = member.file_size and member.external_attr & _IS_FOLDER  # torch would read it as garbage
+            if is_folder or (member.compress_type == zipfile.ZIP_STORED and member.compress_size != member.file_size):
+                raise zipfile.BadZipFile(f"the directory entry of {member.filename} is wrong")
+        # torch does not check the CRCs that it stores. It may also be told to store none.
+        if any(member.CRC for member in archive.infolist()) and (record := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {record} is wrong")
+
+
+def _parse(path: Path, start: bytes, is_own: bool) -> Any:
+    if is_own or start.startswith(_ZIP):
+        _check_archive(path)
+    elif start[8:9] == b"{":
+        return _read_safetensors(path)
+    elif start.startswith(_GIT_LFS):
+        raise DataError("it is a Git LFS pointer. Fetch the weights with `git lfs pull`")
+    elif not start.startswith(_PICKLE):
+        raise DataError(f"it is {'neither a torch nor a safetensors file' if start else 'empty'}. Name one of those")
+    with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # about pickle protocols and old classes
+        try:
+            return torch.load(file, "cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if is_own:
+                raise DataError("it holds more than tensors and plain data, so expt did not write it") from error
+            # torch refuses the formats that are code in themselves with another error, so they never get here.
+            return load_as_data(path)
+
+
+def read_as_written(path: Path, is_own: bool = True) -> Any:
+    """Read a file without upgrading it. Its shards are checked, but not read.
+
+    A file that `is_own` must be a checkpoint, and raises DamagedCheckpoint unless all its content is as it was written.
+    """
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        content = _parse(path, start, is_own)
+    except DataError as error:
+        raise DataError(f"Cannot load {path}: {error}.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # broken bytes can make a parser raise anything
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        if is_own:
+            raise DamagedCheckpoint(f"{path} is cut off or damaged ({cause})") from error
+        raise DataError(f"{path} is cut off, damaged or not a weights file ({cause}). Fetch it again.") from error
+    if is_own and not (isinstance(content, dict) and "format" in content):
+        raise DataError(f"{path} is not a checkpoint of an expt run.")
+    if is_own or is_checkpoint(content):
+        check_format(content["format"], path)
+    if is_index(content):
+        verify_shards(content, path)
+    return content
+
+
+def _upgraded(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
+    try:
+        return upgraded_checkpoint(checkpoint)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise DataError(f"{path} is not a whole checkpoint of an expt run ({error!r:.80}).") from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint of any release as today's would have written it, without the values of its shards."""
+    return _upgraded(read_as_written(path), path)
+
+
+def read_file(path: Path) -> Any:
+    """Read anyone's file whole. A checkpoint is upgraded, and must be what its name in a run folder says."""
+    try:
+        content = read_as_written(path, is_own=False)
+    except DamagedCheckpoint as error:
+        raise DataError(f"{error}. Keep the folder `shards` beside the file, or let its run finish.") from error
+    if is_checkpoint(content):
+        content = _upgraded(content, path)
+    check_against_record(path, content)
+    return with_tensors(content, path) if is_index(content) else content
+
+
+def shards_named_by(path: Path) -> str | None:
+    """The folder of a checkpoint's shards, if it has any. A whole file that merely cannot be read now is an error."""
+    try:
+        content = torch.load(path, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError:
+        return None
+    except _SIGNS_OF_DAMAGE:
+        try:
+            _check_archive(path)
+        except _SIGNS_OF_DAMAGE as error:
+            if not isinstance(error, OSError) or error.errno == errno.EINVAL:  # a seek to before the file's start
+                return None
+        raise
+    return content[SHARDS]["folder"] if is_index(content) else None
+
+
+def why_foreign(checkpoint: Mapping[str, Any], run_id: str, seed: int) -> str | None:
+    if checkpoint.get("id") != run_id:
+        return f"is a checkpoint of another run ({checkpoint.get('id')!s:.20}; this one is {run_id})"
+    return None if checkpoint.get("seed") == seed else "is of an attempt with another seed"
+
+
+def why_stale(checkpoint: Mapping[str, Any], step: int | None, best_scores: Mapping[str, Any]) -> str | None:
+    """Why a checkpoint is not that of `step`, if so. Two attempts of a run have the same steps, but other losses."""
+    if checkpoint.get("step") != step:
+        return f"is of step {checkpoint.get('step')!s:.20}, where {f'step {step}' if step else 'no file'} is expected"
+    theirs = checkpoint.get("progress", {}).get("best_scores", {})
+    loss = next((name for name in theirs if name.endswith("/loss") and name in best_scores), None)
+    return "is of another attempt" if loss and to_json(theirs[loss]) != to_json(best_scores[loss]) else None
+
+
+def check_against_record(path: Path, content: Any) -> None:
+    """Refuse a file of weights that is not what its name in a run folder says. One that lies in none passes."""
+    name, record = _OWN_NAME.fullmatch(path.name), None
+    if name and path.parent.name == "checkpoints" and isinstance(content, dict):
+        with contextlib.suppress(ConfigError, OSError):  # a checkpoint is of use without its record
+            record = read_record(path.parent.parent)
+    if not (name and record):
+        return
+    cause = why_foreign(content, record.id, record.seed)
+    if name["step"]:
+        cause = cause or why_stale(content, int(name["step"]), {})
+    elif name[1] in ("best", "last") and not cause:
+        cause = why_stale(content, record.best_step if name[1] == "best" else record.step, record.metrics)
+        if record.status != "finished":  # its record is written first, so it may be ahead
+            if cause and name[1] == "best":
+                log.warning("%s %s. The run is unfinished, and may not have saved its best yet.", path, cause)
+            return
+    if cause:
+        raise DataError(
+            f"{path} {cause}. Put the run's own file back. To use this one all the same, move it out of the run folder "
+            "and give its path."
+        )
+
+
+def _shard_names(index: Path) -> list[str]:
+    """The files that a `*.index.json` lists, which lie beside it. Any other file has no shards."""
+    if not index.name.endswith(".index.json"):
+        return []
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(Path(name).name != name for name in names):
+            raise ValueError("a shard is in another folder")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DataError(f"{index} is not an index of weight files ({error}). Name the weights file.") from error
+    return names
+
+
+def read_weights(path: Path) -> Any:
+    """Read a single file, or all the shards of an index."""
+    if not path.name.endswith(".index.json"):
+        return read_file(path)
+    shards = [read_file(path.with_name(name)) for name in _shard_names(path)]
+    return {key: value for shard in shards if isinstance(shard, dict) for key, value in shard.items()}
+
+
+@functools.cache
+def _digest(path: Path, *stamp: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def digest_of_file(path: Path) -> str:
+    """The digest of a file, with the shards of an index. The jobs of a sweep read a file once between them."""
+    digest = hashlib.sha256()
+    for each in [path, *map(path.with_name, _shard_names(path))]:
+        try:
+            status = each.stat()
+            digest.update(_digest(each, status.st_ino, status.st_size, status.st_ctime_ns))
+        except OSError as error:
+            raise DataError(f"Cannot read {each}: {error.strerror}. Check the path.") from error
+    return f"sha256:{digest.hexdigest()[:16]}"
+
+
+def download(address: str) -> Path:
+    parts = _ADDRESS.fullmatch(address)
+    if parts is None:
+        raise ConfigError(f"{address} is not an address on the hub. Write hf://owner/name[@revision][/file].")
+    require("hub", "Weights from hf://", "huggingface_hub")
+    from huggingface_hub import errors, hf_hub_download
+
+    unreachable: Exception | None = None
+
+    def fetch(name: str) -> Path:
+        cache_only = unreachable is not None  # the client would go through its retries again for each name
+        return Path(hf_hub_download(parts["repo"], name, revision=parts["revision"], local_files_only=cache_only))
+
+    def fetch_whole(name: str) -> Path:
+        path = fetch(name)
+        for shard in _shard_names(path):
+            fetch(str(Path(name).with_name(shard)))
+        return path
+
+    names = [parts["file"]] if parts["file"] else MODEL_FILES
+    for name in names:
+        try:
+            return fetch_whole(name)
+        except errors.LocalEntryNotFoundError as error:  # the cache may still hold one of the other names
+            unreachable = unreachable or error
+        except errors.EntryNotFoundError:
+            continue
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+            raise DataError(
+                f"{address} was not found on the hub. Check the name; for a private or gated model, set HF_TOKEN."
+            ) from error
+        except Exception as error:  # the client's transport errors have no common base
+            if isinstance(error, DataError):
+                raise
+            unreachable = error
+            break
+    if unreachable is not None:
+        cause = str(unreachable.__cause__ or unreachable).strip().partition("\n")[0]
+        raise DataError(
+            f"Cannot fetch {address}, and it is not in the hub's cache ({cause}). Check the network and "
+            "HF_HUB_OFFLINE, or download the file elsewhere and give its path."
+        ) from unreachable
+    raise DataError(f"{address} has no {' or '.join(names)}. Name the file: hf://{parts['repo']}/FILE.")
