@@ -19,8 +19,7 @@ from .data.splits import Splits as Splits, Transforms as Transforms
 from .dist.settings import Dist as Dist, Slurm as Slurm
 from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
 from .engine.engine import Engine as Engine
-from .engine.optimizers import ExtraOptim as ExtraOptim
-from .engine.param_groups import ParamGroups as ParamGroups
+from .engine.optimizers import ExtraOptim as ExtraOptim, ParamGroups as ParamGroups
 from .errors import (
     ConfigError as ConfigError,
     DataError as DataError,
@@ -36,7 +35,7 @@ from .inference.score_files import Evaluation as Evaluation
 from .inference.stored_run import load_model as load_model
 from .launch.training import train as train
 from .log.mlflow import MLflow as MLflow
-from .log.settings import Log as Log
+from .log.reporter import Log as Log
 from .log.wandb import WandB as WandB
 from .runs.folder import Result as Result
 from .runs.loading import load_history as load_history, load_runs as load_runs

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from expt import models, ops
-from expt.engine.precision import Precision
+from expt.engine.backend import Precision
 from expt.ops import packed
 from expt.ops.gpu import checked
 

@@ -21,7 +21,7 @@ from benchmarks.gpu_check.kernels import no_fallback
 from benchmarks.run_comparison import as_bits
 from expt.dist import strategies
 from expt.engine import train_module
-from expt.engine.precision import native_precisions
+from expt.engine.backend import native_precisions
 
 STEPS = 12
 

@@ -11,7 +11,7 @@ from benchmarks import sparse_baselines
 from benchmarks.gpu_check.kernels import no_fallback, room
 from benchmarks.plain_networks import PlainPointNeXt
 from expt import models, ops
-from expt.engine.precision import Precision, native_precisions
+from expt.engine.backend import Precision, native_precisions
 from expt.nn import SubmanifoldConv3d
 from expt.nn.sparse.convolution import SparseConvolution
 

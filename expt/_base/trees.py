@@ -1,9 +1,13 @@
-"""Looking through nested mappings, lists and tuples."""
+"""Looking through nested values, and naming their parts with dots: the keys of a config, the modules of a model."""
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
+
+from expt.errors import ConfigError, suggest
 
 
 def members(value: Any, most: int | None = None) -> Iterable[tuple[Any, Any]]:
@@ -19,3 +23,54 @@ def walk(value: Any, depth: float = math.inf, most: int | None = None) -> Iterat
     if depth:
         for _, member in members(value, most):
             yield from walk(member, depth - 1, most)
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a mapping, or the numbered ones of a list. Anything else has none."""
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if isinstance(node, list | tuple) else ()
+
+
+def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """The keys of a config's values and of its sections."""
+    for name, value in config.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from dotted_keys(value, f"{prefix}{name}.")
+
+
+def dotted_values(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, dict) and value:
+            yield from dotted_values(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def as_typed(value: Any) -> str:
+    """Write a value as it would stand in an override."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob names a parameter, or a module above it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def prefixes(name: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    parts = name.split(".")
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def select(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]:
+    """The names that any pattern matches. A pattern that matches none is an error in the config's `key`."""
+    names = list(names)
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            hint = suggest(pattern, (prefix for name in names for prefix in prefixes(name)))
+            raise ConfigError(f"{key}={pattern} matches no parameter of the model. {hint}")
+    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]

@@ -21,10 +21,9 @@ import torch
 from torch import Tensor
 
 from expt._base.files import flush_to_disk, short_path
-from expt.dist.collectives import all_gather_objects, broadcast
+from expt.dist.collectives import all_gather_objects, broadcast, is_sharded
 from expt.dist.environment import rank
 from expt.dist.group import init_group
-from expt.dist.shards import is_sharded
 from expt.errors import DataError, TrainingError
 
 SHARDS = "shards"

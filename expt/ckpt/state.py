@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from expt.dist.collectives import all_gather_objects
+from expt.dist.collectives import all_gather_objects, gather_shards, shard_like
 from expt.dist.environment import rank, world_size
-from expt.dist.shards import gather_shards, shard_like
 from expt.errors import ConfigError
 from expt.log.media import Media
 

@@ -34,10 +34,9 @@ from expt.ckpt.frozen import Base
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, remove_shards, with_tensors, write_shards
 from expt.ckpt.state import Progress, Snapshots, TrainState
-from expt.dist.collectives import barrier, from_rank_zero
+from expt.dist.collectives import barrier, from_rank_zero, local_shard
 from expt.dist.environment import rank
 from expt.dist.group import no_timeout
-from expt.dist.shards import local_shard
 from expt.errors import DataError, TrainingError
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from expt._base.files import short_path
-from expt._base.tables import aligned, printable
-from expt._base.terminal import print_line, print_problem
+from expt._base.terminal import aligned, print_line, print_problem, printable
 from expt.cli.exits import exit_on_error
 from expt.launch.cleaning import KINDS, delete, find_items
 

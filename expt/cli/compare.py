@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from expt._base.tables import printable
-from expt._base.terminal import print_line, print_problem
+from expt._base.terminal import print_line, print_problem, printable
 from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
 from expt.runs.compare.formats import FORMATS, class_patterns

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from PIL import Image
 
-from expt.log.pictures import Array, stretched
+from expt.log.media import Array, stretched
 
 _MOST_POINTS = 30_000
 _TURN, _TILT = np.deg2rad(30), np.deg2rad(25)

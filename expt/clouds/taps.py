@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from expt._base.patterns import prefixes
+from expt._base.trees import prefixes
 from expt.errors import ConfigError
 from expt.inference.taps import Tap
 from expt.nn.hierarchy import SetAbstraction

@@ -10,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from expt._base.dotted import as_typed, dotted_values
+from expt._base.trees import as_typed, dotted_values
 from expt.config.compose import ROOT_CONFIG
 from expt.config.new_keys import TypedOverrides, merged_files
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, get_type_hints
 
 from expt._base.constructors import public_name
-from expt._base.dotted import children, dotted_keys
+from expt._base.trees import children, dotted_keys
 from expt._base.validation import Amount, Range, Seed, check_value
 from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, takes_any_key, target_nodes
 from expt.data.splits import Transforms
-from expt.engine.optimizers import ExtraOptim
-from expt.engine.param_groups import ParamGroups
+from expt.engine.optimizers import ExtraOptim, ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, suggest
 

@@ -17,9 +17,8 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from expt._base.dotted import children, dotted_keys
-from expt._base.limits import MOST_DEPTH, MOST_REPEATED_VALUES
-from expt._base.yaml_limits import LETTERS_IN_A_VALUE
+from expt._base.limits import LETTERS_IN_A_VALUE, MOST_DEPTH, MOST_REPEATED_VALUES
+from expt._base.trees import children, dotted_keys
 from expt.config.files import read_configs_with_care
 from expt.config.new_keys import take_overrides_as_typed
 from expt.errors import ConfigError, suggest

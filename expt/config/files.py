@@ -18,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from expt._base.compat import config_header, wrap_method
 from expt._base.files import short_path
+from expt._base.limits import check_yaml
 from expt._base.text import SAVE_AS_UTF8, decode, is_garbled
-from expt._base.yaml_limits import check_yaml
 from expt.errors import ConfigError
 
 _PASTED_SPACE = re.compile(r"^[^#\n\"']*?(?:^ *|[:,-] *)[\u00a0\u2000-\u200b\u202f\u3000]", re.MULTILINE)

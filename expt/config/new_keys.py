@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from expt._base.compat import unwrapped, wrap_method
-from expt._base.dotted import dotted_keys
+from expt._base.trees import dotted_keys
 from expt.errors import ConfigError, suggest
 
 # Mappings without a target, whose keys are checked all the same. The first is the top level.

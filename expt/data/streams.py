@@ -18,10 +18,9 @@ import torch
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline
 from expt.data.fingerprint import sample_digest
-from expt.data.hangs import HangWatch, ReadAbandoned
 from expt.data.order import Batching, Share
 from expt.data.splits import length_of, naming_sample
-from expt.data.workers import Workers
+from expt.data.workers import HangWatch, ReadAbandoned, Workers
 from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import rank, world_size
 from expt.errors import DataError

@@ -18,9 +18,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from expt._base.files import cache_root, expanded, flush_to_disk
-from expt._base.locks import exclusively
-from expt._base.processes import init_worker_process, stop_signals_blocked, usable_cores
-from expt.data.progress import progress
+from expt._base.processes import exclusively, init_worker_process, stop_signals_blocked, usable_cores
+from expt._base.terminal import progress
 from expt.errors import DataError
 from expt.formats.limits import within_memory
 from expt.formats.tree import FileTree

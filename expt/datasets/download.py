@@ -9,8 +9,8 @@ from typing import BinaryIO
 import requests
 
 from expt._base.files import atomic_writer, cache_root
-from expt._base.locks import exclusively
-from expt.data.progress import progress
+from expt._base.processes import exclusively
+from expt._base.terminal import progress
 from expt.datasets.cache import CACHE_ELSEWHERE
 from expt.errors import DataError
 from expt.formats.tree import is_web_page

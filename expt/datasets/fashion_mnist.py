@@ -12,8 +12,7 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
-from expt.data.folds import FoldCount, Folds
-from expt.data.splits import Splits
+from expt.data.splits import FoldCount, Folds, Splits
 from expt.datasets.arrays import LabelledRows
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
-from expt.data.folds import FoldCount, Folds
-from expt.data.splits import Splits
+from expt.data.splits import FoldCount, Folds, Splits
 from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
 from expt.datasets.download import Archive, download

@@ -7,8 +7,7 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import Size
-from expt.data.folds import FoldCount, Folds
-from expt.data.splits import Splits
+from expt.data.splits import FoldCount, Folds, Splits
 from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.sample_readers import PREPROCESSING, CloudReader
 from expt.formats.geometry import Coordinates, Indices, sample_surface, to_unit_sphere

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.folds import Folds, Rows
+from expt.data.splits import Folds, Rows
 
 
 def stratified_holdout(labels: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:

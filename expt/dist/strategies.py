@@ -18,10 +18,9 @@ from torch import Tensor, nn
 from expt._base.compat import ddp_synced_all
 from expt._base.transfers import scalar_on
 from expt._base.trees import walk
-from expt.dist.collectives import SumOverRanks, all_mean, all_reduce_max, all_sum, broadcast_tensors
+from expt.dist.collectives import SumOverRanks, all_mean, all_reduce_max, all_sum, broadcast_tensors, is_sharded
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
-from expt.dist.shards import is_sharded
 from expt.errors import ConfigError, suggest
 
 WithLoss = TypeVar("WithLoss")

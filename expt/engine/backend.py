@@ -1,27 +1,32 @@
-"""The machine under a run: process-wide settings of torch and the allocator, and faults of memory or disk."""
+"""The machine under a run: its precision, settings of torch and the allocator, and faults of memory or disk."""
 
 import contextlib
 import ctypes
 import errno
+import logging
 import os
 import platform
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from expt.data.batches import map_tensors
+from expt.dist.collectives import all_gather_objects, is_sharded
 from expt.dist.environment import world_size
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, TrainingError
 from expt.runs.folder import RunFolder
 
+log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _WATCHED_BATCHES = 32
 _COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def keep_freed_memory() -> None:
@@ -118,3 +123,92 @@ def explaining_faults(run: RunFolder, settings: Settings) -> Iterator[None]:
                 f"{max(1, size // 2)}, which accumulates the same global batch from smaller parts."
             ) from error
         raise
+
+
+def native_precisions(device: torch.device) -> list[str]:
+    """What the hardware does without emulation, the preferred first."""
+    if device.type == "cuda":
+        bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = {"bf16": bf16, "fp16": torch.cuda.get_device_capability(device) >= (7, 0), "fp32": True, "tf32": True}
+    elif device.type == "mps":
+        native = {"fp32": True, "tf32": True, "fp16": True}
+    else:
+        features = cpu_features()
+        bf16, fp16 = (any(features.get(f"{unit}_{kind}") for unit in ("avx512", "amx")) for kind in ("bf16", "fp16"))
+        native = {"bf16": bf16, "fp32": True, "tf32": True, "fp16": fp16}
+    return [name for name, is_native in native.items() if is_native]
+
+
+def choose_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
+    """This rank's precision. `earlier` is that of the checkpoint being resumed. Without TF32, `tf32` is plain fp32."""
+    native = native_precisions(device)
+    if asked != "auto":
+        if asked not in native:
+            log.warning("This %s device emulates %s, which can be many times slower than fp32.", device.type, asked)
+        return asked
+    best = "fp32" if fp32_only else native[0]
+    if earlier is None or earlier in native:
+        return earlier or best
+    log.warning(
+        "engine.precision=auto had chosen %s, which this %s device does not do natively. The run goes on in %s, so "
+        "this resume is not exact. To keep a run in one precision on any hardware, name it in engine.precision.",
+        *(earlier, device.type, best),
+    )
+    return best
+
+
+def agree_on_precision(asked: str, device: torch.device, earlier: str | None, fp32_only: bool) -> str:
+    choices = all_gather_objects(choose_precision(asked, device, earlier, fp32_only))
+    if len(set(choices)) == 1:
+        return choices[0]
+    log.warning(
+        "The ranks' hardware differs: engine.precision=auto picks %s. All train in fp32. Set it to choose another.",
+        ", ".join(f"{name} on rank {choices.index(name)}" for name in dict.fromkeys(choices)),
+    )
+    return "fp32"
+
+
+class Precision:
+    """Autocast, and in fp16 the scaling of the loss."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.dtype, self._device_type = name, _DTYPES.get(name, torch.float32), device.type
+        self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
+        if self.scaler is not None:
+            self._one = torch.ones((), device=device)
+            self.loss_scale()  # sets it up, also on a rank that gets no samples
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device_type, self.dtype)
+
+    @contextlib.contextmanager
+    def float32_products(self) -> Iterator[None]:
+        """Allow TF32 on a GPU unless the precision is `fp32`. torch's convolutions would use it even then."""
+        libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if self._device_type == "cuda" else []
+        with contextlib.ExitStack() as undo:
+            for library in libraries:
+                # Reading it raises once the user's code has set torch's newer `fp32_precision`. Setting it sets both.
+                with contextlib.suppress(RuntimeError):
+                    undo.callback(setattr, library, "allow_tf32", library.allow_tf32)
+                library.allow_tf32 = self.name != "fp32"
+            yield
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scaler is None else self.scaler.scale(loss)
+
+    def unscale(self, parameters: list[torch.Tensor]) -> None:
+        """Undo the loss scale. Sharded and whole gradients each pose as an optimizer, as the scaler cannot mix them."""
+        if self.scaler is not None:
+            kinds = [[each for each in parameters if is_sharded(each) == wanted] for wanted in (False, True)]
+            self._unscaled: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
+            for holder in self._unscaled:  # which are kept, as the scaler knows them by their ids
+                self.scaler.unscale_(holder)
+
+    def loss_scale(self) -> torch.Tensor | float:
+        return 1.0 if self.scaler is None else self.scaler.scale(self._one)
+
+    def update_scale(self) -> None:
+        if self.scaler is not None:
+            self.scaler.update()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.compat import foreach
-from expt.dist.shards import local_shard, shard_like, unsharded
+from expt.dist.collectives import local_shard, shard_like, unsharded
 
 _POWER_ITERATIONS = 50
 

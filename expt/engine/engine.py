@@ -31,14 +31,13 @@ from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested
 from expt.engine.modules import trained_part
-from expt.engine.optimizers import ExtraOptim, OptimizerFactory
-from expt.engine.param_groups import ParamGroups
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory, ParamGroups
 from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, Failure, Interrupted, suggest
 from expt.log.console import show_result, usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, rank_zero_console
-from expt.log.settings import Log
+from expt.log.reporter import Log
 from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
 from expt.runs.finding import Neighbours, find_run

@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from expt._base.kernels import reference_kernels
+from expt._base.hooks import reference_kernels
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.data.batches import join_batches, on_cpu, to_device
 from expt.data.fingerprint import sample_digest
-from expt.data.hangs import ReadAbandoned
 from expt.data.loader import MicroBatch
+from expt.data.workers import ReadAbandoned
 from expt.dist.collectives import Averages, all_gather_objects, all_reduce_max, all_sum, broadcast
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy
-from expt.engine.backend import AutotuningWatch
+from expt.engine.backend import AutotuningWatch, Precision
 from expt.engine.ema import Ema
-from expt.engine.precision import Precision
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
 from expt.tasks.metrics import Accuracy, MetricTotals

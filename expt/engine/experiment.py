@@ -25,11 +25,10 @@ from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
 from expt.engine.callbacks import HOOKS, EarlyStopping, scores_of
 from expt.engine.modules import refuse_hidden_optimizer, trained_part
-from expt.engine.optimizers import ExtraOptim, OptimizerFactory, key_of, needs_closure, try_optimizer
-from expt.engine.param_groups import ParamGroups
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory, ParamGroups, key_of, needs_closure, try_optimizer
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, suggest
-from expt.log.settings import Log
+from expt.log.reporter import Log
 from expt.runs.describe import describe
 from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification, count_classes, needs_class_counts

@@ -13,8 +13,8 @@ from torch import nn
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.ckpt.state import Progress, Stateful
 from expt.ckpt.store import Saver
-from expt.data.hangs import ReadAbandoned
 from expt.data.loader import Batch, Loader
+from expt.data.workers import ReadAbandoned
 from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals

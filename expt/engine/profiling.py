@@ -20,9 +20,8 @@ from torch import nn
 
 from expt._base.compat import record_operators
 from expt._base.files import short_path
-from expt._base.kernels import reference_kernels
-from expt._base.tables import aligned
-from expt._base.terminal import print_line
+from expt._base.hooks import reference_kernels
+from expt._base.terminal import aligned, print_line
 from expt.data.batches import to_device
 from expt.data.loader import Batch, Fetcher
 from expt.data.order import Share

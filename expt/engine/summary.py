@@ -4,13 +4,13 @@ import logging
 
 from torch import Tensor
 
-from expt._base.dotted import as_typed
 from expt._base.files import short_path
-from expt._base.tables import printable
+from expt._base.terminal import printable
+from expt._base.trees import as_typed
 from expt.ckpt.frozen import Base
 from expt.ckpt.pretrained.loading import Loaded, show_initial
 from expt.ckpt.resume import Resume
-from expt.data.generators import unseeded_generators
+from expt.data.loader import unseeded_generators
 from expt.data.splits import length_of
 from expt.dist.environment import environment, rank, world_size
 from expt.engine.backend import describe_hardware

@@ -21,6 +21,7 @@ from expt.data.loader import Batch
 from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
+from expt.engine.backend import Precision, agree_on_precision
 from expt.engine.ema import Ema
 from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
@@ -28,14 +29,13 @@ from expt.engine.modules import (
     BufferGuard,
     Freezing,
     named_parameters,
+    recomputing,
     refuse_hidden_optimizer,
     refuse_unfrozen_teacher,
     start_training,
     trained_part,
 )
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
-from expt.engine.precision import Precision, agree_on_precision
-from expt.engine.recomputing import recomputing
 from expt.errors import ConfigError
 from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output, Task, in_phase

@@ -13,8 +13,7 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
-from expt._base.hooks import onnx_translations
-from expt._base.kernels import reference_kernels
+from expt._base.hooks import onnx_translations, reference_kernels
 from expt.errors import ConfigError, ExptError
 from expt.inference.passes import fields_taken
 from expt.tasks.calling import fitted, logits_of, parameters_of

@@ -16,9 +16,7 @@ from typing import Any
 import numpy as np
 
 from expt._base.files import expanded, link_atomically
-from expt._base.tables import aligned, printable, write_csv
-from expt._base.terminal import print_problem
-from expt.data.progress import progress
+from expt._base.terminal import aligned, print_problem, printable, progress, write_csv
 from expt.errors import ConfigError, DataError
 from expt.inference.predictor import EMBEDDINGS_SUFFIX, BasePredictor, Prediction, naming_input
 from expt.inference.score_files import MOST_NUMBERS, Row, as_cell, check_writable, writing

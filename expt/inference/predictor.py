@@ -21,7 +21,7 @@ from expt.data.protocol import FileReader
 from expt.data.samples import is_pair
 from expt.data.splits import Splits
 from expt.dist.settings import Dist
-from expt.engine.precision import Precision
+from expt.engine.backend import Precision
 from expt.errors import ConfigError, DataError
 from expt.inference.passes import Passes, TrainedInputs, as_array
 from expt.inference.stored_run import StoredRun

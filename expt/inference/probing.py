@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from expt._base.seeding import own_random_state
+from expt._base.terminal import progress
 from expt._base.validation import Size, check_value
 from expt.config.build import build
 from expt.config.check import check_targets
 from expt.config.stored import Overrides
 from expt.data.batches import to_device
-from expt.data.progress import progress
 from expt.data.samples import fields_of
 from expt.data.splits import Splits, Transforms, length_of
 from expt.dist.environment import world_size

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from expt._base.files import atomic_writer, short_path, write_atomically
-from expt._base.tables import aligned, write_csv
+from expt._base.terminal import aligned, write_csv
 from expt.errors import ConfigError
 from expt.log.console import number
-from expt.log.pictures import confusion_picture
+from expt.log.media import confusion_picture
 from expt.log.reporter import class_labels
 from expt.runs.records import is_summary, to_json
 from expt.tasks.classification import Classification

@@ -16,21 +16,20 @@ from torch.utils.data import Subset
 
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt._base.terminal import progress
 from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.ckpt.state import Stateful
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
-from expt.data.progress import progress
 from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
-from expt.engine.backend import backend_settings, check_can_compile
+from expt.engine.backend import Precision, backend_settings, check_can_compile, choose_precision
 from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
 from expt.engine.modules import trained_part
-from expt.engine.precision import Precision, choose_precision
 from expt.engine.settings import Settings
 from expt.errors import ConfigError
 from expt.inference.held_out import choose_splits, splits_of_changed_data

@@ -9,7 +9,7 @@ from typing import Any
 
 from expt._base.files import expanded, short_path
 from expt._base.processes import usable_cores
-from expt._base.tables import printable
+from expt._base.terminal import printable
 from expt.config.jobs import Job
 from expt.config.placement import Placement
 from expt.config.stored import Overrides

@@ -19,9 +19,9 @@ from typing import Any
 
 from PIL.Image import Image
 
-from expt._base.dotted import as_typed
 from expt._base.files import atomic_writer
-from expt._base.locks import RUNS_ELSEWHERE, exclusively
+from expt._base.processes import RUNS_ELSEWHERE, exclusively
+from expt._base.trees import as_typed
 from expt._base.validation import Checked
 from expt.errors import ConfigError, require
 from expt.log.media import Media, picture_of

@@ -5,7 +5,8 @@ import logging
 import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, Self
 
 import torch
 from PIL.Image import Image
@@ -14,19 +15,41 @@ from torch import Tensor
 from expt._base.files import flush_to_disk
 from expt._base.terminal import is_interactive
 from expt._base.timeline import Timeline
+from expt._base.validation import Checked, PositiveAmount, PositiveInt
 from expt.data.loader import Batch
 from expt.log.console import Bar, Throughput, number
-from expt.log.media import Media
+from expt.log.media import Media, confusion_picture, samples_picture
 from expt.log.messages import FILE_ONLY
-from expt.log.mlflow import MLflowRun
-from expt.log.pictures import confusion_picture, samples_picture
-from expt.log.settings import Log
+from expt.log.mlflow import MLflow, MLflowRun
 from expt.log.tensorboard import EventFile
-from expt.log.wandb import WandBRun
+from expt.log.wandb import WandB, WandBRun
 from expt.runs.folder import RunFolder
 from expt.runs.records import MetricsFile, is_summary
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Log(Checked):
+    """What a run logs, and where. These are the `log` keys.
+
+    Args:
+        every_steps: Training values are averaged over this many steps, and then written.
+        level: The least important messages that are shown, of `debug`, `info`, `warning` and `error`.
+        max_file_mb: How many megabytes a log file and its one predecessor may take together.
+        profile_steps: Time and trace this many steps, after a warm-up. None profiles nothing.
+        tensorboard: Whether to write TensorBoard's files into the run folder.
+        wandb: Settings for logging to Weights & Biases too. In a config, choose `log=wandb`.
+        mlflow: Settings for logging to MLflow too. In a config, choose `log=mlflow`.
+    """
+
+    every_steps: PositiveInt = 20
+    level: Literal["debug", "info", "warning", "error", "DEBUG", "INFO", "WARNING", "ERROR"] = "info"
+    max_file_mb: PositiveAmount = 20
+    profile_steps: PositiveInt | None = None
+    tensorboard: bool = True
+    wandb: WandB | None = None
+    mlflow: MLflow | None = None
 
 
 class Tracker(Protocol):

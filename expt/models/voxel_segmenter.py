@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from expt._base.dotted import as_typed
 from expt._base.limits import MOST_SIZE
+from expt._base.trees import as_typed
 from expt._base.validation import PositiveAmount, Range, check_value
 from expt.errors import ConfigError
 from expt.models.inputs import point_inputs

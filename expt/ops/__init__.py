@@ -1,6 +1,6 @@
 """Sampling and neighbour search on batches of point clouds. `packed` has them for clouds of varying size."""
 
-from expt._base.kernels import reference_kernels
+from expt._base.hooks import reference_kernels
 from expt.ops import packed
 from expt.ops.neighbours import ball_query, farthest_point_sample, gather_points, interpolate, knn
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from expt._base.compat import hide_from_compiler
-from expt._base.kernels import uses_reference_only
+from expt._base.hooks import uses_reference_only
 from expt.ops.offsets import read_afresh
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from expt._base.dotted import dotted_values
 from expt._base.files import expanded
+from expt._base.trees import dotted_values
 from expt.errors import ConfigError
 from expt.runs.compare.reading import distinct_runs, read_runs, without_reruns
 from expt.runs.folder import Result

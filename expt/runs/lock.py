@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from expt._base.locks import RUNS_ELSEWHERE, no_locks
+from expt._base.processes import RUNS_ELSEWHERE, no_locks
 from expt.errors import ConfigError
 from expt.runs.records import RunRecord, status_of
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import yaml
 
 from expt._base.files import write_atomically
-from expt._base.yaml_limits import FAST_LOADER, check_yaml
+from expt._base.limits import FAST_LOADER, check_yaml
 from expt.errors import ConfigError
 from expt.runs.identity import RunSpec
 from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_record

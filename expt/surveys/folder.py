@@ -13,7 +13,7 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
-from expt.data.folds import FoldCount, Folds
+from expt.data.splits import FoldCount, Folds
 from expt.datasets.cache import CacheError, bad_files_error, reading
 from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
 from expt.datasets.folders.classes import check_labels, numbered_classes

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from expt._base.terminal import progress
 from expt._base.validation import ClassCount, NonNegativeAmount, PositiveAmount, Size
-from expt.data.progress import progress
 from expt.data.samples import OF_ORIGINAL_POINTS, pack_clouds, point_fields
 from expt.data.splits import Splits, Transforms, files_of, is_stream, naming_sample
 from expt.datasets.features import standardised

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from expt._base.files import cache_root
-from expt.data.progress import progress
+from expt._base.terminal import progress
 from expt.errors import ConfigError
 from expt.formats import limits
 from expt.surveys.splits import split_fields

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from expt._base.limits import MOST_CLASSES
 from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
+from expt._base.terminal import progress
 from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt, check_value
-from expt.data.progress import progress
 from expt.data.samples import fields_of, is_pair, target_name
 from expt.data.splits import Splits, is_stream, naming_sample
 from expt.errors import ConfigError, DataError

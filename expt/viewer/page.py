@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.tables import printable
+from expt._base.terminal import printable
 from expt.clouds.label_files import palette
 from expt.viewer.cloud import Cloud
 

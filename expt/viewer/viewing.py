@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expt._base.files import atomic_writer, expanded
-from expt._base.tables import printable
-from expt._base.terminal import print_problem
+from expt._base.terminal import print_problem, printable
 from expt.clouds.predictor import Predictor
 from expt.data.splits import role_of
 from expt.errors import ConfigError, DataError

@@ -6,8 +6,8 @@ import typing
 import pytest
 
 import expt
+from expt._base.limits import check_yaml
 from expt._base.validation import check_value
-from expt._base.yaml_limits import check_yaml
 from expt.config.arguments import mend_overrides
 from expt.config.check import _check_numbers
 from expt.config.compose import check_expansion

@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
+import expt.data.workers
 from benchmarks.run_comparison import differences
-from expt.data import hangs
-from expt.data.hangs import HangWatch, ReadAbandoned
+from expt.data.workers import HangWatch, ReadAbandoned
 from expt.dist.signals import StopSignals
 from expt.errors import TrainingError
 from tests.harness import checkpoint, result, wait_until
@@ -24,8 +24,8 @@ def command(kind="Blobs", workers=0, ranks=1):
 
 
 def test_only_a_read_that_lasts_too_long_is_broken_off(monkeypatch):
-    monkeypatch.setattr(hangs, "_TICK", 0.01)
-    monkeypatch.setattr(hangs, "_GRACE", 0.2)
+    monkeypatch.setattr(expt.data.workers, "_TICK", 0.01)
+    monkeypatch.setattr(expt.data.workers, "_GRACE", 0.2)
     watch, before = HangWatch(), signal.getsignal(signal.SIGURG)
     signal.set_wakeup_fd(-1)  # an earlier test may have left a loader open
     with StopSignals(lambda: None):

@@ -10,7 +10,7 @@ from PIL import Image
 import expt
 from benchmarks.run_comparison import differences, events
 from expt.data import pack_clouds
-from expt.log.pictures import samples_picture
+from expt.log.media import samples_picture
 from tests.datasets.folders import CLASSES, cloud, filled
 from tests.harness import checkpoint, result
 

@@ -17,7 +17,7 @@ import expt
 from expt._base import transfers
 from expt.data.batches import to_device
 from expt.data.loader import usual_workers
-from expt.engine import evaluation, precision, train_module
+from expt.engine import backend, evaluation, train_module
 from expt.engine.experiment import Components, Experiment
 from expt.engine.settings import Settings
 from expt.ops import reference_kernels
@@ -82,10 +82,10 @@ def test_windows_gets_one_line():
 
 @pytest.mark.parametrize(("first", "then"), [("bf16", "fp16"), ("fp16", "fp32")])
 def test_auto_goes_on_where_its_precision_is_missing(tmp_path, monkeypatch, capfd, first, then):
-    monkeypatch.setattr(precision, "native_precisions", lambda device: [first, "fp32"])
+    monkeypatch.setattr(backend, "native_precisions", lambda device: [first, "fp32"])
     with pytest.raises(expt.Interrupted):
         fit(tmp_path, precision="auto", callbacks={"stop": Interrupts([3])})
-    monkeypatch.setattr(precision, "native_precisions", lambda device: [then, "fp32"])
+    monkeypatch.setattr(backend, "native_precisions", lambda device: [then, "fp32"])
     assert fit(tmp_path, precision="auto", callbacks={"stop": Interrupts([])}).step == 10
     assert checkpoint(tmp_path)["precision"] == then
     assert f"The run goes on in {then}" in " ".join(capfd.readouterr().err.split())
@@ -97,7 +97,7 @@ def test_only_fp32_keeps_tensor_cores_from_float32(name):
         return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
 
     before = flags()
-    with precision.Precision(name, CUDA).float32_products():
+    with backend.Precision(name, CUDA).float32_products():
         assert flags() == (name != "fp32", name != "fp32")
     assert flags() == before
 

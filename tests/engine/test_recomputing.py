@@ -9,7 +9,7 @@ from torch import nn
 
 import expt
 from benchmarks.run_comparison import differences
-from expt.engine.recomputing import recomputing
+from expt.engine.modules import recomputing
 from tests.dist.ranks import trained
 from tests.small import fit
 

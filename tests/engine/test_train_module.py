@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import expt
-from expt.engine import precision
+from expt.engine import backend
 from expt.models import PointNeXt
 from expt.tasks import Classification
 from tests.harness import checkpoint, rows
@@ -89,7 +89,7 @@ def test_fp16_finds_its_loss_scale_without_failing_the_run(tmp_path):
 )
 def test_auto_picks_only_native_precision(monkeypatch, features, chosen):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features, raising=False)
-    choose = functools.partial(precision.choose_precision, "auto", torch.device("cpu"), fp32_only=False)
+    choose = functools.partial(backend.choose_precision, "auto", torch.device("cpu"), fp32_only=False)
     assert choose(None) == chosen
     assert choose("fp32") == "fp32"
     assert choose("bf16") == chosen
@@ -199,8 +199,8 @@ def test_compile_without_a_compiler_is_refused(tmp_path, monkeypatch):
 
 
 def test_ranks_that_pick_different_precisions_say_so(monkeypatch, caplog):
-    monkeypatch.setattr(precision, "all_gather_objects", lambda own: ["bf16", "bf16", "fp16"])
-    assert precision.agree_on_precision("auto", torch.device("cpu"), None, fp32_only=False) == "fp32"
+    monkeypatch.setattr(backend, "all_gather_objects", lambda own: ["bf16", "bf16", "fp16"])
+    assert backend.agree_on_precision("auto", torch.device("cpu"), None, fp32_only=False) == "fp32"
     assert "bf16 on rank 0, fp16 on rank 2. All train in fp32" in caplog.text
 
 

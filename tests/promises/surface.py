@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 
 import expt
-from expt._base.dotted import dotted_keys
+from expt._base.trees import dotted_keys
 from expt.cli.main import COMMANDS
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option

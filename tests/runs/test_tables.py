@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import expt
-from expt._base.tables import latex
+from expt._base.terminal import latex
 from tests.harness import result, rows
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import expt
 from expt.config.compose import MONITORS
-from expt.engine import precision
+from expt.engine import backend
 from expt.tasks import Binary, Multilabel, Regression
 from tests.harness import checkpoint, result as record
 from tests.small import fit, sgd, splits
@@ -61,7 +61,7 @@ def test_the_other_losses_of_regression(loss, expected):
 
 
 def test_auto_precision_does_not_cost_the_answer(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(precision, "native_precisions", lambda device: ["bf16", "fp32"])
+    monkeypatch.setattr(backend, "native_precisions", lambda device: ["bf16", "fp32"])
     y, settings = (
         300 + X[:, 0] * 7.3,
         {

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from expt._base.patterns import prefixes
 from expt._base.timeline import count_chunks
-from expt._base.trees import members
+from expt._base.trees import members, prefixes
 from expt.ckpt.settings import Rule
 from expt.errors import ConfigError, DataError, suggest
 

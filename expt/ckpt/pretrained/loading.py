@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.files import short_path
-from expt._base.patterns import matches, select
 from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
-from expt._base.trees import walk
+from expt._base.trees import matches, select, walk
 from expt.ckpt.files import download, read_weights
 from expt.ckpt.frozen import LEFT_OUT, completed
 from expt.ckpt.pretrained.keys import finished_epochs, is_optimizer, stored_epoch, stored_metrics, unwrapped_forms

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from expt._base.constructors import arguments_of
-from expt._base.dotted import as_typed
-from expt._base.patterns import select
 from expt._base.seeding import own_random_state
-from expt._base.tables import printable
+from expt._base.terminal import printable
+from expt._base.trees import as_typed, select
 from expt.ckpt.pretrained.keys import (
     RULE_SETS,
     Entry,

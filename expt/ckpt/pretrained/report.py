@@ -9,8 +9,8 @@ from typing import Literal
 
 from rich.text import Text
 
-from expt._base.patterns import prefixes
-from expt._base.tables import printable
+from expt._base.terminal import printable
+from expt._base.trees import prefixes
 from expt.ckpt.pretrained.keys import TOP
 from expt.log.console import number
 

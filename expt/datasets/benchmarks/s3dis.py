@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, Range, check_value
-from expt.data.folds import FoldCount, Folds
+from expt.data.splits import FoldCount, Folds
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales

@@ -11,7 +11,7 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
-from expt.data.folds import FoldCount, Folds
+from expt.data.splits import FoldCount, Folds
 from expt.datasets.benchmarks.layout import (
     BenchmarkFiles,
     BenchmarkReader,

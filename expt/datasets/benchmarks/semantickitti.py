@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
-from expt.data.folds import FoldCount, Folds
+from expt.data.splits import FoldCount, Folds
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, classes_of, folder_of
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.cache import bad_files_error

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from expt._base.constructors import records_arguments
-from expt.data.folds import FoldCount, Folds
+from expt.data.splits import FoldCount, Folds
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, folder_of, labels_in
 from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import check_value
-from expt.data.folds import Folds
-from expt.data.splits import Splits
+from expt.data.splits import Folds, Splits
 from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Layout, labels_in
 from expt.datasets.features import USUAL, Scales, fit_scales, standardised
 from expt.datasets.folders.classes import Samples

@@ -15,9 +15,8 @@ from torch.utils.data import WeightedRandomSampler, default_collate
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.files import SPLIT_NAMES
-from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
-from expt.data.splits import Splits
+from expt.data.splits import FoldCount, Folds, Splits
 from expt.datasets.arrays import PointCount, from_bytes
 from expt.datasets.features import USUAL, Features, Scales, unused_remarks
 from expt.datasets.folders.listing import Listing, Place, check_splits, places_of, suffix_of

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.files import SPLIT_NAMES
-from expt.data.folds import FoldCount, Folds
 from expt.data.samples import pack_clouds
-from expt.data.splits import Splits
+from expt.data.splits import FoldCount, Folds, Splits
 from expt.datasets.features import Features, Scales, gap_remarks, unused_remarks
 from expt.datasets.folders.classes import (
     Samples,

@@ -27,7 +27,7 @@ from optuna.trial import TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from expt._base.files import short_path, write_atomically
-from expt._base.locks import RUNS_ELSEWHERE, exclusively
+from expt._base.processes import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import PositiveInt, check_value
 from expt.config.build import build
 from expt.config.compose import resolve

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from expt._base import files
 from expt._base.files import short_path
-from expt._base.tables import aligned, printable
-from expt._base.terminal import print_line, print_problem
+from expt._base.terminal import aligned, print_line, print_problem, printable
 from expt.dist.environment import rank
 from expt.errors import ConfigError, Failure
 from expt.launch.sweep.plan import Entry, SweepSettings

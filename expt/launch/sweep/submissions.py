@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expt._base.files import write_atomically
-from expt._base.locks import RUNS_ELSEWHERE, exclusively
+from expt._base.processes import RUNS_ELSEWHERE, exclusively
 from expt.config.jobs import Report
 from expt.dist import slurm
 from expt.errors import ConfigError

@@ -4,8 +4,8 @@ import io
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from expt._base import tables
-from expt._base.dotted import as_typed
+from expt._base import terminal
+from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, setting_of
 from expt.runs.records import to_json
@@ -82,11 +82,11 @@ def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], 
 
 
 def as_table(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
-    return tables.aligned(*_cells(comparison, patterns))
+    return terminal.aligned(*_cells(comparison, patterns))
 
 
 def as_markdown(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
-    return tables.markdown(*_cells(comparison, patterns))
+    return terminal.markdown(*_cells(comparison, patterns))
 
 
 def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
@@ -97,7 +97,7 @@ def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     if all(row.status == "finished" for row in comparison.rows):
         left_out |= {"status", "step"}
     kept = [place for place, name in enumerate(header) if place < labels or name not in left_out]
-    return tables.latex([header[place] for place in kept], ([row[place] for place in kept] for row in rows), labels)
+    return terminal.latex([header[place] for place in kept], ([row[place] for place in kept] for row in rows), labels)
 
 
 def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
@@ -123,7 +123,7 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                 " ".join(run.folder.name for run in row.runs),
             ]
         )
-    tables.write_csv(header, rows, text := io.StringIO())
+    terminal.write_csv(header, rows, text := io.StringIO())
     return text.getvalue().removesuffix("\n")
 
 

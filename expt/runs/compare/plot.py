@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from expt._base.dotted import as_typed
-from expt._base.tables import printable
+from expt._base.terminal import printable
+from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread
 from expt.runs.records import MetricsFile

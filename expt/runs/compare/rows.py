@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from expt._base.dotted import as_typed
+from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.reading import ComparedRun
 
