@@ -142,7 +142,10 @@ def _plain(value: Any) -> Any:
 def settled(node: Mapping[str, Any], settings: Mapping[str, Any], target: Any) -> dict[str, Any]:
     """What the `auto` arguments of the data's config turned out to be, from the `settings` that its Splits had."""
     arguments = _arguments(target, node) if settings else {}
-    return {name: _plain(value) for name, value in settings.items() if arguments.get(name) == "auto"}
+    found = {name: _plain(value) for name, value in settings.items() if arguments.get(name) == "auto"}
+    if found and node.get("_args_"):
+        found["_args_"] = [found.pop(name, each) for name, each in zip(arguments, node["_args_"], strict=False)]
+    return found
 
 
 def reader_arguments(

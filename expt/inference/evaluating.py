@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluation_folder(stored: StoredRun, options: EvaluationOptions, probe: tuple[object, ...] = ()) -> Path:
-    """Named by what is scored, so that no evaluation replaces another."""
+    """The folder for an evaluation's files, named by what is scored so that none replaces another."""
     if options.out is not None:
         return expanded(options.out).absolute()
     run = stored.path.parent.parent
@@ -51,7 +51,7 @@ def evaluation_folder(stored: StoredRun, options: EvaluationOptions, probe: tupl
 
 
 def run_evaluation(options: EvaluationOptions) -> Evaluation:
-    """Every rank calls it and gets the whole result. Rank 0 writes the files."""
+    """Evaluate a run on all ranks, of which each gets the whole result and rank 0 writes the files."""
     check_targets(options.dist, "dist", {})
     dist = build(options.dist, "dist")
     if dist.nproc > world_size():

@@ -97,7 +97,9 @@ def _reading_of(stored: StoredRun) -> dict[str, Any]:
     if (reader := stored.reader_class()) is None:
         return named
     node = stored.settled_data()
-    arguments = {name: each for name, each in stored.arguments_of(reader).items() if name in node or "_args_" in node}
+    arguments = stored.arguments_of(reader)
+    if "_args_" not in node:  # a default is found again, and may be nothing that JSON holds
+        arguments = {name: each for name, each in arguments.items() if name in node or name in stored.data_settings}
     kept = [name for name in preprocessing_arguments(stored.data_target()) if name in node]
     return named | {name: node[name] for name in kept} | arguments
 
@@ -105,6 +107,10 @@ def _reading_of(stored: StoredRun) -> dict[str, Any]:
 def _notes(stored: StoredRun) -> dict[str, str]:
     """What a user of the file needs beside the weights, each as JSON. It holds no path of this machine."""
     data = _reading_of(stored)
+    # A mapping among the other settings says how samples are cut. The rest describe the training files.
+    settings = {
+        name: each for name, each in stored.data_settings.items() if isinstance(each, dict) and name not in data
+    }
     notes = {
         "expt_format": _NOTES_FORMAT,  # safetensors' readers have taken the name `format`
         "class_names": stored.class_names,
@@ -117,7 +123,7 @@ def _notes(stored: StoredRun) -> dict[str, str]:
             "inputs": stored.checkpoint["inputs"],
             "vote": stored.pipelines("vote").get("vote"),
             "data": {name: True for name in stored.checkpoint["data"] if name == "content"},
-            "data_settings": {name: value for name, value in stored.data_settings.items() if name not in data},
+            "data_settings": settings,
         },
         "epoch": stored.checkpoint.get("epoch"),
         "metrics": stored.checkpoint.get("metrics"),

@@ -63,12 +63,12 @@ class EvaluationOptions(Checked):
 
     @property
     def dist(self) -> dict[str, Any]:
-        """Its config. Where the run was trained says nothing about where it is scored."""
+        """The config of `dist`, from the overrides alone: a run may be scored elsewhere than it was trained."""
         return {"_target_": "expt.Dist"} | Overrides.parse(self.overrides).section("dist")
 
 
 class _VotingTask(nn.Module):
-    """Its batches are lists of views. It is a module so that a task that is one goes to the device with it."""
+    """A task whose batches are lists of views. As a module, it takes the task's parameters to the device."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class _VotingTask(nn.Module):
 
 @contextlib.contextmanager
 def _threads_as_in_training(threads: int) -> Iterator[None]:
-    """Their number can change rounding. A user's own choice stands."""
+    """Use training's number of threads, which can change rounding, unless the user has chosen one."""
     before = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(threads, usable_cores())))
@@ -94,10 +94,12 @@ def _threads_as_in_training(threads: int) -> Iterator[None]:
 
 
 def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | None]:
-    """With passes of the size that training had, whatever the world size is now; and the limit on samples."""
+    """The engine's settings, with passes of training's size on any number of ranks; and the limit on samples."""
     engine = stored.config["engine"] | {"create_graph": False}
-    for name in sorted(engine.keys() - {field.name for field in dataclasses.fields(Settings)}):
-        raise ConfigError(f"{stored.path} sets engine.{name}, which this expt does not know. Upgrade expt to use it.")
+    if unknown := sorted(engine.keys() - {field.name for field in dataclasses.fields(Settings)}):
+        raise ConfigError(
+            f"{stored.path} sets engine.{unknown[0]}, which this expt does not know. Upgrade expt to use it."
+        )
     if not overrides.sets("engine.precision"):
         engine["precision"] = stored.checkpoint["precision"]
     if overrides.sets("engine.batch_size") != overrides.sets("engine.micro_batch"):  # either sets a pass's size
@@ -123,13 +125,14 @@ def _task(stored: StoredRun, overrides: Overrides) -> Any:
 
 
 class Scorer:
+    """A stored run, ready to be scored. With a `task`, the run's own is not built."""
+
     def __init__(self, options: EvaluationOptions, dist: Dist, task: Task | None = None) -> None:
-        """With a `task`, the run's own is not built."""
         self._options, self._overrides, self._dist = options, Overrides.parse(options.overrides), dist
         self.stored = stored = StoredRun(options.run, options.trust, options.weights, options.given, self._overrides)
-        splits = "val", "test", *(["vote"] if options.votes else [])
+        splits = ["val", "test", "vote"] if options.votes else ["val", "test"]
         data = {name: node for name, node in stored.config["data"].items() if name != "transforms"}
-        others = {group: stored.config[group] for group in ("model", *["task"] * (task is None))}
+        others = {group: stored.config[group] for group in (["model", "task"] if task is None else ["model"])}
         stored.vet({"data": data, "data.transforms": stored.pipelines(*splits), **others})
         self._settings, self._limit = _settings(stored, self._overrides)
         self._transforms = stored.transforms(*splits)
@@ -142,7 +145,7 @@ class Scorer:
         self.replace(model, task)
 
     def replace(self, model: nn.Module, task: Task, one_at_a_time: bool = False) -> None:
-        """From now on these are scored."""
+        """Score this model with this task."""
         self.model, self._task, strategy = model, task, Strategy(model, self.device)
         self._module = EvalModule(model, _VotingTask(task), strategy, self.precision, self._settings.compile)
         if one_at_a_time:
@@ -152,14 +155,14 @@ class Scorer:
     def facts(self) -> dict[str, Any]:
         """What is scored, and how."""
         options, stored = self._options, self.stored
-        return {
+        facts = {
             "checkpoint": str(stored.path),
             "step": stored.checkpoint["step"],
             "weights": stored.weights,
             "precision": self.precision.name,
             "overrides": list(options.overrides),
-            **({"votes": options.votes, "seed": options.seed} if options.votes else {}),
         }
+        return facts | {"votes": options.votes, "seed": options.seed} if options.votes else facts
 
     def load_data(self) -> tuple[Splits, dict[str, Any]]:
         """The data, and the data sets to score by the names of their splits."""
@@ -195,7 +198,7 @@ class Scorer:
         return Loader(viewed, views, batching, 0, workers, self.device, self._dist.timeout)
 
     def batches(self, data: Splits, split: str) -> Generator[MicroBatch, None, None]:
-        """This rank's, as they are scored. The data of each is a list of views."""
+        """This rank's batches as they are scored, each with a list of views as its data."""
         with contextlib.closing(self._loader(data, split, data.datasets[split])) as loader:
             yield from filter(None, loader.evaluation(split))
 

@@ -200,6 +200,7 @@ class StoredRun:
 
     def arguments_of(self, reader: type[FileReader]) -> dict[str, Any]:
         """The config of a reader's arguments, as the run's data had them."""
+        self._permit({"data": {"_args_": self.config["data"].get("_args_")}})  # which get other keys from here on
         return reader_arguments(reader, self.data_target(), self.settled_data(), self.data_settings)
 
     def task_class(self) -> Any:

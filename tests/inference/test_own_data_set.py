@@ -200,5 +200,6 @@ def test_settings_replace_only_auto_and_name_no_code():
         "by": 3,
         "mirror": [1],
     }
+    assert settled({"_args_": ["there", "auto"]}, {"by": 3}, Halved) == {"_args_": ["there", 3]}
     with pytest.raises(expt.DataError, match="name a _target_"):
         settled({}, {"mirror": [{"_target_": "os.mkdir"}]}, Halved)

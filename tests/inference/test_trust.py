@@ -62,6 +62,15 @@ def test_no_name_leads_out_of_the_allowed_classes(shapes_run, elsewhere, key, ta
     assert [path.name for path in Path().iterdir()] == ["model.pt"]
 
 
+@pytest.mark.parametrize("positional", [False, True])
+def test_a_readers_arguments_name_no_target(shapes_run, elsewhere, positional):
+    call = {"_target_": "os.mkdir", "_args_": ["made"]}
+    arguments = {"_args_": [8, 8, 8, call]} if positional else {"num_points": call}
+    with pytest.raises(expt.ConfigError, match="--trust"):
+        expt.Predictor(edited(shapes_run, "config.data", {"_target_": "expt.data.GeneratedShapes", **arguments}))
+    assert not Path("made").exists()
+
+
 def test_what_lies_beside_the_config_names_no_target(shapes_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     call = {"_target_": "os.mkdir", "_args_": ["made"]}
