@@ -23,6 +23,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 from hydra.core.plugins import Plugins
 
@@ -130,6 +131,11 @@ class Call:
                 self.status = end.code or 0
             out.seek(0), err.seek(0)
             self.out, self.err = out.read(), err.read()
+
+
+def slow(*values):
+    """Mark one case of a parametrized test for the slow suite."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def free_port():

@@ -62,6 +62,7 @@ def test_without_numba_point_networks_train_on_the_reference(project, prelude):
     assert next(first) == pytest.approx(next(first), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_ranks_train_alike_without_the_private_counts_of_ddp(project):
     usual = trained(project, "usual", "dist.nproc=2")
     with (project.folder / "ranked.py").open("a") as file:

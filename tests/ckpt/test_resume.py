@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import kill_resume
 from benchmarks.run_comparison import differences
-from tests.harness import Project, checkpoint, contents, result, rows, wait_until
+from tests.harness import Project, checkpoint, contents, result, rows, slow, wait_until
 
 RUN = "experiment=everything"
 
@@ -40,17 +40,17 @@ def test_the_comparison_notices_a_difference(project, unbroken):
 @pytest.mark.parametrize(
     "moment",
     [
-        "train:2",
+        slow("train:2"),
         "train:12",
-        "train:31",
-        "train:55",
-        "eval:13",
+        slow("train:31"),
+        slow("train:55"),
+        slow("eval:13"),
         "eval:55",
-        "end:1",
+        slow("end:1"),
         "step.pt:3",
-        "best.pt:1",
-        "epoch.pt:1",
-        "last.pt:4",
+        slow("best.pt:1"),
+        slow("epoch.pt:1"),
+        slow("last.pt:4"),
     ],
 )
 def test_sigkill(project, unbroken, moment):
@@ -73,10 +73,10 @@ def test_random_kills(tmp_path):
     ("name", "moment", "step"),
     [
         ("SIGINT", "train:16", 9),
-        ("SIGTERM", "train:1", 1),
+        slow("SIGTERM", "train:1", 1),
         ("SIGUSR1", "eval:17", 12),
-        ("SIGUSR2", "eval:52", 30),
-        ("SIGTERM", "eval:43", 30),
+        slow("SIGUSR2", "eval:52", 30),
+        slow("SIGTERM", "eval:43", 30),
     ],
 )
 def test_a_signal_to_the_whole_group_saves_and_says_how_to_go_on(project, unbroken, name, moment, step):

@@ -12,7 +12,7 @@ from expt import dist
 from expt.dist import group
 from expt.dist.environment import Environment
 from tests.dist.ranks import RUN, assert_one_run, notes
-from tests.harness import result, wait_until
+from tests.harness import result, slow, wait_until
 
 TWO = RUN, "dist.nproc=2"
 
@@ -69,7 +69,7 @@ def test_a_mistake_is_told_once(project):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.parametrize("where", ["data:1", "train:4", "eval:1"])
+@pytest.mark.parametrize("where", [slow("data:1"), "train:4", slow("eval:1")])
 def test_an_exception_on_any_rank_ends_all_and_is_what_is_shown(project, where, rank):
     job = project.run(
         RUN, "dist.nproc=3", "engine.batch_size=6", FAULT=f"{where}:raise", FAULT_RANK=str(rank), expect=1

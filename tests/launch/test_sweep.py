@@ -12,7 +12,7 @@ from benchmarks.run_comparison import differences
 from expt.errors import ConfigError
 from expt.launch.sweep.local import _slots, divide_machine
 from expt.launch.sweep.submissions import refresh_states
-from tests.harness import contents, result, wait_until
+from tests.harness import contents, result, slow, wait_until
 
 SWEEP = "-m", "experiment=mine"
 ONLY_SEED_ONE = "+hydra.job.env_set.FAULT_IF='${seed}=1'"
@@ -80,8 +80,8 @@ def test_jobs_that_differ_outside_the_id_are_one_run(project):
     ("fault", "cause"),
     [
         ("train:3:raise", "own mistake"),
-        ("data:1:raise", "own mistake"),
-        ("train:3:exit", "exited with status 3"),
+        slow("data:1:raise", "own mistake"),
+        slow("train:3:exit", "exited with status 3"),
         ("data:1:SIGKILL", "killed by SIGKILL"),
     ],
 )

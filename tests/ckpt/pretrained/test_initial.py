@@ -11,7 +11,7 @@ from expt.runs.identity import RunSpec
 from tests import small
 from tests.ckpt.pretrained.nets import assert_same, prefixed
 from tests.configs import config_of
-from tests.harness import checkpoint, rows
+from tests.harness import checkpoint, rows, slow
 
 RUN = "experiment=mine", "sched=constant", "engine.precision=fp32"
 
@@ -50,7 +50,7 @@ def test_a_refusal_leaves_no_run(project, foreign):
     assert "strict has no effect without ckpt.init.path" in project.run(*RUN, "ckpt.init.strict=true").err
 
 
-@pytest.mark.parametrize("ranks", [[], ["dist.nproc=2", "dist.strategy=fsdp"]])
+@pytest.mark.parametrize("ranks", [[], slow(["dist.nproc=2", "dist.strategy=fsdp"])])
 def test_with_optimizer_and_epoch_a_run_goes_on_to_the_bits_of_an_unbroken_one(project, ranks):
     project.run(*RUN, *ranks, "ckpt.milestone_epochs=2")
     whole, stored = project.latest, checkpoint(project.latest, "epoch-0002.pt")
