@@ -74,8 +74,7 @@ class LasFiles:
 
     def write(self, source: Path, name: str) -> tuple[Path, NDArray[np.int64]]:
         """Write the copy as `name` within the folder, and give its path and the number of points of each class."""
-        from expt.formats.las.reading import LasFile
-        from expt.formats.las.rewriting import Rewriter, check_codes
+        from expt.formats.las import LasFile, Rewriter, check_codes
 
         counts, codes = np.zeros(len(self._codes), np.int64), np.array(self._codes)
 

@@ -28,13 +28,11 @@ log = logging.getLogger(__name__)
 CACHE_ELSEWHERE = "set EXPT_CACHE to a folder on another one"
 File = TypeVar("File")
 Content = TypeVar("Content")
+_MANIFEST = "sizes.json"
 
 
 def data_root(root: str | Path | None) -> Path:
     return expanded(root or os.environ.get("EXPT_DATA") or cache_root() / "data").absolute()
-
-
-_MANIFEST = "sizes.json"
 
 
 def _digest(value: Any) -> str:

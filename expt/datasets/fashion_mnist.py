@@ -13,11 +13,10 @@ import numpy as np
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.arrays import LabelledRows
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download
 from expt.datasets.sample_readers import PREPROCESSING, ImageReader, ImageSize
-from expt.datasets.splitting import Splitter
+from expt.datasets.splitting import LabelledRows, Splitter
 from expt.errors import DataError
 
 CLASSES = ["T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]

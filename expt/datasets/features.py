@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from expt._base.text import is_garbled
 from expt._base.validation import PositiveFloat
 from expt.errors import ConfigError, DataError
-from expt.formats.columns import AXES, LABEL_NAMES, TRIPLES, field_name, override
-from expt.formats.fields import how_to_name
+from expt.formats.fields import AXES, LABEL_NAMES, TRIPLES, field_name, how_to_name, override
 from expt.formats.geometry import Shape
 
 USUAL = ("normal", "colour")

@@ -17,12 +17,11 @@ from numpy.typing import NDArray
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
 from expt.datasets.download import Archive, download
-from expt.datasets.folders.listing import check_folder_names
+from expt.datasets.folders.store import check_folder_names
 from expt.datasets.sample_readers import PREPROCESSING, CloudReader
-from expt.datasets.splitting import Splitter
+from expt.datasets.splitting import LabelledRows, PointCount, Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
 from expt.formats.arrays import read_hdf5
@@ -34,6 +33,17 @@ log = logging.getLogger(__name__)
 SPLITS = ("train", "test")
 _CACHE_VERSION = 2  # raise it whenever the same files would give other points
 _TRAIN_SIZE_IN_HDF5 = 9840  # the packaging that papers use lacks three shapes
+MODELNET40_MESHES = Archive(
+    "ModelNet40.zip",
+    "https://modelnet.cs.princeton.edu/ModelNet40.zip",
+    2_039_180_837,
+    "42dc3e656932e387f554e25a4eb2cc0e1a1bd3ab54606e2a9eae444c60e536ac",
+)
+# In ModelNet40 these classes hold exactly the shapes of ModelNet10, in the same splits.
+TEN_CLASSES = ["bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet"]
+_OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
+_POINTS_FILE = "points.float32"
+_INDEX_FILE = "index.json"
 
 
 @dataclass(frozen=True)
@@ -69,19 +79,6 @@ EDITIONS = {
         ),
     ),
 }
-
-MODELNET40_MESHES = Archive(
-    "ModelNet40.zip",
-    "https://modelnet.cs.princeton.edu/ModelNet40.zip",
-    2_039_180_837,
-    "42dc3e656932e387f554e25a4eb2cc0e1a1bd3ab54606e2a9eae444c60e536ac",
-)
-
-# In ModelNet40 these classes hold exactly the shapes of ModelNet10, in the same splits.
-TEN_CLASSES = ["bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet"]
-
-
-_OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
 
 
 def _names(classes: int) -> list[tuple[str, str]]:
@@ -243,10 +240,6 @@ def _list_files(tree: FileTree, names: Collection[str], packaging: str, classes:
             layout = f" in <class>/{split}/ folders" if packaging == "folders" else ""
             raise DataError(f"{tree.path} has no {split} shapes{layout}.")
     return files
-
-
-_POINTS_FILE = "points.float32"
-_INDEX_FILE = "index.json"
 
 
 def _read(num_points: int, tree: FileTree, file: SourceFile) -> Clouds:

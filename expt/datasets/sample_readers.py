@@ -15,17 +15,16 @@ from PIL import Image, ImageOps
 import expt.data
 from expt._base.validation import Checked, Range
 from expt.data.protocol import FileReader, declared, reader_arguments
-from expt.datasets import features as point_features, pixels as depths
-from expt.datasets.arrays import PointCount, from_bytes
+from expt.datasets import features as point_features
 from expt.datasets.features import USUAL, Features, Scales
-from expt.datasets.folders.listing import Listing
+from expt.datasets.folders.store import Listing
+from expt.datasets.splitting import PointCount, from_bytes
 from expt.errors import ConfigError, DataError
 from expt.formats import READERS, geometry, read_shape
 from expt.formats.arrays import array_of, open_npz, read_array_folder
-from expt.formats.columns import Columns, check_columns, field_name
-from expt.formats.fields import to_shape
+from expt.formats.fields import Columns, check_columns, field_name, to_shape
 from expt.formats.geometry import Coordinates, Shape
-from expt.formats.image import IMAGE_SUFFIXES, Picture, read_image
+from expt.formats.image import IMAGE_SUFFIXES, Picture, eight_bit, is_flattened, read_image, remarks_on
 from expt.formats.limits import within_memory
 from expt.formats.tree import FileTree, open_file, read_file
 
@@ -267,12 +266,12 @@ class ImageReader(SampleReader):
     def parse(self, name: str, content: bytes) -> Reading:
         picture = read_image(content)
         x = from_bytes(self.pixels_of(picture))
-        if self.pixel_range == "auto" and picture.deep is not None and depths.is_flattened(picture, None):
+        if self.pixel_range == "auto" and picture.deep is not None and is_flattened(picture, None):
             # No data set has chosen a range, so at least nothing is rounded away.
             planes = np.nan_to_num(picture.deep.astype(np.float32) / picture.white, posinf=0, neginf=0)
             x = np.stack([self._square(Image.fromarray(plane)) for plane in planes.transpose(2, 0, 1)]).clip(0, 1)
             x = x if len(x) == self.channels else x.mean(axis=0, keepdims=True).repeat(self.channels, axis=0)
-        return Reading({"x": x}, remark="; ".join(depths.remarks_on(picture, self.range)) or None)
+        return Reading({"x": x}, remark="; ".join(remarks_on(picture, self.range)) or None)
 
     def parse_array(self, array: NDArray[Any]) -> Reading:
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
@@ -284,7 +283,7 @@ class ImageReader(SampleReader):
         return self.pixels_of(read_image(content))
 
     def pixels_of(self, picture: Picture) -> NDArray[np.uint8]:
-        square = self._square(depths.eight_bit(picture, self.channels, self.range))
+        square = self._square(eight_bit(picture, self.channels, self.range))
         return np.ascontiguousarray(np.atleast_3d(square).transpose(2, 0, 1))
 
     def _square(self, image: Image.Image) -> NDArray[Any]:

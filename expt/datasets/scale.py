@@ -1,6 +1,7 @@
-"""Whether the lengths in a config, which are for metres or for the unit sphere, suit the clouds."""
+"""What all data sets of clouds tell of themselves: which sample a file is, and whether a config's lengths suit them."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,14 @@ from torch import nn
 
 from expt._base.seeding import own_random_state, seed_globals
 from expt.data.splits import Splits, Transforms
-from expt.datasets.identity import benchmark_identity
 
+_ROOMS = "auditorium|conferenceroom|copyroom|hallway|lobby|lounge|office|openspace|pantry|storage|wc"
+_BENCHMARK_PATHS = (
+    re.compile(rf".*(area_\d)[/_]((?:{_ROOMS})_\d+)(?:\.\w+|/[^/]+)$"),
+    re.compile(r".*/(scene\d{4})_\d\d(?:[._][^/]+|/[^/]+)$"),  # all scans of a scene show the same room
+    re.compile(r".*/(sequences/\d\d)/velodyne/(\d+)\.bin$"),
+    re.compile(r".*/(0\d{7})/(?:points/)?([^/]+)\.(?:pts|txt)$"),
+)
 _CLOUDS, _PROBES, _DENSE = 3, 64, 1000
 _MOST_CLASSES = 30  # in the summary
 
@@ -69,7 +76,9 @@ class CloudSplits(Splits):
     if_unstackable = "End the transforms with RandomSubsample, or set data.num_points=null."
 
     def identity_of(self, path: str) -> str | None:
-        return benchmark_identity(path)
+        """Name a benchmark's room, scene, scan or shape by its path, in whichever layout and folder it lies."""
+        found = next(filter(None, (pattern.match(path.lower()) for pattern in _BENCHMARK_PATHS)), None)
+        return "/".join(found.groups()) if found else None
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
         radii = _radii(model)

@@ -8,8 +8,8 @@ import numpy as np
 from expt._base.constructors import records_arguments
 from expt._base.validation import Size
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.arrays import LabelledRows, PointCount
 from expt.datasets.sample_readers import PREPROCESSING, CloudReader
+from expt.datasets.splitting import LabelledRows, PointCount
 from expt.formats.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 
 Mesh = tuple[Coordinates, Indices]

@@ -6,8 +6,7 @@ from pathlib import PurePath
 
 from expt.errors import DataError
 from expt.formats.arrays import read_npy, read_npz
-from expt.formats.columns import Columns
-from expt.formats.fields import Parsed, to_shape
+from expt.formats.fields import Columns, Parsed, to_shape
 from expt.formats.geometry import Shape
 from expt.formats.limits import within_memory
 from expt.formats.meshes import read_obj, read_off, read_stl
@@ -21,7 +20,7 @@ _MORE_TABLES = (".xyzn", ".xyzrgb", ".xyzi", ".asc", ".tsv")
 
 
 def _read_las(content: bytes) -> Parsed:
-    from expt.formats.las.reading import LasFile  # its libraries take a while to load
+    from expt.formats.las import LasFile  # its libraries take a while to load
 
     return LasFile(io.BytesIO(content)).whole()
 

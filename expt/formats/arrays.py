@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.errors import DataError
-from expt.formats.columns import AXES, check_not_transposed
-from expt.formats.fields import Load, Parsed, finite
+from expt.formats.fields import AXES, Load, Parsed, check_not_transposed, finite
 from expt.formats.limits import MOST_COLUMNS, check_count, check_ratio, check_size
 from expt.formats.meshes import numbered_face_error, triangles_of
 from expt.formats.tree import ZIP_ERRORS, FileTree, unpack

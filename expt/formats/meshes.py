@@ -12,8 +12,7 @@ import numpy as np
 
 from expt._base.text import is_garbled
 from expt.errors import DataError
-from expt.formats.columns import AXES, COLOUR, NORMAL
-from expt.formats.fields import Load, Parsed, finite
+from expt.formats.fields import AXES, COLOUR, NORMAL, Load, Parsed, finite
 from expt.formats.geometry import Coordinates, Indices, triangulate
 from expt.formats.text import Lines, count
 

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.errors import DataError
-from expt.formats.columns import AXES, ReadColumns
-from expt.formats.fields import Load, Parsed, as_declared, floats
+from expt.formats.fields import AXES, Load, Parsed, ReadColumns, as_declared, floats
 from expt.formats.limits import check_count, check_size
 from expt.formats.text import Lines, count, split_binary
 

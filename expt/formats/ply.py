@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.errors import DataError
-from expt.formats.columns import ReadColumns
-from expt.formats.fields import Parsed, as_declared, finite, floats
+from expt.formats.fields import Parsed, ReadColumns, as_declared, finite, floats
 from expt.formats.limits import check_count
 from expt.formats.meshes import (
     Group,

@@ -10,17 +10,17 @@ from numpy.typing import ArrayLike
 
 from expt._base.text import if_garbled, is_garbled
 from expt.errors import DataError
-from expt.formats.columns import (
+from expt.formats.fields import (
     AXES,
     COLOUR,
     NORMAL,
     Columns,
+    Parsed,
     check_not_transposed,
     fitting_names,
     misfit_error,
     override,
 )
-from expt.formats.fields import Parsed
 from expt.formats.geometry import Coordinates
 from expt.formats.text import Lines
 

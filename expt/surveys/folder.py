@@ -17,15 +17,14 @@ from expt.data.splits import FoldCount, Folds
 from expt.datasets.cache import CacheError, bad_files_error, reading
 from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
 from expt.datasets.folders.classes import check_labels, numbered_classes
-from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
 from expt.datasets.folders.parts import LABEL_SUFFIX, point_labels
+from expt.datasets.folders.store import Listing, check_splits, places_of, suffix_of
 from expt.datasets.label_map import Classes, LabelMap, asprs_classes
 from expt.datasets.sample_readers import PREPROCESSING, Axis
 from expt.datasets.splitting import Splitter
 from expt.errors import DataError
 from expt.formats import LAS_SUFFIXES
-from expt.formats.columns import Columns
-from expt.formats.fields import NO_LABEL
+from expt.formats.fields import NO_LABEL, Columns
 from expt.formats.limits import NoPoints
 from expt.formats.tree import FileTree
 from expt.surveys.predicted_files import is_prediction

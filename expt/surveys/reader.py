@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import NonNegativeAmount, PositiveAmount, Size
-from expt.datasets.folders.listing import suffix_of
+from expt.datasets.folders.store import suffix_of
 from expt.datasets.sample_readers import PartsReader, Reading
 from expt.formats import LAS_SUFFIXES, read_shape
-from expt.formats.columns import field_name
-from expt.formats.fields import to_shape
+from expt.formats.fields import field_name, to_shape
 from expt.formats.geometry import Coordinates, Shape
 from expt.formats.tree import FileTree
 from expt.surveys.windows import Windows
@@ -47,7 +46,7 @@ class SurveyReader(PartsReader):
         if suffix_of(name) not in LAS_SUFFIXES:
             yield self._in_metres(self.shape(tree, name))
             return
-        from expt.formats.las.reading import LasFile
+        from expt.formats.las import LasFile
 
         with tree.open(name) as file:
             las = LasFile(file, self.units and _METRES[self.units])

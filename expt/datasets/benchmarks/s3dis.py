@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, Range, check_value
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
-from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.features import Features, Scales
 from expt.datasets.sample_readers import Normalisation
 from expt.datasets.splitting import stratified_holdout

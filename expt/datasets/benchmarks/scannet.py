@@ -12,7 +12,8 @@ import numpy as np
 from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.layout import (
+from expt.datasets.benchmarks.base import (
+    Benchmark,
     BenchmarkFiles,
     BenchmarkReader,
     Labels,
@@ -23,14 +24,13 @@ from expt.datasets.benchmarks.layout import (
     prepared_labels,
     with_field,
 )
-from expt.datasets.benchmarks.splits import Benchmark
 from expt.datasets.features import Features, Scales
 from expt.datasets.sample_readers import Normalisation
 from expt.datasets.splitting import stratified_holdout
 from expt.errors import DataError
 from expt.formats import READERS, read_shape
 from expt.formats.arrays import POINTS_FILE
-from expt.formats.columns import field_name
+from expt.formats.fields import field_name
 from expt.formats.geometry import Shape
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.formats.text import read_names

@@ -10,8 +10,15 @@ from numpy.typing import NDArray
 
 from expt._base.constructors import records_arguments
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, classes_of, folder_of
-from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.benchmarks.base import (
+    Benchmark,
+    BenchmarkFiles,
+    BenchmarkReader,
+    Labels,
+    Layout,
+    classes_of,
+    folder_of,
+)
 from expt.datasets.cache import bad_files_error
 from expt.datasets.features import Features, Scales
 from expt.errors import DataError

@@ -11,8 +11,15 @@ import numpy as np
 
 from expt._base.constructors import records_arguments
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.layout import BenchmarkFiles, BenchmarkReader, Labels, Layout, folder_of, labels_in
-from expt.datasets.benchmarks.splits import Benchmark
+from expt.datasets.benchmarks.base import (
+    Benchmark,
+    BenchmarkFiles,
+    BenchmarkReader,
+    Labels,
+    Layout,
+    folder_of,
+    labels_in,
+)
 from expt.datasets.features import Features, Scales
 from expt.datasets.folders.classes import Samples
 from expt.datasets.folders.parts import label_file, point_labels

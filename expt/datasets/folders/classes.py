@@ -17,11 +17,19 @@ from expt._base.validation import FractionBelowOne, check_value
 from expt.data.files import SPLIT_NAMES
 from expt.data.samples import pack_clouds
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.arrays import PointCount, from_bytes
 from expt.datasets.features import USUAL, Features, Scales, unused_remarks
-from expt.datasets.folders.listing import Listing, Place, check_splits, places_of, suffix_of
-from expt.datasets.folders.store import Contents, Store, one_of_each_kind, prepared, stored
-from expt.datasets.pixels import extent_of, fitting_range, remarks_on
+from expt.datasets.folders.store import (
+    Contents,
+    Listing,
+    Place,
+    Store,
+    check_splits,
+    one_of_each_kind,
+    places_of,
+    prepared,
+    stored,
+    suffix_of,
+)
 from expt.datasets.sample_readers import (
     PREPROCESSING,
     Axis,
@@ -33,12 +41,11 @@ from expt.datasets.sample_readers import (
     PixelRange,
 )
 from expt.datasets.scale import CloudSplits
-from expt.datasets.splitting import Splitter
+from expt.datasets.splitting import PointCount, Splitter, from_bytes
 from expt.errors import ConfigError, DataError
 from expt.formats.arrays import HDF5_SUFFIXES, from_array, read_hdf5
-from expt.formats.columns import Columns
-from expt.formats.fields import labels as as_labels, to_shape
-from expt.formats.image import read_image
+from expt.formats.fields import Columns, labels as as_labels, to_shape
+from expt.formats.image import extent_of, fitting_range, read_image, remarks_on
 from expt.formats.limits import MOST_CLASSES, check_size
 from expt.formats.tree import FileTree
 

@@ -27,8 +27,7 @@ from expt.datasets.folders.classes import (
     numbered_classes,
     settings_of,
 )
-from expt.datasets.folders.listing import Listing, check_splits, places_of, suffix_of
-from expt.datasets.folders.store import Contents, stored
+from expt.datasets.folders.store import Contents, Listing, check_splits, places_of, stored, suffix_of
 from expt.datasets.label_map import Classes, LabelMap
 from expt.datasets.sample_readers import PREPROCESSING, Axis, Normalisation, PartsReader
 from expt.datasets.scale import CloudSplits, points_by_class
@@ -36,8 +35,7 @@ from expt.datasets.splitting import Splitter
 from expt.errors import ConfigError, DataError
 from expt.formats import LAS_SUFFIXES
 from expt.formats.arrays import POINTS_FILE
-from expt.formats.columns import Columns, override
-from expt.formats.fields import NO_LABEL, how_to_name
+from expt.formats.fields import NO_LABEL, Columns, how_to_name, override
 from expt.formats.geometry import Shape
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.formats.text import read_labels
