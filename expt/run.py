@@ -8,12 +8,12 @@ import hydra
 from omegaconf import DictConfig
 
 from expt.cli.exits import exit_on_error
-from expt.config.arguments import mend_arguments
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, search_user_configs
 from expt.config.jobs import freeze
 from expt.config.overrides import (
     COMPOSITION_ERRORS,
     explain,
+    mend_arguments,
     refuse_dots_for_slashes,
     refusing_endless_configs,
     refusing_unset_variables,
@@ -24,7 +24,7 @@ from expt.dist.environment import rank
 from expt.launch.freezing import as_first_started
 from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
-from expt.launch.sweep.local import train_stages
+from expt.launch.sweep.sweep import train_stages
 
 
 def _launch(composed: DictConfig) -> float | None:

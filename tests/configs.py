@@ -2,7 +2,7 @@ import functools
 
 import hydra
 
-from expt.config.check import checked
+from expt.config.build import checked
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve
 
 # Every file of every group.

@@ -1,26 +1,233 @@
-"""Builds objects from a checked config.
+"""Checks a resolved config against the signatures of its targets, and only then builds its objects.
 
-It follows the rules of Hydra's `instantiate`, but works on plain data, so that text is never resolved
-twice, and lets an exception in the user's constructor through as it is.
+Building follows the rules of Hydra's `instantiate`, but works on plain data, so that text is never resolved twice,
+and lets an exception in the user's constructor through as it is.
 """
 
+import copy
 import functools
+import inspect
 import re
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Annotated, Any, get_type_hints
 
 from torch import nn
 
+from expt._base.constructors import public_name
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.config.check import EXTRA_KEYS, FROM_DATA
-from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of
+from expt._base.trees import children, dotted_keys
+from expt._base.validation import Amount, Range, Seed, check_value
+from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, takes_any_key, target_nodes
 from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
 from expt.engine.optimizers import ExtraOptim, ParamGroups
 from expt.engine.settings import Settings
-from expt.errors import ConfigError
+from expt.errors import ConfigError, suggest
 
+FROM_DATA = ("num_classes", "in_channels")
+_BUILT_GROUPS = ("data", "model", "task", "optim", "sched", "dist", "ckpt", "log")
+_TOP_LEVEL = ("name", "seed", *_BUILT_GROUPS, "engine", "callbacks")
+# Mappings that the framework builds itself. They are not arguments of the target that they sit in.
+_RESERVED: dict[str, Callable[..., Any]] = {
+    "engine": Settings,
+    "data.transforms": Transforms,
+    "optim.groups": ParamGroups,
+}
+# The keys of an entry of optim.extra that are not arguments of its optimizer.
+EXTRA_KEYS = {name: hint for name, hint in get_type_hints(ExtraOptim, include_extras=True).items() if name != "optim"}
+_SPECIAL_TYPES: dict[str, Any] = {"_partial_": bool, "_recursive_": bool, "_args_": list}
+_RATES = ("lr", "lr_scale", "weight_decay", "weight_decay_end", "momentum", "dampening", "eps")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _TOO_LARGE = re.compile("can't allocate memory|Overflow when unpacking long|size calculation overflowed")
+
+
+def _unknown_key(key: str, valid: Collection[str], config: Mapping[str, Any], cause: str) -> ConfigError:
+    parent, dot, name = key.rpartition(".")
+    if key in ("data.folds", "data.fold") and not {"folds", "fold"} & set(valid):
+        return ConfigError(f"{key} {cause}. Give that the arguments folds and fold, for expt.data.split_fold.")
+    elsewhere = [other for other in dotted_keys(config) if other != key and other.endswith(f".{name}")]
+    hint = suggest(name, valid, parent + dot) if valid else "It takes no arguments."
+    if elsewhere and not (parent and hint.endswith("?")):
+        hint = f"Did you mean {min(elsewhere, key=len)}?"
+    elif not hint.endswith("?"):
+        hint += f" If a config file sets it, remove it with ~{key}."
+    return ConfigError(f"{key} {cause}. {hint}")
+
+
+def _named_parameters(key: str, node: Mapping[str, Any], target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters that are left for the keys of `node`."""
+    positional = len(node.get("_args_", ()))
+    if key == "optim" or _is_extra_optimizer(key):  # it is given the model's parameters
+        positional += 1
+    named = [item for item in (parameters_of(target) or {}).items() if item[1].kind not in _VARIADIC]
+    return dict(named[positional:])
+
+
+def _is_extra_optimizer(key: str) -> bool:
+    return key.rpartition(".")[0] == "optim.extra"
+
+
+def _framework_keys(key: str) -> list[str]:
+    """The keys of the mapping at `key` that are for expt, and not for its target."""
+    if _is_extra_optimizer(key):
+        return list(EXTRA_KEYS)
+    return {"data": ["transforms"], "optim": ["groups", "extra"]}.get(key, [])
+
+
+def _check_name(key: str, name: str, node: Mapping[str, Any], valid: list[str], config: Mapping[str, Any]) -> None:
+    if name in valid or ("_target_" in node and name in SPECIAL_KEYS):
+        return
+    cause = f"is not an argument of {node['_target_']}" if "_target_" in node else "is not a known key"
+    if "extra" in valid and not str(name).startswith("ex"):  # or it would be offered for betas
+        valid = [each for each in valid if each != "extra"]
+    raise _unknown_key(f"{key}.{name}", valid, config, cause)
+
+
+def _check_arguments(key: str, node: Mapping[str, Any], target: Callable[..., Any], config: Mapping[str, Any]) -> None:
+    named, reserved, is_open = _named_parameters(key, node, target), _framework_keys(key), takes_any_key(target)
+    for name, value in node.items():
+        if not is_open:
+            _check_name(key, name, node, [*named, *reserved], config)
+        if name in named and name not in reserved and not (value is None and named[name].default is None):
+            check_value(f"{key}.{name}", value, named[name].annotation)
+    if node.get("_partial_"):
+        return
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in node and not (key == "model" and name in FROM_DATA):
+            message = f"{key}.{name} is missing: {node['_target_']} needs it. Set it with {key}.{name}=..."
+            if inspect.isfunction(target):
+                message += " To pass on the function itself, set _partial_: true."
+            if name == "optimizer":
+                message += " For expt to give it the optimizer, set _partial_: true."
+            raise ConfigError(message)
+
+
+def check_new_keys(config: Mapping[str, Any], new_keys: Sequence[str]) -> None:
+    """Refuse a key that was added without a + unless a signature names it. Through `**kwargs` any typo would pass."""
+    nodes = dict(target_nodes(config))
+    for new_key in new_keys:
+        key, _, name = new_key.rpartition(".")
+        if not key:
+            _check_top_level(name, config)
+        elif key in _RESERVED:
+            _check_name(key, name, {}, list(_named_parameters(key, {}, _RESERVED[key])), config)
+        elif name in (node := nodes.get(key, {})):
+            target = locate(node["_target_"], key)
+            valid = [*_named_parameters(key, node, target), *_framework_keys(key)]
+            if not takes_any_key(target):
+                _check_name(key, name, node, valid, config)
+            elif name not in (valid := [*valid, *inherited_defaults(target)]) and name not in SPECIAL_KEYS:
+                hint = suggest(name, [*valid, *node.keys() - {name, *SPECIAL_KEYS}], f"{key}.")
+                raise ConfigError(
+                    f"{new_key} is neither in the config nor in the signature of {node['_target_']}, which takes any "
+                    f"argument. {hint if hint.endswith('?') else 'Is it spelt right?'} To add it, write +{new_key}."
+                )
+
+
+def _drop_inherited(node: dict[str, Any], target: Callable[..., Any]) -> None:
+    """Leave out what a subclass cannot take of a built-in file, where that is its base class's default anyway."""
+    if takes_any_key(target):
+        return
+    own = parameters_of(target) or {}
+    for name, default in inherited_defaults(target).items():
+        if name in node and name not in own and node[name] == default:
+            del node[name]
+
+
+def _check_top_level(key: str, config: Mapping[str, Any]) -> None:
+    if key not in _TOP_LEVEL:
+        raise _unknown_key(key, [*_TOP_LEVEL, "experiment", "sweep"], config, "is not a known key or group")
+
+
+def _check_outline(config: dict[str, Any]) -> None:
+    if isinstance(config.get("experiment"), dict):
+        raise ConfigError(
+            "The experiment's keys were put under `experiment`. Make this the first line of its file in "
+            "conf/experiment: # @package _global_"
+        )
+    for key in config:
+        _check_top_level(str(key), config)
+    for group in (*_BUILT_GROUPS, "engine"):
+        node = config.get(group)
+        if not isinstance(node, dict):
+            raise ConfigError(
+                f"{group} must be a mapping of settings, but it is {node!r}. Set one as {group}.KEY=VALUE."
+            )
+        if group != "engine" and "_target_" not in node:
+            near = [name for name in node if "target" in str(name).lower()]
+            remedy = f"Is {group}.{near[0]} meant to be it?" if near else "Name its class there."
+            raise ConfigError(f"{group} has no _target_. {remedy}")
+    for tracker in ("wandb", "mlflow"):
+        if isinstance(node := config["log"].get(tracker), dict) and "_target_" not in node:
+            raise ConfigError(f"log.{tracker} has settings, but that tracker is not chosen. Add log={tracker}.")
+    if "seed" not in config:
+        raise ConfigError("seed is missing. Set it to a number, or to null to have one drawn.")
+    check_value("seed", config["seed"], Seed | None)
+    check_value("name", config.setdefault("name", None), str | float | None)
+    check_value("callbacks", config.setdefault("callbacks", {}), Mapping[str, Any])
+
+
+def _check_numbers(node: Any, key: str) -> None:
+    """Limit the numbers that no annotation limits: torch's optimizers take any, and then overflow."""
+    for name, value in children(node):
+        _check_numbers(value, f"{key}.{name}" if key else str(name))
+    if isinstance(node, int | float) and not isinstance(node, bool):
+        if key.startswith("optim.") and key.rpartition(".")[2] in _RATES:
+            check_value(key, node, Amount)
+        elif isinstance(node, int):
+            check_value(key, node, Annotated[int, Range()])
+
+
+def _check_extra_optimizers(extra: Any) -> None:
+    check_value("optim.extra", extra, Mapping[str, Mapping[str, Any] | None])
+    for key, node in ((f"optim.extra.{name}", node) for name, node in extra.items() if node is not None):
+        if missing := {"_target_", "match"} - node.keys():
+            raise ConfigError(
+                f"{key} has no {min(missing)}. Write {key}={{_target_: torch.optim.Adam, match: PATTERN, lr: 0.001}}."
+            )
+        for name in EXTRA_KEYS.keys() & node.keys():
+            check_value(f"{key}.{name}", node[name], EXTRA_KEYS[name])
+
+
+def checked(config: dict[str, Any], new_keys: Sequence[str] = ()) -> dict[str, Any]:
+    """Check `config`, and return a copy in reading order, with the public name of each target."""
+    config = copy.deepcopy(config)
+    _check_outline(config)
+    for key, target in _RESERVED.items():
+        group, _, name = key.partition(".")
+        node = config[group].setdefault(name, {}) if name else config[group]
+        check_value(key, node, Mapping[str, Any])
+        _check_arguments(key, node, target, config)
+    _check_extra_optimizers(config["optim"].get("extra", {}))
+    check_targets(config, "", config)
+    check_new_keys(config, new_keys)
+    _check_numbers(config, "")
+    return {key: _target_first(config[key]) for key in _TOP_LEVEL}
+
+
+def check_targets(part: Any, part_key: str, config: Mapping[str, Any]) -> None:
+    """Import and check the targets in one part of `config`, and give each its public name."""
+    for key, node in target_nodes(part, part_key):
+        for name in node.keys() & _SPECIAL_TYPES.keys():
+            check_value(f"{key}.{name}", node[name], _SPECIAL_TYPES[name])
+        target = locate(node["_target_"], key)
+        node["_target_"] = public_name(target) or node["_target_"]
+        _drop_inherited(node, target)
+        _check_arguments(key, node, target, config)
+
+
+def checked_dist(config: dict[str, Any]) -> dict[str, Any]:
+    """Check the `dist` group alone, which the ranks need to meet before they check the rest."""
+    _check_outline(config := copy.deepcopy(config))
+    _check_arguments("dist", config["dist"], locate(config["dist"]["_target_"], "dist"), config)
+    return dict(config["dist"])
+
+
+def _target_first(node: Any) -> Any:
+    if not isinstance(node, dict) or "_target_" not in node:
+        return node
+    return dict(sorted(node.items(), key=lambda item: (item[0] != "_target_", isinstance(item[1], dict))))
 
 
 def build(node: Any, key: str) -> Any:

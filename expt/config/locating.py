@@ -11,8 +11,7 @@ from hydra.core.utils import env_override
 from expt._base.files import expanded
 from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
-from expt.config.build import build, build_data
-from expt.config.check import checked
+from expt.config.build import build, build_data, checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
@@ -21,11 +20,10 @@ from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
 from expt.errors import DataError
-from expt.runs.definitions import definition_hash
 from expt.runs.finding import Found, Neighbours, find_run
 from expt.runs.identity import RunSpec, environment_in_id
 from expt.runs.records import RunRecord
-from expt.runs.sources import source_hashes
+from expt.runs.sources import definition_hash, source_hashes
 
 log = logging.getLogger(__name__)
 

@@ -155,7 +155,7 @@ def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
         for key in keys:
             _refuse_if_doubtful(key, typed.files, config)
         if keys and asks_targets and run_mode == RunMode.RUN:
-            from expt.config.check import check_new_keys
+            from expt.config.build import check_new_keys
 
             check_new_keys(cast(dict[str, Any], OmegaConf.to_container(config)), keys)
         return config

@@ -16,10 +16,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.limits import MOST_DEPTH
-from expt.config.arguments import mend_overrides
 from expt.config.compose import ROOT_CONFIG
 from expt.config.jobs import Job, freeze
-from expt.config.overrides import COMPOSITION_ERRORS, as_override, explain, refuse_dots_for_slashes
+from expt.config.overrides import COMPOSITION_ERRORS, as_override, explain, mend_overrides, refuse_dots_for_slashes
 from expt.errors import ConfigError
 
 Composed = dict[tuple[str, ...], Job]  # by their overrides, as the jobs of a sweep mostly share a stage

@@ -13,9 +13,15 @@ import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
-from expt.config.arguments import as_text, mend_overrides
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve, search_user_configs
-from expt.config.overrides import COMPOSITION_ERRORS, explain, refuse_dots_for_slashes, refusing_endless_configs
+from expt.config.overrides import (
+    COMPOSITION_ERRORS,
+    as_text,
+    explain,
+    mend_overrides,
+    refuse_dots_for_slashes,
+    refusing_endless_configs,
+)
 from expt.config.targets import import_from, locate
 from expt.data.protocol import preprocessing_arguments
 from expt.errors import ConfigError, suggest
@@ -122,7 +128,8 @@ def _apply(config: dict[str, Any], override: Override) -> None:
     *parents, name = override.key_or_group.split(".")
     node = config
     for depth, parent in enumerate(parents):
-        if node.get(parent) is None and (override.is_add() or override.is_force_add()):
+        cannot_be_typo = parent in node or not node or name == "_target_"
+        if node.get(parent) is None and (cannot_be_typo or override.is_add() or override.is_force_add()):
             node[parent] = {}
         if not isinstance(node.get(parent), dict):
             above = "".join(f"{each}." for each in parents[:depth])

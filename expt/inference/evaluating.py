@@ -8,8 +8,7 @@ from torch import nn
 
 from expt._base.files import expanded
 from expt._base.seeding import own_random_state
-from expt.config.build import build
-from expt.config.check import check_targets
+from expt.config.build import build, check_targets
 from expt.config.stored import Overrides
 from expt.data.fingerprint import fingerprint
 from expt.data.splits import Splits, Transforms

@@ -14,8 +14,7 @@ from torch.nn import functional
 from expt._base.seeding import own_random_state
 from expt._base.terminal import progress
 from expt._base.validation import Size, check_value
-from expt.config.build import build
-from expt.config.check import check_targets
+from expt.config.build import build, check_targets
 from expt.config.stored import Overrides
 from expt.data.batches import to_device
 from expt.data.samples import fields_of

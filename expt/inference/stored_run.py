@@ -22,8 +22,7 @@ from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.pretrained.plan import check_origin
 from expt.ckpt.settings import InitialWeights
 from expt.ckpt.state import ModelState
-from expt.config.build import build, build_data, wanted_from_data
-from expt.config.check import check_targets
+from expt.config.build import build, build_data, check_targets, wanted_from_data
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
@@ -224,7 +223,7 @@ class StoredRun:
         if "vote" in splits and not built.pipelines["vote"]:
             raise ConfigError(
                 "The run has no data.transforms.vote, so all votes would be alike. Drop --votes; or, for evaluate, "
-                "add a step, such as '+data.transforms.vote.scale={_target_:expt.transforms.Scale,low:0.9,high:1.1}'."
+                "add a step, such as 'data.transforms.vote.scale={_target_:expt.transforms.Scale,low:0.9,high:1.1}'."
             )
         return built
 

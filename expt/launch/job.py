@@ -15,10 +15,8 @@ from expt._base.seeding import Draw, derive_seed, has_drawn_since
 from expt._base.terminal import print_line
 from expt.ckpt.resume import last_checkpoint
 from expt.ckpt.settings import Checkpoints
-from expt.config.build import build, build_components, build_data, build_model
-from expt.config.changes import describe_changes
-from expt.config.check import checked, checked_dist
-from expt.config.jobs import Job
+from expt.config.build import build, build_components, build_data, build_model, checked, checked_dist
+from expt.config.jobs import Job, describe_changes
 from expt.config.locating import Locator, as_begun
 from expt.config.overrides import as_override
 from expt.data.splits import Splits

@@ -9,8 +9,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import OverrideParseException
 from omegaconf import OmegaConf
 
-from expt.config.arguments import as_text, mend_arguments, unreadable
-from expt.config.files import _syntax_error, _text_of
+from expt.config.compose import _syntax_error, _text_of
+from expt.config.overrides import as_text, mend_arguments, unreadable
 from expt.errors import ConfigError
 
 PARSER = OverridesParser.create()

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import expt
-from expt.config.build import build_components, build_data, build_model
-from expt.config.check import FROM_DATA
+from expt.config.build import FROM_DATA, build_components, build_data, build_model
 from expt.config.compose import BUILT_IN
 from expt.config.targets import locate, parameters_of, target_nodes
 from expt.engine.settings import Settings

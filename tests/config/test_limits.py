@@ -8,9 +8,9 @@ import pytest
 import expt
 from expt._base.limits import check_yaml
 from expt._base.validation import check_value
-from expt.config.arguments import mend_overrides
-from expt.config.check import _check_numbers
+from expt.config.build import _check_numbers
 from expt.config.compose import check_expansion
+from expt.config.overrides import mend_overrides
 from expt.dist.environment import find_environment
 from expt.errors import ConfigError
 from expt.runs.compare.reading import read_runs

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.run_comparison import differences
 from expt.errors import ConfigError
-from expt.launch.sweep.local import _slots, divide_machine
 from expt.launch.sweep.submissions import refresh_states
+from expt.launch.sweep.sweep import _slots, divide_machine
 from tests.harness import contents, result, slow, wait_until
 
 SWEEP = "-m", "experiment=mine"

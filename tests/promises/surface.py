@@ -21,6 +21,7 @@ MEMBERS = {
     "Callback": "on_start on_step on_evaluation on_end",
     "Engine": "fit",
     "Evaluation": "metrics splits folder",
+    "FileReader": "__call__ from_array write_prediction suffixes prediction_suffix",
     "Metric": "sums score higher_is_better",
     "Monitor": "name higher_is_better improves",
     "Points": "of with_features for_each_point as_output",
@@ -30,7 +31,8 @@ MEMBERS = {
     "Run": "step epoch model task data optimizers config device folder monitor timeline log log_image log_histogram "
     "log_text collect stop",
     "Schedule": "__call__",
-    "Splits": "datasets num_classes class_names sampler batch_sampler",
+    "Splits": "datasets num_classes class_names sampler batch_sampler settings file_reader preprocessing_arguments "
+    "location_argument arguments_outside_id draws_splits",
     "Stateful": "state_dict load_state_dict",
     "Task": "__call__",
     "Voxels": "coarser pool",

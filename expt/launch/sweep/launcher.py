@@ -24,8 +24,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt._base.limits import MOST_JOBS
-from expt.config.compose import resolve
-from expt.config.files import read_configs_once
+from expt.config.compose import read_configs_once, resolve
 from expt.config.jobs import freeze
 from expt.config.stages import Composed, as_current, with_stages, without_hydra
 from expt.errors import ConfigError, ExptError, require

@@ -131,8 +131,7 @@ class Entry:
 def entry_of(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
     import torch
 
-    from expt.config.build import build_components
-    from expt.config.check import checked
+    from expt.config.build import build_components, checked
 
     stage = None
     if (first := request.job.stage) is not None:

@@ -1,19 +1,24 @@
-"""Finds run folders and reads what a comparison needs, also while they are being written."""
+"""Finds run folders and reads them for a comparison or a notebook, also while they are being written."""
 
 import contextlib
 import csv
 import json
+import logging
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from expt._base.files import expanded
+from expt._base.trees import dotted_values
 from expt.errors import ConfigError
+from expt.runs.folder import Result
 from expt.runs.lock import state_of
-from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, Monitored, RunRecord, read_record
+from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, MetricsFile, Monitored, RunRecord, read_record
 
+log = logging.getLogger(__name__)
 _TAIL_BYTES = 2**16
 
 
@@ -179,3 +184,49 @@ def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[Comp
             warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
     columns = {name for run in runs for name in run.evaluations}
     return [_in_columns_of_its_step(run, columns) for run in runs]
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One flat dict for each run, ready for `pandas.DataFrame`.
+
+    Args:
+        *folders: Runs, or folders that hold them at any depth. By default `outputs`.
+
+    Returns:
+        For each run: its `folder`, `id`, `status` and `step`; the option of each config group, such as `model`; every
+        key of its config, such as `optim.lr`; and its scores, such as `val/acc`. A damaged run is skipped, with a
+        warning.
+
+    Raises:
+        ConfigError: One of `folders` is no folder.
+    """
+    if not (folders or Path("outputs").is_dir()):
+        return []
+    named = [expanded(os.fspath(each)) for each in folders or ["outputs"]]
+    found = without_reruns(distinct_runs(named), named)
+    rows = []
+    for run in read_runs(found, lambda text: log.warning("%s", text.removeprefix("Warning: "))):
+        record = run.record
+        facts = {"folder": str(run.folder), "id": record.id, "status": run.status, "step": run.step}
+        facts |= {"best_step": record.best_step, "total_steps": record.total_steps}
+        rows.append(facts | dict(dotted_values(record.config)) | run.choices | {"seed": run.seed} | run.metrics)
+    return rows
+
+
+def load_history(run: str | os.PathLike[str] | Result | Mapping[str, Any]) -> list[dict[str, Any]]:
+    """What a run has logged so far.
+
+    Args:
+        run: Its folder, its `Result`, or its dict from `load_runs`.
+
+    Returns:
+        A dict for each logged step, with `step`, `epoch`, `time` and values such as `train/loss`. Those of the steps
+        that were evaluated also have scores, such as `val/acc`.
+
+    Raises:
+        ConfigError: There is no run in that folder.
+    """
+    named = run.folder if isinstance(run, Result) else run["folder"] if isinstance(run, Mapping) else run
+    if read_record(folder := expanded(os.fspath(named))) is None:
+        raise ConfigError(f"{folder} holds no run. Give a run's folder, such as outputs/latest.")
+    return MetricsFile(folder).rows()
