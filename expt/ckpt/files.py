@@ -83,10 +83,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     if "expt_format" in notes and "model" in notes:
         notes["expt_model"] = notes["model"]
     for name in notes.keys() & {"epoch", "metrics", "expt_model"} - content.keys():
-        try:
+        with contextlib.suppress(ValueError):  # free text
             content[name] = json.loads(notes[name])
-        except ValueError:  # free text
-            continue
     return content
 
 
@@ -283,16 +281,14 @@ def download(address: str) -> Path:
         cache_only = unreachable is not None  # the client would go through its retries again for each name
         return Path(hf_hub_download(parts["repo"], name, revision=parts["revision"], local_files_only=cache_only))
 
-    def fetch_whole(name: str) -> Path:
-        path = fetch(name)
-        for shard in _shard_names(path):
-            fetch(str(Path(name).with_name(shard)))
-        return path
-
     names = [parts["file"]] if parts["file"] else MODEL_FILES
     for name in names:
         try:
-            return fetch_whole(name)
+            for shard in _shard_names(path := fetch(name)):
+                fetch(str(Path(name).with_name(shard)))
+            return path
+        except DataError:
+            raise
         except errors.LocalEntryNotFoundError as error:  # the cache may still hold one of the other names
             unreachable = unreachable or error
         except errors.EntryNotFoundError:
@@ -301,9 +297,7 @@ def download(address: str) -> Path:
             raise DataError(
                 f"{address} was not found on the hub. Check the name; for a private or gated model, set HF_TOKEN."
             ) from error
-        except Exception as error:  # the client's transport errors have no common base
-            if isinstance(error, DataError):
-                raise
+        except Exception as error:  # noqa: BLE001 (the client's transport errors have no common base)
             unreachable = error
             break
     if unreachable is not None:

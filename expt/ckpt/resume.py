@@ -90,12 +90,6 @@ def _why_not_applicable(key: str) -> str | None:
     return None
 
 
-def _has_other_schedule(name: str, changes: dict[str, str]) -> bool:
-    return not changes.keys().isdisjoint(
-        ["sched._target_", f"optim.extra.{name.removeprefix('sched.')}.sched._target_"]
-    )
-
-
 def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timeline) -> Resume:
     check_against_record(path, checkpoint := read_checkpoint(path))
     changes = differences(checkpoint["config"], run.spec.config, run.spec.outside_id)
@@ -103,19 +97,16 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
     refusals = [f"{key}: {change} ({why})" for key, change in changes.items() if (why := _why_not_applicable(key))]
     of_data = data_changes(checkpoint["data"], data)
     refusals += [f"data: {of_data[key]} (it must stay the same)" for key in ("classes", "train size") if key in of_data]
-    if checkpoint["step"] >= timeline.total_steps:
-        refusals.append(
-            f"a length of {timeline.total_steps} steps ({checkpoint['step']} are done; raise engine.epochs)"
-        )
+    if (step := checkpoint["step"]) >= timeline.total_steps:
+        refusals.append(f"a length of {timeline.total_steps} steps ({step} are done; raise engine.epochs)")
     if refusals:
-        raise ConfigError(
-            "\n  ".join([f"Cannot continue {path} under this config. Undo these, or drop ckpt.resume:", *refusals])
-        )
+        heading = f"Cannot continue {path} under this config. Undo these, or drop ckpt.resume:"
+        raise ConfigError("\n  ".join([heading, *refusals]))
 
     shown = [f"{key}: {change}" for key, change in changes.items()] + [f"data: {text}" for text in of_data.values()]
-    heading = f"Continuing {path} from step {checkpoint['step']} as a new run, with:"
+    heading = f"Continuing {path} from step {step} as a new run, with:"
     _drop_outdated_state(checkpoint, changes)
-    checkpoint["progress"] = Progress(step=checkpoint["step"]).state_dict()
+    checkpoint["progress"] = Progress(step).state_dict()
     return Resume(path, checkpoint, is_own=False, notice="\n  ".join([heading, *(shown or ["no changes"])]))
 
 
@@ -123,7 +114,10 @@ def _drop_outdated_state(checkpoint: dict[str, Any], changes: dict[str, str]) ->
     """Drop the state whose owner is now another class, or that holds scores of another metric."""
     for name in list(checkpoint):
         watches_monitor = isinstance(checkpoint[name], dict) and checkpoint[name].keys() >= {"best", "length"}
-        if f"{name}._target_" in changes or (name.startswith("sched.") and _has_other_schedule(name, changes)):
+        owners = [name]
+        if name.startswith("sched."):
+            owners += ["sched", f"optim.extra.{name.removeprefix('sched.')}.sched"]
+        if any(f"{owner}._target_" in changes for owner in owners):
             del checkpoint[name]
         elif watches_monitor and "ckpt.monitor" in changes:
             checkpoint[name] |= {"best": None, "length": 0}

@@ -29,15 +29,13 @@ class Rule:
         if rule.keys() - {"regex"} not in ({"rename", "to"}, {"drop"}):
             raise ConfigError(f"{key} must be {{rename: PATTERN, to: NAME}} or {{drop: PATTERN}}.")
         written = str(rule.get("rename", rule.get("drop")))  # a Sequential's layers are numbers
-        replacement = str(rule["to"]) if "to" in rule else None
+        to = str(rule["to"]) if "to" in rule else None
         try:
-            parsed = (
-                cls(re.compile(written), replacement, written) if rule.get("regex") else _glob(written, replacement)
-            )
-            parsed.pattern.sub(parsed.replacement or "", "")
+            pattern, replacement = (written, to) if rule.get("regex") else _from_glob(written, to)
+            (compiled := re.compile(pattern)).sub(replacement or "", "")
         except (re.error, IndexError) as error:
             raise ConfigError(f"{key} is not a valid rule: {error}. Correct its pattern or its `to`.") from error
-        return parsed
+        return cls(compiled, replacement, written)
 
     def apply(self, key: str) -> str | None:
         if self.replacement is None:
@@ -45,16 +43,16 @@ class Rule:
         return self.pattern.sub(self.replacement, key).strip(".")
 
 
-def _glob(written: str, replacement: str | None) -> Rule:
-    """The pattern is a whole key or a module at its start. A `*` in `replacement` repeats what the pattern's took."""
+def _from_glob(written: str, replacement: str | None) -> tuple[str, str | None]:
+    """Translate a glob on a whole key or a module at its start. A `*` in `replacement` repeats what the glob's took."""
     pieces = written.removesuffix(".").split("*")
-    pattern = re.compile("^" + "(.*?)".join(map(re.escape, pieces)) + r"(?=\.|$)")
+    pattern = "^" + "(.*?)".join(map(re.escape, pieces)) + r"(?=\.|$)"
     if replacement is None:
-        return Rule(pattern, None, written)
+        return pattern, None
     first, *rest = replacement.removesuffix(".").replace("\\", r"\\").split("*")
     if len(rest) >= len(pieces):
         raise re.error("`to` has more * than the pattern")
-    return Rule(pattern, first + "".join(rf"\g<{n}>{piece}" for n, piece in enumerate(rest, 1)), written)
+    return pattern, first + "".join(rf"\g<{n}>{piece}" for n, piece in enumerate(rest, 1))
 
 
 def as_list(value: str | int | Sequence[str | int]) -> list[str]:
@@ -109,18 +107,16 @@ class InitialWeights(Checked):
         self.parsed_rules()
 
     def parsed_rules(self) -> dict[str, Rule]:
-        """By their config keys. A rule of None is switched off."""
+        """Parse the rules, by their config keys. A rule of None is switched off."""
         given = {f"ckpt.init.rules.{name}": rule for name, rule in self.rules.items() if rule is not None}
         return {key: Rule.parse(key, rule) for key, rule in given.items()}
 
     @property
-    def is_on_hub(self) -> bool:
-        return self.path is not None and self.path.startswith("hf:/")
-
-    @property
     def file(self) -> Path | None:
-        """None where there is no path, or the file is still to be fetched."""
-        return None if self.path is None or self.is_on_hub else checkpoint_path(self.path, (BEST, LAST), MODEL_FILES)
+        """The file to load. None where there is no path, or the file is still to be fetched from the hub."""
+        if self.path is None or self.path.startswith("hf:/"):
+            return None
+        return checkpoint_path(self.path, (BEST, LAST), MODEL_FILES)
 
 
 class _Unchosen(str):
@@ -161,21 +157,17 @@ class Checkpoints(Checked):
     every_epochs: PositiveInt | None = 1
     every_minutes: PositiveFloat | None = 15
     keep: PositiveInt = 2
-    milestone_epochs: PositiveInt | Sequence[PositiveInt] | None = None  # an interval, or a list
+    milestone_epochs: PositiveInt | Sequence[PositiveInt] | None = None
     save_frozen: bool = True
     sharded: bool = False
     init: InitialWeights = field(default_factory=InitialWeights)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            self.resume not in RESUME_MODES
-            and not any(c in self.resume for c in "/.")
-            and not Path(self.resume).exists()
-        ):
-            raise ConfigError(
-                f"ckpt.resume={self.resume} is neither a mode nor a checkpoint. {suggest(self.resume, RESUME_MODES)}"
-            )
+        is_path = any(c in self.resume for c in "/.") or Path(self.resume).exists()
+        if self.resume not in RESUME_MODES and not is_path:
+            hint = suggest(self.resume, RESUME_MODES)
+            raise ConfigError(f"ckpt.resume={self.resume} is neither a mode nor a checkpoint. {hint}")
 
     @property
     def continues(self) -> Path | None:

@@ -39,13 +39,14 @@ class DamagedCheckpoint(DataError):
     pass
 
 
-def _map_tensors(state: Any, function: Callable[[Place, Tensor], Any], place: Place = ()) -> Any:
+def map_state(state: Any, function: Callable[[Place, Tensor], Any], place: Place = ()) -> Any:
+    """Copy nested dicts, with `function` of each tensor and its place."""
     if isinstance(state, Tensor):
         return function(place, state)
     if not isinstance(state, dict):
         return state
     changed = copy.copy(state)  # keeps the layers' versions on a model's state dict
-    changed.update({name: _map_tensors(item, function, (*place, str(name))) for name, item in state.items()})
+    changed.update({name: map_state(item, function, (*place, str(name))) for name, item in state.items()})
     return changed
 
 
@@ -82,7 +83,7 @@ def write_shards(state: dict[str, Any], checkpoints: Path) -> dict[str, Any]:
             tensors["/".join(place)] = tensor.detach()
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    rest = _map_tensors(state, take_out)
+    rest = map_state(state, take_out)
     folder = checkpoints / SHARDS / broadcast(f"step-{state['step']:08d}-{secrets.token_hex(4)}")
     group = init_group()
     with _through_torch() as dcp:
@@ -149,7 +150,7 @@ def with_tensors(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]
         empty = torch.empty_like(likes[-1] if likes else tensor, dtype=tensor.dtype, device=None if likes else "cpu")
         return tensors.setdefault("/".join(place), empty)
 
-    filled, folder = _map_tensors(checkpoint, allocate), _folder_of(checkpoint, path)
+    filled, folder = map_state(checkpoint, allocate), _folder_of(checkpoint, path)
     with (folder / _METADATA).open("rb") as file:
         _MetadataOnly(file).load()
     with _through_torch() as dcp:

@@ -195,10 +195,6 @@ def _state_of_this_rank(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if len(ranks) == world_size():
         return ranks[rank()]
     if names := sorted({name for own in ranks for name in own}):
-        log.warning(
-            "The state of %s differed between the %d ranks that saved it. All now take rank 0's, so this resume is "
-            "not exact.",
-            ", ".join(names),
-            len(ranks),
-        )
+        cause = f"The state of {', '.join(names)} differed between the {len(ranks)} ranks that saved it."
+        log.warning("%s All now take rank 0's, so this resume is not exact.", cause)
     return {}

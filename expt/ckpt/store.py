@@ -8,8 +8,9 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from expt.ckpt.files import (
 )
 from expt.ckpt.frozen import Base
 from expt.ckpt.settings import Checkpoints
-from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, remove_shards, with_tensors, write_shards
+from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, Place, map_state, remove_shards, with_tensors, write_shards
 from expt.ckpt.state import Progress, Snapshots, TrainState
 from expt.dist.collectives import barrier, from_rank_zero, local_shard
 from expt.dist.environment import rank
@@ -78,15 +79,15 @@ class CheckpointStore:
             old.unlink()
         self._remove_unused_shards()
 
-    def _shards_of(self, path: Path) -> str | None:
-        """The folder of a checkpoint's shards, if it has any."""
-        if (stamp := ((status := path.stat()).st_ino, status.st_mtime_ns)) not in self._shards:
-            self._shards[stamp] = shards_named_by(path)
-        return self._shards[stamp]
-
     def _sharded_files(self, pattern: str) -> dict[Path, str]:
-        paths = self.folder.glob(pattern) if (self.folder / SHARDS).exists() else ()
-        return {path: name for path in paths if (name := self._shards_of(path))}
+        """The checkpoints that match `pattern` and have shards, each with the folder of those."""
+        if not (self.folder / SHARDS).exists():
+            return {}
+        stamps = {path: ((status := path.stat()).st_ino, status.st_mtime_ns) for path in self.folder.glob(pattern)}
+        for path, stamp in stamps.items():
+            if stamp not in self._shards:
+                self._shards[stamp] = shards_named_by(path)
+        return {path: name for path, stamp in stamps.items() if (name := self._shards[stamp])}
 
     def _remove_unused_shards(self) -> None:
         """Remove the shards that no checkpoint names, as those of a killed save. A damaged checkpoint keeps its own."""
@@ -160,47 +161,37 @@ class CheckpointStore:
         return newest
 
 
+@dataclass
 class Saver:
-    """Saves a run's state. All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`.
+    """Saves a run's state. All ranks make the same calls, and rank 0 writes, unless `ckpt.sharded`."""
 
-    `facts` about the run go into every checkpoint. `base`, which only rank 0 needs, stays out of them.
-    """
+    store: CheckpointStore
+    settings: Checkpoints
+    state: TrainState
+    progress: Progress
+    timeline: Timeline
+    facts: dict[str, Any]  # about the run; they go into every checkpoint
+    model: nn.Module
+    base: Base | None  # it stays out of them; only rank 0 needs it
 
-    def __init__(
-        self,
-        store: CheckpointStore,
-        settings: Checkpoints,
-        state: TrainState,
-        progress: Progress,
-        timeline: Timeline,
-        facts: dict[str, Any],
-        model: nn.Module,
-        base: Base | None,
-    ) -> None:
-        self.store, self._settings, self._state, self._progress = store, settings, state, progress
-        self._timeline, self._facts, self._base = timeline, facts, base
-        self._model = model
-        self._parameter_names = {name for name, _ in model.named_parameters()}
+    def __post_init__(self) -> None:
+        self._parameter_names = {name for name, _ in self.model.named_parameters()}
         self._saved, self._saved_at = (0, False), time.monotonic()
 
     def _names(self) -> list[str]:
-        progress, timeline = self._progress, self._timeline
-        epoch = timeline.epoch_of(progress.step)
-        ends_epoch = timeline.ends_epoch(progress.step) and not progress.is_mid_step
+        progress = self.progress
         names = [BEST] if progress.best_step == progress.step else []
-        if ends_epoch and self._settings.is_milestone(epoch):
+        ends_epoch = self.timeline.ends_epoch(progress.step) and not progress.is_mid_step
+        if ends_epoch and self.settings.is_milestone(epoch := self.timeline.epoch_of(progress.step)):
             names.append(f"epoch-{epoch:04d}.pt")
         return names
 
     def is_due(self) -> bool:
-        progress, settings, timeline = self._progress, self._settings, self._timeline
-        may_get_a_name = progress.best_step == progress.step or timeline.ends_epoch(progress.step)
-        return timeline.is_due(progress.step, settings.every_steps, settings.every_epochs) or (
-            may_get_a_name and bool(self._names())
-        )
+        is_due = self.timeline.is_due(self.progress.step, self.settings.every_steps, self.settings.every_epochs)
+        return is_due or bool(self._names())
 
     def is_due_by_this_clock(self) -> bool:
-        minutes = self._settings.every_minutes
+        minutes = self.settings.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def wait(self) -> None:
@@ -212,15 +203,15 @@ class Saver:
         """Save the state, unless this very one is saved already."""
 
         def before_writing(snapshot: dict[str, Any]) -> None:
-            _refuse_non_finite(snapshot, self._parameter_names)
+            self._refuse_non_finite(snapshot, _is_finite_in_numpy)
             flush_records()
 
-        step, is_sharded = self._progress.step, self._settings.sharded
-        if self._saved != (now := (step, self._progress.is_mid_step)):
-            position = {"step": step, "epoch": self._timeline.epoch_of(step), "metrics": self._progress.latest_scores}
-            checkpoint = position | self._state.state_dict(gather=not is_sharded) | self._facts
+        step, is_sharded = self.progress.step, self.settings.sharded
+        if self._saved != (now := (step, self.progress.is_mid_step)):
+            position = {"step": step, "epoch": self.timeline.epoch_of(step), "metrics": self.progress.latest_scores}
+            checkpoint = position | self.state.state_dict(gather=not is_sharded) | self.facts
             if is_sharded:  # not in the background, which would take a second copy
-                _refuse_non_finite(checkpoint, self._parameter_names, _is_finite_on_device)
+                self._refuse_non_finite(checkpoint, lambda tensor: bool(local_shard(tensor).isfinite().all()))
                 self.wait()
                 with no_timeout():
                     checkpoint = write_shards(checkpoint, self.store.folder)
@@ -229,8 +220,23 @@ class Saver:
                 self.store.save(checkpoint, self._names(), before_writing)
             self._saved, self._saved_at = now, time.monotonic()
 
+    def _refuse_non_finite(self, checkpoint: dict[str, Any], is_finite: Callable[[Tensor], bool]) -> None:
+        """Refuse parameters or optimizer state that are not finite. Each step has watched the buffers."""
+
+        def check(place: Place, tensor: Tensor) -> None:
+            has_floats = tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_meta
+            if has_floats and not is_finite(tensor):
+                raise TrainingError(
+                    f"After step {checkpoint['step']}, {'/'.join(place)} is not finite, so that state was not saved. "
+                    "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
+                )
+
+        weights = {name: value for name, value in checkpoint["model"].items() if name in self._parameter_names}
+        optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
+        map_state({"model": weights, **optimizers}, check)
+
     def _without_base(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        return self._base.leave_out(checkpoint) if self._base else checkpoint
+        return self.base.leave_out(checkpoint) if self.base else checkpoint
 
     def make_plain(self) -> None:
         """Make the sharded checkpoints whole, at the end of training. Rank 0 holds one at a time."""
@@ -242,56 +248,27 @@ class Saver:
         """Give the checkpoint the names that a kill may have kept it from getting."""
         if rank() == 0:
             self.store.publish(path, self._names())
-        self._saved = self._progress.step, self._progress.is_mid_step
+        self._saved = self.progress.step, self.progress.is_mid_step
 
     def load_best(self, with_task: bool) -> None:
+        path, progress = self.store.folder / BEST, self.progress
+
         def read() -> dict[str, Any]:
-            best, progress = read_checkpoint(path := self.store.folder / BEST), self._progress
-            cause = why_foreign(best, self._facts["id"], self._facts["seed"])
+            cause = why_foreign(best := read_checkpoint(path), self.facts["id"], self.facts["seed"])
             if cause := cause or why_stale(best, progress.best_step, progress.best_scores):
-                raise DataError(
-                    f"{path} {cause}, so it was not tested. Put the run's own file back, and run this again."
-                )
-            best = weights_of(best)
-            best = self._base.put_back(best) if self._base else best
+                remedy = "Put the run's own file back, and run this again."
+                raise DataError(f"{path} {cause}, so it was not tested. {remedy}")
+            best = self.base.put_back(weights_of(best)) if self.base else weights_of(best)
             return {name: value for name, value in best.items() if with_task or name != "task"}
 
         self.wait()
-        if self._progress.best_step not in (None, self._progress.step):
+        if progress.best_step not in (None, progress.step):
             best = from_rank_zero(read)
             with no_timeout():
-                self._state.load_state_dict(with_tensors(best, self.store.folder / BEST, self._model.state_dict()))
+                self.state.load_state_dict(with_tensors(best, path, self.model.state_dict()))
 
 
 def _is_finite_in_numpy(tensor: Tensor) -> bool:
     """Check a tensor beside training, whose threads a torch operation would compete for."""
     values = tensor if tensor.dtype in (torch.float16, torch.float32, torch.float64) else tensor.float()
     return bool(np.isfinite(values.numpy()).all())
-
-
-def _is_finite_on_device(tensor: Tensor) -> bool:
-    return bool(local_shard(tensor).isfinite().all())
-
-
-def _floats(state: Any, key: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Mapping):
-        for name, item in state.items():
-            yield from _floats(item, f"{key}/{name}")
-    elif (
-        isinstance(state, Tensor) and state.is_floating_point() and state.layout == torch.strided and not state.is_meta
-    ):
-        yield key, state
-
-
-def _refuse_non_finite(
-    checkpoint: dict[str, Any], parameter_names: set[str], is_finite: Callable[[Tensor], bool] = _is_finite_in_numpy
-) -> None:
-    """Refuse parameters or optimizer state that are not finite. Each step has watched the buffers."""
-    weights = {name: value for name, value in checkpoint["model"].items() if name in parameter_names}
-    optimizers = {name: each["state"] for name, each in checkpoint.items() if name.startswith("optimizer")}
-    for key, tensor in _floats({"model": weights, **optimizers}, ""):
-        if not is_finite(tensor):
-            raise TrainingError(
-                f"After step {checkpoint['step']}, {key[1:]} is not finite, so that state was not saved. "
-                "Lower optim.lr or set engine.clip_norm; earlier checkpoints are untouched."
-            )

@@ -150,10 +150,7 @@ class Multilabel(Binary):
     `micro_f1`, `acc` (every label right), `label_acc`, `auroc` and `ap`.
 
     Args:
-        threshold: The probability above which the answer is yes.
         pos_weight: Multiplies the loss of the targets that are yes. It may be a list, with a number for each label.
-        ranking: Whether to report `auroc` and `ap`, for which evaluation keeps every probability in memory.
-        extra_metrics: Further metrics by name, expt's or torchmetrics'. They get probabilities.
     """
 
     default_monitor = "val/f1"

@@ -5,7 +5,6 @@ import inspect
 import logging
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -21,17 +20,9 @@ from expt.tasks.protocols import Output
 log = logging.getLogger(__name__)
 MeanOver = Literal["auto", "samples", "tokens", "next_tokens"]
 Arguments = tuple[list[Any], dict[str, Any]]
-
-
-@dataclass
-class _Known:
-    """What has been found out about a model."""
-
-    takes_raw_inputs: bool | None = None
-    was_told: bool = False
-
-
-_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
+# What has been found out about each model.
+_takes_raw_inputs: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_told_of_unused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class ModelWrapper(nn.Module):
@@ -94,8 +85,8 @@ def target_of(batch: Any) -> Tensor:
 
 def _mention_unused(model: nn.Module, unused: Mapping[str, Any], remedy: str) -> None:
     names = [name for name, value in unused.items() if isinstance(value, Tensor)]
-    if names and model.training and not (known := _known.setdefault(_unwrapped(model), _Known())).was_told:
-        known.was_told = True
+    if names and model.training and (inner := _unwrapped(model)) not in _told_of_unused:
+        _told_of_unused.add(inner)
         log.info("The model is not given the samples' %s. %s", ", ".join(names), remedy)
 
 
@@ -179,15 +170,13 @@ def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
 
 def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
     """Convert the arguments, unless the model takes them as they are: it may need float64 to subtract an origin."""
-    are_usual = all(
-        type(each) is Tensor and each.dtype != torch.float64 for each in (*arguments[0], *arguments[1].values())
-    )
+    given = *arguments[0], *arguments[1].values()
+    are_usual = all(type(each) is Tensor and each.dtype != torch.float64 for each in given)
     if are_usual or (converted := _converted(model, arguments)) is None:
         return arguments
-    known = _known.setdefault(inner := _unwrapped(model), _Known())
-    if known.takes_raw_inputs is None:
-        known.takes_raw_inputs = _runs_on(inner, arguments)
-    return arguments if known.takes_raw_inputs else converted
+    if (inner := _unwrapped(model)) not in _takes_raw_inputs:
+        _takes_raw_inputs[inner] = _runs_on(inner, arguments)
+    return arguments if _takes_raw_inputs[inner] else converted
 
 
 def logits_of(output: Any) -> Any:

@@ -22,6 +22,7 @@ from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy
 from expt.tasks.protocols import Metric, Output
 
 Weighting = Literal["inverse", "inverse_sqrt", "inverse_log"]
+Report = Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]]
 ClassWeights = Sequence[NonNegativeAmount] | Weighting | None
 
 _OF_FREQUENCY: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,6 +31,7 @@ _OF_FREQUENCY: dict[str, Callable[[Tensor], Tensor]] = {
     "inverse_log": lambda frequency: 1 / (1.02 + frequency).log(),  # of ENet (Paszke et al., 2016)
 }
 _GIVE_NUMBERS = "Give task.class_weights as a list of numbers."
+_CHECK_LABELS = "Check data.num_classes, or set task.ignore_index to a label that is not to count."
 _REPORTS: dict[str, type[ConfusionMatrix]] = {
     "mean_class_acc": MeanClassAccuracy,
     "miou": MeanIoU,
@@ -74,10 +76,8 @@ def count_classes(data: Splits, ignore_index: int) -> list[int]:
         raise DataError("Every training label is the ignored one, so no class has a weight. Check task.ignore_index.")
     classes = data.num_classes or MOST_CLASSES
     if outside := sorted(label for label in counts if not 0 <= label < classes):
-        raise DataError(
-            f"The train split has the label {outside[0]}, which is outside 0 to {classes - 1}. "
-            "Check data.num_classes, or set task.ignore_index to a label that is not to count."
-        )
+        cause = f"The train split has the label {outside[0]}, which is outside 0 to {classes - 1}."
+        raise DataError(f"{cause} {_CHECK_LABELS}")
     return [counts[label] for label in range(max(counts) + 1)]
 
 
@@ -87,10 +87,8 @@ def _are_few(labels: Tensor) -> bool:
 
 
 def _label_outside(classes: int, detail: str) -> DataError:
-    return DataError(
-        f"The model scores classes 0 to {classes - 1}, but a label is outside them ({detail}) "
-        "Check data.num_classes, or set task.ignore_index to a label that is not to count."
-    )
+    cause = f"The model scores classes 0 to {classes - 1}, but a label is outside them ({detail})"
+    return DataError(f"{cause} {_CHECK_LABELS}")
 
 
 class Classification:
@@ -120,7 +118,7 @@ class Classification:
         class_weights: ClassWeights = None,
         ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
-        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+        report: Report = ("mean_class_acc", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         self.label_smoothing, self.ignore_index = label_smoothing, ignore_index
@@ -159,8 +157,7 @@ class Classification:
             if (unseen := logits.shape[1] - len(weights)) < 0:
                 raise DataError(
                     f"The model scores classes 0 to {logits.shape[1] - 1}, but the train split has the label "
-                    f"{len(weights) - 1}. Check data.num_classes, or set task.ignore_index to a label that is not to "
-                    "count."
+                    f"{len(weights) - 1}. {_CHECK_LABELS}"
                 )
             self._counted_weights = nn.functional.pad(weights.to(logits), (0, unseen), value=1.0)
 
@@ -174,19 +171,8 @@ class Classification:
             target = target[:, 0]
         self._check_shapes(logits, target)
         self._fit_weights_to(logits)
-        if not (target.is_cpu or target.is_floating_point()):
-            self._check_labels(on_host(target), logits.shape[1])
-        if target.is_floating_point():
-            loss, weight = self._soft_loss(logits, target)
-        else:
-            loss, weight = self._loss(logits, target.long())
+        loss, weight = (self._soft_loss if target.is_floating_point() else self._loss)(logits, target)
         return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
-
-    def _check_labels(self, labels: Tensor, classes: int) -> None:
-        """Check the labels' range, since a GPU's loss would end in a device-side assert, and Apple's in any number."""
-        labels = labels.long()
-        if (is_outside := ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)).any():
-            raise _label_outside(classes, f"Target {int(labels[is_outside][0])} is out of bounds.")
 
     def _accuracy(self, logits: Tensor, target: Tensor) -> Tensor | float:
         if _are_few(target) and not target.is_floating_point():
@@ -197,20 +183,17 @@ class Classification:
         return torch.div(right, total.clamp(min=1))
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
-        return nn.functional.cross_entropy(
-            logits,
-            labels,
-            self._weights_in_use,
-            ignore_index=self.ignore_index,
-            reduction=reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        options: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
+        return nn.functional.cross_entropy(logits, labels, self._weights_in_use, reduction=reduction, **options)
 
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self._cross_entropy(logits, labels, "sum")
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _loss(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor | float]:
         """Return the summed loss and its weight, which is the divisor of torch's own mean."""
+        if not target.is_cpu:  # a label out of range would end in a device-side assert, or on Apple's GPU in any number
+            self._check_labels(on_host(target).long(), logits.shape[1])
+        labels = target.long()
         try:
             loss = self._summed_loss(logits, labels)
         except IndexError as error:
@@ -218,6 +201,10 @@ class Classification:
         if self.class_weights is None and _are_few(labels):
             return loss, labels.numel() - labels.tolist().count(self.ignore_index)
         return loss, self._summed_weight_of(labels)
+
+    def _check_labels(self, labels: Tensor, classes: int) -> None:
+        if (is_outside := ((labels < 0) | (labels >= classes)) & (labels != self.ignore_index)).any():
+            raise _label_outside(classes, f"Target {int(labels[is_outside][0])} is out of bounds.")
 
     def _summed_weight_of(self, labels: Tensor) -> Tensor:
         counted = labels != self.ignore_index
@@ -281,13 +268,6 @@ class OrthogonalClassification(Classification):
 
     Args:
         penalty: In training, each sample's loss gains this times the squared norm of `A @ A.T - I`, for its matrix A.
-        label_smoothing: The share of each label's probability that is spread over all classes.
-        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
-            the classes' frequencies in the train split.
-        ignore_index: The label that does not count.
-        topk: For each k in this list, the score `topK` is added, such as `top5`.
-        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
-        extra_metrics: Further scores by name, as for `Classification`.
     """
 
     def __init__(
@@ -298,7 +278,7 @@ class OrthogonalClassification(Classification):
         class_weights: ClassWeights = None,
         ignore_index: Label = -100,
         topk: Sequence[PositiveInt] = (),
-        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("mean_class_acc", "confusion"),
+        report: Report = ("mean_class_acc", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(

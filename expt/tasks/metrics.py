@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -141,11 +141,7 @@ def class_counts(confusion: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class MeanClassAccuracy(ConfusionMatrix):
-    """A metric: the mean recall of the classes that have samples.
-
-    Args:
-        ignore_index: The label that does not count.
-    """
+    """A metric: the mean recall of the classes that have samples."""
 
     higher_is_better = True
 
@@ -158,9 +154,6 @@ class IoU(ConfusionMatrix):
     """A metric: each class's intersection over union, as (classes,).
 
     It is NaN for a class that is ignored, or neither present nor predicted.
-
-    Args:
-        ignore_index: The label that does not count.
     """
 
     def score(self, sums: Tensor) -> Tensor:
@@ -170,11 +163,7 @@ class IoU(ConfusionMatrix):
 
 
 class MeanIoU(IoU):
-    """A metric: the mean intersection over union of the classes that are present or predicted.
-
-    Args:
-        ignore_index: The label that does not count.
-    """
+    """A metric: the mean intersection over union of the classes that are present or predicted."""
 
     higher_is_better = True
 
@@ -208,29 +197,23 @@ def _counts_sparsely(metric: Any, prediction: Any) -> bool:
     return is_built_in and prediction.shape[1] > _MOST_DENSE_CLASSES
 
 
+@dataclass
 class _Cells:
     """A confusion matrix as the cells that are not 0, so that its memory is not quadratic in the classes."""
 
-    def __init__(self) -> None:
-        self.classes = 0
-        self.counts: Counter[int] = Counter()
+    classes: int
+    counts: Counter[int] = field(default_factory=Counter)
 
     def add(self, prediction: Tensor, target: Tensor, ignore_index: int) -> None:
         cells, counts = confusion_cells(prediction, target, ignore_index).unique(return_counts=True)
-        self.classes = prediction.shape[1]
         self.counts.update(dict(zip(cells.tolist(), counts.tolist(), strict=True)))
-
-    def matrix(self) -> Tensor:
-        cells, counts = (torch.tensor(list(each), dtype=torch.int64) for each in (self.counts, self.counts.values()))
-        return sparse_confusion(cells, counts, self.classes)
 
 
 def _added(parts: list[Any]) -> Tensor:
-    if isinstance(first := parts[0], _Cells):
-        for part in parts[1:]:
-            first.counts.update(part.counts)
-        return first.matrix()
-    return torch.stack(parts).sum(dim=0)
+    if not isinstance(parts[0], _Cells):
+        return torch.stack(parts).sum(dim=0)
+    pairs = torch.tensor([pair for part in parts for pair in part.counts.items()], dtype=torch.int64).view(-1, 2)
+    return sparse_confusion(pairs[:, 0], pairs[:, 1], parts[0].classes)
 
 
 class MetricTotals:
@@ -256,7 +239,7 @@ class MetricTotals:
             self._kept[number] = on_cpu(pair)
         for name, metric in self._metrics.items():
             if _counts_sparsely(metric, pair[0]):
-                self._cells.setdefault(name, _Cells()).add(*pair, metric.ignore_index)
+                self._cells.setdefault(name, _Cells(pair[0].shape[1])).add(*pair, metric.ignore_index)
             elif name not in self._updated and not isinstance(metric, Gathered):
                 part = metric.sums(*pair)
                 part = precise(part) if part.is_floating_point() else part

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, NonNegativeAmount, Size, check_value
 from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
-from expt.tasks.classification import Classification, ClassWeights
+from expt.tasks.classification import Classification, ClassWeights, Report
 from expt.tasks.metrics import ConfusionMatrix, class_counts
 from expt.tasks.protocols import Output
 
@@ -71,14 +71,8 @@ class Segmentation(Classification):
     `inverse`, the scores are carried back to the original points, and those are what counts.
 
     Args:
-        label_smoothing: The share of each label's probability that is spread over all classes.
-        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
-            the classes' frequencies in the train split.
-        ignore_index: The label that does not count.
         focal_gamma: Multiplies each point's loss by `(1 - p) ** focal_gamma`, where p is the probability of its label.
             0 is plain cross-entropy, and 2 the usual focal loss.
-        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
-        extra_metrics: Further metrics by name, expt's or torchmetrics'.
         lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs as
             much as in the cross-entropy, so it does not depend on how a batch is split.
     """
@@ -92,7 +86,7 @@ class Segmentation(Classification):
         class_weights: ClassWeights = None,
         ignore_index: Label = -1,
         focal_gamma: NonNegativeAmount = 0.0,
-        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("miou", "iou", "confusion"),
+        report: Report = ("miou", "iou", "confusion"),
         extra_metrics: Mapping[str, Any] | None = None,
         lovasz_weight: NonNegativeAmount = 0.0,
     ) -> None:
@@ -196,16 +190,6 @@ class PartSegmentation(Segmentation):
     Args:
         categories: The name of each category and its number of parts, in the order of the classes, such as `[["chair",
             4], ["table", 3]]`. None takes those of ShapeNetPart.
-        label_smoothing: The share of each label's probability that is spread over all classes.
-        class_weights: A weight for each class. Or `inverse`, `inverse_sqrt` or `inverse_log`, which derive them from
-            the classes' frequencies in the train split.
-        ignore_index: The label that does not count.
-        focal_gamma: Multiplies each point's loss by `(1 - p) ** focal_gamma`, where p is the probability of its label.
-            0 is plain cross-entropy, and 2 the usual focal loss.
-        report: The scores to give beside `acc`, of `mean_class_acc`, `miou`, `iou` (for each class) and `confusion`.
-        extra_metrics: Further metrics by name, expt's or torchmetrics'.
-        lovasz_weight: Adds this much of the Lovász-softmax loss. It is taken over each cloud or image, which weighs as
-            much as in the cross-entropy, so it does not depend on how a batch is split.
 
     Raises:
         ConfigError: `categories` is empty, or has a name twice.
@@ -219,7 +203,7 @@ class PartSegmentation(Segmentation):
         class_weights: ClassWeights = None,
         ignore_index: Label = -1,
         focal_gamma: NonNegativeAmount = 0.0,
-        report: Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]] = ("confusion",),
+        report: Report = ("confusion",),
         extra_metrics: Mapping[str, Any] | None = None,
         lovasz_weight: NonNegativeAmount = 0.0,
     ) -> None:

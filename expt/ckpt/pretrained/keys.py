@@ -1,8 +1,8 @@
 """What a file holds: its sets of weights, what it says about them, and their way to the model's names."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,30 @@ _WRAPPERS = (
     *("ema_model", "ema"),
 )
 _PROJECTIONS = ("query", "key", "value")
+# Each is a regular expression and its replacement, or None to drop the key.
+_RULE_SETS: dict[str, dict[str, str | None]] = {
+    "bert_to_vit": {
+        r"^bert\.": "",
+        r"^(embeddings|pooler|cls|classifier|qa_outputs)\.": None,
+        r"^encoder\.layer\.(\d+)\.": r"blocks.\1.",
+        r"LayerNorm\.gamma$": "LayerNorm.weight",
+        r"LayerNorm\.beta$": "LayerNorm.bias",
+        r"\.attention\.output\.dense\.": ".attn.proj.",
+        r"\.attention\.output\.LayerNorm\.": ".norm1.",
+        r"\.intermediate\.dense\.": ".mlp.fc1.",
+        r"\.output\.dense\.": ".mlp.fc2.",
+        r"\.output\.LayerNorm\.": ".norm2.",
+    },
+    "vit_to_reversible": {
+        r"^encoder\.": "",
+        r"(^|\.)(blocks\.\d+)\.(norm1|attn)\.": r"\1\2.inv_block.Fm.\3.",
+        r"(^|\.)(blocks\.\d+)\.(norm2|mlp)\.": r"\1\2.inv_block.Gm.\3.",
+    },
+}
+_OF_BERT = (
+    "BERT normalises after attention and the MLP, and a ViT before them. The blocks hold BERT's weights but do not "
+    "compute BERT's function: fine-tune them."
+)
 TOP = "."  # the name of the tensors at the file's top level
 
 
@@ -161,12 +185,22 @@ class Item:
     is_renamed: bool = False  # by more than the removal of wrappers
 
 
-@dataclass
 class Keys:
-    items: dict[str, Item] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
-    wrappers: set[str] = field(default_factory=set)
-    clashes: list[str] = field(default_factory=list)
+    """An entry's tensors on their way to the model's names: wrappers off, one submodule taken, rules applied."""
+
+    def __init__(self, entry: Entry, submodule: str | None, wanted: Iterable[str]) -> None:
+        """Take the wrappers off the keys within `submodule`. `wanted` are the model's keys and the rules' patterns."""
+        self.entry, self.items = entry, dict[str, Item]()
+        self.wrappers, self.dropped, self._clashes = set[str](), list[str](), list[str]()
+        self.idle_rules, self.warnings = list[str](), list[str]()
+        known, items = {prefix for name in wanted for prefix in prefixes(name)}, []
+        within = "" if submodule is None else f"{submodule}."
+        for key, value in entry.tensors.items():
+            if (form := next((form for form in unwrapped_forms(key) if form.startswith(within)), None)) is not None:
+                name = _unwrapped(inner := form.removeprefix(within), known)
+                self.wrappers |= {key.removesuffix(form), inner.removesuffix(name)} - {""}
+                items.append((name, Item(value, (key,))))
+        self.replace(items)
 
     def replace(self, items: Iterable[tuple[str | None, Item]]) -> None:
         """Take these items in place of the present ones. One under the name None is dropped."""
@@ -175,21 +209,33 @@ class Keys:
             if name is None:
                 self.dropped += item.sources
             elif name in new:
-                self.clashes.append(f"{new[name].sources[0]} and {item.sources[0]} both become {name}")
+                self._clashes.append(f"{new[name].sources[0]} and {item.sources[0]} both become {name}")
             else:
                 new[name] = item
         self.items = new
 
-    def apply(self, rules: Iterable[Rule]) -> None:
-        for rule in rules:
-            moved = ((rule.apply(name), name, item) for name, item in self.items.items())
-            self.replace((new, item if new == old else replace(item, is_renamed=True)) for new, old, item in moved)
+    def _apply(self, rule: Rule) -> None:
+        moved = ((rule.apply(name), name, item) for name, item in self.items.items())
+        self.replace((new, item if new == old else replace(item, is_renamed=True)) for new, old, item in moved)
+
+    def rename(self, rule_sets: Iterable[str], rules: Mapping[str, Rule]) -> None:
+        """Apply the built-in sets of rules, and then the user's `rules`, which are named by their config keys."""
+        for name in rule_sets:
+            for pattern, replacement in _RULE_SETS[name].items():
+                self._apply(Rule(re.compile(pattern), replacement))
+            if name == "bert_to_vit":
+                _fuse_attention(self)
+                self.warnings.append(_OF_BERT)
+        for key, rule in rules.items():
+            if not any(map(rule.pattern.search, self.items)):
+                self.idle_rules.append(key)
+            self._apply(rule)
 
     def refuse_clashes(self) -> None:
-        if self.clashes:
-            more = f", and {len(self.clashes) - 1} more" if len(self.clashes) > 1 else ""
+        if self._clashes:
+            more = f", and {len(self._clashes) - 1} more" if len(self._clashes) > 1 else ""
             raise ConfigError(
-                f"Two keys get one name: {self.clashes[0]}{more}. Change ckpt.init.rules, drop one of them, or take "
+                f"Two keys get one name: {self._clashes[0]}{more}. Change ckpt.init.rules, drop one of them, or take "
                 "one network with ckpt.init.submodule."
             )
 
@@ -202,68 +248,11 @@ def unwrapped_forms(key: str) -> list[str]:
 
 def _unwrapped(key: str, known: Collection[str]) -> str:
     """A key without its wrappers. A wrapper's name stays where the model or a rule uses it."""
-    forms = unwrapped_forms(key)
-
-    def fit(form: str) -> tuple[int, int]:
-        return sum(prefix in known for prefix in prefixes(form)), -len(form)
-
-    return max(forms, key=fit)
-
-
-def unwrap(tensors: Mapping[str, Any], submodule: str | None, wanted: Iterable[str]) -> Keys:
-    """Take the wrappers off the keys within `submodule`. `wanted` are the model's keys and the rules' patterns."""
-    known = {prefix for name in wanted for prefix in prefixes(name)}
-    keys, items = Keys(), []
-    for key, value in tensors.items():
-        inner = key
-        if submodule is not None:
-            form = next((form for form in unwrapped_forms(key) if form.startswith(f"{submodule}.")), None)
-            if form is None:
-                continue
-            keys.wrappers.add(key.removesuffix(form))
-            inner = form.removeprefix(f"{submodule}.")
-        name = _unwrapped(inner, known)
-        keys.wrappers.add(inner.removesuffix(name))
-        items.append((name, Item(value, (key,))))
-    keys.replace(items)
-    keys.wrappers.discard("")
-    return keys
-
-
-def submodules_of(tensors: Iterable[str]) -> set[str]:
-    return {prefix for key in tensors for form in unwrapped_forms(key) for prefix in prefixes(form)[:-1][:2]}
-
-
-@dataclass(frozen=True)
-class RuleSet:
-    convert: Callable[[Keys], None]
-    warning: str | None = None
-
-
-def _rules(*pairs: tuple[str, str | None]) -> list[Rule]:
-    return [Rule(re.compile(pattern), replacement) for pattern, replacement in pairs]
-
-
-_BERT_TO_VIT = _rules(
-    (r"^bert\.", ""),
-    (r"^(embeddings|pooler|cls|classifier|qa_outputs)\.", None),
-    (r"^encoder\.layer\.(\d+)\.", r"blocks.\1."),
-    (r"LayerNorm\.gamma$", "LayerNorm.weight"),
-    (r"LayerNorm\.beta$", "LayerNorm.bias"),
-    (r"\.attention\.output\.dense\.", ".attn.proj."),
-    (r"\.attention\.output\.LayerNorm\.", ".norm1."),
-    (r"\.intermediate\.dense\.", ".mlp.fc1."),
-    (r"\.output\.dense\.", ".mlp.fc2."),
-    (r"\.output\.LayerNorm\.", ".norm2."),
-)
-_VIT_TO_REVERSIBLE = _rules(
-    (r"^encoder\.", ""),
-    (r"(^|\.)(blocks\.\d+)\.(norm1|attn)\.", r"\1\2.inv_block.Fm.\3."),
-    (r"(^|\.)(blocks\.\d+)\.(norm2|mlp)\.", r"\1\2.inv_block.Gm.\3."),
-)
+    return max(unwrapped_forms(key), key=lambda form: (sum(each in known for each in prefixes(form)), -len(form)))
 
 
 def _fuse_attention(keys: Keys) -> None:
+    """Join BERT's query, key and value into a ViT's one `qkv`."""
     items: list[tuple[str | None, Item]] = []
     for name, item in keys.items.items():
         found = re.fullmatch(r"(.*)\.attention\.self\.(query|key|value)\.(weight|bias)", name)
@@ -281,18 +270,3 @@ def _fuse_attention(keys: Keys) -> None:
             fused = Item(torch.cat([part.value for part in parts]), tuple(part.sources[0] for part in parts), True)
             items.append((f"{block}.attn.qkv.{kind}", fused))
     keys.replace(items)
-
-
-def _bert_to_vit(keys: Keys) -> None:
-    keys.apply(_BERT_TO_VIT)
-    _fuse_attention(keys)
-
-
-RULE_SETS = {
-    "bert_to_vit": RuleSet(
-        _bert_to_vit,
-        "BERT normalises after attention and the MLP, and a ViT before them. The blocks hold BERT's weights but do "
-        "not compute BERT's function: fine-tune them.",
-    ),
-    "vit_to_reversible": RuleSet(lambda keys: keys.apply(_VIT_TO_REVERSIBLE)),
-}

@@ -21,7 +21,7 @@ from expt._base.trees import matches, select, walk
 from expt.ckpt.files import download, read_weights
 from expt.ckpt.frozen import LEFT_OUT, completed
 from expt.ckpt.pretrained.keys import finished_epochs, is_optimizer, stored_epoch, stored_metrics, unwrapped_forms
-from expt.ckpt.pretrained.plan import Plan, Planner
+from expt.ckpt.pretrained.plan import Plan
 from expt.ckpt.pretrained.report import WeightsReport
 from expt.ckpt.settings import InitialWeights, as_list
 from expt.dist.collectives import from_rank_zero
@@ -66,7 +66,7 @@ def _file_parameters(model: nn.Module, plan: Plan) -> dict[str, Tensor]:
     others = {source for key, item in plan.origins.items() if key not in own for source in item.sources}
     return {
         key: value
-        for key, value in plan.entry.tensors.items()
+        for key, value in plan.keys.entry.tensors.items()
         if isinstance(value, Tensor) and value.is_floating_point() and not (key in others or _STATISTICS.search(key))
     }
 
@@ -80,13 +80,9 @@ def _by_name(names: Mapping[Any, str], parameters: Iterable[str]) -> dict[Any, s
     }
 
 
-def _fuse(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        name: torch.cat([part[name] for part in parts])
-        if isinstance(value, Tensor) and value.ndim
-        else copy.deepcopy(value)
-        for name, value in parts[0].items()
-    }
+def _fuse(values: list[Any]) -> Any:
+    """One value of a parameter's state, from those of the file's tensors that the parameter was made of."""
+    return torch.cat(values) if isinstance(values[0], Tensor) and values[0].ndim else copy.deepcopy(values[0])
 
 
 def _optimizer_states(content: Any, model: nn.Module, plan: Plan) -> States:
@@ -103,11 +99,11 @@ def _optimizer_states(content: Any, model: nn.Module, plan: Plan) -> States:
     else:
         keys = _by_position([group["params"] for group in groups], states, parameters)
     by_key = {keys[number]: dict(state) for number, state in states.items() if number in keys}
-    taken = {
-        name: _fuse([by_key[source] for source in plan.origins[name].sources])
-        for name, _ in model.named_parameters()
-        if name in plan.origins and by_key.keys() >= set(plan.origins[name].sources)
-    }
+    taken = {}
+    for name, _ in model.named_parameters():
+        if name in plan.origins and by_key.keys() >= set(plan.origins[name].sources):
+            parts = [by_key[source] for source in plan.origins[name].sources]
+            taken[name] = {kind: _fuse([part[kind] for part in parts]) for kind in parts[0]}
     if not taken:
         raise ConfigError(f"{plan.report.source} has no optimizer state for what it loads. Use another, {_WITHOUT}")
     return taken
@@ -179,20 +175,11 @@ def _read_source(settings: InitialWeights) -> tuple[str, Any]:
     return str(short_path(file)), read_weights(file)
 
 
-def _epochs_to_skip(settings: InitialWeights, content: Any, source: str) -> int:
-    if not isinstance(settings.epoch, bool):
-        return settings.epoch
-    epochs = finished_epochs(content) if settings.epoch else 0
-    if epochs is None:
-        raise ConfigError(f"{source} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs.")
-    return epochs
-
-
 def _load_into(
     model: nn.Module, settings: InitialWeights, source: str, content: Any, optimizer: torch.optim.Optimizer | None
 ) -> Loaded:
     """Load the weights, without freezing any. The stored optimizer state must be of `optimizer`'s kind."""
-    plan = Planner(model, settings, source).plan(content := completed(content, model))
+    plan = Plan(model, settings, source, content := completed(content, model))
     report = plan.report
     parameters = dict(model.named_parameters(remove_duplicate=False))
     report.frozen = select(parameters, as_list(settings.freeze), "ckpt.init.freeze")
@@ -201,9 +188,11 @@ def _load_into(
     if settings.optimizer and optimizer is not None:
         states = _optimizer_states(content, model, plan)
         _check_kind(optimizer, states)
-    loaded = Loaded(report, states, _epochs_to_skip(settings, content, source))
+    epochs = finished_epochs(content) if settings.epoch is True else int(settings.epoch)
+    if epochs is None:
+        raise ConfigError(f"{source} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs.")
     _write(model, plan.values)
-    return loaded
+    return Loaded(report, states, epochs)
 
 
 def _write(model: nn.Module, values: dict[str, Any]) -> None:
@@ -262,8 +251,8 @@ def load_weights(
         DataError: The file cannot be read as weights, or holds values that cannot be used.
 
     Example:
-        model = expt.models.ResNet(num_classes=10)
-        report = expt.load_weights(model, "hf://timm/resnet18.a1_in1k", freeze="layer1")
+        model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
+        report = expt.load_weights(model, "pretrained.safetensors", freeze="0")
         print(report.share, report.mismatched)
     """
     known = {field.name for field in dataclasses.fields(InitialWeights)} - {"path", "epoch"}

@@ -9,7 +9,6 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -18,18 +17,8 @@ from torch import Tensor, fx, nn
 from expt._base.constructors import arguments_of
 from expt._base.seeding import own_random_state
 from expt._base.terminal import printable
-from expt._base.trees import as_typed, select
-from expt.ckpt.pretrained.keys import (
-    RULE_SETS,
-    Entry,
-    Item,
-    Keys,
-    find_entries,
-    named_entries,
-    stored_model,
-    submodules_of,
-    unwrap,
-)
+from expt._base.trees import as_typed, prefixes, select
+from expt.ckpt.pretrained.keys import Item, Keys, find_entries, named_entries, stored_model, unwrapped_forms
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, capped, keys_of, summarise
 from expt.ckpt.settings import InitialWeights, as_list
 from expt.errors import ConfigError, DataError, suggest
@@ -48,11 +37,6 @@ _UNCHECKED = {"dropout", "drop_path", "norm_momentum", "num_classes", "in_channe
 
 def _layer_of(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _is_linear(layer: nn.Module | None) -> bool:
-    """Whether it is a linear map plus a bias: one of torch's, or any layer that declares an `input_axis`."""
-    return isinstance(layer, _DENSE) or hasattr(layer, "input_axis")
 
 
 def _input_axis(layer: nn.Module) -> int | None:
@@ -78,14 +62,11 @@ def _input_weight(model: nn.Module, mismatched: Mapping[str, Any]) -> tuple[str 
     for index, (name, layer, axis) in enumerate(layers):
         key, wanted = f"{name}.weight".lstrip("."), cast(Tensor, layer.weight)
         if key in mismatched and (index == 0 or wanted.shape[axis] == getattr(model, "in_channels", None)):
-            return key if _differs_only_along(axis, mismatched[key], wanted) else None, axis
+            stored = mismatched[key]
+            has_rank = isinstance(stored, Tensor) and stored.ndim == wanted.ndim
+            fits = has_rank and stored.movedim(axis, 0).shape[1:] == wanted.movedim(axis, 0).shape[1:]
+            return key if fits else None, axis
     return None, 1
-
-
-def _differs_only_along(axis: int, stored: Any, wanted: Tensor) -> bool:
-    if not isinstance(stored, Tensor) or stored.ndim != wanted.ndim:
-        return False
-    return stored.movedim(axis, 0).shape[1:] == wanted.movedim(axis, 0).shape[1:]
 
 
 def _adapt_channels(weight: Tensor, wanted: Tensor, axis: int) -> Tensor:
@@ -109,16 +90,6 @@ def _adapt_channels(weight: Tensor, wanted: Tensor, axis: int) -> Tensor:
 
 def _layer(model: nn.Module, key: str) -> nn.Module | None:
     return dict(model.named_modules(remove_duplicate=False)).get(_layer_of(key))
-
-
-def _reshaped(model: nn.Module, key: str, stored: Any, wanted: Any) -> Tensor | None:
-    """The weight of a linear layer or a 1x1 convolution as that of the model's kind of them, if that is another."""
-    if not (isinstance(stored, Tensor) and isinstance(wanted, Tensor) and 2 <= stored.ndim != wanted.ndim >= 2):
-        return None
-    is_pointwise = {*stored.shape[2:], *wanted.shape[2:]} == {1} and key.rpartition(".")[2] == "weight"
-    if not (is_pointwise and isinstance(_layer(model, key), _DENSE)):
-        return None
-    return stored.reshape(*stored.shape[:2], *wanted.shape[2:])
 
 
 class _PathTracer(fx.Tracer):
@@ -171,7 +142,8 @@ def _folded(model: nn.Module, key: str, bias: Any, values: Mapping[str, Any]) ->
     weight = values.get(f"{_layer_of(key)}.weight")
     if key.rpartition(".")[2] != "bias" or not (isinstance(bias, Tensor) and isinstance(weight, Tensor)):
         return None
-    if not _is_linear(_layer(model, key)) or bias.shape != weight.shape[:1] or not bias.isfinite().all():
+    is_linear = isinstance(layer := _layer(model, key), _DENSE) or hasattr(layer, "input_axis")
+    if not is_linear or bias.shape != weight.shape[:1] or not bias.isfinite().all():
         return None
     if not bias.any():
         return "zero, so not needed", {}
@@ -219,21 +191,6 @@ def check_origin(model: nn.Module, keys: Collection[str], trained_as: Mapping[st
     return [printable(each) for each in warnings]
 
 
-@dataclass
-class Plan:
-    values: dict[str, Any]  # by the model's keys
-    origins: dict[str, Item]  # of those that are taken as they are
-    entry: Entry
-    report: WeightsReport
-
-
-@dataclass
-class _Candidate:
-    entry: Entry
-    keys: Keys
-    idle_rules: list[str]
-
-
 def _name(value: str | int | None) -> str | None:
     return None if value is None else str(value).strip(".") or None
 
@@ -251,12 +208,13 @@ def _examples(keys: Collection[str]) -> str:
     return ", ".join([*list(keys)[:3], "..."] if len(keys) > 3 else keys) or "none"
 
 
-class Planner:
-    def __init__(self, model: nn.Module, settings: InitialWeights, source: str) -> None:
+class Plan:
+    """What a file's `content` gives a model: its `values` by the model's keys, and a `report`."""
+
+    def __init__(self, model: nn.Module, settings: InitialWeights, source: str, content: Any) -> None:
         self._model, self._settings, self._source = model, settings, source
         self._state: dict[str, Any] = model.state_dict(keep_vars=True)
-        self._rules, self._submodule = settings.parsed_rules(), _name(settings.submodule)
-        into = _name(settings.into)
+        self._submodule, into = _name(settings.submodule), _name(settings.into)
         self._prefix = f"{into}." if into else ""
         self._wanted = [key for key in self._state if key.startswith(self._prefix)]
         if not self._wanted:
@@ -266,110 +224,57 @@ class Planner:
                 if into
                 else "The model has no weights to load."
             )
+        self.keys, other_entries = self._choose(content)
+        self.keys.refuse_clashes()
+        self._converted: dict[str, str] = {}  # what became of the tensors that changed their form
+        self._reshape()
+        cautions = check_origin(model, self.keys.items, stored_model(content))
+        matched = {key: self.keys.items[key] for key in self._wanted if key in self.keys.items}
+        self._mismatched, adapted = self._settle_shapes(matched)
+        fitting = {key: item for key, item in matched.items() if key not in self._mismatched}
+        self.values = {key: item.value for key, item in fitting.items()} | adapted
+        self._check_values()
+        self._converted = {key: change for key, change in self._converted.items() if key in self.values}
+        self._fold_biases()
+        self.origins = {key: item for key, item in fitting.items() if key not in self._converted}  # taken as they are
+        self.report = self._report(other_entries, cautions)
+        if settings.strict:
+            self._be_strict()
+
+    def _choose(self, content: Any) -> tuple[Keys, list[str]]:
+        """The keys of the entry that fills most of the model, and the names of the other entries that fit."""
+        rules, submodule = self._settings.parsed_rules(), self._submodule
         # Names that would pass for wrappers are kept where the model or a rule uses them.
-        self._known = [key.removeprefix(self._prefix) for key in self._wanted]
-        self._known += [re.sub(r"[\\^]", "", rule.written) for rule in self._rules.values()]
-
-    def plan(self, content: Any) -> Plan:
-        chosen, others = self._choose(content)
-        chosen.keys.refuse_clashes()
-        items = chosen.keys.items
-        converted = self._reshape(items)
-        cautions = check_origin(self._model, items, stored_model(content))
-        mismatched, adapted = self._settle_shapes({key: items[key] for key in self._wanted if key in items})
-        origins = {key: items[key] for key in self._wanted if key in items and key not in mismatched}
-        values = {key: item.value for key, item in origins.items()} | adapted
-        if not values:
-            raise self._nothing_matches(chosen)
-        self._check_values(values)
-        converted = {key: change for key, change in converted.items() if key in values}
-        for key, item in items.items():
-            if key not in self._state and (fold := _folded(self._model, key, item.value, values)):
-                converted[key], values = fold[0], values | fold[1]
-        report = self._report(chosen, others, values, converted, mismatched, cautions)
-        if self._settings.strict:
-            self._be_strict(report, chosen)
-        return Plan(values, {key: item for key, item in origins.items() if key not in converted}, chosen.entry, report)
-
-    def _reshape(self, items: dict[str, Item]) -> dict[str, str]:
-        """Give the weights of linear layers and 1x1 convolutions the model's form, and say what became of each."""
-        converted = {}
-        for key in [key for key in self._wanted if key in items]:
-            if (weight := _reshaped(self._model, key, items[key].value, self._state[key])) is not None:
-                converted[key] = f"{_shape(items[key].value)} as {_shape(weight)}"
-                items[key] = dataclasses.replace(items[key], value=weight)
-        return converted
-
-    def _report(
-        self,
-        chosen: _Candidate,
-        others: list[str],
-        values: Collection[str],
-        converted: dict[str, str],
-        mismatched: dict[str, Mismatch],
-        cautions: list[str],
-    ) -> WeightsReport:
-        items, parameters = chosen.keys.items, list(self._model.parameters())
-        unexpected = [key for key in items if key not in self._state and key not in converted]
-        layers = {_layer_of(key) for key in values} - {""}
-        lost = [key for key in unexpected if _layer_of(key) in layers and _holds_weights(items[key].value)]
-        filled = {id(self._state[key]) for key in values}  # tied weights are one tensor under several keys
-        fitting = [key for key in self._wanted if key not in mismatched]
-        unfilled = [key for key in fitting if id(self._state[key]) not in filled]
-        unused = [items[key].value for key in unexpected] + [chosen.entry.tensors[key] for key in chosen.keys.dropped]
-        warnings = [f"{key} matches no key of the file." for key in chosen.idle_rules] + cautions
-        if lost:
-            warnings.append(_LOST.format(_examples(lost)))
-        warnings += [text for name in as_list(self._settings.rule_sets) if (text := RULE_SETS[name].warning)]
-        return WeightsReport(
-            source=self._source,
-            entry=chosen.entry.name,
-            other_entries=others,
-            wrappers=sorted(chosen.keys.wrappers),
-            loaded=[key for key in fitting if id(self._state[key]) in filled],
-            renamed={old: key for key in values if items[key].is_renamed for old in items[key].sources},
-            missing=[key for key in unfilled if not key.endswith("num_batches_tracked")],
-            unexpected=unexpected,
-            converted=converted,
-            mismatched=mismatched,
-            dropped=chosen.keys.dropped,
-            loaded_parameters=sum(parameter.numel() for parameter in parameters if id(parameter) in filled),
-            total_parameters=sum(each.numel() for each in (*parameters, *(items[key].value for key in lost))),
-            left_out=sum(map(_holds_weights, unused)),
-            warnings=warnings,
-        )
-
-    def _convert(self, entry: Entry) -> _Candidate:
-        keys, idle = unwrap(entry.tensors, self._submodule, self._known), []
-        for name in as_list(self._settings.rule_sets):
-            RULE_SETS[name].convert(keys)
-        for key, rule in self._rules.items():
-            if not any(map(rule.pattern.search, keys.items)):
-                idle.append(key)
-            keys.apply([rule])
-        keys.replace((self._prefix + name, item) for name, item in keys.items.items())
-        return _Candidate(entry, keys, idle)
-
-    def _choose(self, content: Any) -> tuple[_Candidate, list[str]]:
-        """The entry that fills most of the model, and the names of the others that fit."""
-        own = {name.partition(".")[0] for name in (*self._known, self._submodule or "")}
-        entries = find_entries(content, own, self._source)
+        known = [key.removeprefix(self._prefix) for key in self._wanted]
+        known += [re.sub(r"[\\^]", "", rule.written) for rule in rules.values()]
+        entries = find_entries(content, {name.partition(".")[0] for name in (*known, submodule or "")}, self._source)
         if self._settings.entry is not None:
             entries = named_entries(entries, self._settings.entry, self._source)
-        candidates = [self._convert(entry) for entry in entries]
-        if self._submodule and not any(each.keys.items or each.keys.dropped for each in candidates):
-            known = submodules_of(key for entry in entries for key in entry.tensors)
-            raise ConfigError(
-                f"ckpt.init.submodule={self._submodule} is not in {self._source}. {suggest(self._submodule, known)}"
-            )
+        candidates = [Keys(entry, submodule, known) for entry in entries]
+        for keys in candidates:
+            keys.rename(as_list(self._settings.rule_sets), rules)
+            keys.replace((self._prefix + name, item) for name, item in keys.items.items())
+        if submodule and not any(keys.items or keys.dropped for keys in candidates):
+            forms = (form for entry in entries for key in entry.tensors for form in unwrapped_forms(key))
+            hint = suggest(submodule, {prefix for form in forms for prefix in prefixes(form)[:-1][:2]})
+            raise ConfigError(f"ckpt.init.submodule={submodule} is not in {self._source}. {hint}")
 
-        def fit(candidate: _Candidate) -> tuple[int, int]:
-            found = {key: item.value for key, item in candidate.keys.items.items() if key in self._state}
-            same = [value for key, value in found.items() if _shape(value) == _shape(self._state[key])]
-            return len(same), len(found)
+        def fit(keys: Keys) -> tuple[int, int]:
+            found = {key: item.value for key, item in keys.items.items() if key in self._state}
+            return sum(_shape(value) == _shape(self._state[key]) for key, value in found.items()), len(found)
 
         best = max(candidates, key=fit)  # of equals, the first
-        return best, [each.entry.name for each in candidates if each is not best and fit(each)[0]]
+        return best, [keys.entry.name for keys in candidates if keys is not best and fit(keys)[0]]
+
+    def _reshape(self) -> None:
+        """Give the weights of linear layers and 1x1 convolutions the form of the model's kind of them."""
+        for key in [key for key in self._wanted if key in self.keys.items]:
+            stored, wanted = _shape((item := self.keys.items[key]).value) or (), _shape(self._state[key]) or ()
+            is_pointwise = {*stored[2:], *wanted[2:]} == {1} and key.rpartition(".")[2] == "weight"
+            if is_pointwise and 2 <= len(stored) != len(wanted) >= 2 and isinstance(_layer(self._model, key), _DENSE):
+                weight = item.value.reshape(*stored[:2], *wanted[2:])
+                self._converted[key] = f"{stored} as {_shape(weight)}"
+                self.keys.items[key] = dataclasses.replace(item, value=weight)
 
     def _settle_shapes(self, items: Mapping[str, Item]) -> tuple[dict[str, Mismatch], dict[str, Tensor]]:
         """What becomes of the values of another shape, and the input layer's weight if it is adapted."""
@@ -393,15 +298,16 @@ class Planner:
                 if refused == [first]
                 else "Give the model the file's sizes, or name the layers to reset with ckpt.init.heads=[NAME,...]."
             )
-            raise ConfigError(
-                "\n  ".join([f"{self._source} does not fit the model:", *capped(lines, _SHOWN)]) + f"\n{remedy}"
-            )
+            listed = "\n  ".join(capped(lines, _SHOWN))
+            raise ConfigError(f"{self._source} does not fit the model:\n  {listed}\n{remedy}")
         mismatched = {key: Mismatch(_shape(items[key].value), _shape(state[key]), act) for key, act in actions.items()}
         return mismatched, adapted
 
-    def _check_values(self, values: Mapping[str, Any]) -> None:
+    def _check_values(self) -> None:
+        if not self.values:
+            raise self._nothing_matches()
         tied: dict[int, str] = {}
-        for key, value in values.items():
+        for key, value in self.values.items():
             target = self._state[key]
             if not isinstance(value, Tensor):
                 continue
@@ -412,13 +318,13 @@ class Planner:
                 problem = None if value.ndim == 0 else f"is {value.dtype}, where the model has {target.dtype}"
             elif isinstance(target, nn.Parameter) and not value.to(target.dtype).isfinite().all():
                 problem = "holds a number that is not finite"
-            elif (twin := tied.setdefault(id(target), key)) != key and not torch.equal(values[twin], value):
+            elif (twin := tied.setdefault(id(target), key)) != key and not torch.equal(self.values[twin], value):
                 problem = f"differs from {twin}, but the model ties them"
             if problem:
                 raise DataError(f"In {self._source}, {key} {problem}. Use another file, or drop the key with a rule.")
 
-    def _nothing_matches(self, chosen: _Candidate) -> ConfigError:
-        found = chosen.keys.items
+    def _nothing_matches(self) -> ConfigError:
+        found = self.keys.items
         hint = "Choose the file's model, or map the names with ckpt.init.submodule, into, rule_sets or rules."
         for key, longer, shorter in (("submodule", found, self._wanted), ("into", self._wanted, found)):
             extra = {name[: -len(end) - 1] for end in list(shorter)[:1] for name in longer if name.endswith(f".{end}")}
@@ -429,13 +335,49 @@ class Planner:
             f"  the model's keys: {_examples(self._wanted)}\n{hint}"
         )
 
-    def _be_strict(self, report: WeightsReport, chosen: _Candidate) -> None:
+    def _fold_biases(self) -> None:
+        for key, item in self.keys.items.items():
+            if key not in self._state and (fold := _folded(self._model, key, item.value, self.values)):
+                self._converted[key], self.values = fold[0], self.values | fold[1]
+
+    def _report(self, other_entries: list[str], cautions: list[str]) -> WeightsReport:
+        keys, items, parameters = self.keys, self.keys.items, list(self._model.parameters())
+        unexpected = [key for key in items if key not in self._state and key not in self._converted]
+        layers = {_layer_of(key) for key in self.values} - {""}
+        lost = [key for key in unexpected if _layer_of(key) in layers and _holds_weights(items[key].value)]
+        filled = {id(self._state[key]) for key in self.values}  # tied weights are one tensor under several keys
+        fitting = [key for key in self._wanted if key not in self._mismatched]
+        unfilled = [key for key in fitting if id(self._state[key]) not in filled]
+        unused = [items[key].value for key in unexpected] + [keys.entry.tensors[key] for key in keys.dropped]
+        warnings = [f"{key} matches no key of the file." for key in keys.idle_rules] + cautions
+        if lost:
+            warnings.append(_LOST.format(_examples(lost)))
+        return WeightsReport(
+            source=self._source,
+            entry=keys.entry.name,
+            other_entries=other_entries,
+            wrappers=sorted(keys.wrappers),
+            loaded=[key for key in fitting if id(self._state[key]) in filled],
+            renamed={old: key for key in self.values if items[key].is_renamed for old in items[key].sources},
+            missing=[key for key in unfilled if not key.endswith("num_batches_tracked")],
+            unexpected=unexpected,
+            converted=self._converted,
+            mismatched=self._mismatched,
+            dropped=keys.dropped,
+            loaded_parameters=sum(parameter.numel() for parameter in parameters if id(parameter) in filled),
+            total_parameters=sum(each.numel() for each in (*parameters, *(items[key].value for key in lost))),
+            left_out=sum(map(_holds_weights, unused)),
+            warnings=warnings + keys.warnings,
+        )
+
+    def _be_strict(self) -> None:
+        report = self.report
         unasked = [] if as_list(self._settings.heads) else _head_keys(self._model, ())
         faults = {
             "missing": report.missing,
             "unexpected": report.unexpected,
             "of another size": [key for key in unasked if key in report.mismatched],
-            "rules that match nothing": chosen.idle_rules,
+            "rules that match nothing": self.keys.idle_rules,
         }
         if lines := [f"{kind}: {', '.join(summarise(keys, keys_of(report)))}" for kind, keys in faults.items() if keys]:
             raise ConfigError(

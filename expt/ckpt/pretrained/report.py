@@ -24,6 +24,9 @@ class Mismatch:
     model_shape: tuple[int, ...] | None
     action: Literal["reset", "adapted"]
 
+    def __str__(self) -> str:
+        return f"{self.file_shape} in the file, {self.model_shape} in the model; {self.action}"
+
 
 @dataclass(kw_only=True)
 class WeightsReport:
@@ -100,7 +103,7 @@ class WeightsReport:
             ("loaded", "green", summarise(self.loaded, every_key)),
             ("renamed", "cyan", _summarise_renames(self.renamed)),
             ("converted", "cyan", [f"{key}: {change}" for key, change in self.converted.items()]),
-            ("mismatched", "magenta", capped([_describe(key, each) for key, each in self.mismatched.items()])),
+            ("mismatched", "magenta", capped([f"{key}: {each}" for key, each in self.mismatched.items()])),
             ("missing", "yellow", summarise(self.missing, every_key)),
             ("unexpected", "red", summarise(self.unexpected, every_key)),
             ("dropped", "dim", summarise(self.dropped, [*self.dropped, *self.renamed, *every_key])),
@@ -114,10 +117,6 @@ class WeightsReport:
 
 def keys_of(report: WeightsReport) -> list[str]:
     return [*report.loaded, *report.missing, *report.mismatched, *report.unexpected]
-
-
-def _describe(key: str, mismatch: Mismatch) -> str:
-    return f"{key}: {mismatch.file_shape} in the file, {mismatch.model_shape} in the model; {mismatch.action}"
 
 
 def capped(lines: list[str], most: int = _MOST_GROUPS) -> list[str]:
