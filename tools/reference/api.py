@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import textwrap
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,8 +61,16 @@ class Entry:
         return [each for each in inspect.signature(self.value).parameters.values() if each.name != "self"]
 
     def described(self, kind: str) -> dict[str, str]:
-        """The section `Args` for the kind `param`, and `Attributes` for `attribute`."""
-        return {each.arg_name: each.description or "" for each in self.doc.params if each.args[0] == kind}
+        """The section `Args` for the kind `param`, and `Attributes` for `attribute`.
+
+        An argument that a class leaves undescribed has the text of its nearest base in expt that describes it.
+        """
+        own = {each.arg_name: each.description or "" for each in self.doc.params if each.args[0] == kind}
+        if kind != "param" or not inspect.isclass(self.value):
+            return own
+        bases = [base for base in self.value.__bases__ if base.__module__.startswith("expt.")]
+        known = ChainMap(own, *(Entry(base.__name__, base).described(kind) for base in bases))
+        return {name: known[name] for name in map(starred, self.parameters or ()) if name in known} | own
 
     @property
     def member_names(self) -> list[str]:
