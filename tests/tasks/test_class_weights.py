@@ -88,7 +88,7 @@ def test_a_run_trains_and_is_scored_as_with_the_numbers_themselves(tmp_path):
     numbers = Classification(class_weights=[0.7, 0.7, 7, 1], label_smoothing=0.1)
     assert named.metrics == small.fit(tmp_path / "numbers", data=uneven(), task=numbers).metrics
     assert checkpoint(tmp_path / "named")["class_counts"] == [10, 10, 1]
-    assert "class_counts" not in checkpoint(tmp_path / "numbers")
+    assert checkpoint(tmp_path / "numbers")["class_counts"] is None
 
     other_training = expt.Splits(small.blobs(8), test=small.blobs(18, 2))
     scored = expt.evaluate(tmp_path / "named", model=small.mlp(), data=other_training, split="test")
