@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from expt._base.masking import hidden
+
 _DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)  # which are no mistake in anyone's code
 
 
@@ -18,6 +20,9 @@ class ExptError(Exception):
     """
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return str(hidden(super().__str__()))
 
 
 class ConfigError(ExptError):
@@ -81,6 +86,9 @@ class Failure:
     status: int  # to exit with
     summary: str  # for the run's record
     text: str  # for the console
+
+    def __post_init__(self) -> None:
+        vars(self).update(summary=hidden(self.summary), text=hidden(self.text))
 
     @classmethod
     def saying(cls, message: str, status: int = 1) -> "Failure":

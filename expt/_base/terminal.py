@@ -17,6 +17,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from expt._base.masking import hidden
+
 log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -55,6 +57,7 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def print_line(text: str) -> None:
+    text = hidden(text)
     if is_interactive():
         console.print(text, soft_wrap=True)  # above the progress bar, if one is shown
     else:
@@ -63,7 +66,7 @@ def print_line(text: str) -> None:
 
 def print_problem(text: str) -> None:
     """Print a warning or an error. Control codes, as from a quoted file, are shown and not obeyed."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], text)
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: ascii(code[0])[1:-1], hidden(text))
     if is_interactive() and os.isatty(2):
         console.print(text, style="yellow", soft_wrap=True)
     else:

@@ -93,6 +93,8 @@ def _why_not_applicable(key: str) -> str | None:
 def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timeline) -> Resume:
     check_against_record(path, checkpoint := read_checkpoint(path))
     changes = differences(checkpoint["config"], run.spec.config, run.spec.outside_id)
+    if real := run.spec.real_config:  # a checkpoint may have a secret variable's value, which nothing marks as such
+        changes = {key: changes[key] for key in differences(checkpoint["config"], real) if key in changes}
     changes.pop("ckpt.resume", None)
     refusals = [f"{key}: {change} ({why})" for key, change in changes.items() if (why := _why_not_applicable(key))]
     of_data = data_changes(checkpoint["data"], data)

@@ -17,10 +17,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from expt._base.files import write_atomically
 from expt._base.limits import MOST_PROCESSES
+from expt._base.masking import masked
 from expt._base.trees import as_typed, dotted_values
 from expt.config.compose import ROOT_CONFIG, resolve
 from expt.config.new_keys import TypedOverrides, merged_files
 from expt.config.placement import Placement, current_placement
+from expt.config.stand_ins import refuse_stand_ins, trace_variables
 from expt.config.targets import import_from
 from expt.errors import Failure
 from expt.runs.code import FrozenCode
@@ -116,6 +118,7 @@ class Job:
     pruning: Pruning | None = None
     changed_keys: Sequence[str] | None = ()  # those that the experiment or the command line sets; None in a rerun
     new_keys: Sequence[str] = ()  # those that the command adds without a +
+    stand_ins: dict[str, str] = field(default_factory=dict)  # what is stored for the texts that hold a secret variable
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
@@ -133,6 +136,7 @@ class Job:
         """Make this process like the one that launched the job."""
         os.environ.update(self.environment)
         sys.orig_argv = self.command
+        masked(self.config)  # so that any message from here on is without its secrets
         if self.directory:
             self.directory.mkdir(parents=True, exist_ok=True)
             os.chdir(self.directory)
@@ -145,12 +149,25 @@ class Job:
 def freeze(composed: DictConfig) -> Job:
     """Of the job that HydraConfig is set to. The `sweep` keys are the launcher's, not the run's."""
     hydra = HydraConfig.get()
-    config = {key: value for key, value in resolve(composed).items() if key not in ("hydra", "sweep")}
-    environment = {name: str(value) for name, value in hydra.job.env_set.items()}
+
+    def resolved() -> dict[str, Any]:
+        own = {key: value for key, value in resolve(composed).items() if key != "sweep"}
+        return own | {"hydra": {"job": {"env_set": {name: str(value) for name, value in hydra.job.env_set.items()}}}}
+
+    refuse_stand_ins(config := resolved())
+    stand_ins = trace_variables(config, resolved)
+    environment = config.pop("hydra")["job"]["env_set"]
     number = hydra.job.num if hydra.mode == RunMode.MULTIRUN else 0
     directory = Path(hydra.runtime.output_dir) if hydra.job.chdir else None
     placement = current_placement()
     changed, new = changed_and_new_keys(config, placement.choices)
     return Job(
-        config, placement, number, environment=environment, directory=directory, changed_keys=changed, new_keys=new
+        config,
+        placement,
+        number,
+        environment=environment,
+        directory=directory,
+        changed_keys=changed,
+        new_keys=new,
+        stand_ins=stand_ins,
     )

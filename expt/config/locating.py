@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from hydra.core.utils import env_override
 
 from expt._base.files import expanded
+from expt._base.masking import hidden_arguments, masked
 from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_data, checked
@@ -51,22 +53,35 @@ class Locator:
             weights["ckpt.init.path"] = f"run:{stage.spec.id}"
             sources |= stage.spec.sources
         data_target = locate(config["data"]["_target_"], "data")
+        stored = masked(config, job.stand_ins)
+        if stage is not None:
+            stored["ckpt"]["init"]["run"] = hidden_arguments(config["ckpt"]["init"]["run"])
         spec = RunSpec(
-            config,
+            stored,
             sources,
             placement.choices,
             outside_id=tuple(f"data.{name}" for name in declared(data_target, "arguments_outside_id") or ()),
             weights=weights,
             stage_settings=None if stage is None else stage.spec.id_without_seed,
-            environment=environment_in_id(job.environment),
+            environment=masked(environment_in_id(job.environment), job.stand_ins),
             project=placement.working_folder,
+            real_config=config,
         )
         if job.run is not None:
             return Found(job.run[0], replace(spec, stored_id=job.run[1]))
-        folder_of = functools.partial(placement.folder, config["name"])
+        folder_of = functools.partial(placement.folder, stored["name"])
         location = declared(data_target, "location_argument") or "root"
-        found = from_rank_zero(lambda: find_run(spec, folder_of, self.neighbours, f"data.{location}"))
-        return self._follow_data(found, location) if found.elsewhere else found
+        found = from_rank_zero(lambda: self._find(job, spec, folder_of, f"data.{location}"))
+        return self._follow_data(found, config, location) if found.elsewhere else found
+
+    def _find(self, job: Job, spec: RunSpec, folder_of: Callable[[str], Path], movable: str) -> Found:
+        """Find the run, also if it has stored the values of secret variables, which nothing marks as such."""
+        found = find_run(spec, folder_of, self.neighbours, movable)
+        if job.stand_ins and not found.spec.stored_id and (job.placement.exact or not found.folder.exists()):
+            real = replace(spec, config=spec.real_config or {}, environment=environment_in_id(job.environment))
+            if (other := find_run(real, folder_of, self.neighbours)).spec.stored_id:
+                return replace(other, spec=replace(spec, stored_id=other.spec.stored_id))
+        return found
 
     def _sources_of(self, config: dict[str, Any]) -> dict[str, str]:
         modules, in_memory = set[str](), dict[str, str]()
@@ -84,9 +99,8 @@ class Locator:
             self._stages[key] = self.locate(job, config, build(config["ckpt"], "ckpt"))
         return self._stages[key]
 
-    def _follow_data(self, found: Found, name: str) -> Found:
+    def _follow_data(self, found: Found, config: dict[str, Any], name: str) -> Found:
         """Adopt a stored run whose data was in another place than `data.<name>`, if that is the same data."""
-        config = found.spec.config
         if not (self._has_data or expanded(str(config["data"][name])).exists()):
             return found
         data_for = functools.lru_cache(1)(functools.partial(build_data, config))

@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from expt._base.compat import unwrapped, wrap_method
+from expt._base.masking import hidden_arguments
 from expt._base.trees import dotted_keys
 from expt.errors import ConfigError, suggest
 
@@ -128,7 +129,7 @@ def _record_as_typed(config: DictConfig, overrides: Sequence[Override]) -> None:
     config.hydra.overrides.hydra = [each.input_line for each in overrides if each.is_hydra_override()]
     naming = config.hydra.job.config.override_dirname
     lines = sorted(line for line, key in own.items() if key not in naming.exclude_keys)
-    config.hydra.job.override_dirname = naming.item_sep.join(lines).replace("=", naming.kv_sep)
+    config.hydra.job.override_dirname = naming.item_sep.join(hidden_arguments(lines)).replace("=", naming.kv_sep)
 
 
 def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:

@@ -17,6 +17,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from expt._base.limits import MOST_DEPTH
+from expt._base.masking import hidden_arguments
 from expt.config.compose import misplaced, own_hydra, unresolvable
 from expt.errors import ConfigError, suggest
 
@@ -81,6 +82,7 @@ def _check_size(argument: str) -> None:
 
 
 def mend_overrides(overrides: Sequence[str]) -> list[str]:
+    hidden_arguments(overrides)  # so that any message from here on is without their secrets
     for override in overrides:
         _check_size(override)
     return [_with_words_quoted(each) for each in overrides]

@@ -91,6 +91,7 @@ def _inheriting(stage: Job, job: Job) -> Job:
     if job.config["ckpt"].get("resume") == "always" and config["ckpt"].get("resume") == "auto":
         config["ckpt"]["resume"] = "always"
     stage = dataclasses.replace(stage, config=config, command=job.command, number=job.number, is_stage=True)
+    stage = dataclasses.replace(stage, stand_ins=job.stand_ins | stage.stand_ins)
     return dataclasses.replace(stage, stage=stage.stage and _inheriting(stage.stage, stage))
 
 

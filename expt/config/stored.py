@@ -13,6 +13,7 @@ import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 
+from expt._base.masking import note_replacement
 from expt.config.compose import BUILT_IN, ROOT_CONFIG, register_resolvers, resolve, search_user_configs
 from expt.config.overrides import (
     COMPOSITION_ERRORS,
@@ -137,7 +138,7 @@ def _apply(config: dict[str, Any], override: Override) -> None:
             raise ConfigError(f"{above}{parent} is no mapping in the run's config. {suggest(parent, others, above)}")
         node = node[parent]
     if not override.is_delete():
-        value = override.value()
+        note_replacement(node.get(name), value := override.value())
         merges = isinstance(value, dict) and isinstance(node.get(name), dict) and "_target_" not in value
         node[name] = node[name] | value if merges and name != "label_map" else value  # which lists all the classes
     elif name in node:

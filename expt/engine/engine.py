@@ -13,6 +13,7 @@ from typing import Any, Self
 from torch import nn
 
 from expt._base.constructors import constructor_of
+from expt._base.masking import masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import Seed, check_value
 from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, weights_of
@@ -138,8 +139,10 @@ class Engine:
         config = {"seed": describe(seed), "model": describe(model), **components.as_config()}
 
         def open_folder() -> AbstractContextManager[RunFolder]:
-            constructors = {"model": constructor_of(model), "data": constructor_of(data)}
-            spec = RunSpec(config, constructors=constructors, weights=components.ckpt.digests())
+            constructors = masked({"model": constructor_of(model), "data": constructor_of(data)})
+            spec = RunSpec(
+                masked(config), constructors=constructors, weights=components.ckpt.digests(), real_config=config
+            )
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
             found = find_run(spec, lambda _: Path(folder or fresh).absolute(), Neighbours())
             for warning in found.warnings:

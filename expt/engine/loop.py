@@ -72,7 +72,7 @@ class Loop:
             task=self._components.task,
             data=self._data,
             optimizers={name: each.inner for name, each in self.module.optimizers.items()},
-            config=copy.deepcopy(self.run.spec.config),
+            config=copy.deepcopy(self.run.spec.real_config or self.run.spec.config),
             device=self.module.device,
             folder=self.run.path,
             monitor=experiment.monitor,

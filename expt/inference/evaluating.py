@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from expt._base.files import expanded
+from expt._base.masking import hidden_arguments
 from expt._base.seeding import own_random_state
 from expt.config.build import build, check_targets
 from expt.config.stored import Overrides
@@ -33,7 +34,7 @@ def evaluation_folder(stored: StoredRun, options: EvaluationOptions, probe: tupl
     run = stored.path.parent.parent
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
     overrides = Overrides.parse(options.overrides).parsed
-    changes = [str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist.")]
+    changes = hidden_arguments(str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist."))
     changes += map(str, probe)
     if stored.given.objects():
         changes += [ascii(stored.config), ascii(stored.given.data and fingerprint(stored.given.data))]

@@ -18,9 +18,11 @@ from torch import Tensor, nn
 
 from expt._base.files import atomic_writer, expanded
 from expt._base.limits import MOST_INPUT_NUMBERS
+from expt._base.masking import masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.ckpt.frozen import digest_of
+from expt.config.stand_ins import find_variables
 from expt.data.protocol import preprocessing_arguments
 from expt.errors import ConfigError, DataError, ExptError, require
 from expt.inference.score_files import writing
@@ -129,7 +131,7 @@ def _notes(stored: StoredRun) -> dict[str, str]:
         "metrics": stored.checkpoint.get("metrics"),
         "weights": stored.weights,
     }
-    return {name: to_json(value).strip() for name, value in notes.items()}
+    return {name: to_json(value).strip() for name, value in masked(notes, find_variables(notes)).items()}
 
 
 def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str]:

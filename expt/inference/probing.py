@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from expt._base.masking import hidden_arguments
 from expt._base.seeding import own_random_state
 from expt._base.terminal import progress
 from expt._base.validation import Size, check_value
@@ -162,7 +163,7 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
         prober.model.head = head.to(scorer.device)
         splits = scorer.score(data, chosen)
     probe = {"layer": str(prober.tap), "channels": head.in_features, "rows": len(train[1]), "penalty": penalty}
-    facts = scorer.facts | {"overrides": list(options.overrides), "probe": probe}
+    facts = scorer.facts | {"overrides": hidden_arguments(options.overrides), "probe": probe}
     write_files(evaluation := Evaluation(folder=folder, splits=splits, facts=facts))
     return evaluation
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from expt._base.masking import hidden_arguments
 from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.terminal import progress
@@ -160,7 +161,7 @@ class Scorer:
             "step": stored.checkpoint["step"],
             "weights": stored.weights,
             "precision": self.precision.name,
-            "overrides": list(options.overrides),
+            "overrides": hidden_arguments(options.overrides),
         }
         return facts | {"votes": options.votes, "seed": options.seed} if options.votes else facts
 

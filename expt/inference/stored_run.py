@@ -13,6 +13,7 @@ from torch import nn
 
 from expt._base.constructors import constructor_of
 from expt._base.files import expanded, short_path
+from expt._base.masking import STAND_IN, anonymous, masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.ckpt.files import BEST, LAST, checkpoint_path, is_checkpoint, read_file
@@ -23,6 +24,7 @@ from expt.ckpt.pretrained.plan import check_origin
 from expt.ckpt.settings import InitialWeights
 from expt.ckpt.state import ModelState
 from expt.config.build import build, build_data, check_targets, wanted_from_data
+from expt.config.stand_ins import filled
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
@@ -108,12 +110,15 @@ class StoredRun:
         self._barred = [] if may_build_all else list(foreign_targets(stored))
         if not is_at_home:
             _forget_other_machine(stored)
+        if not self._is_trusted:  # it must not choose which of the user's variables are read
+            stored = anonymous(stored)
         self.data_settings: dict[str, Any] = self.checkpoint["data_settings"]
         self._overrides = overrides or Overrides()
         self.config = given.applied_to(self._overrides.applied_to(stored))
         self._check_given()
-        for name, value in self.checkpoint["environment"].items():
-            if os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
+        for name, value in masked(self.checkpoint["environment"]).items():
+            is_set = str(name) in os.environ and STAND_IN.search(str(value))
+            if not is_set and os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
                 log.warning(
                     "The run trained with the variable %a set to %a. If its code reads that, set it too.", name, value
                 )
@@ -160,7 +165,7 @@ class StoredRun:
 
     def build(self, key: str, node: Any) -> Any:
         self.vet({key: node})
-        return build(node, key)
+        return build(filled(node, key), key)
 
     @property
     def knows_data(self) -> bool:
@@ -183,7 +188,10 @@ class StoredRun:
 
     def data(self) -> Splits:
         """The caller's data, or else that of the config, which must have been vetted."""
-        return self.given.data or build_data(self.config | {"data": self.settled_data()}, self.checkpoint["seed"])
+        if self.given.data:
+            return self.given.data
+        node = filled(self.settled_data() | {"transforms": None}, "data")
+        return build_data(self.config | {"data": node}, self.checkpoint["seed"])
 
     def reader_class(self, is_needed: bool = False) -> type[FileReader] | None:
         """The data set's `file_reader`. A user's data set is imported only if it had one in training."""
@@ -229,6 +237,7 @@ class StoredRun:
 
     def _built_model(self) -> nn.Module:
         self.vet({"model": (node := self.config["model"])})
+        node = filled(node, "model")
         known = {"num_classes": len(self.class_names), "in_channels": self.checkpoint["inputs"].get("in_channels")}
         with own_random_state():
             model = build(node | {name: int(known[name]) for name in wanted_from_data(node) if known[name]}, "model")
@@ -246,6 +255,7 @@ class StoredRun:
                 f"{self.path} was not made by you on this machine, and takes its frozen weights from "
                 f"{node['path']!a}. To let it read that, add --trust (in Python, trust=True)."
             )
+        node = filled(node | {"run": None}, "ckpt.init")
         return InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
 
     def model(self) -> nn.Module:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from expt._base.files import write_atomically
+from expt._base.files import atomic_writer
 from expt.config.jobs import Job
 from expt.config.placement import Placement
 from expt.dist import slurm
@@ -60,10 +60,14 @@ def as_first_started(job: Job) -> Job:
     note = (store := _store_of(job.placement)) / f"{JOB_PREFIX}{job_id}-{command}.json"
     if was_requeued() and note.is_file():
         first = json.loads(note.read_bytes())
+        job = dataclasses.replace(job, stand_ins=job.stand_ins | first.get("stand_ins", {}))
         return with_code(_with_configs(job, first["configs"]), FrozenCode(store, first["files"]))
     if rank():  # it is given rank 0's job
         return job
     code = FrozenCode.of(job.placement.working_folder, store)
     store.mkdir(parents=True, exist_ok=True)
-    write_atomically(note, json.dumps({"configs": _configs_of(job), "files": code.files}, default=repr))
+    first = {"configs": _configs_of(job), "files": code.files, "stand_ins": job.stand_ins}
+    with atomic_writer(note) as file:
+        os.fchmod(file.fileno(), 0o600)  # the configs have their secrets
+        file.write(json.dumps(first, default=repr).encode())
     return with_code(job, code)

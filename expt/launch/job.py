@@ -116,7 +116,7 @@ def plan_run(job: Job) -> RunPlan:
         experiment = Experiment(model, data, seeded, run.seed)
         experiment.data_is_drawn = is_drawn
         keys = job.changed_keys
-        experiment.changes = None if keys is None else describe_changes(config, keys, placement.choices)
+        experiment.changes = None if keys is None else describe_changes(found.spec.config, keys, placement.choices)
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.record.attempts or run.read_only or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, shorter_run(found, experiment.timeline.total_steps, locator.neighbours))

@@ -1,6 +1,7 @@
 """`expt rerun`: training a stored run again, from its own config and code, and what came out differently."""
 
 import copy
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import expanded, short_path
+from expt._base.masking import anonymous
 from expt._base.processes import usable_cores
 from expt._base.terminal import printable
 from expt.config.jobs import Job
 from expt.config.placement import Placement
+from expt.config.stand_ins import filled, find_variables, stand_ins_between
 from expt.config.stored import Overrides
 from expt.config.targets import import_from
 from expt.dist.environment import world_size
@@ -98,7 +101,9 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
     code = _stored_code(record)
     if not trust:
         _check_trust(record, code)
-    config = copy.deepcopy(stored)
+    # Someone else's run must not choose which of the user's variables are read.
+    may_name_variables = trust or is_own(config_as_written(folder))
+    config = copy.deepcopy(stored) if may_name_variables else anonymous(stored)
     config["dist"]["nproc"] = hardware["ranks"] if world_size() == 1 else 1
     config["log"] |= dict.fromkeys(config["log"].keys() & {"wandb", "mlflow"})
     config = Overrides.parse(overrides).applied_to(config)
@@ -112,10 +117,11 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
         config["ckpt"]["init"]["run"] = None
     target = _new_folder(folder)
     placement = Placement(Path.cwd(), target.parent, target, record.choices, in_sweep=False)
-    environment = record.spec.environment
-    return folder, Job(
-        config, placement, environment=environment, run=(target, record.id), code=code, changed_keys=None
-    )
+    variables = record.spec.environment
+    real = filled(config), filled(variables)
+    stand_ins = find_variables(real) | stand_ins_between(real, (config, variables))
+    job = Job(real[0], placement, environment=real[1], run=(target, record.id), code=code, changed_keys=None)
+    return folder, dataclasses.replace(job, stand_ins=stand_ins)
 
 
 def _weight_differences(first: Path, second: Path) -> Iterator[str]:

@@ -10,6 +10,7 @@ from logging.handlers import BufferingHandler, RotatingFileHandler
 from pathlib import Path
 from typing import TextIO, cast
 
+from expt._base.masking import hidden
 from expt._base.terminal import print_line, print_problem
 from expt.dist.environment import rank
 from expt.errors import Interrupted
@@ -32,6 +33,9 @@ class _ConsoleHandler(logging.Handler):
 
 class _FileHandler(RotatingFileHandler):
     _warned = False
+
+    def format(self, record: logging.LogRecord) -> str:
+        return str(hidden(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
         error = sys.exception()

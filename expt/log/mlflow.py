@@ -20,6 +20,7 @@ from typing import Any
 from PIL.Image import Image
 
 from expt._base.files import atomic_writer
+from expt._base.masking import masked
 from expt._base.processes import RUNS_ELSEWHERE, exclusively
 from expt._base.trees import as_typed
 from expt._base.validation import Checked
@@ -94,7 +95,7 @@ class MLflowRun:
         experiment = client.get_experiment_by_name(self._settings.experiment)
         place = experiment.experiment_id if experiment else client.create_experiment(self._settings.experiment)
         found = client.search_runs([place], f"tags.`{_TAG}` = '{self._key}'")
-        tags = {str(name): str(value) for name, value in self._settings.tags.items()} | {_TAG: self._key}
+        tags = {str(name): str(value) for name, value in masked(dict(self._settings.tags)).items()} | {_TAG: self._key}
         return found[0] if found else client.create_run(place, tags=tags, run_name=self._folder.name)
 
     def _create_database(self) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import html
 import importlib.util
 import queue
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, Literal
 
 from PIL.Image import Image
 
+from expt._base.masking import hidden_arguments
 from expt._base.validation import Checked
 from expt.errors import ConfigError
 from expt.log.media import Media, picture_of
@@ -48,6 +50,15 @@ class WandB(Checked):
             raise ConfigError("log=wandb needs the wandb package. Run `pip install wandb`.")
 
 
+def _init(wandb: Any, **arguments: Any) -> Any:
+    """Call `wandb.init`, which records `sys.argv`, with no secret there."""
+    typed, sys.argv = sys.argv, hidden_arguments(sys.argv)
+    try:
+        return wandb.init(**arguments)
+    finally:
+        sys.argv = typed
+
+
 class WandBRun:
     def __init__(self, settings: WandB, run: RunFolder) -> None:
         import wandb
@@ -56,7 +67,8 @@ class WandBRun:
         # Starting afresh gives a new first attempt, and so a new W&B run.
         attempt = hashlib.sha256(repr(run.record.attempts[0].started).encode()).hexdigest()[:6]
         self._wandb: Any = wandb
-        self._run = wandb.init(
+        self._run = _init(
+            wandb,
             project=settings.project,
             entity=settings.entity,
             group=settings.group or RunSpec(config | {"seed": None}).id,

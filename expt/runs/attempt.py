@@ -16,6 +16,7 @@ from typing import Any
 
 import platformdirs
 
+from expt._base.masking import hidden_arguments
 from expt._base.processes import usable_cores
 from expt.runs.records import Attempt
 from expt.runs.sources import library_versions
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def resume_command() -> str:
     """This process's command, less what would make it start afresh."""
-    return shlex.join(argument for argument in sys.orig_argv if argument.lstrip("+") != "ckpt.resume=never")
+    return shlex.join(each for each in hidden_arguments(sys.orig_argv) if each.lstrip("+") != "ckpt.resume=never")
 
 
 def submission() -> str | None:
@@ -51,7 +52,7 @@ def _git_state() -> dict[str, Any]:
 def describe_attempt(hardware: dict[str, Any]) -> Attempt:
     return Attempt(
         started=time.time(),
-        command=shlex.join(sys.orig_argv),
+        command=shlex.join(hidden_arguments(sys.orig_argv)),
         submission=submission(),
         **_git_state(),
         versions={"python": platform.python_version(), **library_versions()},

@@ -85,7 +85,7 @@ def _variables_set(command: Sequence[str]) -> dict[str, str]:
 def _has_same_environment(record: RunRecord, spec: RunSpec) -> bool:
     """Whether a stored run had these variables. If that is unknown, those on the two command lines decide."""
     if record.environment is not None or spec.project is None:
-        return (record.environment or {}) == spec.environment
+        return record.spec.variables == spec.variables
     command = shlex.split(record.attempts[-1].command) if record.attempts else []
     return _variables_set(command) == _variables_set(sys.orig_argv)
 

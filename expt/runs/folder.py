@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import short_path, write_atomically
+from expt._base.masking import hidden
 from expt.errors import Failure, TrainingError
 from expt.runs.attempt import describe_attempt, remember_as_own
 from expt.runs.code import CODE_FOLDER
@@ -88,6 +89,8 @@ class RunFolder:
     def _as_of_this_command(self, record: RunRecord) -> RunRecord:
         """The record as it is to be written, beside this command's config."""
         outline = outline_of(self.spec.config_settings)
+        attempts = [replace(each, command=hidden(each.command)) for each in record.attempts]
+        record = replace(record, attempts=attempts)
         return replace(record, format=FORMAT, outline=outline, outside_id=list(self.spec.outside_id), implied={})
 
     @property

@@ -10,6 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from expt._base.masking import anonymous, is_secret, masked
+
 # Keys, with everything below them, that can change neither weights nor scores.
 OUTSIDE_ID = (
     "engine.workers",
@@ -73,7 +75,8 @@ def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
     def counts(name: str) -> bool:
         return name in _SPECIAL_TOKENS or not any(fnmatchcase(name, each) for each in OUTSIDE_ID_VARIABLES)
 
-    return {name: variables[name] for name in sorted(variables) if counts(name.upper())}
+    counted = (name for name in sorted(variables) if counts(name.upper()) and not is_secret(name, variables[name]))
+    return {name: masked(variables[name]) for name in counted}
 
 
 def _order_matters(key: str, mapping: Mapping[str, Any]) -> bool:
@@ -84,8 +87,14 @@ def _order_matters(key: str, mapping: Mapping[str, Any]) -> bool:
     return holds_objects or key in ("optim.groups.rules", "ckpt.init.rules") or key.rpartition(".")[0] == "data"
 
 
-def settings_in_id(config: Mapping[str, Any], outside_id: Collection[str] = (), prefix: str = "") -> dict[str, Any]:
+def settings_in_id(config: Mapping[str, Any], outside_id: Collection[str] = ()) -> dict[str, Any]:
     """The values that identify a run, by their override names. `outside_id` are further keys to leave out."""
+    return settings_with_secrets(anonymous(masked(dict(config))), outside_id)
+
+
+def settings_with_secrets(
+    config: Mapping[str, Any], outside_id: Collection[str] = (), prefix: str = ""
+) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, value in config.items():
         key = f"{prefix}{name}"
@@ -96,7 +105,7 @@ def settings_in_id(config: Mapping[str, Any], outside_id: Collection[str] = (), 
         if not isinstance(value, Mapping) or (not value and prefix and key not in _SAME_IF_EMPTY):
             settings[key] = _normalised(value)
             continue
-        settings |= settings_in_id(value, outside_id, f"{key}.")
+        settings |= settings_with_secrets(value, outside_id, f"{key}.")
         if len(value) > 1 and _order_matters(key, value):
             settings[f"{key} (order)"] = list(map(str, value))
     return settings
@@ -133,7 +142,7 @@ def changed_sources(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 class RunSpec:
     """What a run is made from: its resolved config, and hashes of the user's source files by name."""
 
-    config: dict[str, Any]
+    config: dict[str, Any]  # as it is stored, with stand-ins for its secrets
     sources: dict[str, str] = field(default_factory=dict)
     choices: dict[str, str] = field(default_factory=dict)  # the option of each config group, which only labels the run
     constructors: dict[str, Any] = field(default_factory=dict)  # of a run made from Python: see `runs/describe.py`
@@ -143,6 +152,7 @@ class RunSpec:
     environment: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the folder of the user's code. That of a run made from Python is not watched
     stored_id: str | None = None  # of the stored run that this one was found to be
+    real_config: dict[str, Any] | None = field(default=None, repr=False)  # with the secrets, for the user's code
 
     @functools.cached_property
     def config_settings(self) -> dict[str, Any]:
@@ -150,7 +160,8 @@ class RunSpec:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {f"hydra.job.env_set.{name}": value for name, value in self.environment.items()}
+        counted = anonymous(environment_in_id(self.environment))
+        return {f"hydra.job.env_set.{name}": value for name, value in counted.items()}
 
     @property
     def settings(self) -> dict[str, Any]:

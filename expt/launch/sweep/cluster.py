@@ -7,13 +7,14 @@ import secrets
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import DelayedSubmission, FailedJobError, FailedSubmissionError, JobPaths
 
+from expt._base.compat import wrap_method
 from expt._base.files import short_path
 from expt._base.processes import STOP_SIGNALS
 from expt.config.jobs import Report
@@ -43,6 +44,12 @@ _COMMON = (
 _LONGEST_POLL = 20  # seconds; a shared controller is not to be asked more often for long
 
 
+def _dump_privately(stock: Callable[..., None], submission: DelayedSubmission, path: str | Path) -> None:
+    """Write submitit's pickle for its owner alone, as a job carries its secrets. A umask would pass on to the job."""
+    Path(path).touch(0o600)
+    stock(submission, path)
+
+
 def _executor(keys: dict[str, Any], cluster: str) -> Any:
     own = ("_target_", "submitit_folder", "max_num_timeout")
     given = {name: value for name, value in keys.items() if name not in own and value is not None}
@@ -53,6 +60,7 @@ def _executor(keys: dict[str, Any], cluster: str) -> Any:
         given["signal_delay_s"] = most
         say(f"The time limit is short, so jobs are told to save {most} seconds before it.")
     given = escaped(given) if cluster == "slurm" else given
+    wrap_method(DelayedSubmission, "dump", _dump_privately)
     executor = submitit.AutoExecutor(keys["submitit_folder"], cluster=cluster)
     executor.update_parameters(**{k if k in _COMMON else f"{cluster}_{k}": value for k, value in given.items()})
     return executor
@@ -107,6 +115,8 @@ class ClusterJobs:
         try:
             with _outside_any_job():
                 handles = _executor(keys, self._cluster).map_array(run_submitted, jobs)
+            if self._cluster == "slurm":  # the script's `setup` may export a secret
+                JobPaths(keys["submitit_folder"], handles[0].job_id.partition("_")[0]).submission_file.chmod(0o600)
             for entry, handle, report in zip(entries, handles, reports, strict=True):
                 self._submissions[entry.folder] = submission = Submission(handle.job_id, report, handle.paths.stdout)
                 self._own[entry.folder], entry.state = handle, "queued"

@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt._base.limits import MOST_JOBS
+from expt._base.masking import hidden, hidden_arguments
 from expt.config.compose import read_configs_once, resolve
 from expt.config.jobs import freeze
 from expt.config.stages import Composed, as_current, with_stages, without_hydra
@@ -138,7 +139,7 @@ class SweepLauncher(Launcher):
         fixed = {override.get_key_element() for override in typed if not override.is_sweep_override()}
         for number, overrides in enumerate(jobs, first_number):
             config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
-            label = " ".join(each for each in overrides if each.partition("=")[0] not in fixed)
+            label = " ".join(each for each in hidden_arguments(overrides) if each.partition("=")[0] not in fixed)
             request = self._request(config, number, label)
             if number == first_number and len(jobs) >= _MANY_JOBS:  # a mistake in all of them is not to wait for all
                 plan([copy.copy(request)], runs_here=_cluster_of(config.hydra.launcher._target_) is None)
@@ -151,6 +152,8 @@ class SweepLauncher(Launcher):
         hydra = self._config.hydra
         folder = Path(str(hydra.sweep.dir)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        if (saved := folder / "multirun.yaml").exists():  # by Hydra's sweeper
+            OmegaConf.save(hidden(OmegaConf.to_container(self._config, enum_to_str=True)), saved)
         requests, configs = zip(*self._compose(job_overrides, initial_job_idx), strict=True)
         for config in configs:
             self._context.callbacks.on_job_start(config=config, task_function=self._task)

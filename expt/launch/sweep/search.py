@@ -27,6 +27,7 @@ from optuna.trial import TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from expt._base.files import short_path, write_atomically
+from expt._base.masking import masked
 from expt._base.processes import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import PositiveInt, check_value
 from expt.config.build import build
@@ -36,7 +37,7 @@ from expt.config.stages import without_hydra
 from expt.config.targets import locate
 from expt.errors import ConfigError
 from expt.launch.sweep.status import say
-from expt.runs.identity import settings_in_id
+from expt.runs.identity import settings_in_id, settings_with_secrets
 from expt.runs.records import status_of
 from expt.upgrades import settings_of_each_format
 
@@ -143,11 +144,12 @@ class Search(Sweeper):
         More trials, or more at once, are the same search.
         """
         config = cast(dict[str, Any], OmegaConf.to_container(without_hydra(self._config)))
-        now, *earlier = settings_of_each_format(settings_in_id({k: v for k, v in config.items() if k != "sweep"}))
+        config.pop("sweep", None)
+        now, (_, *earlier) = settings_in_id(config), settings_of_each_format(settings_with_secrets(config))
         keys = [self._keys[name] for name in ("sampler", "direction", "custom_search_space")]
         variables = OmegaConf.to_container(self._config.hydra.job.env_set)
         as_typed = {self._spelling.get(key, key): kind for key, kind in space.items()}
-        searches = [(now, variables, space, keys), *((each, variables, as_typed, keys) for each in earlier)]
+        searches = [(now, masked(variables), space, keys), *((each, variables, as_typed, keys) for each in earlier)]
         texts = (json.dumps(each, sort_keys=True, default=repr) for each in searches)
         return [hashlib.sha256(text.encode()).hexdigest()[:10] for text in texts]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import expanded
+from expt._base.masking import hidden, hidden_arguments
 from expt._base.trees import dotted_values
 from expt.errors import ConfigError
 from expt.runs.folder import Result
@@ -67,7 +68,9 @@ def _chosen_step(record: RunRecord) -> int:
 
 def _label_of(facts: dict[str, Any], record: RunRecord, folder: Path) -> str:
     """An evaluation's label, which is the same for the same evaluation of another run."""
-    overrides = [str(each) for each in facts["overrides"] if not str(each).lstrip("+").startswith("dist.")]
+    overrides = hidden_arguments(
+        str(each) for each in facts["overrides"] if not str(each).lstrip("+").startswith("dist.")
+    )
     parts = [f"probe {facts['probe']['layer']}" if "probe" in facts else "evaluate", *overrides]
     if "votes" in facts:
         parts.append(f"votes={facts['votes']}")
@@ -136,7 +139,7 @@ def _read_run(folder: Path) -> ComparedRun:
     if stage := record.config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed and fold
         del settings["ckpt.init.path"]
         own_fold = f"data.fold={settings.get('data.fold')}"
-        lines = ["data.fold=${data.fold}" if line.lstrip("+") == own_fold else line for line in stage]
+        lines = ["data.fold=${data.fold}" if line.lstrip("+") == own_fold else line for line in hidden_arguments(stage)]
         settings["ckpt.init.run"] = " ".join(line for line in lines if not line.startswith("seed="))
         weights = weights | {"ckpt.init.path": _stage_settings(record)}
     evaluations, later_scores = _evaluations(record)
@@ -209,7 +212,7 @@ def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
         record = run.record
         facts = {"folder": str(run.folder), "id": record.id, "status": run.status, "step": run.step}
         facts |= {"best_step": record.best_step, "total_steps": record.total_steps}
-        rows.append(facts | dict(dotted_values(record.config)) | run.choices | {"seed": run.seed} | run.metrics)
+        rows.append(facts | dict(dotted_values(hidden(record.config))) | run.choices | {"seed": run.seed} | run.metrics)
     return rows
 
 

@@ -1,0 +1,66 @@
+"""Between a config with its secrets, which is built, and the one with stand-ins for them, which is stored."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hydra.core.utils import env_override
+
+from expt._base.masking import STAND_IN, is_distinctive, secret_variables, stand_in_for, with_texts
+from expt._base.trees import children
+from expt.errors import ConfigError
+
+
+def _texts(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(node, str):
+        yield key.removeprefix("."), node
+    for name, child in children(node):
+        yield from _texts(child, f"{key}.{name}")
+
+
+def stand_ins_between(real: Any, shown: Any) -> dict[str, str]:
+    """For each text of a config that has a stand-in in another form of that config, the text there."""
+    others = dict(_texts(shown))
+    return {text: others[key] for key, text in _texts(real) if STAND_IN.search(others.get(key, ""))}
+
+
+def trace_variables(real: Any, resolve: Callable[[], Any]) -> dict[str, str]:
+    """Find the texts of a resolved config that came from secret variables, by resolving it again with stand-ins."""
+    used = [name for name, value in secret_variables().items() if any(value in text for _, text in _texts(real))]
+    if not used:
+        return {}
+    with env_override({name: stand_in_for(name) for name in used}):
+        return stand_ins_between(real, resolve())
+
+
+def find_variables(stored: Any) -> dict[str, str]:
+    """Find the texts of a stored config that hold the present value of a secret variable, and their stand-ins."""
+    found: dict[str, str] = {}
+    for name, value in secret_variables().items():
+        for _, text in _texts(stored):
+            if value in text and is_distinctive(value):
+                found[text] = found.get(text, text).replace(value, stand_in_for(name))
+    return found
+
+
+def refuse_stand_ins(config: Any) -> None:
+    """Refuse a command or a file that was copied from what expt has shown or stored."""
+    for key, text in _texts(config):
+        if found := STAND_IN.search(text):
+            raise ConfigError(f"{key} has {found[0]}, which expt shows in place of a secret. Put the secret there.")
+
+
+def filled(node: Any, key: str = "") -> Any:
+    """A stored run's config, or its part at `key`, with the secrets from the environment in place of the stand-ins."""
+
+    def value_of(key: str, found: re.Match[str]) -> str:
+        own = "EXPT_SECRET_" + re.sub(r"[^A-Z0-9]", "_", key.upper())
+        if value := os.environ.get(own) or os.environ.get(found[1] or own):
+            return value
+        remedy = f"Set the environment variable {found[1] or own} to it."
+        if not found[1] and key.startswith(("data.", "model.", "task.")):
+            remedy += f" evaluate, probe and rerun also take the override {key}=..."
+        raise ConfigError(f"{key} needs a secret, which the run has not stored. {remedy}")
+
+    return with_texts(lambda key, text: STAND_IN.sub(lambda found: value_of(key, found), text), node, key)
