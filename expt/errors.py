@@ -1,11 +1,12 @@
 """Errors that are shown as one message, without a traceback, and how a failure goes to another process."""
 
+import contextlib
 import difflib
 import errno
 import importlib.util
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from expt._base.masking import hidden
@@ -53,6 +54,15 @@ class Interrupted(ExptError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+@contextlib.contextmanager
+def amended(before: str, after: str = "") -> Iterator[None]:
+    """Put text around the message of a DataError, such as the name of its file and a remedy."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{before}{error}{after}") from error
 
 
 def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:

@@ -19,10 +19,11 @@ from expt.config.trust import foreign_targets
 from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
 from expt.data.splits import Splits, Transforms
+from expt.datasets.arguments import Axis
 from expt.datasets.features import may_be_named
-from expt.datasets.folders.parts import label_file, point_labels
-from expt.datasets.label_map import Classes
-from expt.datasets.sample_readers import Axis, CloudReader, NumpyReader, PartsReader, Reading, SampleReader
+from expt.datasets.folders import label_file, point_labels
+from expt.datasets.labels import Classes
+from expt.datasets.sample_readers import CloudReader, NumpyReader, PartsReader, Reading, SampleReader
 from expt.errors import ConfigError
 from expt.formats.tree import FileTree
 from expt.inference.exporting import open_run

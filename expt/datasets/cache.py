@@ -139,9 +139,13 @@ def reading(
         pool.shutdown(cancel_futures=True)
 
 
-def bad_files_error(tree: FileTree, causes: Sequence[str], alternative: str = "") -> DataError:
+def refuse_bad_files(tree: FileTree, causes: Sequence[str], any_is_good: bool = False, skips: bool = False) -> None:
+    """Refuse the files that could not be read, unless data.skip_bad_files (`skips`) leaves any to go on with."""
+    if not causes or (skips and any_is_good):
+        return
     listed = "".join(f"  {cause}\n" for cause in causes)
     advice = "Do as their lines say, or else mend" if any("; " in cause for cause in causes) else "Mend"
-    return DataError(
+    alternative = ", or leave them out with data.skip_bad_files=true" if any_is_good else ""
+    raise DataError(
         f"{len(causes)} file(s) in {tree.path} cannot be used:\n{listed}{advice}, replace or remove them{alternative}."
     )

@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, PositiveInt
 from expt.data.splits import FoldCount, Folds, Splits
+from expt.datasets.arguments import built_in
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download
-from expt.datasets.sample_readers import PREPROCESSING, ImageReader, ImageSize
+from expt.datasets.sample_readers import ImageReader, ImageSize
 from expt.datasets.splitting import LabelledRows, Splitter
 from expt.errors import DataError
 
@@ -68,28 +68,22 @@ class _Reader(ImageReader):
     channels: Literal[1, 3] = 1
 
 
-@records_arguments
+@built_in
 class FashionMNIST(Splits):
     """Fashion-MNIST: grey images of ten kinds of clothing. This is `data=fashion_mnist`.
 
     A sample is a dict with `x` (1, 28, 28), from 0 to 1, and the class number `y`.
 
     Args:
-        root: The folder that holds the data set, or that it is downloaded into. None is `$EXPT_DATA`, or else `data` in
-            expt's cache folder.
         val_fraction: The share of each training class that is held out for validation.
         train_size: Keep only this many training images, the same number of each class. None keeps all.
-        download: Whether to download the data set if it is not found.
         url: A mirror of the folder that holds the four files.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
 
     Raises:
         DataError: The files are damaged, or are missing and cannot be downloaded.
     """
 
     file_reader = _Reader
-    preprocessing_arguments = PREPROCESSING
     arguments_outside_id = "root", "download", "url"
 
     def __init__(

@@ -1,22 +1,18 @@
 """The fields of points that a model is given: normals, colours, and any other by its name, standardised."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.text import is_garbled
-from expt._base.validation import PositiveFloat
+from expt.datasets.arguments import Features
 from expt.errors import ConfigError, DataError
 from expt.formats.fields import AXES, LABEL_NAMES, TRIPLES, field_name, how_to_name, override
 from expt.formats.geometry import Shape
 
 USUAL = ("normal", "colour")
-Features = Literal["auto"] | Sequence[str]
-# The mean and the standard deviation of each number that the named fields have for a point.
-Scales = Literal["auto"] | Sequence[tuple[float, PositiveFloat]]
-
 _MEANT = {
     **dict.fromkeys(["normals", *(name for triple in TRIPLES["normal"] for name in triple)], "normal"),
     **dict.fromkeys(
@@ -89,10 +85,6 @@ def moments_of(values: NDArray[np.float64]) -> NDArray[np.float64]:
     with np.errstate(over="ignore", invalid="ignore"):
         means = values.sum(axis=0, where=is_known) / np.maximum(counts := is_known.sum(axis=0), 1)
         return np.stack([counts, means, np.square(values - means).sum(axis=0, where=is_known)])
-
-
-def fit_scales(clouds: Iterable[NDArray[np.float64]]) -> list[list[float]]:
-    return scales_from(list(map(moments_of, clouds)))
 
 
 def scales_from(moments: Sequence[NDArray[np.float64]]) -> list[list[float]]:

@@ -1,12 +1,11 @@
 """ModelNet40 and ModelNet10 (Wu et al., CVPR 2015), in each of their usual packagings."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -14,70 +13,53 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.cache import bad_files_error, cached_folder, data_root, reading
+from expt.datasets.arguments import PointCount, built_in
+from expt.datasets.cache import cached_folder, data_root, reading, refuse_bad_files
 from expt.datasets.download import Archive, download
-from expt.datasets.folders.store import check_folder_names
-from expt.datasets.sample_readers import PREPROCESSING, CloudReader
-from expt.datasets.splitting import LabelledRows, PointCount, Splitter
-from expt.errors import ConfigError, DataError
+from expt.datasets.sample_readers import CloudReader
+from expt.datasets.splitting import LabelledRows, Splitter
+from expt.datasets.store import check_folder_names
+from expt.errors import ConfigError, DataError, amended
 from expt.formats import READERS, geometry, read_shape
 from expt.formats.arrays import read_hdf5
 from expt.formats.text import read_names
-from expt.formats.tree import FileTree
+from expt.formats.tree import FileTree, topmost
 
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "test")
 _CACHE_VERSION = 2  # raise it whenever the same files would give other points
+_SIZES = {40: (9843, 2468), 10: (3991, 908)}  # of the training and the test split, by the number of classes
 _TRAIN_SIZE_IN_HDF5 = 9840  # the packaging that papers use lacks three shapes
-MODELNET40_MESHES = Archive(
+# In ModelNet40 these classes hold exactly the shapes of ModelNet10, in the same splits.
+_TEN_CLASSES = ["bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet"]
+_OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
+_POINTS_FILE, _INDEX_FILE = "points.float32", "index.json"
+_HDF5 = Archive(
+    "modelnet40_ply_hdf5_2048.zip",
+    "https://huggingface.co/datasets/Msun/modelnet40/resolve/"
+    "d5dc795541800feeb7a4b3bd3142729a0d2adf7a/modelnet40_ply_hdf5_2048.zip",
+    435_335_111,
+    "f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
+)
+_MESHES_40 = Archive(
     "ModelNet40.zip",
     "https://modelnet.cs.princeton.edu/ModelNet40.zip",
     2_039_180_837,
     "42dc3e656932e387f554e25a4eb2cc0e1a1bd3ab54606e2a9eae444c60e536ac",
 )
-# In ModelNet40 these classes hold exactly the shapes of ModelNet10, in the same splits.
-TEN_CLASSES = ["bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet"]
-_OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
-_POINTS_FILE = "points.float32"
-_INDEX_FILE = "index.json"
-
-
-@dataclass(frozen=True)
-class Edition:
-    name: str
-    train_size: int
-    test_size: int
-    archive: Archive
-
-
-EDITIONS = {
-    40: Edition(
-        "ModelNet40",
-        9843,
-        2468,
-        Archive(
-            "modelnet40_ply_hdf5_2048.zip",
-            "https://huggingface.co/datasets/Msun/modelnet40/resolve/"
-            "d5dc795541800feeb7a4b3bd3142729a0d2adf7a/modelnet40_ply_hdf5_2048.zip",
-            435_335_111,
-            "f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
-        ),
-    ),
-    10: Edition(
-        "ModelNet10",
-        3991,
-        908,
-        Archive(
-            "ModelNet10.zip",
-            "https://3dvision.princeton.edu/projects/2014/3DShapeNets/ModelNet10.zip",
-            473_402_300,
-            "9d8679435fc07d1d26f13009878db164a7aa8ea5e7ea3c8880e42794b7307d51",
-        ),
-    ),
+_MESHES_10 = Archive(
+    "ModelNet10.zip",
+    "https://3dvision.princeton.edu/projects/2014/3DShapeNets/ModelNet10.zip",
+    473_402_300,
+    "9d8679435fc07d1d26f13009878db164a7aa8ea5e7ea3c8880e42794b7307d51",
+)
+# What is downloaded, by the number of classes and data.packaging.
+_ARCHIVES = {
+    40: {"auto": _HDF5, "hdf5": _HDF5, "folders": _MESHES_40},
+    10: {"auto": _MESHES_10, "hdf5": _HDF5, "folders": _MESHES_10},
 }
 
 
@@ -87,7 +69,7 @@ def _names(classes: int) -> list[tuple[str, str]]:
         ("hdf5", f"modelnet{classes}_ply_hdf5_2048"),
         ("hdf5", f"modelnet{classes}_hdf5_2048"),
         ("resampled", f"modelnet{classes}_normal_resampled"),
-        ("folders", EDITIONS[classes].name),
+        ("folders", f"ModelNet{classes}"),
     ]
     if classes == 40:
         return own
@@ -100,14 +82,6 @@ def _entries(root: Path) -> dict[str, Path]:
         return {path.name.lower(): path for path in [root, *(root.iterdir() if root.is_dir() else ())]}
     except OSError as error:
         raise DataError(f"Cannot list data.root, {root}: {error.strerror}.") from error
-
-
-def _archive(classes: int, packaging: str) -> Archive | None:
-    if packaging == "auto":
-        return EDITIONS[classes].archive
-    if packaging == "folders":
-        return MODELNET40_MESHES if classes == 40 else EDITIONS[10].archive
-    return EDITIONS[40].archive if packaging == "hdf5" else None
 
 
 def _find_or_download(
@@ -124,10 +98,10 @@ def _find_or_download(
     others = [name.lower() + suffix for _, name in names for suffix in _OTHER_ARCHIVES]
     if packed := next(filter(None, map(entries.get, others)), None):
         raise DataError(f"Only zip archives are read in place. Unpack {packed} beside itself.")
-    archive = _archive(classes, packaging)
+    archive = _ARCHIVES[classes].get(packaging)
     if archive is None or not may_download:
         raise DataError(
-            f"{EDITIONS[classes].name} is not in {root}, and "
+            f"ModelNet{classes} is not in {root}, and "
             f"{'data.download is false' if archive else 'that packaging cannot be downloaded'}. Put one of these "
             f"there, as a folder or a .zip file, or change data.root: {', '.join(name for _, name in names)}."
         )
@@ -155,7 +129,7 @@ class ShapeFile:
             points = geometry.sample_surface(shape.vertices, shape.triangles, num_points)
         else:
             points = geometry.resize(shape.vertices, num_points, any_prefix_is_even=self.resampled)
-        points = geometry.y_up_to_z_up(points) if self.resampled else points
+        points = geometry.upright(points, "y" if self.resampled else "z")
         return Clouds(geometry.to_unit_sphere(points)[None], [self.label], shape.remark)
 
 
@@ -169,7 +143,7 @@ class Hdf5File:
         data, labels, _ = read_hdf5(content)
         if not np.isin(labels, range(len(self.class_names))).all():
             raise DataError(f"it has a label outside 0 to {len(self.class_names) - 1}, the lines of shape_names.txt")
-        upright = (geometry.y_up_to_z_up(cloud.astype(np.float64)) for cloud in data)
+        upright = (geometry.upright(cloud.astype(np.float64), "y") for cloud in data)
         points = [geometry.to_unit_sphere(geometry.resize(c, num_points, any_prefix_is_even=True)) for c in upright]
         return Clouds(np.stack(points), [self.class_names[int(label)] for label in labels])
 
@@ -179,15 +153,10 @@ SourceFile = ShapeFile | Hdf5File
 
 def _lines(tree: FileTree, names: Collection[str], file_name: str) -> tuple[str, list[str]]:
     """Read a list file, and return its folder within the tree and its lines."""
-    matches = [name for name in names if PurePosixPath(name).name == file_name]
-    if not matches:
+    if (name := topmost(names, file_name)) is None:
         raise DataError(f"{tree.path} is incomplete: it has no {file_name}.")
-    name = min(matches, key=len)
-    try:
-        lines = read_names(tree.read(name))
-    except DataError as error:
-        raise DataError(f"{tree.path / name}: {error}.") from error
-    return name.removesuffix(file_name), lines
+    with amended(f"{tree.path / name}: ", "."):
+        return name.removesuffix(file_name), read_names(tree.read(name))
 
 
 def _list_hdf5(tree: FileTree, names: Collection[str]) -> list[SourceFile]:
@@ -251,10 +220,8 @@ def _prepare(tree: FileTree, files: Sequence[SourceFile], num_points: int, folde
     classes: list[str] = []
     splits: list[str] = []
     bad, digest = [], hashlib.sha256()
-    with (
-        reading(tree, files, functools.partial(_read, num_points)) as results,
-        (folder / _POINTS_FILE).open("wb") as points,
-    ):
+    read = functools.partial(_read, num_points)
+    with reading(tree, files, read) as results, (folder / _POINTS_FILE).open("wb") as points:
         for file, clouds in results:
             if isinstance(clouds, DataError):
                 bad.append(f"{file.name}: {clouds}")
@@ -265,48 +232,39 @@ def _prepare(tree: FileTree, files: Sequence[SourceFile], num_points: int, folde
             digest.update(content)
             classes += clouds.classes
             splits += [file.split] * len(clouds.classes)
-    if bad:
-        raise bad_files_error(tree, bad)
+    refuse_bad_files(tree, bad)
     digest.update(json.dumps([classes, splits]).encode())
     (folder / _INDEX_FILE).write_text(json.dumps({"classes": classes, "splits": splits, "sha256": digest.hexdigest()}))
 
 
 def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: int) -> Path:
-    name = EDITIONS[classes].name
-
-    @contextlib.contextmanager
-    def with_remedy() -> Iterator[None]:
-        try:
-            yield
-        except DataError as error:
-            raise DataError(
-                f"{error}\nPut a whole copy of {name} at {tree.path}, or move that away to have one downloaded."
-            ) from error
+    name = f"ModelNet{classes}"
+    remedy = f"\nPut a whole copy of {name} at {tree.path}, or move that away to have one downloaded."
 
     def build(folder: Path) -> None:
-        with with_remedy():
+        with amended("", remedy):
             files = _list_files(tree, stamps, packaging, classes)
         _prepare(tree, files, num_points, folder)
 
-    with with_remedy():
+    with amended("", remedy):
         stamps = tree.stamps()
     return cached_folder(name, [_CACHE_VERSION, str(tree.path.resolve()), num_points], stamps, build)
 
 
 def _warn_unless_whole(tree: FileTree, packaging: str, classes: int, counts: tuple[int, int, int]) -> None:
     """Compare the numbers of classes, training shapes and test shapes with the published ones."""
-    edition = EDITIONS[classes]
+    train_size, test_size = _SIZES[classes]
     lacks_three = packaging == "hdf5" and classes == 40 and counts[1] == _TRAIN_SIZE_IN_HDF5
-    official = classes, _TRAIN_SIZE_IN_HDF5 if lacks_three else edition.train_size, edition.test_size
+    official = classes, _TRAIN_SIZE_IN_HDF5 if lacks_three else train_size, test_size
     if counts != official:
         log.warning(
-            "%s has %d classes, %d training and %d test shapes, where the whole %s has %d, %d and %d. "
+            "%s has %d classes, %d training and %d test shapes, where the whole ModelNet%d has %d, %d and %d. "
             "Scores are not comparable with published ones.",
-            *(tree.path, *counts, edition.name, *official),
+            *(tree.path, *counts, classes, *official),
         )
 
 
-@records_arguments
+@built_in
 class ModelNet(Splits):
     """ModelNet40 or ModelNet10, as clouds in the unit sphere with z up. This is `data=modelnet`.
 
@@ -314,18 +272,12 @@ class ModelNet(Splits):
 
     Args:
         classes: 40 or 10.
-        root: The folder that holds the data set, or that it is downloaded into. None is `$EXPT_DATA`, or else `data` in
-            expt's cache folder.
-        num_points: The number of points in each cloud.
         val_fraction: The share of each training class that is held out for validation.
         packaging: Which copy to read, of `hdf5`, `resampled` and `folders`. `auto` takes one that is present.
-        download: Whether to download the data set if it is not found.
         url: A mirror of the archive that would be downloaded.
         sha256: The checksum of the mirror's archive, if it differs.
         select_on_test: True holds nothing out and lets the test set pick the epoch, as most papers do. That flatters
             the test score.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
 
     Raises:
         ConfigError: `select_on_test` is combined with `folds`.
@@ -333,7 +285,6 @@ class ModelNet(Splits):
     """
 
     file_reader = CloudReader
-    preprocessing_arguments = PREPROCESSING
     arguments_outside_id = "root", "download", "url", "sha256"
 
     def __init__(
@@ -350,7 +301,7 @@ class ModelNet(Splits):
         folds: FoldCount | None = None,
         fold: int | None = None,
     ) -> None:
-        edition, folding = EDITIONS[classes], Folds(folds, fold)
+        folding = Folds(folds, fold)
         if select_on_test and folds:
             raise ConfigError("Cross-validation holds out a fold, not the test set. Set data.select_on_test=false.")
         found, tree = _find_or_download(data_root(root), classes, packaging, download, url, sha256)
@@ -359,11 +310,11 @@ class ModelNet(Splits):
         points = np.memmap(folder / _POINTS_FILE, np.float32, "r").reshape(-1, num_points, 3)
 
         row_classes = np.array(index["classes"])
-        wanted = np.isin(row_classes, TEN_CLASSES) | (classes == 40 or found != "hdf5")
+        wanted = np.isin(row_classes, _TEN_CLASSES) | (classes == 40 or found != "hdf5")
         names = np.unique(row_classes[wanted])
         check_folder_names(tree, names.tolist())
         if len(names) > classes:
-            raise DataError(f"{tree.path} has {len(names)} classes, so it is not {edition.name}. Check data.root.")
+            raise DataError(f"{tree.path} has {len(names)} classes, so it is not ModelNet{classes}. Check data.root.")
         labels = np.searchsorted(names, row_classes).astype(np.int64)
         splits = np.where(wanted, index["splits"], "unused").tolist()
         _warn_unless_whole(tree, found, classes, (len(names), splits.count("train"), splits.count("test")))
@@ -372,9 +323,5 @@ class ModelNet(Splits):
             rows["val"] = rows["test"]
             log.warning("The val split is the test set, so the test score is that of its own best epoch: too high.")
         datasets: dict[str, Any] = {split: LabelledRows(points, labels, members) for split, members in rows.items()}
-        super().__init__(
-            **datasets,
-            class_names=names.tolist(),
-            description=f"{edition.name} from {tree.path}",
-            fingerprint=index["sha256"],
-        )
+        description = f"ModelNet{classes} from {tree.path}"
+        super().__init__(**datasets, class_names=names.tolist(), description=description, fingerprint=index["sha256"])

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import logging
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -16,10 +16,11 @@ import expt.data
 from expt._base.validation import Checked, Range
 from expt.data.protocol import FileReader, declared, reader_arguments
 from expt.datasets import features as point_features
-from expt.datasets.features import USUAL, Features, Scales
-from expt.datasets.folders.store import Listing
-from expt.datasets.splitting import PointCount, from_bytes
-from expt.errors import ConfigError, DataError
+from expt.datasets.arguments import Axis, Features, Normalisation, PointCount, Scales
+from expt.datasets.features import USUAL
+from expt.datasets.splitting import from_bytes
+from expt.datasets.store import Listing
+from expt.errors import ConfigError, DataError, amended
 from expt.formats import READERS, geometry, read_shape
 from expt.formats.arrays import array_of, open_npz, read_array_folder
 from expt.formats.fields import Columns, check_columns, field_name, to_shape
@@ -32,20 +33,7 @@ log = logging.getLogger(__name__)
 ImageSize = Annotated[int, Range(at_least=1, at_most=8192)]
 # The values of a deep image that are black and white. None: 0, and 65,535 or for floats 1.
 PixelRange = Literal["auto"] | tuple[Annotated[float, Range()], Annotated[float, Range()]] | None
-Normalisation = Literal["sphere", "centre"]
-Axis = Literal["x", "y", "z"]
 Fit = Literal["crop", "pad", "stretch"]
-# The arguments of any built-in data set that a model depends on. `up`, `columns` and `units` belong to the files.
-PREPROCESSING = (
-    *("num_points", "features", "feature_scales", "normalise", "size", "channels", "fit", "pixel_range"),
-    *("ignore_index", "label_map", "window", "margin", "window_points"),
-)
-
-_TURN_UPRIGHT: dict[str, Callable[[Coordinates], Coordinates]] = {
-    "x": geometry.x_up_to_z_up,
-    "y": geometry.y_up_to_z_up,
-    "z": lambda points: points,
-}
 
 
 @dataclass(frozen=True)
@@ -104,10 +92,8 @@ class SampleReader(FileReader, Checked):
 
     def read(self, path: str | Path) -> Reading:
         """Read a file, and name it in errors and warnings."""
-        try:
+        with amended(f"{path}: ", "."):
             reading = self.load(Path(path))
-        except DataError as error:
-            raise DataError(f"{path}: {error}.") from error
         if reading.remark:
             log.warning("%s: %s", path, reading.remark)
         return reading
@@ -212,7 +198,7 @@ class CloudReader(SampleReader):
         }
 
     def upright(self, vectors: Coordinates) -> Coordinates:
-        return _TURN_UPRIGHT[self.up](vectors)
+        return geometry.upright(vectors, self.up)
 
     def _placed(self, upright: Coordinates) -> NDArray[Any]:
         normalised = geometry.to_unit_sphere if self.normalise == "sphere" else geometry.to_centre
@@ -278,9 +264,6 @@ class ImageReader(SampleReader):
             raise DataError(f"expected uint8 pixels (height, width[, 3]), found {array.dtype} of shape {array.shape}")
         Image.fromarray(array).save(content := io.BytesIO(), "PNG", compress_level=0)
         return self.parse("pixels.png", content.getvalue())
-
-    def pixels(self, content: bytes) -> NDArray[np.uint8]:
-        return self.pixels_of(read_image(content))
 
     def pixels_of(self, picture: Picture) -> NDArray[np.uint8]:
         square = self._square(eight_bit(picture, self.channels, self.range))

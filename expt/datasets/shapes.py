@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import Size
 from expt.data.splits import FoldCount, Folds, Splits
-from expt.datasets.sample_readers import PREPROCESSING, CloudReader
-from expt.datasets.splitting import LabelledRows, PointCount
+from expt.datasets.arguments import PointCount, built_in
+from expt.datasets.sample_readers import CloudReader
+from expt.datasets.splitting import LabelledRows
 from expt.formats.geometry import Coordinates, Indices, sample_surface, to_unit_sphere
 
 Mesh = tuple[Coordinates, Indices]
@@ -57,7 +57,7 @@ def _generate(size: int, num_points: int, surfaces: list[Coordinates], seed: int
     return clouds, labels
 
 
-@records_arguments
+@built_in
 class GeneratedShapes(Splits):
     """Generated clouds of eight solids, for trying expt without a download. This is `data=shapes`.
 
@@ -68,13 +68,9 @@ class GeneratedShapes(Splits):
         train_size: The number of training clouds.
         val_size: The number of validation clouds.
         test_size: The number of test clouds.
-        num_points: The number of points in each cloud.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
     """
 
     file_reader = CloudReader
-    preprocessing_arguments = PREPROCESSING
 
     def __init__(
         self,

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.validation import Range
 from expt.data.splits import Folds, Rows
-
-PointCount = Annotated[int, Range(at_least=2, at_most=1_000_000)]
 
 
 def stratified_holdout(labels: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:

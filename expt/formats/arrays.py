@@ -1,5 +1,6 @@
 """Arrays in NumPy's formats, in Pointcept's folders and in HDF5. Nothing is unpickled, and no size is trusted."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -8,17 +9,17 @@ import re
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.errors import DataError
+from expt.errors import DataError, amended
 from expt.formats.fields import AXES, Load, Parsed, check_not_transposed, finite
 from expt.formats.limits import MOST_COLUMNS, check_count, check_ratio, check_size
-from expt.formats.meshes import numbered_face_error, triangles_of
+from expt.formats.meshes import triangles_of
 from expt.formats.tree import ZIP_ERRORS, FileTree, unpack
 
 _POINT_KEYS = ("pos", "xyz", "coord", "coords", "vertices", "point_cloud", "pointcloud", "data")
@@ -28,8 +29,8 @@ HDF5_SUFFIXES = (".h5", ".hdf5")
 _BEST_RATIO = 1100  # gzip reaches about 1,030
 
 
-def read_array(file: IO[bytes], size: int) -> NDArray[Any]:
-    npy = np.lib.format
+def array_of(content: bytes) -> NDArray[Any]:
+    npy, file = np.lib.format, io.BytesIO(content)
     try:
         with warnings.catch_warnings(action="ignore"):  # about headers that Python 2 wrote
             is_first = npy.read_magic(file) == (1, 0)
@@ -41,12 +42,10 @@ def read_array(file: IO[bytes], size: int) -> NDArray[Any]:
         raise DataError(f"expected an array of numbers, found {dtype}, which is never unpickled; save plain arrays")
     if not kinds & set("fiub") or not shape or min(shape) < 1:
         raise DataError(f"expected an array of numbers, found {dtype} of shape {shape}")
-    promised = math.prod(shape) * dtype.itemsize
-    if promised <= size - file.tell():
-        check_size(promised, "an array in it has")
-        if len(content := file.read(promised)) == promised:
-            return np.frombuffer(content, dtype).reshape(shape, order="F" if by_column else "C")
-    raise DataError(f"it is cut off: the header promises an array of shape {shape}")
+    if (promised := math.prod(shape) * dtype.itemsize) > len(content) - file.tell():
+        raise DataError(f"it is cut off: the header promises an array of shape {shape}")
+    check_size(promised, "an array in it has")
+    return np.frombuffer(file.read(promised), dtype).reshape(shape, order="F" if by_column else "C")
 
 
 def from_array(array: NDArray[Any]) -> Parsed:
@@ -74,10 +73,6 @@ def _from_records(records: NDArray[Any], all_titles: Sequence[str]) -> Parsed:
     return Parsed(lambda which: np.column_stack([records[titles[each]] for each in which]), len(names), names)
 
 
-def array_of(content: bytes) -> NDArray[Any]:
-    return read_array(io.BytesIO(content), len(content))
-
-
 def read_npy(content: bytes) -> Parsed:
     return from_array(array_of(content))
 
@@ -98,7 +93,7 @@ def _joined(axes: Sequence[NDArray[Any]]) -> NDArray[Any]:
     return np.column_stack(axes)
 
 
-def from_arrays(named: Mapping[str, Load]) -> Parsed:
+def _from_arrays(named: Mapping[str, Load]) -> Parsed:
     """Find the points, their faces and their fields among named arrays."""
     arrays = dict(named)
     if set(AXES) <= arrays.keys() and not arrays.keys() & {"points", *_POINT_KEYS}:
@@ -112,27 +107,27 @@ def from_arrays(named: Mapping[str, Load]) -> Parsed:
         raise DataError(f"expected 'faces' of whole numbers (faces, corners), found {faces.dtype} of {faces.shape}")
     check_count(len(faces) * max(1, faces.shape[1] - 2), "triangles")
     vertices = finite(parsed.read([list(parsed.names or AXES).index(axis) for axis in AXES]))
-    triangles = triangles_of([(range(len(faces)), faces.astype(np.int64))], vertices, numbered_face_error)
+    triangles = triangles_of([(range(len(faces)), faces.astype(np.int64))], vertices)
     return dataclasses.replace(parsed, triangles=triangles, arrays=arrays)
 
 
-def _damaged(error: Exception) -> DataError:
-    return DataError(f"it is cut off, or not an NPZ file ({error})")
+@contextlib.contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except ZIP_ERRORS as error:
+        raise DataError(f"it is cut off, or not an NPZ file ({error})") from error
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
-    try:
+    with _unzipping():
         return array_of(unpack(archive, member))
-    except ZIP_ERRORS as error:
-        raise _damaged(error) from error
 
 
 def open_npz(content: bytes) -> dict[str, Load]:
     """Return, for each array's name, a function that reads it."""
-    try:
+    with _unzipping():
         archive = zipfile.ZipFile(io.BytesIO(content))
-    except ZIP_ERRORS as error:
-        raise _damaged(error) from error
     members = archive.infolist()
     check_size(size := sum(member.file_size for member in members), "it unpacks to")
     check_ratio(size, len(content))
@@ -140,7 +135,7 @@ def open_npz(content: bytes) -> dict[str, Load]:
 
 
 def read_npz(content: bytes) -> Parsed:
-    return from_arrays({name.lower(): load for name, load in open_npz(content).items()})
+    return _from_arrays({name.lower(): load for name, load in open_npz(content).items()})
 
 
 def field_files(names: Iterable[str]) -> list[str]:
@@ -152,10 +147,8 @@ def field_files(names: Iterable[str]) -> list[str]:
 
 
 def _array_file(tree: FileTree, name: str) -> NDArray[Any]:
-    try:
+    with amended(f"{PurePosixPath(name).name}: "):
         return array_of(tree.read(name))
-    except DataError as error:
-        raise DataError(f"{PurePosixPath(name).name}: {error}") from error
 
 
 def read_array_folder(tree: FileTree, name: str) -> Parsed | None:
@@ -163,7 +156,7 @@ def read_array_folder(tree: FileTree, name: str) -> Parsed | None:
     if PurePosixPath(name).name != POINTS_FILE or not (others := field_files(tree.beside(name))):
         return None
     arrays = {PurePosixPath(each).stem.lower(): functools.partial(_array_file, tree, each) for each in others}
-    return from_arrays({**arrays, "points": functools.partial(_array_file, tree, name)})
+    return _from_arrays({**arrays, "points": functools.partial(_array_file, tree, name)})
 
 
 def _hdf5_array(file: Any, name: str) -> NDArray[Any]:

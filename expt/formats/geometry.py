@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mapbox_earcut
@@ -33,6 +33,17 @@ class Shape:
     unused: Sequence[str] = ()  # what the file has for each point beside `fields`
     passed_over: Sequence[str] = ()  # what else it has, such as the colours of faces
     label_name: str | None = None  # where `label` comes from
+
+    def labels(self) -> Indices | None:
+        """Give the field `label`, if there is one, or raise its error."""
+        if isinstance(labels := self.fields.get("label"), DataError):
+            raise labels
+        return labels
+
+    def with_field(self, name: str, values: NDArray[Any] | DataError | None) -> "Shape":
+        """Copy the shape with other values in a field, or for None without that field."""
+        others = {key: each for key, each in self.fields.items() if key != name}
+        return replace(self, fields=others if values is None else others | {name: values})
 
 
 def _near_one(points: Coordinates) -> Coordinates:
@@ -152,10 +163,8 @@ def to_centre(points: Coordinates) -> NDArray[np.float32]:
     return np.asarray(points - points.mean(axis=0), np.float32)
 
 
-def x_up_to_z_up(points: Coordinates) -> Coordinates:
-    return points[:, [1, 2, 0]]
-
-
-def y_up_to_z_up(points: Coordinates) -> Coordinates:
-    """Turn y to z by a rotation, which gives no mirror image."""
-    return np.stack([-points[:, 0], points[:, 2], points[:, 1]], axis=1)
+def upright(vectors: Coordinates, up: str) -> Coordinates:
+    """Turn the axis `up` to z by a rotation, which gives no mirror image."""
+    if up == "y":
+        return np.stack([-vectors[:, 0], vectors[:, 2], vectors[:, 1]], axis=1)
+    return vectors[:, [1, 2, 0]] if up == "x" else vectors

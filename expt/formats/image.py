@@ -21,20 +21,9 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".ti
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")  # not all of Pillow's: some start other programs
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, LookupError, struct.error)
 _T = Image.Transpose
-_TURNS = dict(
-    enumerate(
-        [
-            _T.FLIP_LEFT_RIGHT,
-            _T.ROTATE_180,
-            _T.FLIP_TOP_BOTTOM,
-            _T.TRANSPOSE,
-            _T.ROTATE_270,
-            _T.TRANSVERSE,
-            _T.ROTATE_90,
-        ],
-        2,
-    )
-)
+# What sets an image upright, by its EXIF orientation.
+_MIRRORS = {2: _T.FLIP_LEFT_RIGHT, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 7: _T.TRANSVERSE}
+_TURNS = {3: _T.ROTATE_180, 6: _T.ROTATE_270, 8: _T.ROTATE_90, **_MIRRORS}
 _FEWEST_LEVELS = 32  # of 256, that a data set's images must span at their type's own scale
 
 

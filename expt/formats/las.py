@@ -109,10 +109,8 @@ class Layout:
         self.point_format, self.is_compressed = header["format"] & 0x3F, header["format"] >= 0x40
         numbers = struct.unpack_from("<12d", start, _SCALES_AT)
         self.scales, self.offsets, self.highest, self.lowest = numbers[:3], numbers[3:6], numbers[6::2], numbers[7::2]
-        self.records = list(self._walk(_RECORD, header["header_size"], header["record_count"], header["points_start"]))
-        self.extended = list(
-            self._walk(_EXTENDED_RECORD, header["extended_start"], header["extended_count"], self.size)
-        )
+        self.records = self._walk(_RECORD, header["header_size"], header["record_count"], header["points_start"])
+        self.extended = self._walk(_EXTENDED_RECORD, header["extended_start"], header["extended_count"], self.size)
         later = [header["extended_start"]] if self.extended else []
         if header["encoding"] & _HOLDS_WAVEFORMS:
             later.append(header["waveforms_start"])
@@ -122,15 +120,16 @@ class Layout:
         self.file.seek(start)
         return self.file.read(size)
 
-    def _walk(self, form: struct.Struct, at: int, count: int, end: int) -> Iterator[Record]:
-        where = f"in the records {'before' if form is _RECORD else 'after'} its points"
+    def _walk(self, form: struct.Struct, at: int, count: int, end: int) -> list[Record]:
+        records, where = [], f"in the records {'before' if form is _RECORD else 'after'} its points"
         for _ in range(count):
             if count > _MOST_RECORDS or at + form.size > end:
                 raise _cut_off(where)
             _, user, number, size, _ = form.unpack(head := self.read(at, form.size))
             if (at := at + form.size + size) > end:
                 raise _cut_off(where)
-            yield Record((user.partition(b"\0")[0], number), head, at - size, size)
+            records.append(Record((user.partition(b"\0")[0], number), head, at - size, size))
+        return records
 
     def contents(self, kind: Kind) -> list[bytes]:
         return [self.read(each.start, each.size) for each in (*self.records, *self.extended) if each.kind == kind]
@@ -264,10 +263,8 @@ class LasFile:
             return sum(points for points, _ in table)
         # From format 6 on, a chunk has its first point, and then the number of its points.
         last = self.layout.header["points_start"] + 8 + sum(size for _, size in table[:-1]) + self.point_size
-        in_last = (
-            int.from_bytes(self.layout.read(min(last, self.layout.size), 4), "little") if self.format.id > 5 else 1
-        )
-        return (len(table) - 1) * int(self.packing.chunk_size()) + in_last
+        counted = int.from_bytes(self.layout.read(min(last, self.layout.size), 4), "little")
+        return (len(table) - 1) * int(self.packing.chunk_size()) + (counted if self.format.id > 5 else 1)
 
     def chunk_table(self) -> list[tuple[int, int]]:
         """Read the points and the bytes of each chunk of a compressed file."""
@@ -512,12 +509,9 @@ class Rewriter:
         shift = out.seek(0, 2) - rest
         out.writelines(layout.read(at, _PIECE) for at in range(rest, layout.size, _PIECE))
         moved = {name: header[name] + shift for name in ("waveforms_start", "extended_start") if header[name] >= rest}
+        changes = {"points_start": points_start, "record_count": len(self._records), "point_size": self._point_size}
         out.seek(0)
-        out.write(
-            layout.header_with(
-                points_start=points_start, record_count=len(self._records), point_size=self._point_size, **moved
-            )
-        )
+        out.write(layout.header_with(**changes, **moved))
         if self._is_copc:
             _mend_octree(las, out, self._packing, points_start, shift)
         if layout.is_compressed and las.format.id in _WAVEFORM_FORMATS:

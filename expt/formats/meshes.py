@@ -26,12 +26,12 @@ _CORNER = re.compile(r"(?<!\S)([-+]?[0-9]{1,18})(?:/[-+]?[0-9]*(?:/([-+]?[0-9]*)
 _STL_HEADER, _FACET = 84, 50
 
 
-def numbered_face_error(index: int, cause: str) -> DataError:
+def _face_error(index: int, cause: str) -> DataError:
     return DataError(f"face {index + 1}: {cause}")
 
 
 def triangles_of(
-    groups: Iterable[Group], vertices: Coordinates, error: Callable[[int, str], DataError], first: int = 0
+    groups: Iterable[Group], vertices: Coordinates, error: Callable[[int, str], DataError] = _face_error, first: int = 0
 ) -> Indices | None:
     """Turn polygons into triangles, or None if all are points and edges. The file numbers vertices from `first`."""
     parts = []
@@ -261,8 +261,7 @@ def _text_stl(content: bytes) -> Coordinates:
 
 def read_stl(content: bytes) -> Parsed:
     # Binary files may start with "solid" too. Their count of triangles holds a zero byte, which text does not.
-    is_text = b"\0" not in content[: _STL_HEADER + _FACET] or content.startswith(
-        (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    )
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_text = is_utf16 or b"\0" not in content[: _STL_HEADER + _FACET]
     vertices = _text_stl(content) if is_text else _binary_stl(content)
     return Parsed(lambda which: vertices[:, which], 3, AXES, vertices, np.arange(len(vertices)).reshape(-1, 3))

@@ -11,33 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt.errors import DataError
+from expt.formats import meshes
 from expt.formats.fields import Parsed, ReadColumns, as_declared, finite, floats
 from expt.formats.limits import check_count
-from expt.formats.meshes import (
-    Group,
-    Item,
-    counted_faces,
-    grouped_by_size,
-    numbered_face_error,
-    one_row_a_line,
-    triangles_of,
-)
 from expt.formats.text import Lines, count, split_binary
 
-_TYPES = {
-    "char": "i1",
-    "uchar": "u1",
-    "short": "i2",
-    "ushort": "u2",
-    "int": "i4",
-    "uint": "u4",
-    "float": "f4",
-    "double": "f8",
-    "float16": "f2",
-    "float32": "f4",
-    "float64": "f8",
-    **{f"{name}{8 * size}": f"{name[0]}{size}" for name in ("int", "uint") for size in (1, 2, 4, 8)},
-}
+_SIZED = {f"{name}{8 * size}": f"{name[0]}{size}" for name in ("int", "uint") for size in (1, 2, 4, 8)}
+_FLOATS = {"float": "f4", "double": "f8", "float16": "f2", "float32": "f4", "float64": "f8"}
+_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", **_SIZED, **_FLOATS}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _KEYWORDS = ("format", "element", "property", "end_header")
 _CORNERS = ("vertex_indices", "vertex_index")
@@ -98,7 +79,7 @@ def _is_prose(words: list[str]) -> bool:
     return not is_typed and not difflib.get_close_matches(words[0], _KEYWORDS, cutoff=0.8)
 
 
-def read_header(lines: Lines) -> Header:
+def _read_header(lines: Lines) -> Header:
     start = next((i for i, text in enumerate(lines.texts[:10]) if text.lower() == "ply"), None)
     if start is None:
         raise DataError("it does not start with the word ply")
@@ -137,16 +118,11 @@ def _has_one_colour_a_label(labels: NDArray[Any], colours: NDArray[Any]) -> bool
     return np.array_equal(colours, colours[first][inverse])
 
 
-def _follows_legend(labels: NDArray[Any], colours: NDArray[Any]) -> bool:
-    matches = [(colours[labels == label] == colour).all() for label, colour in _LEGEND.items() if label in labels]
-    return bool(matches) and all(matches)
-
-
 def _refuse() -> NoReturn:
     raise DataError(COLOURS_ARE_LABELS)
 
 
-def without_label_colours(parsed: Parsed, vertex: Element) -> Parsed:
+def _without_label_colours(parsed: Parsed, vertex: Element) -> Parsed:
     """Withhold the colours of ScanNet's label meshes, which a model would copy its labels from.
 
     It goes by the content, as a file may be renamed. Other clouds with one colour for each class keep them.
@@ -159,8 +135,10 @@ def without_label_colours(parsed: Parsed, vertex: Element) -> Parsed:
         labels, colours = parsed.read([names.index(label)])[:, 0], parsed.read(list(map(names.index, _CHANNELS)))
     except DataError:  # which the field will report, if it is used
         return parsed
+    matches = [(colours[labels == code] == colour).all() for code, colour in _LEGEND.items() if code in labels]
     is_as_released = names == _PROPERTIES and vertex.properties[-1].type.str[1:] == "u2"
-    if not (_follows_legend(labels, colours) or (is_as_released and _has_one_colour_a_label(labels, colours))):
+    follows_legend = bool(matches) and all(matches)
+    if not (follows_legend or (is_as_released and _has_one_colour_a_label(labels, colours))):
         return parsed
     hidden = ["_" if name in (*_CHANNELS, "alpha") else name for name in names]
     return dataclasses.replace(parsed, names=hidden, arrays={"colour": _refuse})
@@ -175,10 +153,10 @@ def _parsed(header: Header, read: ReadColumns, **found: Any) -> Parsed:
         and (names := [each.name for each in element.properties if each.length_type is None or element.name != "face"])
     ]
     parsed = Parsed(read, len(vertex.names), vertex.names, is_scan=header.is_grid, passed_over=passed_over, **found)
-    return without_label_colours(parsed, vertex)
+    return _without_label_colours(parsed, vertex)
 
 
-def _items(element: Element) -> list[Item]:
+def _items(element: Element) -> list[meshes.Item]:
     corners = element.corners() if element.name == "face" else None
     return [
         "number" if each.length_type is None else "list" if at == corners else "unused list"
@@ -213,7 +191,7 @@ def _read_lines(lines: Lines, header: Header) -> Parsed:
     vertices, triangles = columns(axes), None
     if "face" in parts:
         face, face_rows = parts["face"]
-        triangles = counted_faces(lines, face_rows, finite(vertices, error=error), face.corners())
+        triangles = meshes.counted_faces(lines, face_rows, finite(vertices, error=error), face.corners())
     return _parsed(header, read, vertices=vertices, triangles=triangles, error=error)
 
 
@@ -229,7 +207,7 @@ def _read_text(lines: Lines, header: Header) -> Parsed:
     if not tables["vertex"][1]:
         raise cause or DataError("its vertices have no properties")
     try:
-        return _read_lines(one_row_a_line(lines, header.end, list(tables.values())), header)
+        return _read_lines(meshes.one_row_a_line(lines, header.end, list(tables.values())), header)
     except DataError as error:
         raise cause or error from None
 
@@ -283,7 +261,7 @@ def _uneven_rows(element: Element, data: memoryview, at: int) -> tuple[list[list
 
 def _read_binary(header: Header, data: memoryview) -> Parsed:
     at = 0
-    groups: list[Group] = []
+    groups: list[meshes.Group] = []
     for element in header.elements:
         firsts = (each.type if each.length_type is None else each.length_type for each in element.properties)
         if element.count * sum(kind.itemsize for kind in firsts) > len(data) - at:
@@ -303,7 +281,7 @@ def _read_binary(header: Header, data: memoryview) -> Parsed:
             pairs = zip(zip(*rows, strict=True), element.properties, strict=True)
             of_vertices = [np.array(column, each.type)[:, None] for column, each in pairs]
         else:
-            groups += grouped_by_size(range(len(rows)), rows)
+            groups += meshes.grouped_by_size(range(len(rows)), rows)
     if bytes(data[at:]).strip(b" \t\r\n\0\x1a"):
         raise DataError(f"it holds {len(data) - at} bytes more than its header describes")
 
@@ -311,14 +289,14 @@ def _read_binary(header: Header, data: memoryview) -> Parsed:
         return np.hstack([of_vertices[column] for column in which])
 
     vertices = finite(read(axes)) if groups else floats(read(axes))
-    return _parsed(header, read, vertices=vertices, triangles=triangles_of(groups, vertices, numbered_face_error))
+    return _parsed(header, read, vertices=vertices, triangles=meshes.triangles_of(groups, vertices))
 
 
 def read_ply(content: bytes) -> Parsed:
     parts = split_binary(content, b"end_header")
     if parts and any(re.match(r"format\s+binary", text, re.IGNORECASE) for text in parts[0].texts):
-        return _read_binary(read_header(parts[0]), parts[1])
+        return _read_binary(_read_header(parts[0]), parts[1])
     lines = Lines(content)
-    if not (header := read_header(lines)).is_text:
+    if not (header := _read_header(lines)).is_text:
         raise DataError("it is cut off after its header, or its binary data was saved as text")
     return _read_text(lines, header)

@@ -12,8 +12,8 @@ import shutil
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from expt.data.files import file_stamps, is_litter
@@ -78,22 +78,25 @@ def unpack(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
         return content.getvalue()
 
 
-def open_file(path: Path) -> BinaryIO:
+@contextlib.contextmanager
+def _from_disk() -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise DataError(f"it cannot be read ({error.strerror})") from error
+
+
+def open_file(path: Path) -> BinaryIO:
+    with _from_disk():
         if not stat.S_ISREG(path.stat().st_mode):
             raise DataError("it is not a regular file")
         return path.open("rb")
-    except OSError as error:
-        raise DataError(f"it cannot be read ({error.strerror})") from error
 
 
 def read_file(path: Path) -> bytes:
-    try:
-        with open_file(path) as file:
-            check_size(os.fstat(file.fileno()).st_size)
-            return file.read()
-    except OSError as error:
-        raise DataError(f"it cannot be read ({error.strerror})") from error
+    with _from_disk(), open_file(path) as file:
+        check_size(os.fstat(file.fileno()).st_size)
+        return file.read()
 
 
 class FileTree:
@@ -128,16 +131,18 @@ class FileTree:
     def holds(self, name: str) -> bool:
         return name in self._archive()[1] if self.is_archive else (self.path / name).is_file()
 
+    def folder_of(self, name: str) -> PurePosixPath:
+        """Give a file's whole folder path, as the folder that tells what a file is may lie above the tree."""
+        return PurePosixPath(self.path.absolute().as_posix(), name).parent
+
     def beside(self, name: str) -> list[str]:
         """List the names in the folder of the file `name`."""
         folder = name[: name.rfind("/") + 1]
-        try:
+        with _from_disk():
             if self.is_archive:
                 names = [each.removeprefix(folder) for each in self._archive()[1] if each.startswith(folder)]
             else:
                 names = [path.name for path in (self.path / folder).iterdir()]
-        except OSError as error:
-            raise DataError(f"it cannot be read ({error.strerror})") from error
         return sorted(folder + each for each in names if "/" not in each and not is_litter(each))
 
     @contextlib.contextmanager
@@ -154,6 +159,11 @@ class FileTree:
             return unpack(archive, members[name])
         except ZIP_ERRORS as error:
             raise DataError(f"the archive is damaged there ({error})") from error
+
+
+def topmost(names: Iterable[str], file_name: str) -> str | None:
+    """Find the shortest of the paths that end in this file name."""
+    return min((name for name in names if PurePosixPath(name).name == file_name), key=len, default=None)
 
 
 def is_web_page(start: bytes) -> bool:

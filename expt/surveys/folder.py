@@ -11,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.cache import CacheError, bad_files_error, reading
-from expt.datasets.features import Scales, gap_remarks, scales_from, standardised
-from expt.datasets.folders.classes import check_labels, numbered_classes
-from expt.datasets.folders.parts import LABEL_SUFFIX, point_labels
-from expt.datasets.folders.store import Listing, check_splits, places_of, suffix_of
-from expt.datasets.label_map import Classes, LabelMap, asprs_classes
-from expt.datasets.sample_readers import PREPROCESSING, Axis
+from expt.datasets.arguments import Axis, Scales, built_in
+from expt.datasets.cache import CacheError, reading, refuse_bad_files
+from expt.datasets.features import gap_remarks, scales_from, standardised
+from expt.datasets.folders import LABEL_SUFFIX, point_labels
+from expt.datasets.labels import Classes, LabelMap, asprs_classes, check_labels, numbered_classes
 from expt.datasets.splitting import Splitter
+from expt.datasets.store import Listing, suffix_of
 from expt.errors import DataError
 from expt.formats import LAS_SUFFIXES
 from expt.formats.fields import NO_LABEL, Columns
@@ -100,9 +98,7 @@ def _usable_clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool)
             *(len(predicted), predicted[0], listing.tree.path),
         )
     if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
-        if not (skip_bad_files and clouds):
-            remedy = ", or leave them out with data.skip_bad_files=true" if clouds else ""
-            raise bad_files_error(listing.tree, bad, remedy)
+        refuse_bad_files(listing.tree, bad, bool(clouds), skip_bad_files)
         log.warning("Skipped %d file(s) in %s:\n  %s", len(bad), listing.tree.path, "\n  ".join(bad))
     remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
     first_files = dict(reversed(remarks))
@@ -142,15 +138,15 @@ def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, 
 
 
 def _by_split(listing: Listing, found: Sequence[NamedCloud], splitter: Splitter) -> dict[str, list[NamedCloud]]:
-    places = places_of(listing.files)
+    places = listing.places()
     splits = {each.name: places[each.name].split for each in found}
     if None in splits.values():  # held-out folders alone will do for an evaluation
-        check_splits(listing.tree, splits)
+        listing.check_splits(splits)
     rows = splitter.rows(list(splits.values()), files=list(splits))
     return {split: [found[row] for row in members] for split, members in rows.items() if len(members)}
 
 
-@records_arguments
+@built_in
 class Survey(SplitsOfWindows):
     """LiDAR surveys, and other labelled clouds too large to be seen whole. This is `data=lidar`.
 
@@ -166,20 +162,6 @@ class Survey(SplitsOfWindows):
         window_points: A denser window is dealt at random into parts of about this many points at most.
         units: The units of files that state none, of `m`, `cm`, `mm`, `ft` and `us_ft`. None takes metres, and warns of
             a LAS file that states none.
-        up: The files' vertical axis, which is turned to z.
-        columns: The names of the columns of tables without a header, such as `[x, y, z, r, g, b, _, label]`, where `_`
-            skips one. `{label: NAME}` takes the labels from another field.
-        ignore_index: The label of points that do not count. It must be the task's.
-        val_fraction: The share of the training files that is held out for validation, if there is no `val` folder.
-        test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
-        pattern: Use only the files whose path within `path` matches this glob.
-        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
-        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
-            takes those of the training split.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
-            by their folder, and a regular expression by what it finds in the path.
 
     Raises:
         DataError: The path holds no usable tiles, a file cannot be read, or the training files have fewer than two
@@ -187,7 +169,6 @@ class Survey(SplitsOfWindows):
     """
 
     file_reader = SurveyReader
-    preprocessing_arguments = PREPROCESSING
     draws_splits = True
     location_argument = "path"
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import NonNegativeAmount, PositiveAmount, Size
-from expt.datasets.folders.store import suffix_of
 from expt.datasets.sample_readers import PartsReader, Reading
+from expt.datasets.store import suffix_of
 from expt.formats import LAS_SUFFIXES, read_shape
 from expt.formats.fields import field_name, to_shape
 from expt.formats.geometry import Coordinates, Shape

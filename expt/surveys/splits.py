@@ -16,7 +16,7 @@ from expt._base.validation import ClassCount, NonNegativeAmount, PositiveAmount,
 from expt.data.samples import OF_ORIGINAL_POINTS, pack_clouds, point_fields
 from expt.data.splits import Splits, Transforms, files_of, is_stream, naming_sample
 from expt.datasets.features import standardised
-from expt.datasets.folders.classes import check_labels, numbered_classes
+from expt.datasets.labels import check_labels, numbered_classes
 from expt.datasets.scale import CloudSplits, points_by_class, rounded
 from expt.errors import ConfigError, DataError
 from expt.surveys.prepared import Chunk, PreparedCloud, prepared

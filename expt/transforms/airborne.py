@@ -7,7 +7,7 @@ import numpy as np
 
 from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveAmount, Size
 from expt.data.samples import point_fields
-from expt.datasets.label_map import Classes, LabelMap
+from expt.datasets.labels import Classes, LabelMap
 from expt.transforms.geometric import stretched
 from expt.transforms.points import Cloud, LowToHigh, Points, PointTransform, check_order, moved
 from expt.transforms.selection import taken

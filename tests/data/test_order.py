@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 import expt
-from expt.datasets.folders.classes import balanced_sampler
+from expt.datasets.folders import balanced_sampler
 from tests.harness import result as record
 from tests.small import Interrupts, assert_resumes_exactly, blobs, fit, mlp, splits
 

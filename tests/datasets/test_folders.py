@@ -18,6 +18,7 @@ from PIL import Image
 import expt
 from expt.data import CloudFolder, ImageFolder, ModelNet, Parts, pack_clouds, sample_reader
 from expt.datasets.sample_readers import CloudReader, ImageReader
+from expt.formats.image import read_image
 from tests.configs import config_of
 from tests.datasets.folders import CLASSES, cloud, encoded, filled, put
 from tests.formats import writers
@@ -287,12 +288,14 @@ def turned_with_a_note():
 )
 def test_images_as_people_save_them(content):
     for channels in (1, 3):
-        np.testing.assert_array_equal(ImageReader(8, channels).pixels(content), [GREY] * channels)
+        np.testing.assert_array_equal(ImageReader(8, channels).pixels_of(read_image(content)), [GREY] * channels)
 
 
 def test_how_an_image_becomes_square():
     content = encoded(np.repeat([[50] * 8 + [200] * 32 + [50] * 8], 16, axis=0).astype(np.uint8))
-    crop, pad, stretch = (ImageReader(12, 1, fit).pixels(content)[0] for fit in ("crop", "pad", "stretch"))
+    crop, pad, stretch = (
+        ImageReader(12, 1, fit).pixels_of(read_image(content))[0] for fit in ("crop", "pad", "stretch")
+    )
     assert (crop == 200).all()
     assert pad[:, 6].tolist() == [0] * 4 + [200] * 4 + [0] * 4
     assert stretch[0, [0, 6]].tolist() == pytest.approx((50, 200), abs=3)

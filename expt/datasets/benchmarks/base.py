@@ -8,21 +8,18 @@ import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.files import expanded
-from expt._base.validation import check_value
-from expt.data.splits import Folds, Splits
-from expt.datasets.features import USUAL, Scales, fit_scales, standardised
-from expt.datasets.folders.classes import Samples
-from expt.datasets.folders.parts import LabelledClouds
-from expt.datasets.folders.store import Contents, ReadContents, stored
-from expt.datasets.sample_readers import PREPROCESSING, PartsReader
-from expt.errors import DataError
+from expt.data.splits import Folds, Rows, Splits
+from expt.datasets.arguments import Scales
+from expt.datasets.folders import LabelledClouds
+from expt.datasets.sample_readers import PartsReader
+from expt.datasets.store import Contents, FileList, Samples
+from expt.errors import DataError, amended
 from expt.formats.arrays import read_array_folder
 from expt.formats.fields import NO_LABEL, to_shape
 from expt.formats.geometry import Shape
@@ -46,7 +43,7 @@ class Layout:
     files: re.Pattern[str]
 
 
-class BenchmarkFiles:
+class BenchmarkFiles(FileList):
     """The files under data.path that belong to a benchmark. `members` has each sample's, by the sample's name."""
 
     def __init__(self, path: str, layout: Layout) -> None:
@@ -56,8 +53,7 @@ class BenchmarkFiles:
             raise DataError(f"data.path is {root}, which {cause}. Name the folder that holds {layout.title}.")
         self.tree, self.selection = FileTree(root), layout.title
         self.all_names = list(stamps := self.tree.stamps())
-        self.files: list[str] = []  # one for each sample that is used
-        self.stamps: dict[str, tuple[int, ...]] = {}
+        self.files, self.stamps = [], {}  # a file for each sample that is used, once those are known
         self.members: dict[tuple[str, ...], list[str]] = {}
         for name, stamp in stamps.items():
             if found := layout.files.search(f"{root.as_posix()}/{name}"):
@@ -91,41 +87,16 @@ class BenchmarkFiles:
         return splits
 
 
-def classes_of(codes: NDArray[Any], classes: Sequence[Sequence[int]]) -> Labels:
-    """The class number of each code, where `classes` has the codes of each class. Any other gives NO_LABEL."""
-    numbers = {code: number for number, own in enumerate(classes) for code in own}
-    distinct, inverse = np.unique(codes, return_inverse=True)
-    return np.array([numbers.get(code, NO_LABEL) for code in distinct.tolist()], np.int64)[inverse]
-
-
-def labels_in(shape: Shape) -> Labels | None:
-    labels = shape.fields.get("label")
-    if isinstance(labels, DataError):
-        raise labels
-    return labels
-
-
-def with_field(shape: Shape, name: str, values: NDArray[Any] | DataError | None) -> Shape:
-    """The shape with other values in a field, or for None without it."""
-    others = {key: each for key, each in shape.fields.items() if key != name}
-    return dataclasses.replace(shape, fields=others if values is None else others | {name: values})
-
-
 def prepared_labels(tree: FileTree, name: str, array: str, classes: int) -> Labels | None:
     """The labels of a folder that Pointcept has prepared, in which -1 is no label."""
     if (parsed := read_array_folder(tree, name)) is None or array not in parsed.arrays:
         return None
-    labels = labels_in(to_shape(dataclasses.replace(parsed, arrays={"label": parsed.arrays[array]})))
+    labels = to_shape(dataclasses.replace(parsed, arrays={"label": parsed.arrays[array]})).labels()
     if labels is None:
         return None
     if len(outside := np.setdiff1d(labels, [NO_LABEL, *range(-1, classes)])):
         raise DataError(f"{array}.npy has the label {outside[0]}, which is outside -1 to {classes - 1}")
     return np.where(labels < 0, NO_LABEL, labels)
-
-
-def folder_of(tree: FileTree, name: str) -> PurePosixPath:
-    """A file's folder as an absolute path, since the folder that tells what it is may lie above the tree."""
-    return PurePosixPath(tree.path.absolute().as_posix(), name).parent
 
 
 @dataclass(frozen=True)
@@ -145,56 +116,50 @@ class BenchmarkReader(PartsReader):
     def shape(self, tree: FileTree, name: str) -> Shape:
         shape = self.points(tree, name)
         try:
-            return with_field(shape, "label", self.labels(tree, name, shape))
+            return shape.with_field("label", self.labels(tree, name, shape))
         except DataError as error:  # which does not stop a prediction
-            return with_field(shape, "label", error)
+            return shape.with_field("label", error)
 
     def shape_in_data_set(self, tree: FileTree, name: str) -> Shape:
         """Read a file for training, for which its points may come in another order."""
         return self.shape(tree, name)
 
+    def whole_fields(self, tree: FileTree, files: Sequence[str]) -> dict[str, Any]:
+        """Give the fields that belong to a whole cloud, each with a value for each file."""
+        return {}
+
 
 def _read(reader: BenchmarkReader, ignored: int, tree: FileTree, name: str) -> Contents:
     shape = reader.shape_in_data_set(tree, name)
-    if (labels := labels_in(shape)) is None:
+    if (labels := shape.labels()) is None:
         raise DataError(f"it has no labels: {reader.if_unlabelled}")
     sample = reader.sample(shape) | {"y": np.where(labels == NO_LABEL, ignored, labels)}
     return Contents([sample], remarks=reader.remarks(shape))
 
 
-def _spaced(rows: Sequence[int]) -> Sequence[int]:
+def _spaced(rows: Rows) -> Rows:
     return rows[:: -(-len(rows) // _PROBES)]
 
 
-class _OnDemand:
+class _OnDemand(Samples):
     """Takes a Store's place for files that are quick to read and too large to copy."""
 
-    def __init__(self, listing: BenchmarkFiles, read: ReadContents) -> None:
-        self._tree, self._read, self.files = listing.tree, read, listing.files
+    def __init__(self, listing: BenchmarkFiles, reader: BenchmarkReader, ignored: int) -> None:
+        self._tree, self._read, self.files = listing.tree, functools.partial(_read, reader, ignored), listing.files
         self._sizes = [listing.stamps[name][0] for name in self.files]
-        self.scales: Sequence[Sequence[float]] | None = None
-        self.fields = list(self._unscaled(0))
+        self.fields = {name: values[:1].copy() for name, values in self.unscaled(0).items()}  # as examples
 
-    def _unscaled(self, row: int) -> dict[str, Any]:
-        try:
-            with within_memory():
-                return self._read(self._tree, self.files[row]).samples[0]
-        except DataError as error:
-            raise DataError(f"{self._tree.path / self.files[row]}: {error}.") from error
+    def unscaled(self, row: int) -> dict[str, Any]:
+        with amended(f"{self._tree.path / self.files[row]}: ", "."), within_memory():
+            return self._read(self._tree, self.files[row]).samples[0]
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        sample = self._unscaled(row)
-        return sample if self.scales is None else sample | {"x": standardised(sample["x"], self.scales)}
-
-    def standardise(self, scales: Scales, training_rows: NDArray[np.intp]) -> None:
-        if "x" in self.fields:
-            probes = (self._unscaled(row)["x"] for row in _spaced(training_rows.tolist()))
-            self.scales = fit_scales(list(probes)) if scales == "auto" else scales
+    def standardise(self, scales: Scales, training_rows: Rows) -> None:
+        super().standardise(scales, _spaced(training_rows))
 
     def fingerprint(self, *arrays: NDArray[Any]) -> str:
         digest = hashlib.sha256(json.dumps([self._sizes, [array.tolist() for array in arrays]]).encode())
-        for row in _spaced(range(len(self.files))):
-            for values in self._unscaled(row).values():
+        for row in _spaced(np.arange(len(self.files))):
+            for values in self.unscaled(row).values():
                 digest.update(values.tobytes())
         return digest.hexdigest()
 
@@ -217,26 +182,22 @@ class Benchmark(LabelledClouds):
 
     layout: ClassVar[Layout]
     is_cached: ClassVar[bool] = True
-    preprocessing_arguments = PREPROCESSING
 
     def __init__(
         self,
         listing: BenchmarkFiles,
         splits: Mapping[str, str],
         reader: BenchmarkReader,
-        *,
         ignore_index: int,
         feature_scales: Scales,
         skip_bad_files: bool,
         folding: Folds,
         drawn: Collection[str] = (),
     ) -> None:
-        check_value("feature_scales", feature_scales, Scales)
         if not splits:
             raise DataError(f"{listing.tree.path} holds no sample of {self.layout.title} with labels. Check data.path.")
-        listing.files, read = sorted(splits), functools.partial(_read, reader, ignore_index)
-        settings = reader, ignore_index
-        store = stored(listing, read, settings, skip_bad_files) if self.is_cached else _OnDemand(listing, read)
+        listing.files, settings = sorted(splits), (reader, ignore_index)
+        store = listing.stored(_read, settings, skip_bad_files) if self.is_cached else _OnDemand(listing, *settings)
         names = np.array([splits[file] for file in store.files])
         rows = {split: np.flatnonzero(names == split) for split in _SPLITS if split in names}
         if folding.folds and "train" in rows:
@@ -251,24 +212,19 @@ class Benchmark(LabelledClouds):
             raise untrainable
         trained = rows.get("train", np.zeros(1, np.intp))
         store.standardise(feature_scales, trained)
-        features = [*(name for name in USUAL if name in store.fields), *reader.named]
+        features, no_rows = " and ".join(store.features(reader.named)), np.zeros(0, np.intp)
         super().__init__(
-            listing.tree.path,
-            self.completed(store, listing.tree),
+            store,
             rows | {"train": trained},
+            reader.whole_fields(listing.tree, store.files),
             class_names=self.layout.class_names,
-            description=f"{self.layout.title} with {' and '.join(features) or 'no features'} from {listing.tree.path}",
-            fingerprint=store.fingerprint(*(rows.get(split, np.zeros(0, np.intp)) for split in _SPLITS)),
+            description=f"{self.layout.title} with {features or 'no features'} from {listing.tree.path}",
+            fingerprint=store.fingerprint(*(rows.get(split, no_rows) for split in ("train", "val", "test"))),
         )
         if "train" not in rows:
             self.datasets["train"] = _NoTrainingSamples(untrainable)
-        self.published_splits, self.settings = self.datasets.keys() - set(drawn), {"features": features}
-        if store.scales is not None:
-            self.settings["feature_scales"] = list(map(list, store.scales))
-
-    def completed(self, samples: Samples, tree: FileTree) -> Samples:
-        """The samples with any field that belongs to a whole cloud."""
-        return samples
+        self.folder, self.settings = listing.tree.path, store.settings(reader.named)
+        self.published_splits = self.datasets.keys() - set(drawn)
 
     def as_scored(self) -> Splits:
         scored = super().as_scored()

@@ -1,6 +1,5 @@
 """S3DIS (Armeni et al., CVPR 2016): the rooms of six areas, of which one is held out."""
 
-import dataclasses
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -11,14 +10,12 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, Range, check_value
 from expt.data.splits import FoldCount, Folds
+from expt.datasets.arguments import Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
-from expt.datasets.features import Features, Scales
-from expt.datasets.sample_readers import Normalisation
 from expt.datasets.splitting import stratified_holdout
-from expt.errors import ConfigError, DataError
+from expt.errors import ConfigError, DataError, amended
 from expt.formats.arrays import POINTS_FILE
 from expt.formats.fields import NO_LABEL
 from expt.formats.geometry import Shape
@@ -72,10 +69,8 @@ def _objects(tree: FileTree, folder: str) -> Shape:
     """A room as the sum of its objects, each of which is a file that is named after its class."""
     tables, classes, remarks = [], [], []
     for path in (PurePosixPath(name) for name in tree.beside(f"{folder}/") if name.endswith(".txt")):
-        try:
+        with amended(f"{path.name}: "):
             table, faults = _table(tree.read(str(path)))
-        except DataError as error:
-            raise DataError(f"{path.name}: {error}") from error
         kind = path.stem.partition("_")[0].lower()
         if kind not in (*CLASSES, "stairs"):  # the release's stairs are clutter by custom
             faults.append("its name is no class, so it counts as clutter")
@@ -83,7 +78,7 @@ def _objects(tree: FileTree, folder: str) -> Shape:
         classes.append(CLASSES.index(kind if kind in CLASSES else "clutter"))
         remarks += [f"{path.name}: {fault}" for fault in faults]
     shape = _cloud(np.concatenate([np.empty((0, 6)), *tables]), remarks)
-    return dataclasses.replace(shape, fields={**shape.fields, "label": np.repeat(classes, list(map(len, tables)))})
+    return shape.with_field("label", np.repeat(classes, list(map(len, tables))))
 
 
 def _folder_of_objects(tree: FileTree, name: str) -> str | None:
@@ -130,7 +125,7 @@ class S3DISReader(BenchmarkReader):
         return self.shape(tree, name) if folder is None else _objects(tree, folder)
 
 
-@records_arguments
+@built_in
 class S3DIS(Benchmark):
     """The S3DIS benchmark: rooms of six areas, with one of 13 classes for each point. This is `data=s3dis`.
 
@@ -141,23 +136,12 @@ class S3DIS(Benchmark):
         test_area: The area that is the test split.
         val_fraction: The share of each other area's rooms that is held out for validation.
         features: The fields that the model gets beside the coordinates. Only prepared folders may have normals.
-        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
-            units.
-        ignore_index: The label of points that do not count. It must be the task's.
-        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
-        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
-            takes those of the training split.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
-            by their folder, and a regular expression by what it finds in the path.
 
     Raises:
         DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = S3DISReader
-    location_argument = "path"
     layout = Layout(
         "S3DIS",
         CLASSES,
@@ -196,16 +180,8 @@ class S3DIS(Benchmark):
             room: "test" if area == test_area else "val" if is_held else "train"
             for (room, area), is_held in zip(areas.items(), is_val, strict=True)
         }
-        super().__init__(
-            listing,
-            splits,
-            reader,
-            ignore_index=ignore_index,
-            feature_scales=feature_scales,
-            skip_bad_files=skip_bad_files,
-            folding=Folds(folds, fold, group_by),
-            drawn=["val"],
-        )
+        folding = Folds(folds, fold, group_by)
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn=["val"])
         self.test_area, self.description = test_area, f"{self.description}, tested on Area_{test_area}"
 
     def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:

@@ -9,32 +9,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from expt._base.constructors import records_arguments
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.base import (
-    Benchmark,
-    BenchmarkFiles,
-    BenchmarkReader,
-    Labels,
-    Layout,
-    classes_of,
-    folder_of,
-    labels_in,
-    prepared_labels,
-    with_field,
-)
-from expt.datasets.features import Features, Scales
-from expt.datasets.sample_readers import Normalisation
+from expt.datasets.arguments import Features, Normalisation, Scales, built_in
+from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
+from expt.datasets.labels import Classes
 from expt.datasets.splitting import stratified_holdout
-from expt.errors import DataError
+from expt.errors import DataError, amended
 from expt.formats import READERS, read_shape
 from expt.formats.arrays import POINTS_FILE
 from expt.formats.fields import field_name
 from expt.formats.geometry import Shape
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
 from expt.formats.text import read_names
-from expt.formats.tree import FileTree
+from expt.formats.tree import FileTree, topmost
 
 log = logging.getLogger(__name__)
 # With their numbers among the 40 classes of NYU Depth v2, which the label meshes hold.
@@ -69,10 +57,8 @@ def _twin(tree: FileTree, name: str, shape: Shape) -> Shape | None:
     own, other = (SCAN_MESH, LABEL_MESH) if name.endswith(SCAN_MESH) else (LABEL_MESH, SCAN_MESH)
     if not tree.holds(file := name.removesuffix(own) + other):
         return None
-    try:
+    with amended(f"{PurePosixPath(file).name}: "):
         twin = read_shape(file, tree.read(file))
-    except DataError as error:
-        raise DataError(f"{PurePosixPath(file).name}: {error}") from error
     if len(twin.vertices) != len(shape.vertices):
         raise DataError(
             f"it has {len(shape.vertices)} vertices, but {PurePosixPath(file).name} has {len(twin.vertices)}"
@@ -93,14 +79,14 @@ class ScanNetReader(BenchmarkReader):
         if not name.endswith(LABEL_MESH):
             return shape
         twin = _twin(tree, name, shape)
-        return with_field(shape, "colour", twin.fields.get("colour") if twin else DataError(COLOURS_ARE_LABELS))
+        return shape.with_field("colour", twin.fields.get("colour") if twin else DataError(COLOURS_ARE_LABELS))
 
     def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
         if not name.endswith((SCAN_MESH, LABEL_MESH)):
             return prepared_labels(tree, name, "segment20", len(CLASSES))
         mesh = shape if name.endswith(LABEL_MESH) else _twin(tree, name, shape)
-        codes = None if mesh is None else labels_in(mesh)
-        return None if codes is None else classes_of(codes, [[code] for code in CLASSES.values()])
+        codes = None if mesh is None else mesh.labels()
+        return None if codes is None else Classes(CLASSES).numbers(codes)
 
 
 def _scans(listing: BenchmarkFiles) -> dict[str, str]:
@@ -109,7 +95,7 @@ def _scans(listing: BenchmarkFiles) -> dict[str, str]:
     for (scan,), names in listing.members.items():
         folder = listing.only([name.rpartition("/")[0] for name in names])
         is_labelled = any(name.endswith((LABEL_MESH, "segment20.npy")) for name in names)
-        is_test = {"scans_test", "test"} & {*folder_of(listing.tree, names[0]).parts[-2:]} or scan >= _FIRST_TEST_SCAN
+        is_test = {"scans_test", "test"} & {*listing.tree.folder_of(names[0]).parts[-2:]} or scan >= _FIRST_TEST_SCAN
         if is_labelled or not is_test:
             found = (name for end in (SCAN_MESH, LABEL_MESH) for name in names if name.endswith(end))
             scans[scan] = next(found, str(PurePosixPath(folder, POINTS_FILE)))
@@ -122,8 +108,8 @@ def _listed(listing: BenchmarkFiles) -> dict[str, str]:
     """Read each scan's split from the official lists, which may also lie beside a data.path that is scans/."""
     root, places = listing.tree.path, {}
     for split, file in _LISTS.items():
-        if names := [name for name in listing.all_names if PurePosixPath(name).name == file]:
-            places[split] = listing.tree, min(names, key=len)
+        if name := topmost(listing.all_names, file):
+            places[split] = listing.tree, name
         elif root.name == "scans" and (root.parent / file).is_file():
             places[split] = FileTree(root.parent), file
     if len(places) == 1:
@@ -133,10 +119,8 @@ def _listed(listing: BenchmarkFiles) -> dict[str, str]:
         )
     splits: dict[str, str] = {}
     for split, (tree, name) in places.items():
-        try:
+        with amended(f"{tree.path / name} is no list of scans (", "). Fetch it again."):
             scans = read_names(tree.read(name))
-        except DataError as error:
-            raise DataError(f"{tree.path / name} is no list of scans ({error}). Fetch it again.") from error
         if both := splits.keys() & set(scans):
             raise DataError(f"Both split lists of {root} name {min(both)}. Fetch them again.")
         splits |= dict.fromkeys(scans, split)
@@ -148,7 +132,7 @@ def _scene(scan: str) -> str:
 
 
 def _official_splits(listing: BenchmarkFiles, scans: Mapping[str, str]) -> dict[str, str] | None:
-    folders = {file: folder_of(listing.tree, file).parent.name for file in scans.values()}
+    folders = {file: listing.tree.folder_of(file).parent.name for file in scans.values()}
     if set(folders.values()) <= {"train", "val", "test"}:
         splits = folders
     elif listed := _listed(listing):
@@ -156,9 +140,8 @@ def _official_splits(listing: BenchmarkFiles, scans: Mapping[str, str]) -> dict[
     else:
         return None
     trained = {_scene(scan) for scan, file in scans.items() if splits.get(file) == "train"}
-    if seen := [
-        scan for scan, file in scans.items() if splits.get(file, "train") != "train" and _scene(scan) in trained
-    ]:
+    held_out = [scan for scan, file in scans.items() if splits.get(file, "train") != "train"]
+    if seen := [scan for scan in held_out if _scene(scan) in trained]:
         log.warning(
             "%d held-out scan(s), such as %s, show a scene that is trained on, so the scores are too high. "
             "The official split has no such scans.",
@@ -178,7 +161,7 @@ def _drawn_splits(listing: BenchmarkFiles, scans: Mapping[str, str], val_fractio
     return {file: "val" if _scene(scan) in held else "train" for scan, file in scans.items()}
 
 
-@records_arguments
+@built_in
 class ScanNet(Benchmark):
     """The ScanNet v2 benchmark: rooms with one of 20 classes for each point. This is `data=scannet`.
 
@@ -189,23 +172,13 @@ class ScanNet(Benchmark):
         path: A folder or a zip archive with scans/ and the split lists, or with the prepared train/ and val/.
         val_fraction: The share of the scenes that is held out, if the official split is not at hand.
         features: The fields that the model gets beside the coordinates, of `colour` and `normal`.
-        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
-            units.
         ignore_index: The label given to points that are of none of the 20 classes. It must be the task's.
-        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
-        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
-            takes those of the training split.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
-            by their folder, and a regular expression by what it finds in the path.
 
     Raises:
         DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = ScanNetReader
-    location_argument = "path"
     layout = Layout(
         "ScanNet",
         tuple(CLASSES),
@@ -229,24 +202,15 @@ class ScanNet(Benchmark):
         check_value("val_fraction", val_fraction, FractionBelowOne)
         reader, listing = ScanNetReader(None, features, normalise), BenchmarkFiles(path, self.layout)
         scans = _scans(listing)
-        if (
-            scans
-            and all(file.endswith(LABEL_MESH) for file in scans.values())
-            and "colour" in map(field_name, features)
-        ):
+        has_only_labels = bool(scans) and all(file.endswith(LABEL_MESH) for file in scans.values())
+        if has_only_labels and "colour" in map(field_name, features):
             raise DataError(
                 f"{listing.tree.path} has only the label meshes, whose colours show the labels and must not reach a "
                 f"model. Download each scan's {SCAN_MESH} too, or do without colours: 'data.features=[]' "
                 "data/transforms=scenes"
             )
         official = _official_splits(listing, scans)
-        super().__init__(
-            listing,
-            _drawn_splits(listing, scans, val_fraction) if official is None else official,
-            reader,
-            ignore_index=ignore_index,
-            feature_scales=feature_scales,
-            skip_bad_files=skip_bad_files,
-            folding=Folds(folds, fold, group_by or (r"scene\d+" if folds else None)),
-            drawn=["val"] if official is None else [],
-        )
+        splits = _drawn_splits(listing, scans, val_fraction) if official is None else official
+        folding = Folds(folds, fold, group_by or (r"scene\d+" if folds else None))
+        drawn = ["val"] if official is None else []
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn)

@@ -8,19 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.constructors import records_arguments
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.base import (
-    Benchmark,
-    BenchmarkFiles,
-    BenchmarkReader,
-    Labels,
-    Layout,
-    classes_of,
-    folder_of,
-)
-from expt.datasets.cache import bad_files_error
-from expt.datasets.features import Features, Scales
+from expt.datasets.arguments import Features, Scales, built_in
+from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout
+from expt.datasets.cache import refuse_bad_files
+from expt.datasets.labels import Classes
 from expt.errors import DataError
 from expt.formats import READERS
 from expt.formats.fields import NO_LABEL, Parsed, to_shape
@@ -84,14 +76,14 @@ class SemanticKITTIReader(BenchmarkReader):
         return to_shape(Parsed(lambda which: table[:, which], len(_COLUMNS), _COLUMNS), features=self.named)
 
     def labels(self, tree: FileTree, name: str, shape: Shape) -> Labels | None:
-        if "/" not in name and (folder := folder_of(tree, name)).name == "velodyne":  # the labels lie above the tree
+        if "/" not in name and (folder := tree.folder_of(name)).name == "velodyne":  # the labels lie above the tree
             tree, name = FileTree(tree.path.absolute().parent), f"{folder.name}/{name}"
         if (file := _label_file(name)) == name or not tree.holds(file):
             return None
         count = len(shape.vertices if shape.kept is None else shape.kept)
         _check_sizes(count * _POINT_BYTES, len(content := tree.read(file)))
-        codes = np.frombuffer(content, "<u4") & 0xFFFF  # the upper half numbers the objects
-        labels = classes_of(codes, list(CLASSES.values()))
+        codes = np.frombuffer(content, "<u4").astype(np.int64) & 0xFFFF  # the upper half numbers the objects
+        labels = Classes(CLASSES).numbers(codes)
         if len(unknown := np.setdiff1d(codes[labels == NO_LABEL], _IGNORED_CODES)):
             raise DataError(f"its .label file has the code {unknown[0]}, which is none of SemanticKITTI's")
         return labels if shape.kept is None else labels[shape.kept]
@@ -114,14 +106,12 @@ def _usable(listing: BenchmarkFiles, splits: dict[str, str], skip_bad_files: boo
         return splits
     if len(causes) == len(splits) > _MOST_LISTED:
         raise DataError(f"No scan in {listing.tree.path} can be used. The first is {next(iter(causes.values()))}.")
-    if len(causes) == len(splits) or not skip_bad_files:
-        alternative = ", or leave them out with data.skip_bad_files=true" if len(causes) < len(splits) else ""
-        raise bad_files_error(listing.tree, list(causes.values()), alternative)
+    refuse_bad_files(listing.tree, list(causes.values()), len(causes) < len(splits), skip_bad_files)
     log.warning("Skipped %d scan(s) in %s, such as %s", len(causes), listing.tree.path, next(iter(causes.values())))
     return {name: split for name, split in splits.items() if name not in causes}
 
 
-@records_arguments
+@built_in
 class SemanticKITTI(Benchmark):
     """The SemanticKITTI benchmark: scans of a car's LiDAR, with 19 classes. This is `data=semantickitti`.
 
@@ -135,17 +125,12 @@ class SemanticKITTI(Benchmark):
         skip_bad_files: Whether to leave out the scans whose files are missing or have the wrong size.
         feature_scales: The mean and deviation of the remission, as a list of one pair. `auto` takes those of 32
             training scans.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
-            by their folder, and a regular expression by what it finds in the path.
 
     Raises:
         DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = SemanticKITTIReader
-    location_argument = "path"
     is_cached = False
     layout = Layout(
         "SemanticKITTI",
@@ -178,12 +163,6 @@ class SemanticKITTI(Benchmark):
             log.info("Left out %d scan(s) of the sequences from 11 on, which have no labels.", len(scans) - len(splits))
         if splits and (missing := sorted(_SPLITS.keys() - set(scans.values()))):
             log.warning("%s lacks the sequence(s) %s, so this is not the whole benchmark.", path, ", ".join(missing))
-        super().__init__(
-            listing,
-            _usable(listing, splits, skip_bad_files),
-            reader,
-            ignore_index=ignore_index,
-            feature_scales=feature_scales,
-            skip_bad_files=skip_bad_files,
-            folding=Folds(folds, fold, group_by or (r"(\d+)/velodyne/" if folds else None)),
-        )
+        splits = _usable(listing, splits, skip_bad_files)
+        folding = Folds(folds, fold, group_by or (r"(\d+)/velodyne/" if folds else None))
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding)

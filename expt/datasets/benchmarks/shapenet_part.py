@@ -3,31 +3,21 @@
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import numpy as np
 
-from expt._base.constructors import records_arguments
 from expt.data.splits import FoldCount, Folds
-from expt.datasets.benchmarks.base import (
-    Benchmark,
-    BenchmarkFiles,
-    BenchmarkReader,
-    Labels,
-    Layout,
-    folder_of,
-    labels_in,
-)
-from expt.datasets.features import Features, Scales
-from expt.datasets.folders.classes import Samples
-from expt.datasets.folders.parts import label_file, point_labels
-from expt.datasets.sample_readers import Axis, Normalisation, Reading
+from expt.datasets.arguments import Axis, Features, Normalisation, Scales, built_in
+from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout
+from expt.datasets.folders import label_file, point_labels
+from expt.datasets.sample_readers import Reading
 from expt.errors import DataError
 from expt.formats import read_shape
 from expt.formats.geometry import Shape
-from expt.formats.tree import FileTree
+from expt.formats.tree import FileTree, topmost
 
 # The folder of each, its name, and how many parts it has. The parts are numbered through in this order.
 CATEGORIES = (
@@ -53,7 +43,7 @@ _COLUMNS = ("x", "y", "z", "nx", "ny", "nz", "label")  # of the edition with nor
 
 
 def _category(tree: FileTree, name: str) -> int | None:
-    folder = folder_of(tree, name)
+    folder = tree.folder_of(name)
     return _NUMBERS.get(folder.parent.name if folder.name == "points" else folder.name)
 
 
@@ -83,10 +73,10 @@ class ShapeNetPartReader(BenchmarkReader):
         first = sum(parts for _, _, parts in CATEGORIES[:category])
         if name.endswith(".pts"):  # that edition counts each category's parts from 1
             if "/" not in name:  # the labels lie above the tree
-                tree, name = FileTree(tree.path.absolute().parent), f"{folder_of(tree, name).name}/{name}"
+                tree, name = FileTree(tree.path.absolute().parent), f"{tree.folder_of(name).name}/{name}"
             labels, lowest = point_labels(tree, name, shape) if label_file(tree, name) else None, 1
         else:
-            labels, lowest = labels_in(shape), first
+            labels, lowest = shape.labels(), first
         if labels is not None and len(outside := labels[(labels < lowest) | (labels >= lowest + count)]):
             raise DataError(f"it has the label {outside[0]}, but those of {title} are {lowest} to {lowest + count - 1}")
         return None if labels is None else labels - lowest + first
@@ -100,14 +90,8 @@ class ShapeNetPartReader(BenchmarkReader):
         extra = {"category": np.int64(shape.category)} if isinstance(shape, _ShapeOfCategory) else {}
         return dataclasses.replace(reading, sample=reading.sample | extra)
 
-
-class _WithCategory:
-    def __init__(self, samples: Samples, tree: FileTree) -> None:
-        self._samples, self.files = samples, samples.files
-        self._categories = np.array([_category(tree, file) for file in self.files], np.int64)
-
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return self._samples[row] | {"category": self._categories[row]}
+    def whole_fields(self, tree: FileTree, files: Sequence[str]) -> dict[str, Any]:
+        return {"category": np.array([_category(tree, file) for file in files], np.int64)}
 
 
 def _listed(listing: BenchmarkFiles) -> dict[str, str]:
@@ -115,12 +99,12 @@ def _listed(listing: BenchmarkFiles) -> dict[str, str]:
     splits: dict[str, str] = {}
     for split in ("train", "val", "test"):
         file = f"shuffled_{split}_file_list.json"
-        if not (names := [name for name in listing.all_names if PurePosixPath(name).name == file]):
+        if not (name := topmost(listing.all_names, file)):
             raise DataError(
                 f"{listing.tree.path} lacks train_test_split/{file}, which comes with the data set. "
                 "Name the folder that holds train_test_split, or unpack the archive again."
             )
-        path = listing.tree.path / (name := min(names, key=len))
+        path = listing.tree.path / name
         try:
             entries = json.loads(listing.tree.read(name))
         except (DataError, ValueError, RecursionError) as error:
@@ -133,7 +117,7 @@ def _listed(listing: BenchmarkFiles) -> dict[str, str]:
     return splits
 
 
-@records_arguments
+@built_in
 class ShapeNetPart(Benchmark):
     """The ShapeNetPart benchmark: shapes of 16 categories, with 50 parts. This is `data=shapenet_part`.
 
@@ -145,24 +129,12 @@ class ShapeNetPart(Benchmark):
         path: A folder or a zip archive with the categories' folders and train_test_split in it.
         features: The fields that the model gets beside the coordinates. `auto` takes the normals of the edition that
             has them.
-        normalise: `sphere` centres each cloud and scales it to the unit sphere. `centre` only centres it, and keeps the
-            units.
-        up: The files' vertical axis, which is turned to z.
-        ignore_index: The label of points that do not count. It must be the task's.
-        skip_bad_files: Whether to leave out the files that cannot be read, in place of failing.
-        feature_scales: A pair of mean and deviation for each feature column other than normals and colours. `auto`
-            takes those of the training split.
-        folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
-        fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-        group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder`
-            by their folder, and a regular expression by what it finds in the path.
 
     Raises:
         DataError: The path does not hold such data, or a file cannot be read.
     """
 
     file_reader = ShapeNetPartReader
-    location_argument = "path"
     layout = Layout(
         "ShapeNetPart",
         [f"{name}_{part + 1}" for _, name, parts in CATEGORIES for part in range(parts)],
@@ -189,15 +161,5 @@ class ShapeNetPart(Benchmark):
             for shape, names in listing.members.items()
             if (found := [name for name in names if not name.endswith(".seg")])
         }
-        super().__init__(
-            listing,
-            listing.compare_with_lists(_listed(listing), shapes),
-            reader,
-            ignore_index=ignore_index,
-            feature_scales=feature_scales,
-            skip_bad_files=skip_bad_files,
-            folding=Folds(folds, fold, group_by),
-        )
-
-    def completed(self, samples: Samples, tree: FileTree) -> Samples:
-        return _WithCategory(samples, tree)
+        splits, folding = listing.compare_with_lists(_listed(listing), shapes), Folds(folds, fold, group_by)
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding)

@@ -14,17 +14,21 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.files import expanded
 from expt._base.text import is_garbled
+from expt._base.validation import check_value
 from expt.data.files import SPLIT_NAMES
-from expt.datasets.cache import bad_files_error, cached_folder, reading
-from expt.datasets.features import Scales, fit_scales, standardised
-from expt.errors import DataError
+from expt.data.splits import Rows
+from expt.datasets.arguments import Scales
+from expt.datasets.cache import cached_folder, reading, refuse_bad_files
+from expt.datasets.features import USUAL, moments_of, scales_from, standardised
+from expt.datasets.splitting import from_bytes
+from expt.errors import DataError, amended
 from expt.formats import EXPORT_SUFFIXES
 from expt.formats.arrays import field_files
 from expt.formats.image import Extent
@@ -53,7 +57,28 @@ class Place:
     class_name: str | None
 
 
-class Listing:
+class FileList:
+    """The files that a store is made of."""
+
+    tree: FileTree
+    files: list[str]
+    stamps: dict[str, tuple[int, ...]]  # of all that is read for `files`
+    selection: Any  # what tells this list from others of the same folder
+
+    def prepared(self, read: Callable[..., "Contents"], settings: Sequence[Any], skip_bad_files: bool) -> "Store":
+        """Open the files' store, and build it first if need be. `read` takes `settings`, the tree and a name."""
+        recipe = [_CACHE_VERSION, str(self.tree.path.resolve()), self.selection, repr(settings), skip_bad_files]
+        build = functools.partial(_write, self, functools.partial(read, *settings), skip_bad_files)
+        return Store(cached_folder("folder", recipe, [self.stamps, self.files], build))
+
+    def stored(self, read: Callable[..., "Contents"], settings: Sequence[Any], skip_bad_files: bool) -> "Store":
+        """Open the files' store, and say what is odd about them."""
+        store = self.prepared(read, settings, skip_bad_files)
+        store.report(self.tree)
+        return store
+
+
+class Listing(FileList):
     """The files of a folder or a zip archive that end in one of `suffixes` and match `pattern`, in order of name."""
 
     def __init__(self, path: str, suffixes: Collection[str], pattern: str, companions: Collection[str] = ()) -> None:
@@ -84,12 +109,16 @@ class Listing:
         """Leave out likely copies of the clouds in other formats, unless all files are asked for."""
         exports = [name for name in self.files if suffix_of(name) in EXPORT_SUFFIXES]
         if 0 < len(exports) < len(self.files) and self.selection[1] != "*.*":
-            self.files = [name for name in self.files if suffix_of(name) not in EXPORT_SUFFIXES]
-            log.warning(
-                "Left out %d file(s) such as %s, which may be copies of the clouds in other formats. To use them too, "
-                "add 'data.pattern=\"*.*\"'",
-                *(len(exports), _composed(exports[0])),
-            )
+            self.leave_out_copies(exports, "clouds")
+
+    def leave_out_copies(self, copies: Sequence[str], things: str) -> None:
+        left_out = set(copies)
+        self.files = [name for name in self.files if name not in left_out]
+        log.warning(
+            "Left out %d file(s) such as %s, which may be copies of the %s in other formats. To use them too, add "
+            "'data.pattern=\"*.*\"'",
+            *(len(copies), _composed(copies[0]), things),
+        )
 
     def listed_classes(self) -> list[str] | None:
         """Read the topmost classes.txt, if there is one. Several that lie equally high must agree."""
@@ -97,10 +126,8 @@ class Listing:
         depth = min((name.count("/") for name in found), default=0)
         lists = {}
         for name in (name for name in found if name.count("/") == depth):
-            try:
+            with amended(f"{self.tree.path / name}: ", ". Write one class name a line."):
                 lists[tuple(read_names(self.tree.read(name)))] = name
-            except DataError as error:
-                raise DataError(f"{self.tree.path / name}: {error}. Write one class name a line.") from error
         if len(lists) > 1:
             raise DataError(
                 f"In {self.tree.path}, {' and '.join(list(lists.values())[:2])} name different classes. "
@@ -110,7 +137,7 @@ class Listing:
 
     def keep_files_in_classes(self, labelled: bool = True) -> dict[str, Place]:
         """Keep and place the files that are in a class folder, or all files if no class is wanted."""
-        places = places_of(self.files)
+        places = self.places()
         if not labelled:
             return {name: Place(place.split, None) for name, place in places.items()}
         if {place for place in places.values() if place.split} == {Place("train", None)}:  # the vehicle
@@ -128,6 +155,39 @@ class Listing:
         self.files = list(places)
         return places
 
+    def places(self) -> dict[str, Place]:
+        """Place each file: a level of folders all named like splits gives the split, and the first other the class."""
+        folders = {name: [_composed(part) for part in name.split("/")[:-1] if part] for name in self.files}
+
+        def names_at(level: int) -> set[str]:
+            return {parts[level] for parts in folders.values() if len(parts) > level}
+
+        def are_splits(names: set[str]) -> bool:
+            return bool(names) and all(name.lower() in SPLIT_NAMES for name in names)
+
+        while len(names_at(0)) == 1 and not are_splits(names_at(0)):  # a folder around everything, as archives have
+            folders = {name: parts[1:] for name, parts in folders.items()}
+        level = next((level for level in (0, 1) if are_splits(names_at(level))), None)
+
+        def place(parts: list[str]) -> Place:
+            # Without such a level, a stray split folder still counts, so that the mixture is noticed.
+            at = next((i for i, part in enumerate(parts) if level in (None, i) and are_splits({part})), None)
+            others = (part for i, part in enumerate(parts) if i != at)
+            return Place(None if at is None else SPLIT_NAMES[parts[at].lower()], next(others, None))
+
+        return {name: place(parts) for name, parts in folders.items()}
+
+    def check_splits(self, splits: dict[str, str | None]) -> None:
+        examples = {split: _composed(name) for name, split in reversed(splits.items())}
+        if None in examples and len(examples) > 1:
+            outside = examples.pop(None)
+            raise DataError(
+                f"In {self.tree.path}, {next(iter(examples.values()))} belongs to a split but {outside} to none. "
+                "Put every file under train, val or test, or none."
+            )
+        if not examples.keys() & {None, "train"}:
+            raise DataError(f"{self.tree.path} has a {next(iter(examples))} split but no train split. Check data.path.")
+
 
 def check_folder_names(tree: FileTree, names: Iterable[str]) -> None:
     """Refuse a class folder whose name is in another encoding than UTF-8."""
@@ -141,41 +201,6 @@ def suffix_of(name: str) -> str:
     return PurePosixPath(name).suffix.lower()
 
 
-def places_of(files: Sequence[str]) -> dict[str, Place]:
-    """Place each file: a level of folders all named like splits gives the split, and the first other the class."""
-    folders = {name: [_composed(part) for part in name.split("/")[:-1] if part] for name in files}
-
-    def names_at(level: int) -> set[str]:
-        return {parts[level] for parts in folders.values() if len(parts) > level}
-
-    def are_splits(names: set[str]) -> bool:
-        return bool(names) and all(name.lower() in SPLIT_NAMES for name in names)
-
-    while len(names_at(0)) == 1 and not are_splits(names_at(0)):  # a folder around everything, as archives have
-        folders = {name: parts[1:] for name, parts in folders.items()}
-    level = next((level for level in (0, 1) if are_splits(names_at(level))), None)
-
-    def place(parts: list[str]) -> Place:
-        # Without such a level, a stray split folder still counts, so that the mixture is noticed.
-        at = next((i for i, part in enumerate(parts) if level in (None, i) and are_splits({part})), None)
-        others = (part for i, part in enumerate(parts) if i != at)
-        return Place(None if at is None else SPLIT_NAMES[parts[at].lower()], next(others, None))
-
-    return {name: place(parts) for name, parts in folders.items()}
-
-
-def check_splits(tree: FileTree, splits: dict[str, str | None]) -> None:
-    examples = {split: _composed(name) for name, split in reversed(splits.items())}
-    if None in examples and len(examples) > 1:
-        outside = examples.pop(None)
-        raise DataError(
-            f"In {tree.path}, {next(iter(examples.values()))} belongs to a split but {outside} to none. "
-            "Put every file under train, val or test, or none."
-        )
-    if not examples.keys() & {None, "train"}:
-        raise DataError(f"{tree.path} has a {next(iter(examples))} split but no train split. Check data.path.")
-
-
 @dataclass(frozen=True)
 class Contents:
     """What one file holds. The fields of a sample have equally many rows."""
@@ -186,29 +211,18 @@ class Contents:
     extent: Extent | None = None  # of a deep image
 
 
-ReadContents = Callable[[FileTree, str], Contents]
-
-
-class FileList(Protocol):
-    """What a store needs of a Listing."""
-
-    @property
-    def tree(self) -> FileTree: ...
-
-    @property
-    def files(self) -> Sequence[str]: ...
-
-    @property
-    def stamps(self) -> Mapping[str, tuple[int, ...]]:
-        """The stamps of all that is read for `files`."""
-
-    @property
-    def selection(self) -> object:
-        """What tells this list from others of the same folder."""
-
-
 def one_of_each_kind(remarks: Iterable[str]) -> list[str]:
     return list({_PARTICULARS.sub("", remark): remark for remark in remarks}.values())
+
+
+def warn_of_files(tree: FileTree, skipped: Sequence[str], remarks: Sequence[tuple[str, str, int]]) -> None:
+    """Name the skipped files, and each kind of remark with its first file and its number of files."""
+    if skipped:
+        log.warning("Skipped %d file(s) in %s:\n  %s", len(skipped), tree.path, "\n  ".join(skipped))
+    for file, remark, count in remarks[:_MOST_REMARKS]:
+        log.warning("%s%s: %s", file, f" (and {count - 1:,} more)" if count > 1 else "", remark)
+    if rest := remarks[_MOST_REMARKS:]:
+        log.warning("There are %d more kinds of remarks on files, such as on %s.", len(rest), rest[0][0])
 
 
 class _Field:
@@ -222,7 +236,7 @@ class _Field:
         self.samples += 1
 
 
-def _write(listing: FileList, read: ReadContents, skip_bad_files: bool, folder: Path) -> None:
+def _write(listing: FileList, read: Callable[[FileTree, str], Contents], skip_bad_files: bool, folder: Path) -> None:
     index: dict[str, Any] = {"files": [], "sizes": [], "labels": [], "skipped": [], "extents": {}}
     remarks: dict[str, list[Any]] = {}  # of each kind: the first file, its remark, and how many files have it
     fields: dict[str, _Field] = {}
@@ -250,9 +264,7 @@ def _write(listing: FileList, read: ReadContents, skip_bad_files: bool, folder: 
                             f"{index['files'][0]} and in {file}. Save both with the same fields."
                         )
                     fields[name].append(values)
-    if index["skipped"] and not (skip_bad_files and index["files"]):
-        alternative = ", or leave them out with data.skip_bad_files=true" if index["files"] else ""
-        raise bad_files_error(listing.tree, index["skipped"], alternative)
+    refuse_bad_files(listing.tree, index["skipped"], bool(index["files"]), skip_bad_files)
     index["remarks"] = list(remarks.values())
     index["partial"] = {name: file for kind, file in kinds.items() for name in fields.keys() - kind}
     for name in index["partial"]:
@@ -262,12 +274,65 @@ def _write(listing: FileList, read: ReadContents, skip_bad_files: bool, folder: 
     (folder / _INDEX_FILE).write_text(json.dumps(index))
 
 
-class Store:
+class Samples:
+    """The samples of some files, by their row."""
+
+    files: list[str]  # of each sample
+    fields: Mapping[str, NDArray[Any]]
+    scales: Sequence[Sequence[float]] | None = None  # of the points' named features
+
+    def unscaled(self, row: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def field(self, name: str, row: int) -> NDArray[Any]:
+        return np.asarray(self.unscaled(row)[name])
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        sample = self.unscaled(row)
+        return sample if self.scales is None else sample | {"x": standardised(sample["x"], self.scales)}
+
+    def standardise(self, scales: Scales, training_rows: Rows) -> None:
+        check_value("feature_scales", scales, Scales)
+        if "x" in self.fields:
+            moments = (moments_of(self.field("x", row)) for row in training_rows)
+            self.scales = scales_from(list(moments)) if scales == "auto" else scales
+            standardised(self.fields["x"][:1], self.scales)  # so that a misfit is refused now
+
+    def features(self, named: Sequence[str]) -> list[str]:
+        return [*(name for name in USUAL if name in self.fields), *named]
+
+    def settings(self, named: Sequence[str]) -> dict[str, Any]:
+        """Say what data.features and data.feature_scales have turned out to be."""
+        scales = {} if self.scales is None else {"feature_scales": list(map(list, self.scales))}
+        return {"features": self.features(named), **scales}
+
+
+class StoredSamples:
+    """Some rows of a store. `whole` has the fields with one value a sample, such as a class, for all its rows."""
+
+    def __init__(self, store: Samples, rows: Rows, whole: Mapping[str, Any] | None = None) -> None:
+        self._store, self.rows, self._whole = store, rows, whole or {}
+
+    @property
+    def files(self) -> list[str]:
+        """The file of each sample, within data.path."""
+        return [self._store.files[row] for row in self.rows]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = self._store[row := self.rows[index]]
+        if "pixels" in sample:
+            sample["x"] = from_bytes(sample.pop("pixels"))
+        return sample | {name: values[row] for name, values in self._whole.items()}
+
+
+class Store(Samples):
     def __init__(self, folder: Path, scales: Sequence[Sequence[float]] | None = None) -> None:
-        self._folder, self.scales = folder, scales  # of the points' named features
+        self._folder, self.scales = folder, scales
         index = json.loads((folder / _INDEX_FILE).read_text())
-        self.files: list[str] = index["files"]  # of each sample
-        self.labels = np.array(index["labels"], np.int64)
+        self.files, self.labels = index["files"], np.array(index["labels"], np.int64)
         self.skipped: list[str] = index["skipped"]
         self.remarks: list[tuple[str, str, int]] = index["remarks"]
         self.extents = {file: Extent(*extent) for file, extent in index["extents"].items()}
@@ -283,26 +348,15 @@ class Store:
         """Let a spawned loader worker map the files again, and not copy them."""
         return Store, (self._folder, self.scales)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        sample = {name: self.field(name, row).copy() for name in self.fields}
-        return sample if self.scales is None else sample | {"x": standardised(sample["x"], self.scales)}
+    def unscaled(self, row: int) -> dict[str, Any]:
+        return {name: self.field(name, row).copy() for name in self.fields}
 
     def field(self, name: str, row: int) -> NDArray[Any]:
         return self.fields[name][self._starts[row] : self._starts[row + 1]]
 
-    def standardise(self, scales: Scales, training_rows: NDArray[np.intp]) -> None:
-        if "x" in self.fields:
-            self.scales = fit_scales([self.field("x", row) for row in training_rows]) if scales == "auto" else scales
-            standardised(self.fields["x"][:1], self.scales)  # so that a misfit is refused now
-
     def report(self, tree: FileTree) -> None:
         """Warn of what is odd about the files. That is done at each start, as they are not read again."""
-        if self.skipped:
-            log.warning("Skipped %d file(s) in %s:\n  %s", len(self.skipped), tree.path, "\n  ".join(self.skipped))
-        for file, remark, count in self.remarks[:_MOST_REMARKS]:
-            log.warning("%s%s: %s", file, f" (and {count - 1:,} more)" if count > 1 else "", remark)
-        if rest := self.remarks[_MOST_REMARKS:]:
-            log.warning("There are %d more kinds of remarks on files, such as on %s.", len(rest), rest[0][0])
+        warn_of_files(tree, self.skipped, self.remarks)
         for name, file in sorted(self.partial.items()):
             log.warning("Only some files have usable %ss (%s has not), so none are used.", name, file)
 
@@ -311,17 +365,3 @@ class Store:
         for array in (self._starts, *arrays):
             digest.update(array.tobytes())
         return digest.hexdigest()
-
-
-def prepared(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
-    """Open the store of the files, and build it first if need be. `settings` is all that `read` depends on."""
-    recipe = [_CACHE_VERSION, str(listing.tree.path.resolve()), listing.selection, repr(settings), skip_bad_files]
-    build = functools.partial(_write, listing, read, skip_bad_files)
-    return Store(cached_folder("folder", recipe, [listing.stamps, listing.files], build))
-
-
-def stored(listing: FileList, read: ReadContents, settings: object, skip_bad_files: bool) -> Store:
-    """Open the store of the files, and say what is odd about them."""
-    store = prepared(listing, read, settings, skip_bad_files)
-    store.report(listing.tree)
-    return store

@@ -1,13 +1,15 @@
-"""Classes made from the codes that files have."""
+"""From the labels that files have to classes: their names, their numbers and their weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import WeightedRandomSampler
 
-from expt.errors import ConfigError
+from expt.errors import ConfigError, DataError
 from expt.formats.fields import NO_LABEL
+from expt.formats.limits import MOST_CLASSES
 
 # For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
 LabelMap = str | Mapping[Any, Any]
@@ -80,3 +82,27 @@ class Classes:
     def numbers(self, codes: NDArray[np.int64], otherwise: int = NO_LABEL) -> NDArray[np.int64]:
         at = np.searchsorted(self._known, codes).clip(max=len(self._known) - 1)
         return np.where(self._known[at] == codes, self._numbers[at], otherwise)
+
+
+def check_labels(labels: NDArray[np.int64], names: Sequence[str] | None, remedy: str = "") -> None:
+    limit = MOST_CLASSES if names is None else len(names)
+    if len(outside := labels[(labels < 0) | (labels >= limit)]):
+        source = "" if names is None else ", the classes that are named"
+        raise DataError(f"it has the label {outside[0]}, which is outside 0 to {limit - 1}{source}{remedy}")
+
+
+def numbered_classes(labels: NDArray[np.int64], names: Sequence[str] | None) -> list[str]:
+    """Name the classes of labels that are class numbers. Without names, the highest says how many there are."""
+    return list(names or map(str, range(labels.max() + 1)))
+
+
+def balanced_sampler(labels: Iterable[NDArray[np.int64]]) -> WeightedRandomSampler:
+    """Draw with replacement, so that each class weighs the same. `labels` has an array for each sample.
+
+    A sample's weight is its share of each class's labels, summed over the classes.
+    """
+    found = [np.unique(each, return_counts=True) for each in labels]
+    classes, counts = (np.concatenate(column) for column in zip(*found, strict=True))
+    samples = np.repeat(np.arange(len(found)), [len(own) for own, _ in found])
+    weights = np.bincount(samples, counts / np.bincount(classes, counts)[classes], len(found))
+    return WeightedRandomSampler(weights.tolist(), len(found))

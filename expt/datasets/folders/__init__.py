@@ -1,1 +1,0 @@
-"""Data sets made from a folder of the user's own files."""
