@@ -13,7 +13,7 @@ from benchmarks.plain_networks import PlainPointNeXt
 from benchmarks.side_by_side import Row, take_turns
 from expt import ops
 from expt.models import PointNeXt
-from expt.ops.cpu.threads import run_parallel
+from expt.ops.cpu.compiling import run_parallel
 from expt.ops.cpu.vectors import LANES, multiply, scratch
 
 SIZE = 3072

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from expt.nn import SubmanifoldConv3d
-from expt.nn.sparse.convolution import SparseConvolution
+from expt.nn.sparse.layers import SparseConvolution
 
 
 class GatherMatmulScatter(torch.autograd.Function):

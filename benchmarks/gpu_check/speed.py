@@ -13,7 +13,7 @@ from benchmarks.plain_networks import PlainPointNeXt
 from expt import models, ops
 from expt.engine.backend import Precision, native_precisions
 from expt.nn import SubmanifoldConv3d
-from expt.nn.sparse.convolution import SparseConvolution
+from expt.nn.sparse.layers import SparseConvolution
 
 
 def _stepper(model, pos, precision, path=contextlib.nullcontext):

@@ -1,8 +1,7 @@
 """Networks. Those for clouds take `pos` and optional `x` and `offsets`; those for images take `x`."""
 
 from expt._base.compat import NUMBA_MATHS
-from expt.models.dgcnn import DGCNN
-from expt.models.pointnet import PointNet, PointNet2
+from expt.models.pointnet import DGCNN, PointNet, PointNet2
 from expt.models.pointnext import PointNeXt, PointNeXtSegmenter
 from expt.models.ptv3 import PointTransformerV3
 from expt.models.resnet import ResNet

@@ -11,7 +11,7 @@ from expt._base.constructors import records_arguments
 from expt._base.limits import MOST_FACTOR, MOST_LAYERS, MOST_STAGES
 from expt._base.validation import ClassCount, FractionBelowOne, PositiveAmount, Range, Size
 from expt.errors import ConfigError
-from expt.models.inputs import point_inputs
+from expt.models.bases import point_inputs
 from expt.nn import FeaturePropagation, GlobalPooling, InvertedResidual, Points, SetAbstraction, SharedMLP, dense_head
 from expt.nn.points import PointChannels, max_of_each
 

@@ -12,10 +12,10 @@ from torch.nn import functional
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, Fraction, FractionBelowOne, LayerCount, PositiveAmount, Size, check_value
 from expt.errors import ConfigError
-from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
+from expt.models.bases import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
 from expt.nn import PatchAttention, Patches, SubmanifoldConv3d, Voxels
 from expt.nn.points import PointChannels
-from expt.nn.sparse.attention import CURVES
+from expt.nn.sparse.layers import CURVES
 from expt.ops.dispatch import not_compiled
 from expt.ops.reference import take_rows
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, FractionBelowOne, LayerCount, Size
 from expt.errors import ConfigError
-from expt.models.inputs import channels_last, check_images
+from expt.models.bases import channels_last, check_images
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, Fraction, LayerCount, PositiveAmount, Size
 from expt.errors import ConfigError
-from expt.models.voxel_segmenter import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
+from expt.models.bases import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
 from expt.nn import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels
 from expt.nn.points import PointChannels
 

@@ -9,7 +9,7 @@ from expt._base.constructors import records_arguments
 from expt._base.limits import MOST_FACTOR, MOST_PIXELS_ACROSS
 from expt._base.validation import ClassCount, FractionBelowOne, LayerCount, PositiveAmount, Range, Size
 from expt.errors import ConfigError, DataError
-from expt.models.inputs import check_images
+from expt.models.bases import check_images
 
 
 class _Patches(nn.Module):

@@ -5,7 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from expt.ops import reference, traced
+from expt.ops import reference
 from expt.ops.dispatch import operator, use_cpu_kernels, use_gpu_kernels
 from expt.ops.gpu import checked
 
@@ -36,6 +36,18 @@ def empty_indices(queries: Tensor, count: int) -> Tensor:
     return queries.new_empty((*queries.shape[:-1], count), dtype=torch.long)
 
 
+def _best(name: str, points: Tensor, *sizes: int) -> checked.Kernel:
+    """Choose the fastest form of a search for these points. A GPU's kernel may be made for further `sizes`."""
+    kernel: checked.Kernel | None = None
+    if use_cpu_kernels(points):
+        from expt.ops.cpu import search
+
+        kernel = getattr(search, name)
+    elif use_gpu_kernels(points):
+        kernel = getattr(checked, name)(points.device, points.shape[1], *sizes)
+    return kernel or getattr(reference, name)
+
+
 def farthest_point_sample(points: Tensor, count: int) -> Tensor:
     """Pick points that are spread evenly: first point 0, then each time the point farthest from those picked.
 
@@ -60,13 +72,7 @@ def farthest_point_sample(points: Tensor, count: int) -> Tensor:
 @operator("farthest_point_sample", lambda points, count: points.new_empty((points.shape[0], count), dtype=torch.long))
 def _sample(points: Tensor, count: int) -> Tensor:
     check_count(count, points.shape[1])
-    if use_cpu_kernels(points):
-        from expt.ops.cpu import search
-
-        return search.farthest_point_sample(points, count)
-    if use_gpu_kernels(points) and (kernel := checked.farthest_point_sample(points.device, points.shape[1])):
-        return kernel(points, None, count, None)
-    return reference.farthest_point_sample(points, count)
+    return _best("farthest_point_sample", points)(points, count)
 
 
 def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Tensor:
@@ -87,18 +93,14 @@ def ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Te
     """
     points, centres = as_coordinates(points, centres)
     check_ball(radius, count)
-    return (traced.ball_query if torch.compiler.is_exporting() else _ball_query)(points, centres, radius, count)
+    return (reference.traced_ball_query if torch.compiler.is_exporting() else _ball_query)(
+        points, centres, radius, count
+    )
 
 
 @operator("ball_query", lambda points, centres, radius, count: empty_indices(centres, count))
 def _ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Tensor:
-    if use_cpu_kernels(points):
-        from expt.ops.cpu import search
-
-        return search.ball_query(points, centres, radius, count)
-    if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device, points.shape[1], count)):
-        return kernel(points, None, centres, None, radius, count)
-    return reference.ball_query(points, centres, radius, count)
+    return _best("ball_query", points, count)(points, centres, radius, count)
 
 
 def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
@@ -116,19 +118,13 @@ def knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
         ValueError: The shapes or devices do not fit, or `count` is not between 1 and the number of points.
     """
     points, queries = as_coordinates(points, queries)
-    return (traced.knn if torch.compiler.is_exporting() else _knn)(points, queries, count)
+    return (reference.traced_knn if torch.compiler.is_exporting() else _knn)(points, queries, count)
 
 
 @operator("knn", lambda points, queries, count: empty_indices(queries, count))
 def _knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
     check_count(count, points.shape[1])
-    if use_cpu_kernels(points):
-        from expt.ops.cpu import search
-
-        return search.knn(points, queries, count)
-    if use_gpu_kernels(points) and (kernel := checked.knn(points.device, points.shape[1], count)):
-        return kernel(points, None, queries, None, count)
-    return reference.knn(points, queries, count)
+    return _best("knn", points, count)(points, queries, count)
 
 
 def gather_points(values: Tensor, indices: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def _sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
     for size, count in zip(sizes, counts, strict=True):
         neighbours.check_count(count, size)
     if use_gpu_kernels(points) and (kernel := checked.farthest_point_sample(points.device, max(sizes))):
-        return kernel(points, offsets, sum(counts), sample_offsets)
+        return kernel(points, sum(counts), (offsets, sample_offsets))
     chosen = points.new_empty(sum(counts), dtype=torch.long)
     clouds = list(_clouds(points, chosen, (sizes, counts)))
 
@@ -76,7 +76,7 @@ def _sample(points: Tensor, offsets: Tensor, sample_offsets: Tensor) -> Tensor:
             places.numpy()[:] = neighbours.farthest_point_sample(cloud, places.shape[1]).numpy() + first
 
     if use_cpu_kernels(points):
-        from expt.ops.cpu.threads import run_parallel
+        from expt.ops.cpu.compiling import run_parallel
 
         run_parallel(sample, len(clouds))  # one cloud's sampling cannot be shared among threads
         return chosen
@@ -118,7 +118,7 @@ def _ball_query(
     points, centres = _coordinates(points, centres)
     sizes = _sizes(offsets, len(points), centre_offsets, len(centres))
     if use_gpu_kernels(points) and (kernel := checked.ball_query(points.device, max(sizes[0]), count)):
-        return kernel(points, offsets, centres, centre_offsets, radius, count)
+        return kernel(points, centres, radius, count, (offsets, centre_offsets))
     clouds = _clouds(points, centres, sizes)
     return torch.cat([neighbours.ball_query(cloud, own, radius, count)[0] + first for first, cloud, own in clouds])
 
@@ -150,7 +150,7 @@ def _knn(points: Tensor, offsets: Tensor, queries: Tensor, query_offsets: Tensor
     points, queries = _coordinates(points, queries)
     sizes = _sizes(offsets, len(points), query_offsets, len(queries))
     if use_gpu_kernels(points) and (kernel := checked.knn(points.device, max(sizes[0]), count)):
-        return kernel(points, offsets, queries, query_offsets, count)
+        return kernel(points, queries, count, (offsets, query_offsets))
     parts = []
     for first, cloud, own in _clouds(points, queries, sizes):
         found = neighbours.knn(cloud, own, min(count, cloud.shape[1]))[0] + first

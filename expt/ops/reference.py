@@ -1,4 +1,8 @@
-"""Plain PyTorch versions of the kernels. They run on any device and define the right answer."""
+"""Plain PyTorch versions of the kernels. They run on any device and define the right answer.
+
+The `traced_` searches give torch.export the same results, in a graph that fits any batch and cloud size. Sampling stays
+one node there, which an exporter turns into a loop.
+"""
 
 from typing import Any, cast
 
@@ -102,3 +106,21 @@ def interpolate_backward(gradient: Tensor, points: Tensor, queries: Tensor, foun
     for k in range(found.shape[2]):
         total.index_add_(0, rows[..., k].flatten(), (gradient * weights[..., k : k + 1]).flatten(0, 1))
     return total.view(clouds, size, gradient.shape[2])
+
+
+def traced_ball_query(points: Tensor, centres: Tensor, radius: float, count: int) -> Tensor:
+    is_inside = squared_distances(centres, points) < radius * radius
+    hits = torch.where(is_inside, torch.arange(points.shape[1], dtype=torch.float32), torch.inf)
+    first = torch.nn.functional.pad(hits, (0, count), value=torch.inf).topk(count, dim=2, largest=False).values
+    first = torch.where(first == torch.inf, first[..., :1], first)
+    return torch.where(first == torch.inf, 0, first).long()
+
+
+def traced_top_k(scores: Tensor, count: int) -> Tensor:
+    """Find the highest along the last axis, padded with the first if it is too short. In ONNX, ties go to the lower."""
+    best, found = torch.nn.functional.pad(scores, (0, count), value=-torch.inf).topk(count)
+    return torch.where(best == -torch.inf, found[..., :1], found)
+
+
+def traced_knn(points: Tensor, queries: Tensor, count: int) -> Tensor:
+    return traced_top_k(-squared_distances(queries, points), count)

@@ -13,6 +13,7 @@ from expt.transforms.airborne import (
     ThinToDensity,
     WarpTerrain,
 )
+from expt.transforms.combining import CoordFeatLabel, CutMix, Mix3D, Mixup, Sometimes
 from expt.transforms.features import (
     AddHeight,
     AddLocalShape,
@@ -37,7 +38,6 @@ from expt.transforms.geometric import (
     UnitSphere,
 )
 from expt.transforms.images import CropImage, EraseImage, FlipImage, NormaliseImage, ResizeImage, ZoomImage
-from expt.transforms.mixing import CutMix, Mix3D, Mixup
 from expt.transforms.selection import (
     CropBox,
     CropCylinder,
@@ -49,7 +49,6 @@ from expt.transforms.selection import (
     Shuffle,
     VoxelSubsample,
 )
-from expt.transforms.wrappers import CoordFeatLabel, Sometimes
 
 __all__ = [
     "AddBanks",

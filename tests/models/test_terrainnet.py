@@ -7,7 +7,7 @@ from scipy import ndimage
 from expt.errors import ConfigError, DataError
 from expt.inference.onnx_file import as_onnx
 from expt.models import TerrainNet
-from expt.models.terrain import EMPTY, Raster, envelopes, erode, fit_planes, is_supported
+from expt.models.terrainnet import EMPTY, Raster, envelopes, erode, fit_planes, is_supported
 
 
 def network(**arguments):

@@ -45,5 +45,6 @@ def test_the_vector_kernels_compile_for_apple_silicon(tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     multiplies = json.loads(subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment))
     modules = {name.rpartition(".")[0].removeprefix("expt.ops.cpu.") for name in multiplies}
-    assert modules >= {"search", "mlp.layers", "sparse.convolution", "sparse.attention"}
+    assert modules >= {"search", "mlp.kernels"}
+    assert {f"expt.ops.cpu.sparse.{name}" for name in ("_convolve", "_correlate", "_mix")} <= multiplies.keys()
     assert any(fused for name, fused in multiplies.items() if re.search("mlp", name))

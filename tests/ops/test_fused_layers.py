@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from expt.nn import SharedMLP
-from expt.ops.cpu import threads as team
+from expt.ops.cpu import compiling as team
 
 
 def mlp(widths, training):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from expt.ops.cpu.threads import shares
+from expt.ops.cpu.compiling import shares
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 16])

@@ -71,7 +71,7 @@ def _neighbour_pairs(keys: Tensor, steps: tuple[int, int, int], size: int) -> tu
     reach = torch.arange(size, device=keys.device) - size // 2
     shifts = (reach[:, None, None] * steps[0] + reach[:, None] * steps[1] + reach * steps[2]).flatten()[: size**3 // 2]
     if use_cpu_kernels(keys.new_empty(0, dtype=torch.float32)):
-        from expt.ops.cpu.sparse.convolution import neighbour_pairs
+        from expt.ops.cpu.sparse import neighbour_pairs
 
         return neighbour_pairs(keys, shifts, size, _BLOCK)
     wanted, middle = keys + shifts[:, None], len(shifts)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 
 from expt.ops.cpu import numba_internals
-from expt.ops.cpu.instructions import call_llvm, held_as, instruction, repeated
+from expt.ops.cpu.compiling import call_llvm, held_as, instruction, repeated
 
 WIDTH = 32
 INFINITY = 0x7F800000

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from expt.ops.cpu import lanes
+from expt.ops.cpu.compiling import Array, kernel, run_parallel
 from expt.ops.cpu.lanes import INFINITY, WIDTH
-from expt.ops.cpu.threads import Array, kernel, run_parallel
 
 _GIVEN_UP = -1
 _STRIDE = 8  # blocks that ball query measures before it looks at their hits

@@ -15,8 +15,7 @@ from numba.extending import overload
 from torch import Tensor
 
 from expt.ops.cpu import numba_internals
-from expt.ops.cpu.instructions import call_llvm, held_as, instruction, repeated
-from expt.ops.cpu.threads import Array, kernel
+from expt.ops.cpu.compiling import Array, call_llvm, held_as, instruction, kernel, repeated
 
 # Numba keeps its cache by these features, so stored code never meets another LANES.
 LANES = 32 if "+avx512f" in numba_internals.cpu_features else 16  # two registers on x86

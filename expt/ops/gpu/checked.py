@@ -16,7 +16,8 @@ from expt.ops import reference
 
 log = logging.getLogger(__name__)
 Kernel = Callable[..., Tensor]
-_Trial = Callable[..., tuple[Tensor, Tensor]]  # (kernel, device, *variant) to its result and the reference's
+Arguments = tuple[Any, ...]
+_Trial = Callable[..., Arguments]  # from (device, *variant) to what the kernel and the reference are compared on
 
 _SAMPLING_BLOCKS = (256, 512, 1024, 2048, 4096, 8192)  # a larger cloud does not fit in registers
 _SLOTS = (32, 128)  # for more nearest neighbours, the reference's sort is the better way
@@ -25,7 +26,7 @@ _MOST_TO_SCAN = 8192  # points of a cloud. Beyond, sorting them into boxes pays
 
 def farthest_point_sample(device: torch.device, largest_cloud: int) -> Kernel | None:
     block = next((block for block in _SAMPLING_BLOCKS if block >= largest_cloud), None)
-    return _checked("sampling", "farthest_point_sample", _try_sampling, device, block)
+    return _checked("search", "farthest_point_sample", _for_sampling, device, block)
 
 
 def _slots_for(count: int) -> int | None:
@@ -33,29 +34,29 @@ def _slots_for(count: int) -> int | None:
 
 
 def ball_query(device: torch.device, largest_cloud: int, count: int) -> Kernel | None:
-    if largest_cloud > _MOST_TO_SCAN and (slots := _slots_for(count)):
-        return _checked("tiled_search", "ball_query", _try_ball_query, device, slots)
-    return _checked("search", "ball_query", _try_ball_query, device)
+    slots = _slots_for(count) if largest_cloud > _MOST_TO_SCAN else None
+    return _checked("search", "ball_query", _for_ball_query, device, slots)
 
 
 def knn(device: torch.device, largest_cloud: int, count: int) -> Kernel | None:
-    module, slots = "tiled_search" if largest_cloud > _MOST_TO_SCAN else "search", _slots_for(count)
-    return None if slots is None else _checked(module, "knn", _try_knn, device, slots)
+    slots = _slots_for(count)
+    return None if slots is None else _checked("search", "knn", _for_knn, device, slots, largest_cloud > _MOST_TO_SCAN)
 
 
 def interpolate(device: torch.device) -> Kernel | None:
-    return _checked("interpolation", "interpolate", _try_interpolation, device)
+    return _checked("interpolation", "interpolate", _for_interpolation, device)
 
 
 def interpolate_backward(device: torch.device) -> Kernel | None:
-    return _checked("interpolation", "interpolate_backward", _try_gradient, device)
+    return _checked("interpolation", "interpolate_backward", _for_gradient, device)
 
 
 @functools.cache
 def _checked(module: str, name: str, trial: _Trial, device: torch.device, *variant: Any) -> Kernel | None:
     try:
         kernel = functools.partial(getattr(importlib.import_module(f"expt.ops.gpu.{module}"), name), *variant)
-        ours, expected = trial(kernel, device, *variant)
+        arguments = trial(device, *variant)
+        ours, expected = kernel(*arguments), getattr(reference, name)(*arguments)
         tolerance = 1e-5 if expected.is_floating_point() else 0
         if torch.allclose(ours.double(), expected.double(), rtol=tolerance, atol=tolerance):
             return kernel
@@ -90,33 +91,25 @@ def _lattice(device: torch.device, size: int) -> Tensor:
     return points
 
 
-def _try_sampling(kernel: Kernel, device: torch.device, block: int | None) -> tuple[Tensor, Tensor]:
+def _for_sampling(device: torch.device, block: int | None) -> Arguments:
     points = _lattice(device, (block or 2048) - 3)
-    return kernel(points, None, 16, None), reference.farthest_point_sample(points, 16)
+    return points, 16
 
 
-def _try_ball_query(kernel: Kernel, device: torch.device, slots: int = 41) -> tuple[Tensor, Tensor]:
-    points, count = _lattice(device, 300), slots - 1
-    centres = points[:, -7:].contiguous()
-    return kernel(points, None, centres, None, 0.3, count), reference.ball_query(points, centres, 0.3, count)
+def _for_ball_query(device: torch.device, slots: int | None) -> Arguments:
+    points = _lattice(device, 300)
+    return points, points[:, -7:].contiguous(), 0.3, (slots or 41) - 1
 
 
-def _try_knn(kernel: Kernel, device: torch.device, slots: int) -> tuple[Tensor, Tensor]:
+def _for_knn(device: torch.device, slots: int, in_boxes: bool) -> Arguments:
     points = _lattice(device, 150)
-    queries = points[:, -3:].contiguous()
-    return kernel(points, None, queries, None, slots - 1), reference.knn(points, queries, slots - 1)
+    return points, points[:, -3:].contiguous(), slots - 1
 
 
-def _neighbourhoods(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _for_interpolation(device: torch.device, rows: int = 9) -> Arguments:
     points, queries = _random(device, 2, 9, 3), _random(device, 2, 21, 3)
-    return points, queries, reference.knn(points, queries, 3)
+    return _random(device, 2, rows, 37), points, queries, reference.knn(points, queries, 3)
 
 
-def _try_interpolation(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
-    arguments = _random(device, 2, 9, 37), *_neighbourhoods(device)
-    return kernel(*arguments), reference.interpolate(*arguments)
-
-
-def _try_gradient(kernel: Kernel, device: torch.device) -> tuple[Tensor, Tensor]:
-    arguments = _random(device, 2, 21, 37), *_neighbourhoods(device)
-    return kernel(*arguments), reference.interpolate_backward(*arguments)
+def _for_gradient(device: torch.device) -> Arguments:
+    return _for_interpolation(device, rows=21)

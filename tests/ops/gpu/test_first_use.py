@@ -32,7 +32,7 @@ def gradient(points):
 @pytest.mark.parametrize(
     ("module", "names", "call"),
     [
-        ("sampling", ["farthest_point_sample"], lambda points: ops.farthest_point_sample(points, 9)),
+        ("search", ["farthest_point_sample"], lambda points: ops.farthest_point_sample(points, 9)),
         ("search", ["ball_query"], lambda points: ops.ball_query(points, points, 0.5, 4)),
         ("search", ["knn"], lambda points: ops.knn(points, points, 4)),
         ("interpolation", ["interpolate", "interpolate_backward"], gradient),

@@ -75,12 +75,12 @@ def test_sampling_at_any_size(device, launches, size):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_sampling_in_tiles_of_several_blocks(device, launches, monkeypatch, kind):
-    from expt.ops.gpu import sampling
+    from expt.ops.gpu import search
 
     checked.farthest_point_sample(device, 10_000)
     monkeypatch.setattr(checked, "_SAMPLING_BLOCKS", ())
-    monkeypatch.setattr(sampling, "_TILES", 8)
-    monkeypatch.setattr(sampling, "_BLOCK", 16)
+    monkeypatch.setattr(search, "_SAMPLING_TILES", 8)
+    monkeypatch.setattr(search, "_SAMPLING_BLOCK", 16)
     sizes, counts = [1, 205, 17], [1, 40, 17]
     points = clouds(kind, 1, sum(sizes), device)[0]
     assert_as_reference(packed.farthest_point_sample, points, ends(sizes, device), ends(counts, device))
@@ -90,14 +90,14 @@ def test_sampling_in_tiles_of_several_blocks(device, launches, monkeypatch, kind
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Four points to a tile, so that a few hundred have several rounds of groups."""
-    from expt.ops.gpu import tiled_search
+    from expt.ops.gpu import search
 
     monkeypatch.setattr(checked, "_MOST_TO_SCAN", 0)
     monkeypatch.setattr(
-        checked, "_checked", lambda module, name, _, device, slots: partial(getattr(tiled_search, name), slots)
+        checked, "_checked", lambda module, name, _, device, *variant: partial(getattr(search, name), *variant)
     )
-    monkeypatch.setattr(tiled_search, "_TILE", 4)
-    return tiled_search
+    monkeypatch.setattr(search, "_TILE", 4)
+    return search
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -115,11 +115,11 @@ def test_searching_in_boxes(device, launches, small_tiles, kind):
 
 
 def test_a_query_in_a_scene_reads_no_more_points_as_the_scene_grows(device, launches, monkeypatch):
-    from expt.ops.gpu import tiled_search
+    from expt.ops.gpu import search
 
-    reads, real = [], tiled_search.coordinates
+    reads, real = [], search.coordinates
     if device.type == "cpu":  # the interpreter runs a kernel as Python
-        monkeypatch.setattr(tiled_search, "coordinates", lambda *arguments: reads.append(1) or real(*arguments))
+        monkeypatch.setattr(search, "coordinates", lambda *arguments: reads.append(launches[-1]) or real(*arguments))
     counts = []
     for size in (10_000, 160_000):
         points = clouds("even", 1, size, device) * torch.tensor([size**0.5, size**0.5, 1], device=device)
@@ -127,7 +127,7 @@ def test_a_query_in_a_scene_reads_no_more_points_as_the_scene_grows(device, laun
         reads.clear()
         assert_as_reference(ops.knn, points, points[:, :6], 16)
         assert_as_reference(ops.ball_query, points, points[:, :6], 2.5, 16)
-        counts.append(len(reads))
+        counts.append(reads.count("_in_boxes"))
     assert launches == ["_places_on_curve", "_in_boxes"] * 4
     assert counts[1] <= 2 * counts[0] <= 2 * 12 * 16  # a scan would read 79 and 1,250 tiles for each query
 

@@ -1,4 +1,4 @@
-"""What the networks on voxels share: the way from points to voxels and back, and their norm."""
+"""What the networks share: the checks of their input, and the way from points to voxels and back."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -10,8 +10,7 @@ from torch.nn import functional
 from expt._base.limits import MOST_SIZE
 from expt._base.trees import as_typed
 from expt._base.validation import PositiveAmount, Range, check_value
-from expt.errors import ConfigError
-from expt.models.inputs import point_inputs
+from expt.errors import ConfigError, DataError
 from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
 from expt.ops.reference import take_rows
 
@@ -19,6 +18,31 @@ Coordinates = Literal["within_voxel", "absolute", "none"]
 FeatureNumber = Annotated[int, Range(at_least=0, limit=MOST_SIZE)]
 _VOXELS_IN_A_WINDOW = 256
 _USUAL_VOXEL = 0.03  # it suits both objects in the unit sphere and rooms in metres
+
+
+def point_inputs(pos: Tensor, x: Tensor | None, in_channels: int, offsets: Tensor | None = None) -> Tensor:
+    """Check coordinates and features, and put them side by side. Features may also be further columns of `pos`."""
+    inputs = pos if x is None else torch.cat([pos, x], dim=-1)
+    if inputs.ndim != (3 if offsets is None else 2) or inputs.shape[-1] != in_channels:
+        shape = f"(clouds, points, {in_channels})" if offsets is None else f"(points, {in_channels}) with offsets"
+        raise DataError(
+            f"This point network takes batches of shape {shape}, but the data gives "
+            f"{tuple(inputs.shape)}. Choose a model that fits the data, or set model.in_channels."
+        )
+    return inputs if offsets is None else inputs[None]
+
+
+def check_images(x: Tensor, in_channels: int) -> None:
+    if x.ndim != 4 or x.shape[1] != in_channels:
+        raise DataError(
+            f"This image network takes batches of shape (images, {in_channels}, height, width), but the data gives "
+            f"{tuple(x.shape)}. Choose a model that fits the data, or set model.in_channels."
+        )
+
+
+def channels_last(maps: Tensor) -> Tensor:
+    """Give images the layout in which convolutions are fastest, but on Apple's GPUs, where it is reported to fail."""
+    return maps if maps.device.type == "mps" else maps.contiguous(memory_format=torch.channels_last)
 
 
 def _voxel_size(voxel_size: float | None, window: float | None) -> float:

@@ -1,1 +1,0 @@
-"""Kernels of the networks on voxels: the neighbour search, convolutions and attention within patches."""
