@@ -10,6 +10,7 @@ from expt.errors import ConfigError
 from expt.runs.compare.formats import FORMATS, class_patterns
 from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores, without_reruns
 from expt.runs.compare.rows import Comparison, compare, matching
+from expt.runs.outputs import OutputGuard
 
 
 def parser() -> argparse.ArgumentParser:
@@ -60,6 +61,8 @@ def main() -> None:
     with exit_on_error():
         if options.curve and not options.plot:
             raise ConfigError("--curve chooses the panels of a plot. Add --plot FILE.")
+        if options.plot:
+            OutputGuard().check(options.plot, "--plot")
         runs = read_runs(without_reruns(distinct_runs(folders), folders), _warn)
         runs = list(map(with_class_scores, runs)) if options.per_class else runs
         if not runs:

@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from expt._base.files import atomic_writer, expanded, write_atomically
+from expt._base.files import expanded
 from expt.errors import ConfigError
 from expt.inference.prediction_files import folded
+from expt.runs.outputs import OutputGuard, output_writer
 
 log = logging.getLogger(__name__)
 
@@ -62,13 +63,13 @@ def _input_of(ply: Path) -> str | None:
 
 
 class LabelFiles:
-    """Writes label files. It replaces only the earlier labels of the same input, and never one of the `inputs`."""
+    """Writes label files. It replaces only the unchanged labels of the same input, and never one of the `inputs`."""
 
     def __init__(self, folder: Path, inputs: Iterable[Path], class_names: Sequence[str]) -> None:
-        self._folder, self._class_names = expanded(folder), class_names
+        self._folder, self._class_names, self._guard = expanded(folder), class_names, OutputGuard()
         self._inputs = {folded(os.path.realpath(path)) for path in inputs}
         self._taken: set[str] | None = None  # names, before MARK
-        self._earlier: dict[str, str] = {}  # those that were there already, by their input's digest
+        self._earlier = defaultdict[str, list[str]](list)  # those that were there already, by their input's digest
         self._numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
     def _paths(self, name: str) -> list[Path]:
@@ -83,14 +84,15 @@ class LabelFiles:
         names = sorted({each[1] for each in found if each})
         for name in names:
             if not self._holds_input(name) and (digest := _input_of(self._paths(name)[0])):
-                self._earlier.setdefault(digest, name)
+                self._earlier[digest].append(name)
         return set(map(folded, names))
 
     def _name(self, source: Path, digest: str) -> str:
         if self._taken is None:
             self._taken = self._look()
-        if digest in self._earlier:
-            return self._earlier.pop(digest)
+        for name in self._earlier.pop(digest, ()):
+            if not any(self._guard.objection(path, looks_own=True) for path in self._paths(name)):
+                return name
         stem = source.stem.encode(errors="replace")[:200].decode(errors="ignore")
         names = (f"{stem}-{number}" if number > 1 else stem for number in self._numbers[folded(stem)])
         name = next(name for name in names if self._claim(name, self._taken))
@@ -114,12 +116,13 @@ class LabelFiles:
         try:
             ply, text = self._paths(self._name(source, digest))
             try:
-                with atomic_writer(ply) as file:
+                with output_writer(ply) as file:
                     file.write(_ply(points, labels, self._class_names, digest))
             finally:
                 if not ply.stat().st_size:  # only claimed
                     ply.unlink()
-            write_atomically(text, "".join(f"{label}\n" for label in labels.tolist()))
+            with output_writer(text) as file:
+                file.write("".join(f"{label}\n" for label in labels.tolist()).encode())
         except OSError as error:
             raise ConfigError(f"Cannot write into {self._folder}: {error.strerror}. Choose another --out.") from error
         return {"ply": str(ply), "labels": str(text)}

@@ -21,7 +21,7 @@ from expt.formats.tree import open_file
 from expt.inference.prediction_files import Input, Outputs, folded
 from expt.inference.predictor import Prediction, naming_input
 from expt.inference.score_files import Row, check_writable, writing
-from expt.surveys.predicted_files import is_prediction, remember_prediction
+from expt.runs.outputs import OutputGuard, note_output
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class LasFiles:
             raise ConfigError(
                 f"--out names a folder, in which each copy keeps its name. Give one in place of {folder}."
             )
+        self._guard = OutputGuard(predictor.stored.path, self._folder)
         self._inputs, self._written = set(map(_identity, inputs)) - {None}, dict[str, Path]()
         if unknown := [name for name in codes if name not in predictor.class_names]:
             hint = suggest(unknown[0], predictor.class_names)
@@ -61,14 +62,15 @@ class LasFiles:
         path = self._folder / name
         if _identity(path) in self._inputs:
             raise DataError(f"its copy would replace the input {path}; choose another folder with --out")
-        if path.exists() and not path.is_file():
-            raise DataError(f"{path} is no ordinary file; choose another folder with --out")
         if (other := self._written.setdefault(folded(name), source)) != source:
             raise DataError(f"the copy of {other} is {path} too; name the folder that holds both, or use another --out")
-        if path.exists() and not (self._options.overwrite or is_prediction(path) or filecmp.cmp(path, source, False)):
+        if objection := self._guard.objection(path, overwrite=True):
+            raise DataError(f"{path} {objection}; choose another folder with --out")
+        objection = self._guard.objection(path, overwrite=self._options.overwrite)
+        if objection and not filecmp.cmp(path, source, shallow=False):
             raise DataError(
-                f"its copy would replace {path}, which is not known as an earlier prediction and may hold true "
-                "classes; choose another folder with --out, or add --overwrite"
+                f"its copy would replace {path}, which {objection} and may hold true classes; choose another folder "
+                "with --out, or add --overwrite"
             )
         return path
 
@@ -93,7 +95,7 @@ class LasFiles:
                     raise DataError("it changed while it was predicted; try again")
                 with writing(path), unnamed_writer(path) as out:
                     rewriter.write(out, next_classes)
-        remember_prediction(path)
+        note_output(path, path)
         return path, counts
 
 

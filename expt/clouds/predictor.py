@@ -30,7 +30,7 @@ from expt.inference.exporting import open_run
 from expt.inference.passes import as_array
 from expt.inference.predictor import BasePredictor, Device, Prediction, Reader, naming_input
 from expt.inference.stored_run import Given, Weights
-from expt.surveys.predicted_files import is_prediction
+from expt.runs.outputs import is_output
 from expt.surveys.reader import SurveyReader, Units
 from expt.surveys.splits import split_fields
 from expt.surveys.windowed import PointClasses, Rows, gathered, scores_by_windows
@@ -156,7 +156,7 @@ class Predictor(BasePredictor):
 
     def is_output(self, file: Path, lies_in_out: bool) -> bool:
         is_labels = Path(file.stem).suffix == MARK
-        return is_labels or super().is_output(file, lies_in_out) or (lies_in_out and is_prediction(file))
+        return is_labels or super().is_output(file, lies_in_out) or (lies_in_out and is_output(file))
 
     @property
     def codes(self) -> list[int]:

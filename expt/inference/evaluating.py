@@ -17,7 +17,7 @@ from expt.dist.collectives import from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.group import init_group, no_timeout
 from expt.errors import ConfigError
-from expt.inference.score_files import Evaluation, check_writable, write_files
+from expt.inference.score_files import Evaluation, check_files, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
@@ -63,7 +63,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
             log.info("Evaluating %s in %s", scorer.stored, scorer.precision.name)
             data, chosen = scorer.load_data()
         folder = evaluation_folder(scorer.stored, options)
-        from_rank_zero(lambda: check_writable(folder))
+        from_rank_zero(lambda: check_files(folder, chosen, scorer.stored.path, options.out is None))
         splits = scorer.score(data, chosen)
     evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
     from_rank_zero(lambda: write_files(evaluation))

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from expt._base.files import atomic_writer, expanded
+from expt._base.files import expanded
 from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.masking import masked
 from expt._base.seeding import own_random_state
@@ -28,6 +28,7 @@ from expt.errors import ConfigError, DataError, ExptError, require
 from expt.inference.score_files import writing
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
+from expt.runs.outputs import OutputGuard, note_output, output_writer
 from expt.runs.records import to_json
 
 _NOTES_FILE = "expt.json"
@@ -73,20 +74,29 @@ def _name_classes(saveable: Any, names: Sequence[str]) -> None:
         vars(config).update(id2label=dict(enumerate(names)), label2id={name: i for i, name in enumerate(names)})
 
 
-def _write_folder(model: nn.Module, trained: set[str], class_names: Sequence[str], out: Path, notes: str) -> str:
+def _write_folder(stored: StoredRun, trained: set[str], out: Path, notes: str) -> str:
     """Write what `from_pretrained` reads, and describe it. `trained` names the parameters that the run changed."""
-    saveable = _saveable(model)
     if out.exists() and not (out.is_dir() and ((out / _NOTES_FILE).is_file() or not any(out.iterdir()))):
         raise ConfigError(f"{out} exists, and is no earlier export. Name a new folder with --out.")
-    _name_classes(saveable, class_names)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.absolute().parent) as scratch:
+    guard, replaced = OutputGuard(stored.path, out), set(out.glob("*model*.safetensors*"))  # however they were sharded
+    for path in sorted(replaced):
+        guard.check(path)
+    saveable = _saveable(model := stored.model())
+    _name_classes(saveable, stored.class_names or ())
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
         saveable.save_pretrained(staged := Path(scratch, "new"))
         count = _check_folder(model, staged, trained)
         (staged / _NOTES_FILE).write_text(notes)
+        drafts = {out / draft.relative_to(staged): draft for draft in staged.rglob("*") if draft.is_file()}
+        for path in sorted(drafts.keys() - replaced):
+            guard.check(path)
+        for path, draft in drafts.items():
+            note_output(draft, path)
         if out.exists():  # the user's own files there, such as a tokenizer's, stay
-            ignored = shutil.ignore_patterns(
-                "*.safetensors", "*.safetensors.index.json", *(p.name for p in staged.iterdir())
-            )
+
+            def ignored(folder: str, names: list[str]) -> list[str]:
+                return [name for name in names if Path(folder, name) in {*replaced, *drafts}]
+
             shutil.copytree(out, staged, symlinks=True, ignore=ignored, dirs_exist_ok=True)
             out.rename(Path(scratch, "old"))
         staged.rename(out)
@@ -153,12 +163,11 @@ def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str
 
 
 def _refuse_to_replace(out: Path, checkpoint: Path) -> None:
-    if not out.exists():
-        return
-    if not out.is_file():  # the new file would take the place of a device or a pipe, not go into it
-        raise ConfigError(f"{out} is {'a folder' if out.is_dir() else 'no ordinary file'}. Name a new file with --out.")
-    if out.samefile(checkpoint) or (out.resolve().parent.name == "checkpoints" and out.suffix == ".pt"):
+    if out.is_file() and (
+        out.samefile(checkpoint) or (out.resolve().parent.name, out.suffix) == ("checkpoints", ".pt")
+    ):
         raise ConfigError(f"{out} is a checkpoint. Name a new file with --out.")
+    OutputGuard(checkpoint, out.parent).check(out)
 
 
 def _export_folder(stored: StoredRun, out: Path) -> Path:
@@ -166,9 +175,8 @@ def _export_folder(stored: StoredRun, out: Path) -> Path:
     trained = {name for state in states for group in state["param_groups"] for name in group["params"]}
     notes = to_json({name: json.loads(text) for name, text in _notes(stored).items()}, indent=2)
     with messages_to_console(), own_random_state():
-        model = stored.model()
         with writing(out):
-            verdict = _write_folder(model, trained, stored.class_names or (), out, notes)
+            verdict = _write_folder(stored, trained, out.resolve(), notes)
         log.info("Wrote %s from %s.\n%s", out, stored, verdict)
     return out
 
@@ -201,7 +209,8 @@ def export(
         The path that was written.
 
     Raises:
-        ConfigError: The run cannot be found, the format does not fit the model, or `out` cannot be written.
+        ConfigError: The run cannot be found, the format does not fit the model, or `out` cannot be written or
+            is a file that must not be replaced.
         ExptError: The file fails its check.
 
     Example:
@@ -233,7 +242,7 @@ def export(
             content, verdict = as_onnx(stored.model(), stored.checkpoint["inputs"], shape, _notes(stored), by_name)
         else:
             content, verdict = _as_safetensors(stored.model(), _notes(stored))
-        with writing(out), atomic_writer(out) as file:
+        with writing(out), output_writer(out) as file:
             file.write(content)
         log.info("Wrote %s (%.1f MB) from %s.\n%s", out, len(content) / 1e6, stored, verdict)
     return out

@@ -20,6 +20,7 @@ from expt._base.terminal import aligned, print_problem, printable, progress, wri
 from expt.errors import ConfigError, DataError
 from expt.inference.predictor import EMBEDDINGS_SUFFIX, BasePredictor, Prediction, naming_input
 from expt.inference.score_files import MOST_NUMBERS, Row, as_cell, check_writable, writing
+from expt.runs.outputs import OutputGuard, note_output
 from expt.runs.records import to_json
 
 
@@ -64,22 +65,25 @@ class Outputs:
         self._predictor, self._out, self._top, self._layer = predictor, expanded(out), top, embeddings
         self._inputs = {folded(os.path.realpath(each.path)) for each in inputs}
         self._written: dict[str, str] = {}
+        self._guard = OutputGuard(predictor.stored.path, self._out)
         if embeddings or predictor.reader.prediction_suffix:
             check_writable(self._out)
 
     def row(self, source: Input) -> Row:
         if self._layer:
-            values = self._predictor.embed(source.path, self._layer)
-            path = self._write(source, EMBEDDINGS_SUFFIX, lambda target: np.save(target, values))
-            return {"file": source.path, "shape": list(values.shape), "embeddings": path}
-        prediction, reader = self._predictor(source.path), self._predictor.reader
-        row = self._row_of(source, prediction)
+            path, values = self._destination(source, EMBEDDINGS_SUFFIX), self._predictor.embed(source.path, self._layer)
+            self._write(source, path, lambda target: np.save(target, values))
+            return {"file": source.path, "shape": list(values.shape), "embeddings": str(path)}
+        reader = self._predictor.reader
         if not reader.prediction_suffix:
-            return row | self._write_otherwise(source, prediction)
+            prediction = self._predictor(source.path)
+            return self._row_of(source, prediction) | self._write_otherwise(source, prediction)
+        path = self._destination(source, reader.prediction_suffix)
+        row = self._row_of(source, prediction := self._predictor(source.path))
         if prediction.output.size > MOST_NUMBERS:  # the file has them
             row.pop("output", None)
-        write = functools.partial(reader.write_prediction, prediction, Path(source.path))
-        return row | {"prediction": self._write(source, reader.prediction_suffix, write)}
+        self._write(source, path, functools.partial(reader.write_prediction, prediction, Path(source.path)))
+        return row | {"prediction": str(path)}
 
     def _write_otherwise(self, source: Input, prediction: Prediction) -> Row:
         """Write a prediction whose reader writes none, and give further cells of its row."""
@@ -94,20 +98,29 @@ class Outputs:
         ranked = itertools.islice(prediction.scores.items(), min(self._top, len(prediction.scores)))
         return row | {"top": [{"class": name, "score": score} for name, score in ranked]}
 
-    def _write(self, source: Input, suffix: str, write: Callable[[Path], Any]) -> str:
-        """Write the file `NAME.suffix`, where NAME keeps its own suffix and its path within a folder."""
+    def _destination(self, source: Input, suffix: str) -> Path:
+        """The file `NAME.suffix`, if it may be written. NAME keeps its own suffix and its path within a folder."""
         path = self._out / f"{source.name}{suffix}"
         with naming_input(source.path):
             if (other := self._written.setdefault(folded(source.name), source.path)) != source.path:
                 raise DataError(f"{path} is that of {other}; name the folder that holds both")
             if folded(os.path.realpath(path)) in self._inputs:
                 raise DataError(f"its prediction would replace the input {path}; choose another folder with --out")
-            with writing(path), tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-                write(draft := Path(scratch, path.name))
-                if not draft.is_file():
-                    raise ConfigError("The reader's write_prediction wrote no file. It must write its `target`.")
-                link_atomically(draft, path)
-        return str(path)
+            if objection := self._guard.objection(path):
+                raise DataError(f"{path} {objection}; choose another folder with --out, or remove it if unneeded")
+        return path
+
+    def _write(self, source: Input, path: Path, write: Callable[[Path], Any]) -> None:
+        with (
+            naming_input(source.path),
+            writing(path),
+            tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch,
+        ):
+            write(draft := Path(scratch, path.name))
+            if not draft.is_file():
+                raise ConfigError("The reader's write_prediction wrote no file. It must write its `target`.")
+            note_output(draft, path)
+            link_atomically(draft, path)
 
 
 def progress_over(predictor: BasePredictor, count: int) -> contextlib.AbstractContextManager[Callable[[int], Any]]:

@@ -24,7 +24,7 @@ from expt.dist.environment import world_size
 from expt.errors import ConfigError, DataError
 from expt.inference.evaluating import evaluation_folder
 from expt.inference.held_out import choose_splits, listed_splits, mention_training_files
-from expt.inference.score_files import Evaluation, check_writable, write_files
+from expt.inference.score_files import Evaluation, check_files, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
 from expt.inference.stored_run import Given, Weights
 from expt.inference.taps import Tap
@@ -152,7 +152,8 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
         stored = scorer.stored
         data = stored.data().as_scored()
         prober, chosen = _Prober(scorer, data, layer), choose_splits(data, None, is_new=False)
-        check_writable(folder := evaluation_folder(stored, options, probe=(layer, rows)))
+        folder = evaluation_folder(stored, options, probe=(layer, rows))
+        check_files(folder, chosen, stored.path, options.out is None)
         mention_training_files(chosen, listed_splits(stored.path))
         log.info("Probing %s at %s", stored, prober.tap)
         train, *val = (_drawn(prober.embeddings(split), rows) for split in ("train", *data.named("val")[:1]))

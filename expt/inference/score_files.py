@@ -5,7 +5,7 @@ import io
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expt._base.files import atomic_writer, short_path, write_atomically
+from expt._base.files import short_path
 from expt._base.terminal import aligned, write_csv
 from expt.errors import ConfigError
 from expt.log.console import number
 from expt.log.media import confusion_picture
 from expt.log.reporter import class_labels
+from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.records import is_summary, to_json
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import class_counts, confusion_cells, sparse_confusion
@@ -199,10 +200,27 @@ def writing(path: Path) -> Iterator[None]:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
 
 
+def _write_text(path: Path, text: str) -> None:
+    with output_writer(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
 def _write_rows(path: Path, rows: list[Row]) -> None:
     header = list(dict.fromkeys(name for row in rows for name in row))
     write_csv(header, ([row.get(name) for name in header] for row in rows), text := io.StringIO())
-    write_atomically(path, text.getvalue())
+    _write_text(path, text.getvalue())
+
+
+def _files_of(folder: Path, split: str) -> list[Path]:
+    return [folder / f"{split.replace('/', '-')}-{end}" for end in ("predictions.csv", "classes.csv", "confusion.png")]
+
+
+def check_files(folder: Path, splits: Iterable[str], checkpoint: Path, is_default: bool) -> None:
+    """Refuse an evaluation whose files cannot or must not be written. The default folder is expt's own."""
+    check_writable(folder)
+    guard = OutputGuard(checkpoint)
+    for path in (folder / SCORES_FILE, *(path for split in splits for path in _files_of(folder, split))):
+        guard.check(path, looks_own=is_default)
 
 
 def write_files(evaluation: Evaluation) -> None:
@@ -210,13 +228,13 @@ def write_files(evaluation: Evaluation) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for key, split in evaluation.splits.items():
-            name = key.replace("/", "-")
-            _write_rows(folder / f"{name}-predictions.csv", split.samples)
+            predictions, classes, confusion = _files_of(folder, key)
+            _write_rows(predictions, split.samples)
             if split.confusion is not None:
-                _write_rows(folder / f"{name}-classes.csv", split.classes)
-                with atomic_writer(folder / f"{name}-confusion.png") as file:
+                _write_rows(classes, split.classes)
+                with output_writer(confusion) as file:
                     names = class_labels(split.class_names, len(split.confusion))
                     confusion_picture(split.confusion, names).save(file, "PNG")
-        write_atomically(folder / SCORES_FILE, evaluation.as_json())
+        _write_text(folder / SCORES_FILE, evaluation.as_json())
     except OSError as error:
         raise _refusal(folder, error.strerror) from error

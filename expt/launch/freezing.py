@@ -17,6 +17,7 @@ from expt.config.jobs import Job
 from expt.config.placement import Placement
 from expt.dist import slurm
 from expt.dist.environment import rank
+from expt.log.messages import messages_to_console
 from expt.runs.attempt import was_requeued
 from expt.runs.code import CODE_FOLDER, FrozenCode
 from expt.runs.lock import RunLock
@@ -28,6 +29,11 @@ def _store_of(placement: Placement) -> Path:
     return placement.folder(None, "run").parent / CODE_FOLDER
 
 
+def _freeze(placement: Placement) -> FrozenCode:
+    with messages_to_console("warning"):
+        return FrozenCode.of(placement.working_folder, _store_of(placement))
+
+
 def with_code(job: Job, code: FrozenCode | None) -> Job:
     return dataclasses.replace(job, code=code, stage=job.stage and with_code(job.stage, code))
 
@@ -35,10 +41,10 @@ def with_code(job: Job, code: FrozenCode | None) -> Job:
 @contextlib.contextmanager
 def frozen_launch(placement: Placement) -> Iterator[FrozenCode]:
     """Store the project's code. For the length of the block, a lock tells `expt clean` that it is in use."""
-    folder = (store := _store_of(placement)) / f"{LAUNCH_PREFIX}{secrets.token_hex(4)}"
+    folder = _store_of(placement) / f"{LAUNCH_PREFIX}{secrets.token_hex(4)}"
     with contextlib.closing(RunLock(folder)):
         try:
-            yield FrozenCode.of(placement.working_folder, store)
+            yield _freeze(placement)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -64,7 +70,7 @@ def as_first_started(job: Job) -> Job:
         return with_code(_with_configs(job, first["configs"]), FrozenCode(store, first["files"]))
     if rank():  # it is given rank 0's job
         return job
-    code = FrozenCode.of(job.placement.working_folder, store)
+    code = _freeze(job.placement)
     store.mkdir(parents=True, exist_ok=True)
     first = {"configs": _configs_of(job), "files": code.files, "stand_ins": job.stand_ins}
     with atomic_writer(note) as file:

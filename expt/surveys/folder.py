@@ -25,7 +25,7 @@ from expt.formats import LAS_SUFFIXES
 from expt.formats.fields import NO_LABEL, Columns
 from expt.formats.limits import NoPoints
 from expt.formats.tree import FileTree
-from expt.surveys.predicted_files import is_prediction
+from expt.runs.outputs import is_output
 from expt.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
 from expt.surveys.reader import SurveyReader, Units
 from expt.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
@@ -91,7 +91,7 @@ def _usable_clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool)
     if (empty := [name for name, result in found.items() if isinstance(result, NoPoints)]) and clouds:
         log.warning("Left out %d file(s) without points, such as %s", len(empty), empty[0])
         found = {name: result for name, result in found.items() if not isinstance(result, NoPoints)}
-    if predicted := [name for name in clouds if is_prediction(listing.tree.path / name)]:
+    if predicted := [name for name in clouds if is_output(listing.tree.path / name)]:
         log.warning(
             "%d file(s), such as %s, were written by expt predict, so their classes are a model's and scores on them "
             "mean little. Unless you want that, move them out of %s.",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from expt._base.files import atomic_writer, expanded
+from expt._base.files import expanded
 from expt._base.terminal import print_problem, printable
 from expt.clouds.predictor import Predictor
 from expt.data.splits import role_of
@@ -15,6 +15,7 @@ from expt.inference.held_out import listed_splits
 from expt.inference.prediction_files import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
+from expt.runs.outputs import OutputGuard, output_writer
 from expt.viewer.cloud import SLACK, Cloud, fair_limit
 from expt.viewer.page import write_page
 
@@ -83,15 +84,13 @@ def _held_out(stored: StoredRun) -> tuple[list[Input], str]:
 def _check_output(out: Path, inputs: Sequence[Input], checkpoint: Path) -> None:
     """Refuse a page that cannot or must not be written, before the predictions, which may take long."""
     if os.path.exists(out):  # noqa: PTH110
-        if not out.is_file():
-            kind = "a folder" if out.is_dir() else "no ordinary file"
-            raise ConfigError(f"{out} is {kind}. Name a file with --out, such as page.html.")
         if out.samefile(checkpoint):
             raise ConfigError(f"{out} is the run's checkpoint. Name a new file with --out.")
         if any(os.path.exists(each.path) and out.samefile(each.path) for each in inputs):  # noqa: PTH110
             raise ConfigError(f"{out} is one of the files to show. Name a new file with --out.")
     if out.suffix.lower() not in (".html", ".htm"):  # nor can a slip then replace other data or checkpoints
         raise ConfigError(f"--out is {out}, but a browser needs a name that ends in .html, such as page.html.")
+    OutputGuard(checkpoint).check(out)
     with writing(out):
         out.is_file()  # which fails for a name that is too long
         if not os.access(out.parent, os.W_OK):
@@ -162,7 +161,7 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
     if bad:
         notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' if len(bad) > 5 else ''}")
     ignored = stored.config["task"].get("ignore_index", -1)
-    with writing(out), atomic_writer(out) as file:
+    with writing(out), output_writer(out) as file:
         write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, ignore_index=ignored)
 
     shown, total = sum(len(cloud.kept) for cloud in clouds), sum(cloud.total for cloud in clouds)

@@ -14,6 +14,7 @@ from torch import nn
 import expt
 from expt import models, ops
 from expt.inference.onnx_file import as_onnx
+from expt.runs.outputs import output_writer
 from tests.ckpt.pretrained.nets import assert_same
 from tests.harness import checkpoint
 
@@ -119,7 +120,8 @@ _BRANCHES = "cannot export|differs from the model's" if torch.__version__ < "2.9
 @pytest.mark.parametrize(("fault", "message"), [("noise", "differs from the model's"), ("branch", _BRANCHES)])
 def test_a_file_that_is_not_the_model_is_not_written(shapes_run, tmp_path, monkeypatch, fault, message):
     monkeypatch.setattr("expt.inference.stored_run.StoredRun.model", lambda self: Faulty(fault).eval())
-    (out := tmp_path / "a.onnx").write_text("earlier")
+    with output_writer(out := tmp_path / "a.onnx") as file:
+        file.write(b"earlier")
     with pytest.raises(expt.ExptError, match=message):
         expt.export(shapes_run, out, shape=[2, 5])
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

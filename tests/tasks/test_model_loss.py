@@ -91,6 +91,15 @@ def test_a_decoder_counts_next_tokens_and_is_exported_for_its_library(tmp_path, 
     torch.testing.assert_close(read(input_ids=IDS).logits, model.eval()(input_ids=IDS).logits)
     assert not make()(input_ids=IDS).logits.allclose(read(input_ids=IDS).logits)
     assert ((out / "tokenizer.json").exists(), json.loads((out / "expt.json").read_text())["weights"]) == (True, "raw")
+    own = [out / "head.safetensors", out / "old" / "expt.json", out / "old" / "model.safetensors"]
+    (out / "old").mkdir()
+    for path in own:
+        path.write_text("mine")
+    expt.export(tmp_path / "run", out, format="huggingface", model=make())
+    assert [path.read_text() for path in own] == ["mine"] * 3
+    next(out.glob("*config.json")).write_text("edited")
+    with pytest.raises(expt.ConfigError, match=r"config\.json has been changed"):
+        expt.export(tmp_path / "run", out, format="huggingface", model=make())
     with pytest.raises(expt.ConfigError, match="no earlier export"):
         expt.export(tmp_path / "run", tmp_path / "run", format="huggingface", model=make())
 

@@ -11,6 +11,7 @@ import pytest
 
 from expt.cli.main import main
 from expt.clouds.predictor import Predictor
+from expt.runs.outputs import output_writer
 from expt.viewer import viewing
 from tests.datasets import benchmarks
 from tests.harness import result
@@ -146,7 +147,8 @@ def test_an_interrupted_write_leaves_the_earlier_page(view, parts_run, tmp_path,
         file.write(b"half")
         raise KeyboardInterrupt
 
-    (tmp_path / "view.html").write_text("earlier")
+    with output_writer(tmp_path / "view.html") as file:
+        file.write(b"earlier")
     monkeypatch.setattr(viewing, "write_page", interrupted)
     view(parts_run, expect=130)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"view.html": "earlier"}

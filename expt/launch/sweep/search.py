@@ -26,7 +26,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from expt._base.files import short_path, write_atomically
+from expt._base.files import short_path
 from expt._base.masking import masked
 from expt._base.processes import RUNS_ELSEWHERE, exclusively
 from expt._base.validation import PositiveInt, check_value
@@ -38,6 +38,7 @@ from expt.config.targets import locate
 from expt.errors import ConfigError
 from expt.launch.sweep.status import say
 from expt.runs.identity import settings_in_id, settings_with_secrets
+from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.records import status_of
 from expt.upgrades import settings_of_each_format
 
@@ -209,6 +210,9 @@ class Search(Sweeper):
         if keys["sampler"]["_target_"] == _GRID:
             grid = list(itertools.islice(itertools.product(*itertools.starmap(_values_in_grid, space.items())), count))
             count = len(grid)
+        report = Path(self._config.hydra.sweep.dir, "optimization_results.yaml")
+        looks_own = report.is_file() and report.read_bytes().startswith(b"name: optuna\nbest_params:")
+        OutputGuard().check(report, "hydra.sweep.dir", looks_own=looks_own)
         with self._study(names) as (study, place):
             known = [trial.number for trial in study.trials if trial.user_attrs.get("search") in names][:count]
             if known:
@@ -217,9 +221,9 @@ class Search(Sweeper):
             while len(done) < count:
                 batch = range(len(done), min(count, len(done) + keys["n_jobs"]))
                 done += self._run(study, [self._ask(study, names[0], space, number, grid) for number in batch], fixed)
-        self._report(done)
+        self._report(done, report)
 
-    def _report(self, done: Sequence[tuple[Any, JobReturn]]) -> None:
+    def _report(self, done: Sequence[tuple[Any, JobReturn]], path: Path) -> None:
         """Name the best trial by the runs, not by the study: a trial that had failed may have finished since."""
         scored = []
         for params, answer in done:
@@ -228,7 +232,6 @@ class Search(Sweeper):
         if scored:
             value, params = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda pair: pair[0])
             best = {"name": "optuna", "best_params": params, "best_value": value}
-            write_atomically(
-                Path(self._config.hydra.sweep.dir, "optimization_results.yaml"), yaml.safe_dump(best, sort_keys=False)
-            )
+            with output_writer(path) as file:
+                file.write(yaml.safe_dump(best, sort_keys=False).encode())
             say(f"\nThe best trial, with {value:.4g}: {' '.join(self._as_overrides(params))}")

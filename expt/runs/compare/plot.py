@@ -16,6 +16,7 @@ from expt._base.terminal import printable
 from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread
+from expt.runs.outputs import output_writer
 from expt.runs.records import MetricsFile
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; the dashes keep them apart in print.
@@ -114,6 +115,7 @@ def plot(comparison: Comparison, patterns: Sequence[str], path: Path) -> None:
         if path.suffix[1:].lower() not in kinds:
             raise ConfigError(f"Cannot draw a {path.suffix or 'file without an ending'}. End it in .pdf, .svg or .png.")
         try:
-            figure.savefig(path, dpi=200, bbox_inches="tight")
+            with output_writer(path) as file:
+                figure.savefig(file, format=path.suffix[1:].lower(), dpi=200, bbox_inches="tight")
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Name a file in a writable folder.") from error
