@@ -11,11 +11,12 @@ import torch
 
 import expt
 from benchmarks.run_comparison import as_bits, differences
-from expt.ckpt.files import read_checkpoint, write_checkpoint
+from expt.ckpt.files import read_checkpoint, read_file, write_checkpoint
 from expt.ckpt.sharded import DamagedCheckpoint
 from expt.ckpt.store import CheckpointStore
 from expt.upgrades import FORMAT
 from tests.harness import checkpoint, result
+from tests.promises.stored_release import HERE
 from tests.small import fit, sgd
 
 
@@ -72,6 +73,13 @@ def test_no_flipped_bit_or_cut_changes_what_is_loaded(tmp_path):
         except DamagedCheckpoint:
             noticed += 1
     assert noticed > len(whole) / 3
+
+
+@pytest.mark.parametrize("release", ["86753ab", "377ad81"])
+def test_both_readers_upgrade_a_checkpoint_alike(release):
+    path = min(HERE.glob(f"release-{release}/outputs/*/checkpoints/last.pt"))
+    assert read_file(path)["format"] == FORMAT > torch.load(path)["format"]
+    assert as_bits(read_file(path)) == as_bits(read_checkpoint(path))
 
 
 def test_a_newer_format_is_refused_by_name(project):
