@@ -25,6 +25,13 @@ from tests.harness import Project, result, rows, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]
 ROOT = Path(__file__).parents[1]
 CONES = "python", "-m", "expt.run", "experiment=cones"
+SAVE_CONES = """
+import cones, numpy
+data = cones.Cones(20, 3)
+for number in range(20):
+    numpy.save(f"cone{number}", data[number]["pos"])
+numpy.save("directions", [data[number]["y"] for number in range(20)])
+"""
 
 
 def required_by(distribution, extras=()):
@@ -107,12 +114,12 @@ def cones(tmp_path):
 
 def test_what_is_shipped(built, user):
     with tarfile.open(built[0]) as sdist:
-        assert [name for name in sdist.getnames() if "/outputs/" in name] == []
+        assert [name for name in sdist.getnames() if "/outputs/" in name and "/tests/promises/" not in name] == []
     assert {file.parts[0] for file in user.expt.files} == {"..", "expt", f"expt-{user.expt.version}.dist-info"}
     assert (user.expt.metadata["License-Expression"], user.expt.metadata["License-File"]) == ("MIT", "LICENSE")
     configs = ROOT / "conf", user.packages / "expt" / "conf"
     assert len({frozenset(path.relative_to(folder) for path in folder.rglob("*.yaml")) for folder in configs}) == 1
-    static = [folder / "expt" / "inference" / "viewer" / "static" for folder in (ROOT, user.packages)]
+    static = [folder / "expt" / "viewer" / "static" for folder in (ROOT, user.packages)]
     assert sorted(os.listdir(static[0])) == sorted(os.listdir(static[1]))  # noqa: PTH208
     user.pip("check")
 
@@ -156,7 +163,7 @@ def test_the_default_trains_in_an_empty_folder(user, tmp_path):
 
 def test_a_project_is_trained_swept_killed_compared_and_used(user, cones):
     folder = cones.folder
-    user.run(folder, *CONES)
+    user.run(folder, *CONES, "engine.epochs=40")
     alone = cones.latest
     assert result(alone)["metrics"]["test/degrees"] < 15
     assert (rows(alone)[-1]["streak"], result(alone)["step"] < result(alone)["total_steps"]) == (2, True)
@@ -177,19 +184,20 @@ def test_a_project_is_trained_swept_killed_compared_and_used(user, cones):
     compared = json.loads(user.run(folder, "expt", "compare", "--format", "json", "--plot", "curves.png"))
     assert [row["status"] for row in compared] == ["finished"] * 3
 
-    saving = "import cones, numpy; numpy.savez('cone', **(c := cones.Cones(1, 3)[0])); numpy.save('cone', c['pos'])"
-    user.run(folder, "python", "-c", saving)
-    cone = np.load(folder / "cone.npz")
-    [predicted] = json.loads(user.run(folder, "expt", "predict", alone, "cone.npy", "--format", "json"))
-    assert np.dot(predicted["output"], cone["y"]) > 0.9
+    user.run(folder, "python", "-c", SAVE_CONES)
+    files = [f"cone{number}.npy" for number in range(20)]
+    predicted = json.loads(user.run(folder, "expt", "predict", alone, *files, "--format", "json"))
+    outputs = np.array([row["output"] for row in predicted])
+    assert (outputs * np.load(folder / "directions.npy")).sum(axis=1).mean() > 0.9
 
     export = "expt", "export", alone, "--out"
     user.run(folder, *export, "compass.safetensors")
     assert "extra [onnx]" in user.run(folder, *export, "compass.onnx", expect=2)
     user.borrow(user.expt, ["onnx"])
     user.run(folder, *export, "compass.onnx")
-    [[exported]] = onnxruntime.InferenceSession(folder / "compass.onnx").run(None, {"pos": cone["pos"][None]})
-    assert exported == pytest.approx(predicted["output"], abs=1e-4)
+    inputs = {"pos": np.load(folder / files[0])[None]}
+    [[exported]] = onnxruntime.InferenceSession(folder / "compass.onnx").run(None, inputs)
+    assert exported == pytest.approx(outputs[0], abs=1e-4)
 
 
 def test_a_project_is_submitted_to_slurm(user, cones, cluster):
