@@ -142,7 +142,8 @@ def test_only_its_owner_can_read_what_a_queued_job_carries(project):
     in_script = *every_way(FIRST), "name=script"
     project.run(*in_script, expect=-9, **holding(FIRST, SLURM_JOB_ID="7", PATH="", FAULT="train:9:SIGKILL"))
     requeued = holding(SECOND, EXPECTED=WORD[::-1], SLURM_JOB_ID="7", SLURM_RESTART_COUNT="1", PATH="")
-    assert "Resuming" in project.run(*in_script, **requeued).out
+    project.run(*in_script, **requeued)
+    assert len(result(project.latest)["attempts"]) == 2
     assert sorted((path.suffix, path.stat().st_mode & 0o777) for path in leaks(project, queued)) == [
         (".json", 0o600),
         (".pkl", 0o600),
