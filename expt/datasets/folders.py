@@ -186,7 +186,7 @@ class CloudFolder(CloudSplits):
         store.standardise(feature_scales, arguments["train"].rows)
         collate = default_collate if num_points else pack_clouds
         super().__init__(**arguments, collate=collate, description=_describe(listing, reader, store))
-        self.settings = store.settings(reader.named)
+        self.settings, self.untrainable = store.settings(reader.named), listing.title_error(store.labels)
 
 
 def _read_image(reader: ImageReader, tree: FileTree, name: str) -> Contents:
@@ -434,6 +434,7 @@ class Parts(LabelledClouds):
             fingerprint=store.fingerprint(*rows.values()),
         )
         self.folder, self.settings = listing.tree.path, store.settings(reader.named)
+        self.untrainable = listing.title_error(store.labels, ignore_index)
         self._store, self._training_rows, self._ignored = store, rows["train"], ignore_index
 
     def summary_lines(self) -> dict[str, str]:

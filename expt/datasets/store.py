@@ -32,7 +32,7 @@ from expt.errors import DataError, amended
 from expt.formats import EXPORT_SUFFIXES
 from expt.formats.arrays import field_files
 from expt.formats.image import Extent
-from expt.formats.text import read_names
+from expt.formats.text import numbers_its_names, read_names
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
@@ -91,6 +91,7 @@ class Listing(FileList):
             raise DataError(f"data.path is {root}. Name a folder or a .zip file; unpack any other archive.")
         self.tree = FileTree(root)
         self.selection = only, pattern
+        self._class_lists: dict[tuple[str, ...], str] = {}  # the names that were read, with their file
         self._stamps = self.tree.stamps(top_only=only is not None)
         self.stamps = {
             name: stamp for name, stamp in self._stamps.items() if suffix_of(name) in (*suffixes, *companions)
@@ -124,7 +125,7 @@ class Listing(FileList):
         """Read the topmost classes.txt, if there is one. Several that lie equally high must agree."""
         found = [name for name in self._stamps if PurePosixPath(name).name.lower() in _CLASS_LISTS]
         depth = min((name.count("/") for name in found), default=0)
-        lists = {}
+        lists = self._class_lists
         for name in (name for name in found if name.count("/") == depth):
             with amended(f"{self.tree.path / name}: ", ". Write one class name a line."):
                 lists[tuple(read_names(self.tree.read(name)))] = name
@@ -134,6 +135,18 @@ class Listing(FileList):
                 "Keep one list, or set data.class_names."
             )
         return next(map(list, lists), None)
+
+    def title_error(self, labels: NDArray[np.int64], ignored: int = -1) -> DataError | None:
+        """Refuse training on `listed_classes` if `labels` use all but the last, as a title would shift each name."""
+        for names, file in self._class_lists.items():
+            unused = np.setdiff1d(range(len(names)), np.append(labels, ignored)).tolist()
+            if unused == [len(names) - 1] and not numbers_its_names(self.tree.read(file)):
+                return DataError(
+                    f"{self.tree.path / file} has {len(names)} names, but the labels run only from 0 to "
+                    f"{len(names) - 2}. If its first line, {names[0]!r}, is a title, put # before it. If the data has "
+                    f"no {names[-1]!r}, number the lines, as in 0,{names[0]}"
+                )
+        return None
 
     def keep_files_in_classes(self, labelled: bool = True) -> dict[str, Place]:
         """Keep and place the files that are in a class folder, or all files if no class is wanted."""

@@ -231,12 +231,19 @@ def _in_order_of_numbers(lines: list[str]) -> list[str]:
     return [name for _, name in numbered]
 
 
-def read_names(content: bytes) -> list[str]:
-    """Read one name a line, also as a spreadsheet saves a column. Blank lines and comments do not count."""
+def _named_lines(content: bytes) -> list[str]:
     lines = (line.strip().rstrip(",;") for line in read_text(content).splitlines())
     names = [re.sub(r'^"([^"]*)"$', r"\1", line) for line in lines if not line.startswith(("#", "sep=", "```"))]
-    names = list(filter(None, names))
-    if not names:
+    return list(filter(None, names))
+
+
+def numbers_its_names(content: bytes) -> bool:
+    return _in_order_of_numbers(lines := _named_lines(content)) != lines
+
+
+def read_names(content: bytes) -> list[str]:
+    """Read one name a line, also as a spreadsheet saves a column. Blank lines and comments do not count."""
+    if not (names := _named_lines(content)):
         raise DataError("it names no class")
     if garbled := next(filter(is_garbled, names), None):
         raise DataError(f"it has the name {garbled!r}{if_garbled(garbled)}")

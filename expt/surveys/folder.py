@@ -219,7 +219,8 @@ class Survey(SplitsOfWindows):
             standardised(moments[0], scales)  # so that a misfit is refused now
         description = f"windows of {window:g} m from {len(found):,} file(s) in {listing.tree.path}"
         super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
-        self.folder = listing.tree.path
+        codes = np.concatenate([each.cloud.codes for each in found])
+        self.folder, self.untrainable = listing.tree.path, self.untrainable or listing.title_error(codes, ignore_index)
         del self.settings["windows"]  # the config has them
         self.settings["label_map"] = classes.codes
         if scales:

@@ -1,10 +1,11 @@
 """Fields of points other than normals and colours, other programs' layouts, and clouds in other units."""
 
+import h5py
 import numpy as np
 import pytest
 
 import expt
-from expt.data import CloudFolder, Parts
+from expt.data import CloudFolder, Parts, Survey
 from tests.datasets.folders import cloud, filled, put
 from tests.formats import writers
 from tests.harness import checkpoint, result
@@ -123,6 +124,43 @@ def test_class_lists_that_lie_equally_high_must_agree(tmp_path):
         put(tmp_path, f"{split}/classes.txt", names)
     with pytest.raises(expt.DataError, match=r"train/classes\.txt and val/classes\.txt name different classes"):
         expt.data.Parts(str(tmp_path))
+
+
+@pytest.mark.parametrize("kind", [Parts, Survey])
+@pytest.mark.parametrize(
+    ("names", "ignored", "is_refused"),
+    [
+        ("Classes\nfloor\nwall", -1, True),
+        ("# Classes\nfloor\nwall", -1, False),
+        ("0,floor\n1,wall\n2,door", -1, False),
+        ("floor\nwall\nunlabelled", 2, False),
+        ("floor\nwall\ndoor\nwindow", -1, False),
+    ],
+)
+def test_one_name_more_than_the_labels_use_may_be_a_title(tmp_path, kind, names, ignored, is_refused):
+    rooms(tmp_path)
+    put(tmp_path, "classes.txt", names.encode())
+    data = kind(str(tmp_path), ignore_index=ignored)
+    assert (data.untrainable is not None) == is_refused
+    assert is_refused or data.class_names[:2] == ["floor", "wall"]
+
+
+def test_a_title_in_the_class_list_stops_training_but_not_an_evaluation(project):
+    rooms(project.folder / "rooms")
+    run = "data=scenes", f"data.path={project.folder / 'rooms'}", *SMALL, "engine.max_steps=1"
+    put(project.folder, "rooms/classes.txt", b"floor\nwall\ndoor")
+    assert "has 3 names, but the labels run only from 0 to 1. If its first line, 'floor'" in project.refuse(*run)
+    put(project.folder, "rooms/classes.txt", b"0,floor\n1,wall\n2,door")
+    project.run(*run)
+    put(project.folder, "rooms/classes.txt", b"floor\nwall\ndoor")
+    assert "test/acc" in expt.evaluate(project.latest).metrics
+
+
+def test_a_title_in_the_class_list_of_hdf5_files(tmp_path):
+    with h5py.File(tmp_path / "clouds.h5", "w") as file:
+        file["data"], file["label"] = np.random.RandomState(0).rand(8, 20, 3), np.arange(8) % 2
+    put(tmp_path, "shape_names.txt", b"Shapes\nbed\nchair")
+    assert "'Shapes', is a title" in str(CloudFolder(str(tmp_path), 16).untrainable)
 
 
 def test_a_last_column_of_many_values_is_a_label_only_by_name(tmp_path):
