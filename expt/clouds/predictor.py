@@ -31,10 +31,8 @@ from expt.inference.passes import as_array
 from expt.inference.predictor import BasePredictor, Device, Prediction, Reader, naming_input
 from expt.inference.stored_run import Given, Weights
 from expt.runs.outputs import is_output
-from expt.surveys.reader import SurveyReader, Units
-from expt.surveys.splits import split_fields
-from expt.surveys.windowed import PointClasses, Rows, gathered, scores_by_windows
-from expt.surveys.windows import Windows
+from expt.surveys.folder import SurveyReader, Units
+from expt.surveys.windows import PointClasses, Rows, Windows, gathered, scores_by_windows, split_fields
 from expt.tasks import Segmentation
 from expt.tasks.protocols import Task
 

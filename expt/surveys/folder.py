@@ -1,4 +1,4 @@
-"""A folder of surveys or scenes with a label for each point."""
+"""A folder of surveys or scenes with a label for each point, read in metres and, from LAS and LAZ, by chunks."""
 
 import dataclasses
 import functools
@@ -7,48 +7,102 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
 from expt.data.splits import FoldCount, Folds
 from expt.datasets.arguments import Axis, Scales, built_in
-from expt.datasets.cache import CacheError, reading, refuse_bad_files
+from expt.datasets.cache import CacheError, is_cached, reading, refuse_bad_files
 from expt.datasets.features import gap_remarks, scales_from, standardised
 from expt.datasets.folders import LABEL_SUFFIX, point_labels
 from expt.datasets.labels import Classes, LabelMap, asprs_classes, check_labels, numbered_classes
+from expt.datasets.sample_readers import PartsReader, Reading
 from expt.datasets.splitting import Splitter
-from expt.datasets.store import Listing, suffix_of
-from expt.errors import DataError
-from expt.formats import LAS_SUFFIXES
-from expt.formats.fields import NO_LABEL, Columns
+from expt.datasets.store import Listing, suffix_of, warn_of_files
+from expt.errors import DataError, amended
+from expt.formats import LAS_SUFFIXES, read_shape
+from expt.formats.fields import NO_LABEL, Columns, field_name, to_shape
+from expt.formats.geometry import Coordinates, Shape
 from expt.formats.limits import NoPoints
 from expt.formats.tree import FileTree
 from expt.runs.outputs import is_output
-from expt.surveys.prepared import Chunk, PreparedCloud, is_prepared, prepared
-from expt.surveys.reader import SurveyReader, Units
-from expt.surveys.splits import Labelling, NamedCloud, SplitsOfWindows
+from expt.surveys.splits import Chunk, Labelling, NamedCloud, PreparedCloud, SplitsOfWindows, cache_entry, prepared
 from expt.surveys.windows import Windows
 
 log = logging.getLogger(__name__)
+Units = Literal["m", "cm", "mm", "ft", "us_ft"]
+_FAR_OFF = 6  # standard deviations
+_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "ft": 0.3048, "us_ft": 1200 / 3937}
 File = tuple[str, Any]  # its name, and what changes when it does
+
+
+@dataclass(frozen=True)
+class SurveyReader(PartsReader):
+    """Reads a survey, whose `pos` stays float64 until a window makes it local. `units` are for a file without any."""
+
+    units: Units | None = None
+    window: PositiveAmount = 64.0
+    margin: NonNegativeAmount = 16.0
+    window_points: Size = 200_000
+
+    @property
+    def windows(self) -> Windows:
+        return Windows(self.window, self.margin, self.window_points)
+
+    def _in_metres(self, shape: Shape) -> Shape:
+        return dataclasses.replace(shape, vertices=shape.vertices * _METRES[self.units]) if self.units else shape
+
+    def parse(self, name: str, content: bytes) -> Reading:
+        shape = read_shape(name, content, self.columns, self.named)
+        return self.reading(shape if suffix_of(name) in LAS_SUFFIXES else self._in_metres(shape))
+
+    def shapes(self, tree: FileTree, name: str) -> Iterator[Shape]:
+        if suffix_of(name) not in LAS_SUFFIXES:
+            yield self._in_metres(self.shape(tree, name))
+            return
+        from expt.formats.las import LasFile
+
+        with tree.open(name) as file:
+            las = LasFile(file, self.units and _METRES[self.units])
+            if not (las.states_units or self.units):
+                las.remarks.append(
+                    "it states no units, so metres are taken; if that is wrong, set data.units or --units"
+                )
+            for chunk in las.chunks(with_colours="colour" in map(field_name, self.features)):
+                yield to_shape(chunk, self.columns, self.named)
+
+    def reading(self, shape: Shape) -> Reading:
+        reading = super().reading(shape)
+        if self.feature_scales == "auto" or "x" not in reading.sample:
+            return reading
+        far = np.flatnonzero(np.abs(np.median(reading.sample["x"], axis=0)) > _FAR_OFF)
+        if not len(far):
+            return reading
+        names = ", ".join(self.named[at] for at in far) if len(self.named) == len(self.feature_scales) else "features"
+        remark = f"its {names} lie(s) far outside the training data's, so the classes may be wrong"
+        return dataclasses.replace(reading, remark=f"{reading.remark}; {remark}" if reading.remark else remark)
+
+    def _placed(self, upright: Coordinates) -> NDArray[Any]:
+        return np.ascontiguousarray(upright, np.float64)
 
 
 def _chunks(reader: SurveyReader, tree: FileTree, name: str) -> Iterator[Chunk]:
     for shape in reader.shapes(tree, name):
         fields = reader.sample(shape) | {"y": point_labels(tree, name, shape)}
-        yield Chunk(
-            fields, [*reader.remarks(shape), *gap_remarks(shape, ["label"])], [*shape.unused, *shape.passed_over]
-        )
+        remarks = [*reader.remarks(shape), *gap_remarks(shape, ["label"])]
+        yield Chunk(fields, remarks, [*shape.unused, *shape.passed_over])
 
 
-def _entry(reader: SurveyReader, tree: FileTree, file: File) -> tuple[Any, Any, Windows]:
-    return [str(tree.path.resolve()), file[0], repr(reader)], file[1], reader.windows
+def _entry(reader: SurveyReader, tree: FileTree, file: File) -> tuple[str, Any, Any]:
+    return cache_entry([str(tree.path.resolve()), file[0], repr(reader)], file[1], reader.windows)
 
 
 def _prepared(reader: SurveyReader, tree: FileTree, file: File) -> PreparedCloud:
-    return prepared(*_entry(reader, tree, file), functools.partial(_chunks, reader, tree, file[0]))
+    return prepared(_entry(reader, tree, file), reader.windows, _chunks(reader, tree, file[0]))
 
 
 def _choose_files(listing: Listing) -> None:
@@ -59,12 +113,7 @@ def _choose_files(listing: Listing) -> None:
         return
     chosen = set({re.sub(r"(?i)(\.copc)?\.la[sz]$", "", name): name for name in tiles}.values())
     if others := [name for name in listing.files if name not in chosen]:
-        log.warning(
-            "Left out %d file(s) such as %s, which may be copies of the tiles in other formats. To use them too, add "
-            "'data.pattern=\"*.*\"'",
-            *(len(others), others[0]),
-        )
-    listing.files = [name for name in listing.files if name in chosen]
+        listing.leave_out_copies(others, "tiles")
 
 
 def _stamps_by_file(listing: Listing) -> list[File]:
@@ -76,7 +125,7 @@ def _stamps_by_file(listing: Listing) -> list[File]:
 
 def _prepare_all(listing: Listing, reader: SurveyReader) -> dict[str, PreparedCloud | DataError]:
     files, found = _stamps_by_file(listing), dict[str, PreparedCloud | DataError]()
-    if new := [file for file in files if not is_prepared(*_entry(reader, listing.tree, file))]:
+    if new := [file for file in files if not is_cached(*_entry(reader, listing.tree, file))]:
         with reading(listing.tree, new, functools.partial(_prepared, reader)) as results:
             for (name, _), result in results:
                 if isinstance(result, CacheError):
@@ -97,13 +146,11 @@ def _usable_clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool)
             "mean little. Unless you want that, move them out of %s.",
             *(len(predicted), predicted[0], listing.tree.path),
         )
-    if bad := [f"{name}: {error}" for name, error in found.items() if name not in clouds]:
-        refuse_bad_files(listing.tree, bad, bool(clouds), skip_bad_files)
-        log.warning("Skipped %d file(s) in %s:\n  %s", len(bad), listing.tree.path, "\n  ".join(bad))
+    bad = [f"{name}: {error}" for name, error in found.items() if name not in clouds]
+    refuse_bad_files(listing.tree, bad, bool(clouds), skip_bad_files)
     remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
-    first_files = dict(reversed(remarks))
-    for remark, count in Counter(remark for remark, _ in remarks).most_common(20):
-        log.warning("%s%s: %s", first_files[remark], f" (and {count - 1:,} more)" if count > 1 else "", remark)
+    first_files, counts = dict(reversed(remarks)), Counter(remark for remark, _ in remarks)
+    warn_of_files(listing.tree, bad, [(first_files[remark], remark, count) for remark, count in counts.most_common()])
     if len(kinds := {cloud.index.no_points.dtype: name for name, cloud in clouds.items()}) > 1:
         raise DataError(
             f"In {listing.tree.path}, data.features gives other numbers of values for a point in "
@@ -116,18 +163,14 @@ def _found_classes(listing: Listing, train: Sequence[NamedCloud], ignored: int, 
     """The classes of a class list, from 0. Without one, each code is a class, with the standard's name if any."""
     codes = np.setdiff1d(np.concatenate([each.cloud.codes for each in train]), [ignored, NO_LABEL])
     names = listing.listed_classes()
-    try:
+    with amended(f"The training data in {listing.tree.path} cannot be used: ", "."):
         check_labels(codes, names, "; if it marks points without a label, set task.ignore_index to it")
-    except DataError as error:
-        raise DataError(f"The training data in {listing.tree.path} cannot be used: {error}.") from None
     if are_asprs and not names:
         classes = asprs_classes(codes.tolist())
     elif names or 0 <= ignored < len(codes):  # the ignored label keeps a place among the numbers
         classes = {name: [number] for number, name in enumerate(numbered_classes(codes, names))}
     else:
         classes = {str(code): [code] for code in codes.tolist()}
-    if names and len(classes) < len(names):
-        raise DataError(f"The class list in {listing.tree.path} has a name twice. Rename one.")
     if len(classes) < 2:
         raise DataError(
             f"The training files in {listing.tree.path} have fewer than two classes: their codes are {codes.tolist()}. "

@@ -1,10 +1,13 @@
-"""Splits whose samples are the windows of prepared clouds, which may come from a user's own data sets."""
+"""Clouds in the cache, ready for windows, and the splits of those windows. They may come from a user's data sets."""
 
 import copy
+import functools
 import hashlib
+import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,17 +16,87 @@ from torch import nn
 
 from expt._base.terminal import progress
 from expt._base.validation import ClassCount, NonNegativeAmount, PositiveAmount, Size
-from expt.data.samples import OF_ORIGINAL_POINTS, pack_clouds, point_fields
+from expt.data.samples import pack_clouds
 from expt.data.splits import Splits, Transforms, files_of, is_stream, naming_sample
-from expt.datasets.features import standardised
+from expt.datasets.cache import cached_folder
+from expt.datasets.features import moments_of, standardised
 from expt.datasets.labels import check_labels, numbered_classes
 from expt.datasets.scale import CloudSplits, points_by_class, rounded
-from expt.errors import ConfigError, DataError
-from expt.surveys.prepared import Chunk, PreparedCloud, prepared
-from expt.surveys.windows import Numbers, Sample, Windows
+from expt.errors import ConfigError, DataError, amended
+from expt.surveys.windows import CellIndex, CellWriter, Numbers, Sample, Windows, cells_of, keys_of, split_fields
 
 log = logging.getLogger(__name__)
+_CACHE_VERSION = 2  # raise it whenever the same file would give other points
+_POINTS_IN_A_PATCH = 3
+_POINTS, _INDEX, _NOTES = "points", "index.npz", "notes.json"
 _FEW_POINTS, _GOOD_POINTS = 200, 20_000  # in a window
+
+
+@dataclass
+class Chunk:
+    """Some of a cloud's points, with `y`, and what is to be said of its file."""
+
+    fields: dict[str, NDArray[Any]]
+    remarks: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+
+def _label_counts(cores: Numbers, labels: Numbers) -> Numbers:
+    """A row for each core and each label that it holds, with the number of points."""
+    (keys, of_keys), (codes, of_codes) = np.unique(cores, return_inverse=True), np.unique(labels, return_inverse=True)
+    pairs, counts = np.unique(of_keys * len(codes) + of_codes, return_counts=True)
+    return np.stack([keys[pairs // len(codes)], codes[pairs % len(codes)], counts], axis=1)
+
+
+def _write(chunks: Iterable[Chunk], windows: Windows, folder: Path) -> None:
+    labels, moments, remarks, unused, patches = [], [], dict[str, None](), [], np.empty(0, np.int64)
+    corners: list[NDArray[np.float64]] = []
+    patch = windows.cell / 4  # small enough to follow the outline of a tile
+    with (folder / _POINTS).open("w+b") as file:
+        writer = CellWriter(file, windows.cell)
+        for chunk in chunks:
+            writer.add(fields := chunk.fields)
+            labels.append(_label_counts(windows.cores_of(fields["pos"][:, :2]), fields["y"]))
+            if "x" in fields:
+                moments.append(moments_of(fields["x"].reshape(len(fields["x"]), -1)))
+            patches = np.union1d(patches, keys_of(cells_of(fields["pos"][:, :2], patch)))
+            corners += [fields["pos"][:, :2].min(axis=0), fields["pos"][:, :2].max(axis=0)]
+            remarks, unused = remarks | dict.fromkeys(chunk.remarks), chunk.unused
+        index = writer.index()
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    plan = windows.plan(index)
+    np.savez(folder / _INDEX, **vars(index), plan=plan, labels=np.concatenate(labels), moments=np.array(moments))
+    # Where points are sparse, most patches of the ground that they cover are empty.
+    is_dense = index.counts.sum() >= _POINTS_IN_A_PATCH * len(patches)
+    area = len(patches) * patch**2 if is_dense else len(np.unique(plan[:, 0])) * windows.core**2
+    area = min(area, float(np.ptp(corners, axis=0).prod()) or area)
+    notes = {"digest": digest, "remarks": list(remarks), "unused": unused, "area": area}
+    (folder / _NOTES).write_text(json.dumps(notes))
+
+
+class PreparedCloud:
+    """A cloud's folder in the cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self.points = folder / _POINTS
+        notes = json.loads((folder / _NOTES).read_text())
+        self.digest, self.area = str(notes["digest"]), float(notes["area"])
+        self.remarks, self.unused = list[str](notes["remarks"]), list[str](notes["unused"])
+        with np.load(folder / _INDEX) as arrays:
+            self.index = CellIndex(arrays["keys"], arrays["starts"], arrays["counts"], arrays["no_points"])
+            self.plan: Numbers = arrays["plan"]
+            self.moments: NDArray[np.float64] = arrays["moments"]  # of `x`, for each chunk
+            self.cores, self.codes, self.counts = arrays["labels"].T  # so many points of that label in that core
+
+
+def cache_entry(recipe: Any, sources: Any, windows: Windows) -> tuple[str, Any, Any]:
+    """Name in the cache the cloud that `recipe` makes. It is prepared again when `sources` change."""
+    return "survey", [_CACHE_VERSION, recipe, asdict(windows)], sources
+
+
+def prepared(entry: tuple[str, Any, Any], windows: Windows, chunks: Iterable[Chunk]) -> PreparedCloud:
+    return PreparedCloud(cached_folder(*entry, functools.partial(_write, chunks, windows)))
 
 
 @dataclass(frozen=True)
@@ -109,17 +182,15 @@ class SplitsOfWindows(CloudSplits):
         labels, counts = (np.concatenate([getattr(each, name) for each in train]) for name in ("codes", "counts"))
         is_counted = labelling.counts(labels)
         if "train" not in clouds:
-            self.untrainable = DataError(
-                f"The data has a {next(iter(clouds))} split but no train split. Check data.path."
-            )
+            found = next(iter(clouds))
+            self.untrainable = DataError(f"The data has a {found} split but no train split. Check data.path.")
         elif not is_counted.any():
             self.untrainable = DataError(
                 f"No training point has a class: their labels are {', '.join(map(str, np.unique(labels)[:20]))}. "
                 "Train on classified files, and check data.label_map and task.ignore_index."
             )
         by_class = np.bincount(labelling(labels)[is_counted], counts[is_counted], len(class_names)).astype(np.int64)
-        self.class_counts, self._windows = by_class.tolist(), windows
-        self._ignore_index = labelling.ignore_index
+        self.class_counts, self._windows, self._ignore_index = by_class.tolist(), windows, labelling.ignore_index
         self._scored = {split: WindowSamples(each, windows, labelling, scales, False) for split, each in clouds.items()}
         content = {split: [each.cloud.digest for each in members] for split, members in clouds.items()}
         numbering = np.unique(np.concatenate([each.cloud.codes for members in clouds.values() for each in members]))
@@ -132,17 +203,17 @@ class SplitsOfWindows(CloudSplits):
             description=description,
             fingerprint=hashlib.sha256(ascii([content, labelling(numbering).tolist()]).encode()).hexdigest(),
         )
-        self.settings = {"windows": asdict(windows)}
         densities = [each.counts.sum() / each.area for each in train]
+        density = " to ".join(dict.fromkeys(map(rounded, (min(densities), max(densities)))))
         self._largest_area = max(each.area for each in train)
         self._density = float(counts.sum() / sum(each.area for each in train))
         self._summary = {
             "train points": points_by_class(class_names, self.class_counts, int(counts[~is_counted].sum())),
-            "density": " to ".join(dict.fromkeys(map(rounded, (min(densities), max(densities)))))
-            + " points a square metre",
+            "density": f"{density} points a square metre",
         }
         self._digests = {each.name: each.cloud.digest[:16] for members in clouds.values() for each in members}
-        self.settings["trained_on"] = [self._digests[each.name] for each in clouds.get("train", ())]
+        trained_on = [self._digests[each.name] for each in clouds.get("train", ())]
+        self.settings = {"windows": asdict(windows), "trained_on": trained_on}
 
     def warn_of_copies(self, split: str, dataset: Any, trained: Mapping[str, Any]) -> None:
         names, known = list(dict.fromkeys(files_of(dataset) or ())), set(trained.get("trained_on", ()))
@@ -165,12 +236,9 @@ class SplitsOfWindows(CloudSplits):
             self.warn_of_copies(split, self._scored[split], self.settings)
         counted = enumerate(zip(self.class_names, self.class_counts or (), strict=True))
         absent = [name for number, (name, count) in counted if not count and number != self._ignore_index]
+        unlearned = f"No training point is of these classes, so they cannot be learned: {', '.join(absent[:20])}"
         misfits = [*self._misfit_of_window(model), *super().misfits(model, transforms)]
-        if absent:
-            misfits.insert(
-                0, f"No training point is of these classes, so they cannot be learned: {', '.join(absent[:20])}"
-            )
-        return misfits
+        return [unlearned, *misfits] if absent else misfits
 
     def _misfit_of_window(self, model: nn.Module) -> list[str]:
         window, held = self._windows.window, self._density * min(self._windows.window**2, self._largest_area)
@@ -187,19 +255,6 @@ class SplitsOfWindows(CloudSplits):
         ]
 
 
-def split_fields(cloud: Any) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
-    """A cloud's fields with a row for each point, as they are stored by cells; and its other fields."""
-    pos = np.asarray(cloud.get("pos", ()) if isinstance(cloud, Mapping) else (), np.float64)
-    if pos.ndim != 2 or pos.shape[1] < 3 or not len(pos) or not np.isfinite(pos).all():
-        raise DataError("a cloud must be a dict whose 'pos' has finite numbers of shape (points, 3 or more)")
-    fields = {name: np.asarray(cloud[name]) for name in point_fields(cloud)} | {"pos": pos}
-    if unfit := [name for name, each in fields.items() if name == "row" or each.dtype.kind not in "biuf"]:
-        raise DataError(
-            f"the field {unfit[0]!r} cannot be stored with the points; give numbers, under another name than row"
-        )
-    return fields, {name: each for name, each in cloud.items() if name not in (*fields, *OF_ORIGINAL_POINTS)}
-
-
 def _cloud(name: str, sample: Any, windows: Windows, names: Sequence[str] | None, ignored: int) -> NamedCloud:
     fields, shared = split_fields(sample)
     if "y" not in fields or fields["y"].ndim != 1 or fields["y"].dtype.kind not in "iu":
@@ -209,7 +264,7 @@ def _cloud(name: str, sample: Any, windows: Windows, names: Sequence[str] | None
     for key, values in fields.items():
         digest.update(ascii((key, values.dtype, values.shape)).encode())
         digest.update(np.ascontiguousarray(values).data)
-    return NamedCloud(name, prepared(digest.hexdigest(), None, windows, lambda: [Chunk(fields)]), shared)
+    return NamedCloud(name, prepared(cache_entry(digest.hexdigest(), None, windows), windows, [Chunk(fields)]), shared)
 
 
 class WindowedSplits(SplitsOfWindows):
@@ -260,10 +315,8 @@ class WindowedSplits(SplitsOfWindows):
                 for index, name in enumerate(names):
                     with naming_sample(split, index):
                         sample = dataset[index]
-                    try:
+                    with amended(f"Cloud {index} of the {split} split cannot be used: ", "."):
                         clouds[split].append(_cloud(name, sample, windows, whole.class_names or None, ignore_index))
-                    except DataError as error:
-                        raise DataError(f"Cloud {index} of the {split} split cannot be used: {error}.") from error
                     advance(1)
         labels = np.concatenate([[0], *(each.cloud.codes for members in clouds.values() for each in members)])
         classes = numbered_classes(labels[labels != ignore_index], whole.class_names)

@@ -2,18 +2,24 @@
 
 The cloud lies on disk, sorted by square cells, so that any window of it can be read without the rest. Each chunk of it
 is sorted on its own, so one pass makes the file, and a cell is a run of points in each chunk that touches it. The file
-is read, not mapped: mapped pages would count as the process's memory.
+is read, not mapped: mapped pages would count as the process's memory. A model's answers wait on disk too.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from expt._base.files import cache_root
+from expt._base.terminal import progress
 from expt._base.validation import Checked, NonNegativeAmount, PositiveAmount, Size
+from expt.data.samples import OF_ORIGINAL_POINTS, point_fields
 from expt.errors import ConfigError, DataError
 from expt.formats import limits
 
@@ -23,6 +29,21 @@ _RUN = np.dtype([("key", "<i8"), ("start", "<u4"), ("count", "<u4")])
 _FARTHEST_CELL = 2**29
 Sample = dict[str, Any]
 _FEWEST_POINTS, _MANY_CORES = 4, 1000
+Rows = NDArray[np.uint32]
+_ANSWER = np.dtype([("row", "<u4"), ("label", "<u4"), ("confidence", "<f4")])
+
+
+def split_fields(cloud: Any) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
+    """A cloud's fields with a row for each point, as they are stored by cells; and its other fields."""
+    pos = np.asarray(cloud.get("pos", ()) if isinstance(cloud, Mapping) else (), np.float64)
+    if pos.ndim != 2 or pos.shape[1] < 3 or not len(pos) or not np.isfinite(pos).all():
+        raise DataError("a cloud must be a dict whose 'pos' has finite numbers of shape (points, 3 or more)")
+    fields = {name: np.asarray(cloud[name]) for name in point_fields(cloud)} | {"pos": pos}
+    if unfit := [name for name, each in fields.items() if name == "row" or each.dtype.kind not in "biuf"]:
+        raise DataError(
+            f"the field {unfit[0]!r} cannot be stored with the points; give numbers, under another name than row"
+        )
+    return fields, {name: each for name, each in cloud.items() if name not in (*fields, *OF_ORIGINAL_POINTS)}
 
 
 def cells_of(xy: NDArray[np.float64], size: float) -> Numbers:
@@ -41,7 +62,7 @@ def keys_of(cells: Numbers) -> Numbers:
     return np.asarray((cells[..., 0] << 32) + cells[..., 1])
 
 
-def cells_from(keys: Numbers) -> Numbers:
+def _cells_from(keys: Numbers) -> Numbers:
     x = (keys + 2**31) >> 32
     return np.stack([x, keys - (x << 32)], axis=-1)
 
@@ -146,7 +167,7 @@ class Windows(Checked):
 
     @property
     def cell(self) -> float:
-        """Of the grid by which points are stored. A core is two by two of them."""
+        """The edge of a cell of the grid by which points are stored. A core is two by two of them."""
         return self.core / 2
 
     def cores_of(self, xy: NDArray[np.float64]) -> Numbers:
@@ -154,12 +175,12 @@ class Windows(Checked):
         return keys_of(cells_of(xy, self.cell) >> 1)
 
     def _block(self, core: Any, with_margin: bool) -> tuple[Numbers, Numbers]:
-        low, reach = 2 * cells_from(core), math.ceil(self.margin / self.cell) if with_margin else 0
+        low, reach = 2 * _cells_from(core), math.ceil(self.margin / self.cell) if with_margin else 0
         return low - reach, low + 1 + reach
 
     def plan(self, index: CellIndex) -> Numbers:
         """A row for each sample: the key of its core, its part, and the number of parts of its window."""
-        cores, total = np.unique(keys_of(cells_from(index.keys) >> 1)), int(index.counts.sum())
+        cores, total = np.unique(keys_of(_cells_from(index.keys) >> 1)), int(index.counts.sum())
         if len(cores) > _MANY_CORES and total < _FEWEST_POINTS * len(cores):
             raise DataError(
                 f"its {total:,} points lie in {len(cores):,} windows, so a model would see hardly any together; if its "
@@ -175,7 +196,7 @@ class Windows(Checked):
         """A window's sample, whose `inverse` leads to the points of its core; and their rows in the cloud."""
         core, part, parts = planned
         points = index.read(file, *index.slices(*self._block(core, True), part, parts))
-        centre, xy = (cells_from(core) + 0.5) * self.core, points["pos"][:, :2]
+        centre, xy = (_cells_from(core) + 0.5) * self.core, points["pos"][:, :2]
         is_own = self.cores_of(xy) == core
         is_seen = is_own | self._holds(xy - centre)
         points, inverse = points if is_seen.all() else points.compress(is_seen), np.flatnonzero(is_own[is_seen])
@@ -206,3 +227,90 @@ def _local(points: Points, centre: NDArray[np.float64]) -> Sample:
     sample = {name: points[name].copy() for name in points.dtype.names or () if name != "row"}
     sample["pos"][:, :3] -= [*centre, np.median(sample["pos"][:, 2])]
     return sample | {"pos": sample["pos"].astype(np.float32)}
+
+
+@contextlib.contextmanager
+def _scratch_file() -> Iterator[BinaryIO]:
+    """A file without a name, so that a kill leaves nothing. It lies in the cache, as /tmp is often in memory."""
+    with _on_disk():
+        cache_root().mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with contextlib.suppress(OSError):  # of a full disk, which has been reported
+            file.close()
+
+
+@contextlib.contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot keep the points in {cache_root()} while they are predicted: {error.strerror}. They take about 50 "
+            "bytes each. Free some space, or set EXPT_CACHE to another folder."
+        ) from error
+
+
+def scores_by_windows(
+    chunks: Iterable[Sample], windows: Windows, score: Callable[[Sample], Tensor], name: str
+) -> Iterator[tuple[Rows, Tensor]]:
+    """Score each window, and give the rows of its core's points in the cloud, ascending, with their scores."""
+    with _scratch_file() as file:
+        writer, shared = CellWriter(file, windows.cell), dict[str, Any]()
+        for chunk in chunks:
+            fields, shared = split_fields(chunk)
+            with _on_disk():
+                writer.add(fields)
+        with _on_disk():
+            index = writer.index()
+        with progress(f"Predicting {index.counts.sum():,} points of {name}", int(index.counts.sum())) as advance:
+            for planned in windows.plan(index):
+                sample, rows = windows.scored(index, file, planned)
+                yield rows, score(shared | sample)
+                advance(len(rows))
+
+
+class PointClasses:
+    """The class of each point and its probability: added in any order, and then taken in the cloud's."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._block = file, limits.CHUNK_POINTS
+        self._filled: dict[int, int] = {}  # of each block of rows, which has its own stretch of the file
+        self._ready, self._next_block = np.empty(0, _ANSWER), 0
+
+    def add(self, rows: Rows, logits: Tensor) -> None:
+        answers = np.empty(len(rows), _ANSWER)
+        answers["row"], answers["label"] = rows, logits.argmax(dim=1).numpy()
+        answers["confidence"] = logits.softmax(dim=1).amax(dim=1).numpy()
+        blocks, starts = np.unique(rows // self._block, return_index=True)
+        with _on_disk():
+            for block, part in zip(blocks.tolist(), np.split(answers, starts[1:]), strict=True):
+                self._file.seek((block * self._block + (filled := self._filled.get(block, 0))) * _ANSWER.itemsize)
+                self._file.write(part.tobytes())
+                self._filled[block] = filled + len(part)
+            self._file.flush()
+
+    def __len__(self) -> int:
+        return sum(self._filled.values())
+
+    def take(self, count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The classes and probabilities of the next `count` points."""
+        parts = [self._ready]
+        while sum(map(len, parts)) < count:
+            self._file.seek(self._next_block * self._block * _ANSWER.itemsize)
+            block = np.frombuffer(self._file.read(self._filled[self._next_block] * _ANSWER.itemsize), _ANSWER)
+            parts.append(block[np.argsort(block["row"])])
+            self._next_block += 1
+        taken, self._ready = np.split(np.concatenate(parts), [count])
+        return taken["label"].astype(np.int64), taken["confidence"].copy()
+
+
+@contextlib.contextmanager
+def gathered(scores: Iterable[tuple[Rows, Tensor]]) -> Iterator[PointClasses]:
+    with _scratch_file() as file:
+        classes = PointClasses(file)
+        for rows, logits in scores:
+            classes.add(rows, logits)
+        yield classes

@@ -1,4 +1,4 @@
-"""Clouds as one HTML file, with their colours, their first view and the code that draws them.
+"""Clouds as one HTML file: an even share of their points, their scores, their first view and the code that draws them.
 
 Users' text goes into the page only as JSON, and the scripts put it on the screen only as text. The page's content
 security policy lets nothing run but those scripts, and nothing be fetched.
@@ -10,17 +10,23 @@ import json
 import re
 import string
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from importlib import resources
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, Literal, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from expt._base.terminal import printable
 from expt.clouds.label_files import palette
-from expt.viewer.cloud import Cloud
+from expt.clouds.predictor import PredictedPoints
+from expt.tasks.metrics import IoU
 
+Key = TypeVar("Key", bound=Hashable)
+SLACK = 1.25  # how far a limit may be passed between two cuts, so that the cuts take linear time in all
+# A file may have a field of its own that is called "label" or "pos".
+Column = tuple[Literal["own", "field"], str]
 # The first pattern that matches a name gives its colour. A second class of one kind takes the next shade.
 _NATURAL = {
     r"low ?veg\w*|grass\w*|lawns?": ["#b4dc5a", "#d3e88f"],
@@ -36,6 +42,131 @@ _TOO_ALIKE = 60  # as a distance between colours from 0 to 255
 _PROBES, _CANDIDATES, _NEIGHBOURS = 128, 16_384, 8
 _SCRIPTS = "camera.js", "controls.js", "renderer.js", "panel.js", "main.js"
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Reservoir(Generic[Key]):
+    """At most `limit` rows of a table that comes in parts. Each row has the same chance, and they keep their order.
+
+    Each row draws a number, and the lowest stay. So the result does not depend on the parts' sizes, and a reservoir
+    can shrink later to what it would have been with a lower limit.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._random = limit, np.random.default_rng(0)
+        self._highest, self._held = 1.0, 0
+        self._draws: list[NDArray[np.float64]] = []
+        self._parts: dict[Key, list[NDArray[Any]]] = {}
+
+    def __len__(self) -> int:
+        return min(self._held, self._limit)
+
+    def add(self, columns: dict[Key, NDArray[Any]]) -> None:
+        """Add some rows. A column that any part lacks is left out."""
+        earlier = self._parts if self._draws else {name: [] for name in columns}
+        self._parts = {name: parts for name, parts in earlier.items() if name in columns}
+        draws = self._random.random(len(next(iter(columns.values()))))
+        rows = np.flatnonzero(draws <= self._highest)
+        self._draws.append(draws[rows])
+        for name, parts in self._parts.items():
+            parts.append(columns[name][rows])
+        self._held += len(rows)
+        if self._held > SLACK * self._limit:
+            self.shrink(self._limit)
+
+    def shrink(self, limit: int) -> None:
+        self._limit = min(self._limit, limit)
+        if self._held <= self._limit:
+            return
+        draws = np.concatenate(self._draws)
+        rows = np.sort(np.argpartition(draws, self._limit - 1)[: self._limit])
+        self._draws, self._highest, self._held = [draws[rows]], draws[rows].max(), len(rows)
+        for parts in self._parts.values():
+            parts[:] = [np.concatenate(parts)[rows]]
+
+    def columns(self) -> dict[Key, NDArray[Any]]:
+        self.shrink(self._limit)
+        return {name: np.concatenate(parts) if parts[1:] else parts[0] for name, parts in self._parts.items()}
+
+
+def fair_limit(sizes: Sequence[int], budget: int) -> int:
+    """The most that each may keep: small ones stay whole, and the others share the rest of `budget` equally."""
+    left = budget
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := left // (len(sizes) - done)):
+            return share
+        left -= size
+    return budget
+
+
+def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """A field as float32 if that loses nothing. Fields come as float64, and are most of what is held."""
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
+def _columns(chunk: PredictedPoints) -> Iterator[tuple[Column, NDArray[Any]]]:
+    yield ("own", "pos"), chunk.pos
+    for name, classes in {"label": chunk.labels, "prediction": chunk.predicted}.items():
+        if classes is not None:
+            yield ("own", name), classes.astype(np.int32)
+    if chunk.confidence is not None:
+        yield ("own", "confidence"), chunk.confidence
+    for name, values in chunk.fields.items():
+        if name == "colour" and values.shape[1:] == (3,):
+            yield ("own", name), np.rint(255 * np.nan_to_num(values).clip(0, 1)).astype(np.uint8)
+        elif values.ndim == 1:
+            yield ("field", name), _narrowed(values)
+        else:
+            yield from ((("field", f"{name}[{at}]"), _narrowed(each)) for at, each in enumerate(values.T))
+
+
+class Cloud:
+    """Takes a file's points chunk by chunk, and keeps at most `limit` of them. A label may add to the `classes`."""
+
+    def __init__(self, name: str, classes: int, limit: int) -> None:
+        self.name, self.total = name, 0
+        self.kept = Reservoir[Column](limit)
+        self.verdict: tuple[str, float] | None = None  # a classifier's class and score
+        # By label and by prediction. Row 0 and column 0 count the points that have none.
+        self._counts = np.zeros((classes + 1, classes + 1), np.int64)
+
+    def add(self, chunk: PredictedPoints) -> None:
+        if not len(chunk.pos):
+            return
+        none = np.full(len(chunk.pos), -1)
+        rows, columns = (1 + (none if each is None else each) for each in (chunk.labels, chunk.predicted))
+        size = max(len(self._counts), int(rows.max()) + 1, int(columns.max()) + 1)
+        self._counts = np.pad(self._counts, (0, size - len(self._counts)))
+        np.add.at(self._counts, (rows, columns), 1)
+        self.total += len(chunk.pos)
+        self.kept.add(dict(_columns(chunk)))
+
+    @property
+    def classes(self) -> int:
+        return len(self._counts) - 1
+
+    def counts(self) -> dict[str, list[int]]:
+        """The points by label, prediction and error, as far as the file allows. First come those without a class."""
+        right, scored = np.trace(self._counts[1:, 1:]), self._counts[1:, 1:].sum()
+        counts = {
+            "label": self._counts.sum(axis=1),
+            "prediction": self._counts.sum(axis=0),
+            "error": np.array([self.total - scored, right, scored - right]),
+        }
+        return {name: each.tolist() for name, each in counts.items() if each[1:].any()}
+
+    def scores(self, ignore_index: int) -> dict[str, Any] | None:
+        """The scores of the labelled points, as `expt evaluate` defines them."""
+        confusion = torch.from_numpy(self._counts[1:, 1:]).double()
+        if not confusion.any():
+            return None
+        iou = IoU(ignore_index).score(confusion)
+        return {
+            "accuracy": float(confusion.trace() / confusion.sum()),
+            "miou": float(iou.nanmean()),
+            "iou": [None if each.isnan() else float(each) for each in iou],
+        }
 
 
 def class_colours(names: Sequence[str]) -> list[str]:
@@ -56,7 +187,7 @@ def class_colours(names: Sequence[str]) -> list[str]:
     return [each or f"#{bytes(colours[at if is_clear[at] else next(spare)]).hex()}" for at, each in enumerate(chosen)]
 
 
-def without_strays(points: NDArray[np.float64]) -> NDArray[np.float64]:
+def _without_strays(points: NDArray[np.float64]) -> NDArray[np.float64]:
     """The bulk of the points. Birds, clouds and echoes from below the ground lie many times farther out."""
     distances = np.linalg.norm(points - np.median(points, axis=0), axis=1)
     return points.compress(distances <= 3 * np.quantile(distances, 0.9, method="higher"), axis=0)
@@ -104,7 +235,7 @@ def _described(cloud: Cloud, ignore_index: int, store: Callable[[NDArray[Any]], 
     """What the page's scripts need of a cloud. `store` writes an array into the page, and returns its id."""
     columns, counts = cloud.kept.columns(), cloud.counts()
     own = {name: values for (kind, name), values in columns.items() if kind == "own"}
-    bulk = without_strays(own["pos"])
+    bulk = _without_strays(own["pos"])
     box = np.array([usual_range(axis, 0.005) for axis in bulk.T]).T
     origin = box.mean(axis=0)
 
@@ -158,13 +289,11 @@ def write_page(
         return name
 
     names = [*class_names, *map(str, range(len(class_names), max(cloud.classes for cloud in clouds)))]
+    colours = class_colours(names)
     content = {
         "title": printable(title),
         "notes": list(map(printable, notes)),
-        "classes": [
-            {"name": printable(name), "colour": colour}
-            for name, colour in zip(names, class_colours(names), strict=True)
-        ],
+        "classes": [{"name": printable(name), "colour": colours[at]} for at, name in enumerate(names)],
         "clouds": [_described(cloud, ignore_index, store) for cloud in clouds],
     }
     text = json.dumps(content, allow_nan=False).replace("<", "\\u003c")  # so that no name can end the element

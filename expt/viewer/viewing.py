@@ -16,8 +16,7 @@ from expt.inference.prediction_files import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
 from expt.runs.outputs import OutputGuard, output_writer
-from expt.viewer.cloud import SLACK, Cloud, fair_limit
-from expt.viewer.page import write_page
+from expt.viewer.page import SLACK, Cloud, fair_limit, write_page
 
 _MOST_HELD_OUT = 12
 _NAME_THEM = "Name the files to show: expt view RUN FILE..."

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from expt.viewer.cloud import Cloud
-from expt.viewer.page import write_page
+from expt.viewer.page import Cloud, write_page
 
 CLASSES = ["ground", "building", "water"]
 SURVEY = np.array([770_600.0, 6_277_550.0, 2_100.0])

@@ -8,8 +8,7 @@ import pytest
 from sklearn.metrics import jaccard_score
 
 from expt.clouds.label_files import palette
-from expt.viewer.cloud import Reservoir, fair_limit
-from expt.viewer.page import class_colours, spacing, usual_range
+from expt.viewer.page import Reservoir, class_colours, fair_limit, spacing, usual_range
 from tests.viewer.pages import AWKWARD, SURVEY, Page, chunk, cloud_of, written
 
 
