@@ -106,9 +106,6 @@ class Cosine(_ToFloor):
     """Lowers the learning rate along half a cosine, after an optional warm-up.
 
     Args:
-        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
-        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
         min_lr: The rate of the last step. If the peak is lower, the rate stays at the peak.
     """
 
@@ -121,9 +118,6 @@ class Polynomial(_ToFloor):
     """Lowers the learning rate with a power of the share of the run that remains, after an optional warm-up.
 
     Args:
-        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
-        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
         min_lr: The rate of the last step. If the peak is lower, the rate stays at the peak.
         power: The exponent. With 1 the rate falls in a line.
     """
@@ -139,9 +133,6 @@ class Steps(Constant):
     """Lowers the learning rate by a factor at fixed points of the run, after an optional warm-up.
 
     Args:
-        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
-        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
         milestones: The points at which the rate drops, as fractions of the whole run.
         factor: What the rate is multiplied by at each milestone.
     """
@@ -159,9 +150,6 @@ class Plateau(Constant):
     """Lowers the learning rate whenever the score of `ckpt.monitor` stops improving, after an optional warm-up.
 
     Args:
-        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
-        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
         factor: What the rate is multiplied by each time.
         patience: How many evaluations in a row must fail to improve the score before the rate drops.
         min_delta: A score must beat the best so far by more than this to count as an improvement.
@@ -241,9 +229,6 @@ class Torch(Constant):
     On a resume the scheduler is stepped anew up to the current step, so it needs no saving.
 
     Args:
-        warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
-        warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
         scheduler: Makes the scheduler from an optimizer, as `functools.partial(OneCycleLR, pct_start=0.1)` does. The
             run's length is filled in for `total_steps`, `T_max`, `total_iters` or `num_training_steps`, and `optim.lr`
             for `max_lr`.

@@ -25,13 +25,6 @@ def walk(value: Any, depth: float = math.inf, most: int | None = None) -> Iterat
             yield from walk(member, depth - 1, most)
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]]:
-    """The items of a mapping, or the numbered ones of a list. Anything else has none."""
-    if isinstance(node, dict):
-        return node.items()
-    return enumerate(node) if isinstance(node, list | tuple) else ()
-
-
 def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """The keys of a config's values and of its sections."""
     for name, value in config.items():

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from expt.dist.collectives import all_gather_objects, gather_shards, shard_like
+from expt.data.batches import map_tensors
+from expt.dist.collectives import all_gather_objects, gathered, shard_like
 from expt.dist.environment import rank, world_size
 from expt.errors import ConfigError
 from expt.log.media import Media
@@ -162,7 +163,7 @@ class TrainState:
         state = {name: each.state_dict() for name, each in self._objects.items()}
         if world_size() == 1:
             return state
-        return (gather_shards(state) if gather else state) | _state_of_other_ranks(state)
+        return (map_tensors(gathered, state) if gather else state) | _state_of_other_ranks(state)
 
     def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
         """Restore the objects. One that the checkpoint lacks stays as it is."""

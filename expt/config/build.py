@@ -15,7 +15,7 @@ from torch import nn
 
 from expt._base.constructors import public_name
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.trees import children, dotted_keys
+from expt._base.trees import dotted_keys, members
 from expt._base.validation import Amount, Range, Seed, check_value
 from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, takes_any_key, target_nodes
 from expt.data.protocol import adopt_members
@@ -170,7 +170,7 @@ def _check_outline(config: dict[str, Any]) -> None:
 
 def _check_numbers(node: Any, key: str) -> None:
     """Limit the numbers that no annotation limits: torch's optimizers take any, and then overflow."""
-    for name, value in children(node):
+    for name, value in members(node):
         _check_numbers(value, f"{key}.{name}" if key else str(name))
     if isinstance(node, int | float) and not isinstance(node, bool):
         if key.startswith("optim.") and key.rpartition(".")[2] in _RATES:

@@ -28,7 +28,7 @@ from expt._base.compat import config_header, wrap_method
 from expt._base.files import short_path
 from expt._base.limits import LETTERS_IN_A_VALUE, MOST_DEPTH, MOST_REPEATED_VALUES, check_yaml
 from expt._base.text import SAVE_AS_UTF8, decode, is_garbled
-from expt._base.trees import children, dotted_keys
+from expt._base.trees import dotted_keys, members
 from expt.config.new_keys import take_overrides_as_typed
 from expt.errors import ConfigError, suggest
 
@@ -265,7 +265,7 @@ def _nodes(node: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     if len(key) > MOST_DEPTH:
         raise ConfigError(f"{'.'.join(key[:4])}... is nested beyond the limit of {MOST_DEPTH} levels. Flatten it.")
     yield key, node
-    for name, child in children(node):
+    for name, child in members(node):
         yield from _nodes(child, (*key, str(name)))
 
 
@@ -279,7 +279,7 @@ def check_expansion(unresolved: Any) -> None:
     def size(key: Key) -> int:
         if key in nodes and key not in sizes:
             sizes[key], node = 1, nodes[key]  # a circle is left to OmegaConf, which names it
-            parts = [(*key, str(name)) for name, _ in children(node)]
+            parts = [(*key, str(name)) for name, _ in members(node)]
             if isinstance(node, str):
                 for dots, path in _REFERENCE.findall(node):
                     parts.append((*(key[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path)))

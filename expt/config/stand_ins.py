@@ -8,14 +8,14 @@ from typing import Any
 from hydra.core.utils import env_override
 
 from expt._base.masking import STAND_IN, is_distinctive, secret_variables, stand_in_for, with_texts
-from expt._base.trees import children
+from expt._base.trees import members
 from expt.errors import ConfigError
 
 
 def _texts(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(node, str):
         yield key.removeprefix("."), node
-    for name, child in children(node):
+    for name, child in members(node):
         yield from _texts(child, f"{key}.{name}")
 
 

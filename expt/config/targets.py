@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from expt._base.trees import children
+from expt._base.trees import members
 from expt.errors import ConfigError, suggest
 
 SPECIAL_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
@@ -122,5 +122,5 @@ def target_nodes(node: Any, key: str = "", even_if_not_built: bool = False) -> I
         yield key, node
         if node.get("_recursive_") is False and not even_if_not_built:
             return
-    for name, child in children(node):
+    for name, child in members(node):
         yield from target_nodes(child, f"{key}.{name}" if key else str(name), even_if_not_built)

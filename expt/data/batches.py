@@ -95,6 +95,12 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, other: Callable[[
     return other(value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
 @functools.cache
 def _mention_rounding() -> None:
     log.warning("Apple's GPUs have no float64, so batches are rounded to float32. To keep it, set dist.device=cpu.")

@@ -15,19 +15,11 @@ from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.data.batches import is_graph, named_fields
+from expt._base.trees import members
+from expt.data.batches import named_fields
 from expt.data.files import file_stamps
 from expt.data.protocol import has_own_reader
-from expt.data.samples import (
-    as_tensors,
-    describe_arguments,
-    describe_tensors,
-    fields_of,
-    further_fields,
-    is_own_collate,
-    is_packing,
-    is_pair,
-)
+from expt.data.samples import describe_sample, is_packing
 from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
 from expt.errors import ConfigError
 from expt.upgrades import UNKNOWN
@@ -90,7 +82,7 @@ def _plain(value: Any, depth: int = 4) -> Any:
     if isinstance(value, str | bytes | int | float | np.generic):
         return value.item() if isinstance(value, np.generic) else value
     if depth and isinstance(value, Mapping | list | tuple):
-        return [_plain(item, depth - 1) for item in (value.values() if isinstance(value, Mapping) else value)]
+        return [_plain(item, depth - 1) for _, item in members(value)]
     return sample_digest(value) if isinstance(value, Image) else None
 
 
@@ -105,7 +97,7 @@ def _streamed(value: Any, seen: set[int]) -> Iterator[bytes]:
         with Path(value).open("rb") as file:
             yield b"%d %b" % (os.fstat(file.fileno()).st_size, file.read(_FILE_BYTES))
     elif isinstance(value, Mapping | list | tuple):
-        for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MEMBERS):
+        for _, item in members(value, _MEMBERS):
             yield from _streamed(item, seen)
     elif type(value).__module__ == "datasets.iterable_dataset" and id(value) not in seen:
         seen.add(id(value))
@@ -123,14 +115,13 @@ def _values(value: Any, length: int | None, depth: int = 0) -> Iterator[bytes]:
     elif "datasets" in library and is_stream(value):
         yield from _streamed(vars(value), set())
     elif "pandas" in library and hasattr(value, "iloc"):
-        yield _without_folders(
-            _plain(_spaced(value, _TABLE_CELLS * len(value) // max(1, value.size)).to_numpy().tolist())
-        )
+        table = _spaced(value, _TABLE_CELLS * len(value) // max(1, value.size))
+        yield _without_folders(_plain(table.to_numpy().tolist()))
     elif isinstance(value, list | tuple) and len(value) == length and not isinstance(next(iter(value), 0), Dataset):
         cells = len(ascii(_plain(value[:1]))) // 8 + 1
         yield _without_folders(_plain(_spaced(value, _TABLE_CELLS // cells)))
     elif depth < 6 and isinstance(value, Mapping | list | tuple):
-        for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _MEMBERS):
+        for _, item in members(value, _MEMBERS):
             yield from _values(item, length, depth + 1)
     elif depth < 6 and (depth == 0 or isinstance(value, Dataset)):
         yield from _values(getattr(value, "__dict__", {}), None if is_stream(value) else length_of(value), depth + 1)
@@ -146,9 +137,8 @@ def _probe(split: str, dataset: Any) -> tuple[str, str]:
             with naming_sample(split, index):
                 samples.append((list(_content([sample := dataset[index]], 1)), _plain(sample)))
         # A single number may be a clock or a process id.
-        others = [
-            [each for each in plain if not isinstance(each, int | float)] for _, plain in samples if type(plain) is list
-        ]
+        lists = [plain for _, plain in samples if type(plain) is list]
+        others = [[each for each in plain if not isinstance(each, int | float)] for plain in lists]
         return _digest(part for parts, _ in samples for part in parts), _digest([_without_folders(others)])
 
     first, second = read(), read()
@@ -237,16 +227,8 @@ def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:
         if not is_stream(data.datasets[split]):
             with naming_sample(split, 0):
                 raw = data.datasets[split][0]
-                fields = as_tensors(sample := transforms.apply("val" if role_of(split) == "val" else "test", raw))
-            inputs["arguments"], inputs["pairs"] = describe_arguments(fields), is_pair(raw) or named_fields(raw) is None
-            inputs["tensors"] = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
-            notes = {
-                "fields": describe_tensors(further_fields(fields)),
-                "graphs": is_graph(sample) or is_graph(fields_of(sample).get("x")),
-                "x_is_mapping": inputs["pairs"] and isinstance(fields_of(raw).get("x"), Mapping),
-                "own_collate": is_own_collate(data.collate),
-            }
-            inputs |= {name: note for name, note in notes.items() if note}
+                transformed = transforms.apply("val" if role_of(split) == "val" else "test", raw)
+                inputs |= describe_sample(raw, transformed, data.collate)
             break
     with contextlib.suppress(ConfigError):  # then the model did not get it from the data either
         inputs["in_channels"] = data.find_in_channels(transforms)

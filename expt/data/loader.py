@@ -8,7 +8,6 @@ import functools
 import inspect
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -21,11 +20,10 @@ from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline, chunks
 from expt._base.trees import members
-from expt.data.batches import map_tensors, stack_samples
+from expt.data.batches import stack_samples, tensors_in
 from expt.data.fingerprint import sample_digest
-from expt.data.order import Batching, Order, Share, own_share
+from expt.data.order import Batching, Order, Share, Stream, own_share, unpacked
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
-from expt.data.streams import Stream, unpacked
 from expt.data.workers import HangWatch, Workers
 from expt.dist.collectives import broadcast
 from expt.dist.environment import environment, rank, world_size
@@ -99,12 +97,9 @@ class Fetcher:
         mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
         for place, (index, draw) in enumerate(zip(indices, draws, strict=True)):
             seed_globals(derive_seed(self.seed, kind, share.epoch, draw))
+            partner = functools.partial(self._partner, source, share, number, place) if mixes else None
             try:
-                if mixes:
-                    partner = functools.partial(self._partner, source, share, number, place)
-                    samples.append(self.transforms.apply_with_partner(source[index], partner))
-                else:
-                    samples.append(self.transforms.apply(self.pipeline, source[index]))
+                samples.append(self.transforms.apply(self.pipeline, source[index], partner))
             except Exception:
                 with naming_sample(self.split, index):  # only now, as a `with` for each sample shows in a short step
                     raise
@@ -128,12 +123,10 @@ def usual_workers(data: Splits, device: torch.device) -> int:
     """
     if device.type != "cuda" or any(map(is_stream, data.datasets.values())):
         return 0
-    places: list[bool] = []
     for split, dataset in data.datasets.items():
         with own_random_state(), naming_sample(split, 0):
-            map_tensors(lambda tensor: places.append(tensor.is_cpu), dataset[0])
-    if not all(places):
-        return 0
+            if not all(tensor.is_cpu for tensor in tensors_in(dataset[0])):
+                return 0
     return max(0, min(_MOST_USUAL_WORKERS, cores_for_each(environment()) - 1, usable_cores() - 1))
 
 
@@ -178,15 +171,13 @@ class Loader:
 
     def close(self) -> None:
         self._watch.close()
-        for workers in (self._training, *self._evaluation.values()):
+        for workers in (self._training, *self._evaluation.values(), *(each.process for each in self.streams.values())):
             workers.close()
-        for stream in self.streams.values():
-            stream.close()
 
     def training(self, timeline: Timeline, order: Order | None, steps: range) -> Iterator[Batch]:
         """Yield the batches of `steps`. `order` is None for a stream."""
         runs = [self.streams["train"].training(timeline, steps)] if order is None else order.shares(timeline, steps)
-        for share, fetched in (each for shares in runs for each in _fetched(self._training, shares)):
+        for share, fetched in (each for shares in runs for each in self._training.read(shares)):
             if order is None:
                 self.streams["train"].trained_state = share.state
             own = zip(share.own, fetched, strict=True)
@@ -206,7 +197,7 @@ class Loader:
             if limit is not None:
                 indices = np.sort(np.random.RandomState(0).permutation(size)[:limit]).tolist()
             shares = _evaluation_shares(indices, self._batching)
-        for share, fetched in _fetched(self._evaluation[split], shares):
+        for share, fetched in self._evaluation[split].read(shares):
             yield MicroBatch(share.number, share.groups[share.own[0]], fetched[0]) if fetched else None
 
 
@@ -216,18 +207,6 @@ def _evaluation_shares(indices: Sequence[int], batching: Batching) -> Iterator[S
     if batching.whole:
         return (Share.of(part, batching, number=n * world_size() + rank()) for n, part in enumerate(parts))
     return (Share(parts[n], [parts[n]], [0], number=n) for n in own_share(len(parts)))
-
-
-def _fetched(workers: Workers, shares: Iterator[Share]) -> Iterator[tuple[Share, list[Any]]]:
-    waiting: deque[Share] = deque()  # workers read ahead
-
-    def noted() -> Iterator[Share]:
-        for share in shares:
-            waiting.append(share)
-            yield share
-
-    for fetched in workers.read(noted()):
-        yield waiting.popleft(), fetched
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -109,14 +109,28 @@ def describe_arguments(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str
         arguments, _ = model_arguments(fields)
     except RuntimeError:  # features that do not lie side by side: the task calls the model in a way of its own
         return {}
-    return describe_tensors(dict(zip(("pos", "x") if "pos" in fields else ("x",), arguments, strict=False)))
+    return _describe_tensors(dict(zip(("pos", "x") if "pos" in fields else ("x",), arguments, strict=False)))
 
 
-def describe_tensors(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+def _describe_tensors(fields: Mapping[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
     return {
         str(name): {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         for name, value in fields.items()
     }
+
+
+def describe_sample(raw: Any, transformed: Any, collate: Any) -> dict[str, Any]:
+    """What prediction must know of a sample's form, before and after the transforms."""
+    fields, is_unnamed = as_tensors(transformed), is_pair(raw) or named_fields(raw) is None
+    has_tensors = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
+    form = {"arguments": describe_arguments(fields), "pairs": is_unnamed, "tensors": has_tensors}
+    notes = {
+        "fields": _describe_tensors(further_fields(fields)),
+        "graphs": is_graph(transformed) or is_graph(fields_of(transformed).get("x")),
+        "x_is_mapping": is_unnamed and isinstance(fields_of(raw).get("x"), Mapping),
+        "own_collate": collate not in (stack_samples, pack_clouds),
+    }
+    return form | {name: note for name, note in notes.items() if note}
 
 
 def _ends(parts: Sequence[Any]) -> torch.Tensor:
@@ -133,10 +147,6 @@ def _stacked_or_listed(values: list[Any]) -> Any:
 def is_packing(collate: Any) -> bool:
     """Whether a collate function concatenates its samples, and gives their `offsets`."""
     return getattr(collate, "__name__", "") == pack_clouds.__name__
-
-
-def is_own_collate(collate: Any) -> bool:
-    return collate not in (stack_samples, pack_clouds)
 
 
 def batch_of_one(fields: Mapping[str, Any], is_packed: bool) -> dict[str, Any]:

@@ -305,14 +305,11 @@ class Transforms:
                 raise ConfigError(f"{self.mixing_step} mixes two samples already. Remove {key}.")
             self.mixing_step = key
 
-    def apply(self, split: str, sample: Any) -> Any:
+    def apply(self, split: str, sample: Any, partner: Callable[[], Any] | None = None) -> Any:
+        """Take a sample through a pipeline. The mixing step is left out, unless `partner` reads a second sample."""
         if split == "vote":
             sample = self.apply("test", sample)
-        return _applied(list(self.pipelines[split].values()), sample)
-
-    def apply_with_partner(self, sample: Any, partner: Callable[[], Any]) -> Any:
-        """Apply `train` with its mixing step, which `apply` leaves out. `partner` reads the second sample."""
-        return _applied(list(self.pipelines["train"].values()), sample, partner)
+        return _applied(list(self.pipelines[split].values()), sample, partner)
 
     def apply_to_batch(self, batch: Any, num_classes: int | None) -> Any:
         for step in self.pipelines["batch"].values():

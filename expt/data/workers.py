@@ -17,6 +17,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -61,7 +62,7 @@ class ReadAbandoned(Interrupted):
         )
 
 
-def timed_out(timeout: float) -> TrainingError:
+def _timed_out(timeout: float) -> TrainingError:
     return TrainingError(
         f"A loader worker gave no batch in {timeout:g} seconds. Raise dist.timeout if the data is "
         "that slow, or look for the hang with engine.workers=0."
@@ -169,7 +170,7 @@ class HangWatch:
         if StopSignals.requested and wait.seconds > max(_GRACE, _TIMES_THE_LONGEST * self._longest):
             error: Interrupted | TrainingError = ReadAbandoned.by(StopSignals.requested)
         elif wait.timeout is not None and wait.seconds > wait.timeout:
-            error = timed_out(wait.timeout)
+            error = _timed_out(wait.timeout)
         else:
             return
         wait.error, wait.broken_at = error, wait.seconds
@@ -264,10 +265,13 @@ def _unpacked(pickled: bytes) -> _ErrorsAsValues:
 
 class _Keys:
     current: Iterable[Any] = ()
+    unanswered: deque[Any]  # workers read ahead
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, because torch asks for iterators that it then does not use.
-        yield from self.current
+        for key in self.current:
+            self.unanswered.append(key)
+            yield key
 
 
 def _unchanged(batch: Any) -> Any:
@@ -281,7 +285,7 @@ def _start_worker(parent_pid: int, is_hidden: bool, worker: int) -> None:
 
 
 class Workers:
-    """Gives `fetcher[key]` for each key, in order, in `count` processes or, for 0, in this one.
+    """Gives each key with `fetcher[key]`, in order, in `count` processes or, for 0, in this one.
 
     If they are `hidden`, torch's `get_worker_info` does not tell of them.
     """
@@ -308,10 +312,10 @@ class Workers:
             worker_init_fn=functools.partial(_start_worker, os.getpid(), self._hidden),
         )
 
-    def read(self, keys: Iterable[Any]) -> Iterator[Any]:
+    def read(self, keys: Iterable[Item]) -> Iterator[tuple[Item, Any]]:
         if not self._count:
             for key in keys:
-                yield self._watch.call(functools.partial(self._fetcher.__getitem__, key), None)
+                yield key, self._watch.call(functools.partial(self._fetcher.__getitem__, key), None)
             return
         if self._iterator is None:  # they start without work, since asking for a key may hang too
             self._keys.current = ()
@@ -319,12 +323,12 @@ class Workers:
             with stop_signals_blocked():
                 self._iterator = iter(self._loader)
             self._processes |= set(multiprocessing.active_children()) - others
-        self._keys.current = self._watch.unwatched(keys)
+        self._keys.current, self._keys.unanswered = self._watch.unwatched(keys), deque()
         self._wait_for(lambda: iter(self._loader))  # the same iterator, once each worker has answered
         while (fetched := self._wait_for(lambda: next(self._iterator, None))) is not None:
             if isinstance(fetched, ExptError):
                 raise fetched
-            yield fetched
+            yield self._keys.unanswered.popleft(), fetched
 
     def _wait_for(self, answer: Callable[[], Any]) -> Any:
         try:
@@ -332,7 +336,7 @@ class Workers:
         except RuntimeError as error:
             if not str(error).startswith("DataLoader timed out"):
                 raise
-            raise timed_out(self._timeout) from error
+            raise _timed_out(self._timeout) from error
 
     def _kill(self) -> None:
         for process in self._processes:  # a busy worker ignores the SIGTERM that torch ends on

@@ -4,7 +4,6 @@ Under `dist.strategy=fsdp` each rank holds a shard of some tensors. The function
 """
 
 import contextlib
-import copy
 import io
 import math
 import pickle
@@ -266,11 +265,11 @@ class Averages:
     def state_dict(self) -> dict[str, Any]:
         """The terms of all ranks, which must all call it. They are sorted: a sum must not depend on who held which."""
         own = {name: read_back(*zip(*terms, strict=True)) for name, terms in self._terms.items()}
-        gathered: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        of_all: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         for each in all_gather_objects(own):
             for name, sides in each.items():
-                gathered[name] += zip(*sides, strict=True)
-        return {name: list(map(list, zip(*sorted(terms), strict=True))) for name, terms in gathered.items()}
+                of_all[name] += zip(*sides, strict=True)
+        return {name: list(map(list, zip(*sorted(terms), strict=True))) for name, terms in of_all.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._terms.clear()
@@ -308,13 +307,9 @@ def shard_like(whole: Any, like: Any) -> Any:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def gather_shards(state: Any) -> Any:
-    """Gather a state on rank 0's CPU, one tensor at a time, so that no device holds all. Every rank must call it."""
-    if is_sharded(state):
-        whole = state.full_tensor()
-        return None if rank() else whole.cpu()
-    if not isinstance(state, dict):
-        return state
-    state = copy.copy(state)  # keeps the layers' versions on a model's state dict
-    state.update({name: gather_shards(item) for name, item in state.items()})
-    return state
+def gathered(tensor: Tensor) -> Tensor | None:
+    """A sharded tensor whole on rank 0's CPU, so that no device has to hold a whole state. Every rank must call it."""
+    if not is_sharded(tensor):
+        return tensor
+    whole = unsharded(tensor)
+    return None if rank() else whole.cpu()

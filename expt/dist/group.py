@@ -53,12 +53,7 @@ def _main_stack() -> str:
     return "".join(traceback.format_stack(_main_frame())).rstrip()
 
 
-def _is_in_collective() -> bool:
-    frame = _main_frame()
-    return frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
-
-
-def exit_process(status: int) -> NoReturn:
+def _exit_process(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -66,14 +61,12 @@ def exit_process(status: int) -> NoReturn:
 
 
 class Watchdog(threading.Thread):
-    """Watches the links. `count` gives the collectives begun in each group; `report` shows and records a failure."""
+    """Watches the links to other ranks, and the collectives that this one has begun in its `groups`."""
 
-    def __init__(
-        self, links: dict[int, Link], count: Callable[[], list[int]], report: Callable[[Failure], None], timeout: float
-    ) -> None:
+    def __init__(self, links: dict[int, Link], timeout: float) -> None:
         super().__init__(name="expt-watchdog", daemon=True)
-        self.timeout = timeout
-        self._links, self._count, self._report = links, count, report
+        self._links, self.timeout = links, timeout
+        self.groups: list[Any] = []
         self._selector = selectors.DefaultSelector()
         for rank, link in links.items():
             self._selector.register(link, selectors.EVENT_READ, rank)
@@ -110,7 +103,9 @@ class Watchdog(threading.Thread):
             self._receive(key.data, message)
 
     def _heartbeat(self) -> Message:
-        return {"count": self._count(), "no_timeout": self._no_timeout > 0, "waits": _is_in_collective()}
+        count = [collectives_begun(group, _calls) for group in self.groups] or [0, 0]
+        waits = getattr(_main_frame(), "f_globals", {}).get("__name__") == "torch.distributed.distributed_c10d"
+        return {"count": count, "no_timeout": self._no_timeout > 0, "waits": waits}
 
     def _send_heartbeat(self) -> None:
         with self._sending:  # so that an older beat never overtakes a newer one
@@ -204,24 +199,20 @@ class RankZeroWatchdog(Watchdog):
         while time.monotonic() < deadline and not self._stacks.keys() >= set(ranks):
             self._listen()
         silent = "  It does not answer: it is stopped, cut off, or in compiled code that holds Python's lock."
-        return Failure.saying(
-            "\n".join(
-                f"Rank {rank} hangs: others have waited {self.timeout:g} seconds for it. If it is only slow, "
-                f"raise dist.timeout. Its stack:\n{self._stacks.get(rank, silent)}"
-                for rank in ranks
-            )
-        )
+        cause = f"others have waited {self.timeout:g} seconds for it. If it is only slow, raise dist.timeout."
+        hangs = [f"Rank {rank} hangs: {cause} Its stack:\n{self._stacks.get(rank, silent)}" for rank in ranks]
+        return Failure.saying("\n".join(hangs))
 
     def _end(self, failure: Failure) -> None:
         if self._stopping.is_set():
             return
         self._stopping.set()
         try:
-            self._report(failure)
+            _report(failure)
         finally:
             self._send(exit=failure.status)
             if 0 not in self._failures:
-                exit_process(failure.status)
+                _exit_process(failure.status)
             self._status.put(failure.status)
 
     _crash = _end
@@ -233,7 +224,7 @@ class PeerWatchdog(Watchdog):
     def fail(self, failure: Failure) -> int:
         self._send(failure=dataclasses.asdict(failure))
         self.join()  # which returns only if rank 0 has finished and left
-        self._report(failure.on_rank(environment().rank))
+        _report(failure.on_rank(environment().rank))
         return failure.status
 
     def _receive(self, rank: int, message: Message | None) -> None:
@@ -241,7 +232,7 @@ class PeerWatchdog(Watchdog):
         if message is None:
             self._end(_DIED.format(0))
         elif "exit" in message:
-            exit_process(message["exit"])
+            _exit_process(message["exit"])
         elif "goodbye" in message:
             self._stopping.set()
         elif "show_stack" in message:
@@ -256,16 +247,16 @@ class PeerWatchdog(Watchdog):
     def _crash(self, failure: Failure) -> NoReturn:
         self._send(failure=dataclasses.asdict(failure), is_gone=True)
         time.sleep(_SECONDS_FOR_A_STACK)  # launchers end rank 0, which reports it, as soon as this one exits
-        exit_process(failure.status)
+        _exit_process(failure.status)
 
     def _end(self, message: str) -> NoReturn:
         try:
             if environment().rank == 1:
-                self._report(Failure.saying(message))
+                _report(Failure.saying(message))
             else:
                 time.sleep(1)  # launchers end rank 1 as soon as another rank exits
         finally:
-            exit_process(1)
+            _exit_process(1)
 
 
 @dataclass
@@ -335,12 +326,7 @@ def init_group(settings: Dist | None = None, key: str = "", folder: Path = Path(
 
 def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> Group:
     peers = rendezvous(here, key, folder, min(max(settings.timeout, _LEAST_SECONDS_TO_CONNECT), LONGEST_WAIT))
-    groups: list[Any] = []
-
-    def count() -> list[int]:
-        return [collectives_begun(group, _calls) for group in groups] or [0, 0]
-
-    watchdog = (PeerWatchdog if here.rank else RankZeroWatchdog)(peers.links, count, _report, settings.timeout)
+    watchdog = (PeerWatchdog if here.rank else RankZeroWatchdog)(peers.links, settings.timeout)
     watchdog.start()
     _choose_interface(peers.own_address, here.on_one_machine)
     if "OMP_NUM_THREADS" not in os.environ:
@@ -357,7 +343,7 @@ def _create_group(here: Environment, settings: Dist, key: str, folder: Path) -> 
             c10d.init_process_group(backend, store=peers.store, rank=here.rank, world_size=here.size, timeout=limit)
     with _without_greetings():
         control = c10d.new_group(backend="gloo", timeout=_FOREVER)
-    groups += [c10d.group.WORLD, control]
+    watchdog.groups = [c10d.group.WORLD, control]
     return Group(control, watchdog, made_default)
 
 
@@ -403,7 +389,7 @@ def exit_now(failure: Failure) -> NoReturn:
         else:
             _group.watchdog.fail(failure)
     finally:
-        exit_process(failure.status)
+        _exit_process(failure.status)
 
 
 def failing_together() -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -82,62 +82,58 @@ def _close_links() -> None:
 os.register_at_fork(after_in_child=_close_links)  # or a loader worker would keep a dead rank's link open
 
 
+@dataclass(kw_only=True)
 class AddressStore:
     """Where rank 0 publishes its endpoint. With neither torchrun's store nor a file, that can only be MASTER_PORT."""
 
-    def __init__(self, here: Environment, name: str) -> None:
-        self.host = os.environ.get("MASTER_ADDR", "") if here.launcher == "torchrun" else ""
-        self.name, self.port, self.token = name, 0, secrets.token_hex(16)
-        self.where = "the network"
+    port: int = 0
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    where: str = "the network"  # to look, if the ranks do not find each other
 
-    @contextlib.contextmanager
-    def published(self, endpoint: Message) -> Iterator[None]:
-        yield
+    def published(self, endpoint: Message) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def read(self) -> Message | None:
-        return {"host": self.host, "port": self.port, "token": self.token}
+        return {"host": os.environ["MASTER_ADDR"], "port": self.port, "token": self.token}
 
 
+@dataclass
 class _TorchAddressStore(AddressStore):
-    def __init__(self, here: Environment, name: str, store: c10d.Store) -> None:
-        super().__init__(here, name)
-        self._store = store
+    store: c10d.Store
+    name: str
 
-    @contextlib.contextmanager
-    def published(self, endpoint: Message) -> Iterator[None]:
-        self._store.set(self.name, json.dumps(endpoint))
-        yield
+    def published(self, endpoint: Message) -> contextlib.AbstractContextManager[None]:
+        self.store.set(self.name, json.dumps(endpoint))
+        return contextlib.nullcontext()
 
     def read(self) -> Message | None:
-        return dict(json.loads(self._store.get(self.name))) if self._store.check([self.name]) else None
+        return dict(json.loads(self.store.get(self.name))) if self.store.check([self.name]) else None
 
 
+@dataclass
 class _FileAddressStore(AddressStore):
-    def __init__(self, here: Environment, name: str, folder: Path) -> None:
-        super().__init__(here, name)
-        self._path = folder / name
-        self.where = f"the network, and that all ranks see the same {folder}"
+    path: Path
 
     @contextlib.contextmanager
     def published(self, endpoint: Message) -> Iterator[None]:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch(0o600)
-            self._path.write_text(json.dumps(endpoint))
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch(0o600)
+            self.path.write_text(json.dumps(endpoint))
         except OSError as error:
             raise ConfigError(
-                f"The ranks find each other through {self._path.parent}, which cannot be written: {error.strerror}. "
+                f"The ranks find each other through {self.path.parent}, which cannot be written: {error.strerror}. "
                 "Start them in a folder that you may write to."
             ) from error
         try:
             yield
         finally:
-            self._path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
 
     def read(self) -> Message | None:
         try:
-            list(self._path.parent.iterdir())  # makes NFS forget that the file was missing
-            endpoint = json.loads(self._path.read_bytes())
+            list(self.path.parent.iterdir())  # makes NFS forget that the file was missing
+            endpoint = json.loads(self.path.read_bytes())
         except (OSError, ValueError):  # not there yet, or half written
             return None
         return endpoint if isinstance(endpoint, dict) and endpoint.keys() == {"host", "port", "token"} else None
@@ -154,18 +150,16 @@ def _launch_name(here: Environment) -> object:
 def _choose_store(here: Environment, key: str, folder: Path, wait: timedelta) -> AddressStore:
     name = "expt-" + hashlib.sha256(repr((_launch_name(here), here.size, key)).encode()).hexdigest()[:16]
     if c10d.group.WORLD is not None:
-        return _TorchAddressStore(here, name, c10d.group.WORLD.get_group_store())
+        return _TorchAddressStore(c10d.group.WORLD.get_group_store(), name)
     if here.launcher != "torchrun":
         shared = Path(here.job) if here.launcher == "expt" else folder / "outputs/.rendezvous"
-        return _FileAddressStore(here, name, shared)
+        return _FileAddressStore(shared / name, where=f"the network, and that all ranks see the same {shared}")
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
     if not host or not port.isdecimal():
         raise ConfigError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Set both, or start with torchrun.")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return _TorchAddressStore(here, name, c10d.TCPStore(host, int(port), timeout=wait))
-    addresses = AddressStore(here, name)
-    addresses.port, addresses.token = int(port), name
-    return addresses
+        return _TorchAddressStore(c10d.TCPStore(host, int(port), timeout=wait), name)
+    return AddressStore(port=int(port), token=name)
 
 
 @dataclass
@@ -193,7 +187,7 @@ def _host(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendez
     if here.on_one_machine and not addresses.port:
         host = _LOOPBACK
     else:
-        host = addresses.host or os.environ.get("MASTER_ADDR") or node_address() or socket.gethostname()
+        host = os.environ.get("MASTER_ADDR") or node_address() or socket.gethostname()
     links: dict[int, Link] = {}
     deadline = time.monotonic() + wait.total_seconds()
     with (
@@ -248,8 +242,7 @@ def _join(here: Environment, addresses: AddressStore, wait: timedelta) -> Rendez
                 f"{addresses.where}. MASTER_ADDR sets the address, and dist.timeout the wait."
             )
         time.sleep(0.05)
-    store_address = link.receive(no_timeout=True)
-    if store_address is None:
+    if (store_address := link.receive(no_timeout=True)) is None:
         raise TrainingError(
             f"Rank 0 gave up before all ranks had connected. Its own message says why (rank {here.rank})."
         )

@@ -127,16 +127,6 @@ class Slurm(Dist):
     With `-m`, the command submits a job for each run, and requeues it until the run has finished.
 
     Args:
-        nproc: How many ranks, or training processes, to start on this machine. Leave it at 1 under torchrun, mpirun or
-            srun, and with `Engine`.
-        device: `cpu`, `cuda` or `mps`. `auto` chooses among those that the machine has.
-        strategy: `ddp` gives each rank a whole copy of the model. `fsdp` shards parameters, gradients and optimizer
-            state.
-        timeout: How many seconds to wait for another rank or for a loader worker.
-        sync_batchnorm: Whether BatchNorm takes its statistics over all ranks' micro-batches. This changes the run's id.
-        find_unused_parameters: For `ddp`. Set it if a step may leave parameters without a gradient.
-        shard_classes: For `fsdp`, the class names of the modules that are gathered one at a time. None lets expt
-            choose.
         nodes: How many machines each job gets.
         gpus_per_node: How many GPUs it gets on each machine. 0 trains on CPUs.
         tasks_per_node: How many ranks run on each machine. None is one for each GPU.

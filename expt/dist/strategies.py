@@ -49,14 +49,6 @@ class _CpuSyncBatchNorm(nn.BatchNorm1d):
         return torch.addcmul(shift.float().view(shape), input.float(), scale.float().view(shape)).to(input.dtype)
 
 
-def _synchronise_batchnorm(model: nn.Module, device: torch.device) -> None:
-    """Have the norms take their statistics over all ranks. The keys of the state dict stay as they are."""
-    nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    for module in model.modules():
-        if device.type == "cpu" and type(module) is nn.SyncBatchNorm:
-            module.__class__ = _CpuSyncBatchNorm  # type: ignore[assignment]
-
-
 class _Pass(nn.Module):
     """Shows its wrapper only the loss, whose backward pass then syncs the gradients."""
 
@@ -156,9 +148,8 @@ class DDP(Strategy):
         self, model: nn.Module, device: torch.device, task: nn.Module | None, settings: Dist, deterministic: bool
     ) -> None:
         super().__init__(model, device, task)
-        self.trains_in_lockstep = any(
-            isinstance(m, nn.SyncBatchNorm | _CpuSyncBatchNorm) for m in self._trained.modules()
-        )
+        synced = nn.SyncBatchNorm, _CpuSyncBatchNorm
+        self.trains_in_lockstep = any(isinstance(module, synced) for module in self._trained.modules())
         self._finds_unused = settings.find_unused_parameters
         self._adds_in_order = world_size() > 2 and (device.type == "cpu" or deterministic)
         self._ddp = self._wrap()
@@ -234,9 +225,8 @@ def _units(model: nn.Module, class_names: Sequence[str] | None) -> list[nn.Modul
         known = {type(module).__name__ for module in model.modules()}
         for name in class_names:
             if name not in known:
-                raise ConfigError(
-                    f"dist.shard_classes names {name}, which the model has none of. {suggest(name, known)}"
-                )
+                hint = suggest(name, known)
+                raise ConfigError(f"dist.shard_classes names {name}, which the model has none of. {hint}")
         units = [module for module in model.modules() if type(module).__name__ in class_names][::-1]
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
@@ -322,9 +312,11 @@ def parallelize(
     """Choose the strategy, which moves `model` and `task` to their device."""
     if world_size() == 1:
         return Strategy(model, device, task)
-    if settings.sync_batchnorm:
-        for module in (model,) if task is None else (model, task):
-            _synchronise_batchnorm(module, device)
+    if settings.sync_batchnorm:  # the keys of the state dict stay as they are
+        nn.SyncBatchNorm.convert_sync_batchnorm(both := _Pass(model, task))
+        for module in both.modules():
+            if device.type == "cpu" and type(module) is nn.SyncBatchNorm:
+                module.__class__ = _CpuSyncBatchNorm  # type: ignore[assignment]
     if settings.strategy == "ddp":
         return DDP(model, device, task, settings, deterministic)
     return FSDP(model, device, None if task is None else task.to(device), settings)

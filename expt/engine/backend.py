@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from expt.data.batches import map_tensors
 from expt.dist.collectives import all_gather_objects, is_sharded
 from expt.dist.environment import world_size
 from expt.engine.settings import Settings
@@ -24,7 +23,6 @@ from expt.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_WATCHED_BATCHES = 32
 _COMPILERS = {"cpu": ("C++", "CXX", ["g++", "clang++"]), "cuda": ("C", "CC", ["gcc", "clang"])}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -50,23 +48,6 @@ def backend_settings(device: torch.device, settings: Settings) -> Iterator[None]
             torch.use_deterministic_algorithms(True)
             undo.callback(torch.use_deterministic_algorithms, False)
         yield
-
-
-class AutotuningWatch:
-    """Switches cuDNN's autotuning off if the first batches' shapes vary, as it starts anew for each shape."""
-
-    def __init__(self) -> None:
-        self._shapes: set[tuple[torch.Size, ...]] = set()
-        self._batches_left = _WATCHED_BATCHES
-
-    def see(self, batch: Any) -> None:
-        if self._batches_left:
-            self._batches_left -= 1
-            shapes: list[torch.Size] = []
-            map_tensors(lambda tensor: shapes.append(tensor.shape), batch)
-            self._shapes.add(tuple(shapes))
-            if len(self._shapes) > 2:  # an epoch's last batch may be short
-                torch.backends.cudnn.benchmark = False
 
 
 def check_can_compile(device: torch.device) -> None:

@@ -18,10 +18,6 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
-def _local_shards(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key: local_shard(value) for key, value in tensors.items()}
-
-
 def _spectral_norms(tensors: dict[str, Tensor]) -> Iterator[tuple[str, str, str]]:
     """The keys of each weight and its two singular vectors, for both of torch's kinds of spectral norm."""
     for u in [key for key in tensors if key.endswith("_u")]:
@@ -52,7 +48,7 @@ class Ema:
     def restart(self) -> None:
         self.updates = 0
         self.weights = {key: value.clone() for key, value in _tensors(self._model).items()}
-        self._own = _local_shards(self.weights)
+        self._own = {key: local_shard(value) for key, value in self.weights.items()}
         # Counters are copied, and so are masks, whose infinities would average to NaN.
         self._averaged = [key for key, v in self._own.items() if v.is_floating_point() and v.isfinite().all()]
         self._copied = [key for key in self.weights if key not in set(self._averaged)]
@@ -67,7 +63,7 @@ class Ema:
             self._copied = list(dict.fromkeys([*self._copied, key]))
 
     def _live(self) -> dict[str, Tensor]:
-        live = _local_shards(_tensors(self._model))
+        live = {key: local_shard(value) for key, value in _tensors(self._model).items()}
         for key, value in live.items():
             if key not in self._own or value.shape != self._own[key].shape:
                 self._take_resized(key, value)

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from expt._base.hooks import reference_kernels
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.data.batches import join_batches, on_cpu, to_device
+from expt.data.batches import join_batches, on_cpu, tensors_in, to_device
 from expt.data.fingerprint import sample_digest
 from expt.data.loader import MicroBatch
 from expt.data.workers import ReadAbandoned
 from expt.dist.collectives import Averages, all_gather_objects, all_reduce_max, all_sum, broadcast
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy
-from expt.engine.backend import AutotuningWatch, Precision
+from expt.engine.backend import Precision
 from expt.engine.ema import Ema
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
@@ -28,6 +28,7 @@ from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole
 
 log = logging.getLogger(__name__)
 Batches = Iterator[MicroBatch | None]
+_WATCHED_BATCHES = 32
 
 
 class EvalModule:
@@ -43,7 +44,7 @@ class EvalModule:
         self._called_model: Any = torch.compile(model) if compile else model
         self._roots = [model, *([task.to(self.device)] if isinstance(task, nn.Module) else [])]
         self._first_modes, self._is_evaluating = self._modes(), False
-        self._autotuning = AutotuningWatch()
+        self._first_shapes: list[tuple[torch.Size, ...]] = []
 
     def _modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for root in self._roots for module in root.modules()}
@@ -69,7 +70,10 @@ class EvalModule:
     def forward(self, data: Any, seed: int, ranks: Sequence[int], task: Task) -> Output:
         """Call the task on a micro-batch. `ranks` are those that have samples in this pass."""
         seed_globals(seed, self.device)
-        self._autotuning.see(data)
+        if len(self._first_shapes) < _WATCHED_BATCHES:
+            self._first_shapes.append(tuple(tensor.shape for tensor in tensors_in(data)))
+            if len(set(self._first_shapes)) > 2:  # an epoch's last batch may be short
+                torch.backends.cudnn.benchmark = False  # as its autotuning starts anew for each shape
         # A layer's own CPU kernels have no second derivatives. And FSDP cannot resize memory that NumPy has seen.
         if self.device.type == "cpu" and (self.strategy.is_sharded or (self.create_graph and torch.is_grad_enabled())):
             with reference_kernels():

@@ -1,11 +1,11 @@
 """What a run is made of, checked as a whole."""
 
 import copy
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -44,9 +44,7 @@ class Components:
     settings: Settings = field(default_factory=Settings)
     transforms: Transforms = field(default_factory=Transforms)
     task: Task = field(default_factory=Classification)
-    optim: OptimizerFactory = field(
-        default_factory=lambda: functools.partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.05)
-    )
+    optim: OptimizerFactory = field(default_factory=lambda: partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.05))
     groups: ParamGroups = field(default_factory=ParamGroups)
     sched: Schedule = field(default_factory=Cosine)
     dist: Dist = field(default_factory=Dist)
@@ -232,7 +230,7 @@ class Experiment:
     def freeze(self) -> None:
         freeze(self.model, as_list(self.components.ckpt.init.freeze))
 
-    @functools.cached_property
+    @cached_property
     def workers(self) -> int:
         if self.settings.workers != "auto":
             return self.settings.workers

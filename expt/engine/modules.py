@@ -261,8 +261,7 @@ class BufferGuard:
 def _as_it_is_now(module: nn.Module, device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """A context in which all that the module's pass depends on, its parameters aside, is as it is now."""
     rewind, on_reference = random_state(device), uses_reference_only()
-    attributes: list[tuple[Any, str, Any]] = [(current_pass, "is_running", current_pass.is_running)]
-    attributes += [(current_pass, "ranks", current_pass.ranks)]
+    attributes: list[Any] = [(current_pass, name, getattr(current_pass, name)) for name in ("is_running", "ranks")]
     for part in module.modules():
         attributes += [(part, "training", part.training)]
         attributes += [(part, name, buffer.clone()) for name, buffer in part.named_buffers(recurse=False)]

@@ -36,8 +36,9 @@ _FUSED_ON: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_from_library(module: nn.Module) -> bool:
-    return any(kind.__module__.partition(".")[0] in _LIBRARIES for kind in type(module).__mro__)
+def _is_library_backbone(module: nn.Module) -> bool:
+    is_theirs = any(kind.__module__.partition(".")[0] in _LIBRARIES for kind in type(module).__mro__)
+    return is_theirs and any(isinstance(part, _STACKS) for part in module.modules())
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -61,11 +62,13 @@ def _layers(model: nn.Module, backbones: Collection[nn.Module]) -> Iterator[nn.M
             yield from _layers(layer, backbones) if any(part in backbones for part in layer.modules()) else [layer]
 
 
-def _distances_from_output(model: nn.Module, backbones: Collection[nn.Module]) -> dict[nn.Parameter, int]:
-    """How many layers lie between each parameter and the output.
+def _distances_from_output(model: nn.Module, patterns: Sequence[str]) -> dict[nn.Parameter, int]:
+    """How many layers lie between each parameter and the output. `patterns` name the user's own backbones.
 
     Norms count with the layer before them, and the model's own tokens and embeddings with the first.
     """
+    backbones = {module for name, module in model.named_modules() if any(matches(name, each) for each in patterns)}
+    backbones |= set(filter(_is_library_backbone, model.modules()))
     depths: dict[nn.Parameter, int] = {}
     depth, before = -1, None
     for layer in _layers(model, backbones):
@@ -126,18 +129,11 @@ class ParamGroups(Checked):
             if "weight_decay" in rule and not any(parameter in have_weight_decay for parameter in matched):
                 raise ConfigError(f"optim.groups.rules.{name} sets weight_decay, which this optimizer does not have.")
 
-    def _backbones(self, model: nn.Module) -> set[nn.Module]:
-        def is_one(name: str, module: nn.Module) -> bool:
-            has_blocks = _is_from_library(module) and any(isinstance(part, _STACKS) for part in module.modules())
-            return has_blocks or any(matches(name, pattern) for pattern in self.backbones)
-
-        return {module for name, module in model.named_modules() if is_one(name, module)}
-
     def split(
         self, model: nn.Module, parameters: Mapping[str, nn.Parameter], has_weight_decay: bool
     ) -> list[dict[str, Any]]:
         """Group these `parameters` for an optimizer, and give each group its `lr_scale`."""
-        distances = _distances_from_output(model, self._backbones(model)) if self.layer_decay else {}
+        distances = _distances_from_output(model, self.backbones) if self.layer_decay else {}
         in_norms = {p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()}
         # timm's convention, for tokens and embeddings.
         exempt: Collection[str] = getattr(model, "no_weight_decay", set)()
@@ -374,10 +370,6 @@ class Optimizer:
         if end is not None:
             for number in self._decayed:
                 groups[number]["weight_decay"] = self._timeline.ramp(start, end, step)
-
-    def zero_grad(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
 
     def _gradients(self) -> list[Tensor]:
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]

@@ -265,10 +265,8 @@ def flops_per_sample(experiment: Experiment) -> float | None:
         [batch] = fetcher[Share(indices, [indices], [0])]
         model, task = copy.deepcopy((experiment.model, components.task))
         model.to(components.device).train()
-        if isinstance(task, nn.Module):
-            task.to(components.device)
         counter = FlopCounterMode(display=False)
-        if (of_task := trained_part(task)) is not None:
+        if (of_task := task if isinstance(task, nn.Module) else trained_part(task)) is not None:
             of_task.to(components.device)
         with reference_kernels(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad(), counter:
             for phase in components.phases or ["main"]:

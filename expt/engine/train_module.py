@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,20 +21,11 @@ from expt.data.loader import Batch
 from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
+from expt.engine import modules
 from expt.engine.backend import Precision, agree_on_precision
 from expt.engine.ema import Ema
 from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
-from expt.engine.modules import (
-    BufferGuard,
-    Freezing,
-    named_parameters,
-    recomputing,
-    refuse_hidden_optimizer,
-    refuse_unfrozen_teacher,
-    start_training,
-    trained_part,
-)
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
 from expt.errors import ConfigError
 from expt.tasks.classification import Classification
@@ -53,11 +44,8 @@ class Phase:
     name: str
     task: Task
     optimizers: list[Optimizer]
+    parameters: list[Tensor]  # theirs
     held: list[Tensor]  # the other optimizers' parameters
-
-    @cached_property
-    def parameters(self) -> list[Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in optimizer.parameters]
 
     def logged_as(self, name: str) -> str:
         return f"train/{name}" if self.name == "main" else f"train/{self.name}/{name}"
@@ -77,6 +65,26 @@ class StepResult:
             fill_in()
 
 
+class _Totals:
+    """The sums of this rank's micro-batches. Tensors stay on their device."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.of_all_ranks: list[Value] = []  # the loss, its weight, and NaN if a buffer has overflowed
+        self.loss: Value = 0.0
+        self.weight: Value = 0.0
+        self.means: list[Value] = []  # the task's values
+        self.counts: list[tuple[str, float]] = []  # the name and the number of samples of each
+        self._is_empty = True
+
+    def add(self, output: Output, samples: int) -> None:
+        loss, weight = output.loss.detach().float(), output.weight
+        self.loss, self.weight = (loss, weight) if self._is_empty else (self.loss + loss, self.weight + weight)
+        self.means += output.values.values()
+        self.counts += [(name, float(samples)) for name in output.values]
+        self._is_empty = False
+
+
 class TrainModule(EvalModule):
     """Takes the steps of a run. `resume` is what the run goes on from, whose state the caller loads."""
 
@@ -85,27 +93,26 @@ class TrainModule(EvalModule):
     def __init__(self, experiment: Experiment, resume: Resume | None) -> None:
         model, components, settings = experiment.model, experiment.components, experiment.settings
         self._experiment, self._seed, device, task = experiment, experiment.seed, components.device, components.task
-        self.create_graph, self.task_module = components.create_graph, trained_part(task)
+        self.create_graph, self.task_module = components.create_graph, modules.trained_part(task)
         trained = nn.ModuleList([model] if self.task_module is None else [model, self.task_module])
         if self.task_module is not None and self.task_module.training:
-            refuse_unfrozen_teacher(self.task_module)
+            modules.refuse_unfrozen_teacher(self.task_module)
         for module in trained:
-            start_training(module)
+            modules.start_training(module)
         needs_fp32 = components.is_fp32_only or getattr(task, "needs_fp32", False) is True
-        precision = agree_on_precision(
-            settings.precision, device, resume.checkpoint["precision"] if resume else None, needs_fp32
-        )
+        earlier = resume.checkpoint["precision"] if resume else None
+        precision = agree_on_precision(settings.precision, device, earlier, needs_fp32)
         strategy = parallelize(model, self.task_module, device, components.dist, settings.deterministic)
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
         super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
         self.optimizers = self._make_optimizers(keep_scales=resume is not None and resume.is_own)
-        self.phases, self.freezing = self._make_phases(), Freezing(model, task)
+        self.phases, self.freezing = self._make_phases(), modules.Freezing(model, task)
         self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
-        self._buffers = BufferGuard(trained)
+        self._buffers = modules.BufferGuard(trained)
         self._watches_targets = settings.precision == "auto" and precision != "fp32"
         self._last_result, self._undo = StepResult(), contextlib.ExitStack()
         if settings.checkpoint_activations is not None:
-            self._undo.enter_context(recomputing(model, as_list(settings.checkpoint_activations), device))
+            self._undo.enter_context(modules.recomputing(model, as_list(settings.checkpoint_activations), device))
         self._undo.enter_context(self.precision.float32_products())
 
     def close(self) -> None:
@@ -114,7 +121,7 @@ class TrainModule(EvalModule):
 
     def _make_optimizers(self, keep_scales: bool) -> dict[str, Optimizer]:
         experiment, components = self._experiment, self._experiment.components
-        parameters = named_parameters(self.model, self.task_module)
+        parameters = modules.named_parameters(self.model, self.task_module)
         claimed, decays = claim_parameters(parameters, components.optimizers), components.has_weight_decay
         without_decay = {name for owner, own in claimed.items() if not decays[owner] for name in own}
         components.groups.check(self.model, parameters, parameters.keys() - without_decay)
@@ -129,8 +136,9 @@ class TrainModule(EvalModule):
         names, everyone, phases = self._experiment.components.phases, list(self.optimizers.values()), []
         for number, name in enumerate(names or ["main"]):
             stepping = [self.optimizers[name]] if names else everyone
+            own = [parameter for each in stepping for parameter in each.parameters]
             held = [parameter for each in everyone if each not in stepping for parameter in each.parameters]
-            phases.append(Phase(number, name, in_phase(self.task, name), stepping, held))
+            phases.append(Phase(number, name, in_phase(self.task, name), stepping, own, held))
         return phases
 
     def follow_callbacks(self, flags: list[bool], step: int) -> bool:
@@ -146,7 +154,7 @@ class TrainModule(EvalModule):
         return True
 
     def follow_freezing(self, has_stepped: bool) -> None:
-        components, parameters = self._experiment.components, named_parameters(self.model, self.task_module)
+        components, parameters = self._experiment.components, modules.named_parameters(self.model, self.task_module)
         for optimizer in self.optimizers.values():
             optimizer.add_groups([])
         owners, unfrozen = owners_of(parameters, components.optimizers), self._without_optimizer(self.freezing.changes)
@@ -194,7 +202,8 @@ class TrainModule(EvalModule):
         objects["freezing"] = self.freezing
         objects["task.parameters"] = None if self.task_module is self.task else self.task_module
         for name, optimizer in self.optimizers.items():
-            objects |= {_key("optimizer", name): optimizer, _key("sched", name): optimizer.schedule}
+            suffix = "" if name == "main" else f".{name}"
+            objects |= {f"optimizer{suffix}": optimizer, f"sched{suffix}": optimizer.schedule}
         return objects
 
     def scheduled_at(self, step: int) -> dict[str, float]:
@@ -237,13 +246,13 @@ class TrainModule(EvalModule):
         if self.ema is not None:
             self.ema.update(self._ema_decay(step), skipped)
         if self.task_module is not None or world_size() > 1:  # a task may make one when it first sees the model
-            refuse_hidden_optimizer(self.task, self.task_module, world_size())
+            modules.refuse_hidden_optimizer(self.task, self.task_module, world_size())
         return result
 
-    def compute_gradients(self, batch: Batch, step: int, phase: Phase) -> "_Totals":
+    def compute_gradients(self, batch: Batch, step: int, phase: Phase) -> _Totals:
         """Leave gradients on the parameters that are those of the global batch's mean loss, but for a factor."""
-        for optimizer in phase.optimizers:
-            optimizer.zero_grad()
+        for parameter in phase.parameters:
+            parameter.grad = None
         totals = _Totals(len(batch.indices))
         micro_batches = batch.padded() if self.strategy.trains_in_lockstep or self.whole_batch else batch.micro_batches
         for micro_batch in micro_batches:
@@ -268,11 +277,10 @@ class TrainModule(EvalModule):
         totals.of_all_ranks = self.strategy.all_reduce([totals.loss, totals.weight, self._buffers.nan_if_overflowed()])
         return totals
 
-    def _scale_and_clip(self, phase: Phase, totals: "_Totals", result: StepResult) -> None:
+    def _scale_and_clip(self, phase: Phase, totals: _Totals, result: StepResult) -> None:
         """Scale and clip the gradients, with one wait for the device. Python is faster on single numbers."""
-        sums, means, *norms = read_back(
-            totals.of_all_ranks, totals.means, *[optimizer.gradient_norms() for optimizer in phase.optimizers]
-        )
+        on_device = [optimizer.gradient_norms() for optimizer in phase.optimizers]
+        sums, means, *norms = read_back(totals.of_all_ranks, totals.means, *on_device)
         # The ranks' gradients were averaged. A batch may hold only ignored labels.
         factor = totals.batch_size * world_size() / (sums[1] if sums[1] > 0 else 1.0)
         pairs = zip(phase.optimizers, norms, strict=True)
@@ -294,7 +302,7 @@ class TrainModule(EvalModule):
             and all(optimizer.can_skip_on_device() for optimizer in self.optimizers.values())
         )
 
-    def _queue_update(self, phase: Phase, totals: "_Totals", result: StepResult) -> Tensor:
+    def _queue_update(self, phase: Phase, totals: _Totals, result: StepResult) -> Tensor:
         """Update with no wait: the device itself leaves out a step that is not finite. Returns whether it will."""
         sums = loss, weight, buffers = [scalar_on(self.device, each) for each in totals.of_all_ranks]
         factor = totals.batch_size * world_size() / torch.where(weight > 0, weight, 1.0)
@@ -315,11 +323,12 @@ class TrainModule(EvalModule):
         result.fill_in = fill_in
         return skipped
 
-    def _fill_in(self, result: StepResult, phase: Phase, totals: "_Totals", *numbers: list[float]) -> None:
+    def _fill_in(self, result: StepResult, phase: Phase, totals: _Totals, *numbers: list[float]) -> None:
         """Complete `result` from the sums over the ranks, the task's means and the optimizers' gradient norms."""
         (loss, weight, buffers), means, (norm, *others) = numbers
         result.loss = loss / (weight if weight > 0 else 1.0)
-        result.not_finite = _first_not_finite(loss, norm + sum(others), buffers)
+        checked = {"the loss": loss, "a gradient": norm + sum(others), "a buffer": buffers}
+        result.not_finite = next((what for what, value in checked.items() if not math.isfinite(value)), None)
         sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
         if rank() == 0:
             # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
@@ -351,35 +360,3 @@ class TrainModule(EvalModule):
         with warnings.catch_warnings():  # of a reference cycle, which clearing the gradients breaks
             warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph")
             loss.backward(start, create_graph=True)
-
-
-def _key(kind: str, optimizer: str) -> str:
-    return kind if optimizer == "main" else f"{kind}.{optimizer}"
-
-
-class _Totals:
-    """The sums of this rank's micro-batches. Tensors stay on their device."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self.of_all_ranks: list[Value] = []  # the loss, its weight, and NaN if a buffer has overflowed
-        self.loss: Value = 0.0
-        self.weight: Value = 0.0
-        self.means: list[Value] = []  # the task's values
-        self.counts: list[tuple[str, float]] = []  # the name and the number of samples of each
-        self._is_empty = True
-
-    def add(self, output: Output, samples: int) -> None:
-        loss, weight = output.loss.detach().float(), output.weight
-        self.loss, self.weight = (loss, weight) if self._is_empty else (self.loss + loss, self.weight + weight)
-        self.means += output.values.values()
-        self.counts += [(name, float(samples)) for name in output.values]
-        self._is_empty = False
-
-
-def _first_not_finite(loss: float, gradient_norm: float, buffers: float) -> str | None:
-    if not math.isfinite(loss):
-        return "the loss"
-    if not math.isfinite(gradient_norm):
-        return "a gradient"
-    return None if math.isfinite(buffers) else "a buffer"

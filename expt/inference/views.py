@@ -68,7 +68,7 @@ class Views(Transforms):
     def __init__(self, inner: Transforms, prepare: Callable[[Any], Any], votes: int | None, seed: int) -> None:
         self._inner, self._prepare, self._votes, self._seed = inner, prepare, votes, seed
 
-    def apply(self, split: str, sample: Any) -> list[Any]:
+    def apply(self, split: str, sample: Any, partner: Any = None) -> list[Any]:
         sample = self._prepare(sample)
         if self._votes is None:
             return [self._inner.apply("val" if split == "val" else "test", sample)]

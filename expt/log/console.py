@@ -11,7 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from rich import box
@@ -41,41 +41,31 @@ _SECONDS_THROUGH_A_WORKER = 0.002  # about what handing a batch over costs: a sh
 
 
 class Bar:
-    """The progress bar. It is false once it has been hidden."""
+    """The progress bar, which is shown at once. It is false once it has been hidden."""
 
     shown: ClassVar["Bar | None"] = None
 
     def __init__(self, total_steps: int) -> None:
-        self._total_steps = total_steps
-        self._losses: deque[float] = deque(maxlen=20)
-        self._drawn, self._is_hidden = 0.0, False
+        self._total_steps, self._drawn = total_steps, 0.0
+        self.losses: deque[float] = deque(maxlen=20)
         # No refresh thread: it could hold a lock at the moment a loader worker is forked.
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stderr=os.isatty(2))
-
-    def __enter__(self) -> Self:
         self._live.start()
         Bar.shown = self
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.hide()
 
     def __bool__(self) -> bool:
-        return not self._is_hidden
+        return self._live.is_started
 
     def hide(self) -> None:
         self._live.stop()
-        self._is_hidden, Bar.shown = True, None
-
-    def add_loss(self, loss: float) -> None:
-        self._losses.append(loss)
+        Bar.shown = None
 
     def draw(self, step: int, title: str, details: Callable[[], list[str]]) -> None:
         """Draw the bar, at most a few times a second."""
         if time.monotonic() - self._drawn < _SECONDS_BETWEEN_DRAWS:
             return
         self._drawn = time.monotonic()
-        loss = [f"loss {sum(self._losses) / len(self._losses):.4f}"] if self._losses else []
+        loss = [f"loss {sum(self.losses) / len(self.losses):.4f}"] if self.losses else []
         top = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
         top.add_row(Text(title, "bold"), ProgressBar(self._total_steps, step), f"{step / self._total_steps:.0%}")
         self._live.update(Group(top, Text("  ".join(loss + details()))), refresh=True)

@@ -1,6 +1,5 @@
 """Sends a run's values to the console, `metrics.jsonl` and the trackers."""
 
-import contextlib
 import logging
 import operator
 import time
@@ -105,8 +104,7 @@ class Reporter:
         self._timeline, self._class_names = timeline, class_names
         self._metrics: MetricsFile | None = None
         self._trackers = Trackers()
-        self._bar = Bar(timeline.total_steps) if is_interactive() else None
-        self._stack = contextlib.ExitStack()
+        self._bar: Bar | None = None
 
     def open(self, settings: Log, run: RunFolder, step: int) -> None:
         """Take up the records after `step`. Pictures that came before have waited for this."""
@@ -123,12 +121,12 @@ class Reporter:
         self._trackers.release()
 
     def __enter__(self) -> Self:
-        if self._bar:
-            self._stack.enter_context(self._bar)
+        self._bar = Bar(self._timeline.total_steps) if is_interactive() else None
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+        if self._bar:
+            self._bar.hide()
 
     def close(self, finished: bool) -> None:
         self._trackers.each(lambda tracker: tracker.close(finished))
@@ -151,7 +149,7 @@ class Reporter:
         self.throughput.step_done(samples)
         if self._bar:
             if loss is not None:
-                self._bar.add_loss(loss)
+                self._bar.losses.append(loss)
             left = self._timeline.total_steps - step
             self._bar.draw(step, self._position(step), lambda: [f"lr {rate:.2e}", *self.throughput.describe(left)])
 

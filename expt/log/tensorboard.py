@@ -79,11 +79,9 @@ class EventFile:
             self._write_picture(step, tag, picture)
 
     def _write_picture(self, step: int, tag: str, picture: Image.Image) -> None:
-        png = io.BytesIO()
-        picture.save(png, "PNG")
-        image = Summary.Image(
-            height=picture.height, width=picture.width, colorspace=3, encoded_image_string=png.getvalue()
-        )
+        picture.save(png := io.BytesIO(), "PNG")
+        width, height = picture.size
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png.getvalue())
         self._write(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
 
     def write_media(self, step: int, name: str, media: Media) -> None:

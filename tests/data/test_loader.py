@@ -136,7 +136,7 @@ def test_an_exception_in_a_data_set_names_the_sample(project, workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_samples_that_do_not_stack(tmp_path, workers):
     data = [(torch.zeros(5 + index % 2), 0) for index in range(8)]
-    with pytest.raises(expt.DataError, match=r"^Samples \[.*cannot be stacked"):
+    with pytest.raises(expt.DataError, match=r"^Samples \[.*cannot be stacked.*End the transforms.*collate"):
         fit(tmp_path, data=expt.Splits(data), workers=workers)
 
 
