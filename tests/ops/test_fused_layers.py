@@ -68,7 +68,7 @@ def test_over_clouds(training, widths, shape, offsets, threads):
 
 @pytest.mark.parametrize("frozen", range(3))
 def test_one_norm_may_keep_its_running_statistics(frozen):
-    model = mlp([4, 5, 6, 7], training=True)
+    model = mlp([4, 21, 22, 7], training=True)  # with few channels, a whole gradient can cancel to mere rounding
     model.norms[frozen].eval()
     assert_same_function(model, SharedMLP.max_over_clouds, [torch.randn(3, 20, 4)])
 
