@@ -11,25 +11,65 @@ from expt._base.limits import MOST_SIZE
 from expt._base.trees import as_typed
 from expt._base.validation import PositiveAmount, Range, check_value
 from expt.errors import ConfigError, DataError
+from expt.nn.points import Points
 from expt.nn.sparse.voxels import Voxels, refuse_export, voxelise
 from expt.ops.reference import take_rows
 
+PointChannels = Annotated[int, Range(at_least=3, limit=MOST_SIZE)]
 Coordinates = Literal["within_voxel", "absolute", "none"]
 FeatureNumber = Annotated[int, Range(at_least=0, limit=MOST_SIZE)]
 _VOXELS_IN_A_WINDOW = 256
 _USUAL_VOXEL = 0.03  # it suits both objects in the unit sphere and rooms in metres
 
 
-def point_inputs(pos: Tensor, x: Tensor | None, in_channels: int, offsets: Tensor | None = None) -> Tensor:
-    """Check coordinates and features, and put them side by side. Features may also be further columns of `pos`."""
-    inputs = pos if x is None else torch.cat([pos, x], dim=-1)
-    if inputs.ndim != (3 if offsets is None else 2) or inputs.shape[-1] != in_channels:
-        shape = f"(clouds, points, {in_channels})" if offsets is None else f"(points, {in_channels}) with offsets"
-        raise DataError(
-            f"This point network takes batches of shape {shape}, but the data gives "
-            f"{tuple(inputs.shape)}. Choose a model that fits the data, or set model.in_channels."
-        )
-    return inputs if offsets is None else inputs[None]
+class PointNetwork(nn.Module):
+    """The base of the networks on clouds.
+
+    Args:
+        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
+        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
+    """
+
+    _is_segmenter = False
+
+    def __init__(self, in_channels: int) -> None:
+        super().__init__()
+        self.in_channels = in_channels
+
+    def _as_points(self, pos: Tensor, x: Tensor | None, offsets: Tensor | None) -> Points:
+        """Check coordinates and features, and put them side by side. Features may also be further columns of `pos`."""
+        inputs, channels = pos if x is None else torch.cat([pos, x], dim=-1), self.in_channels
+        if inputs.ndim != (3 if offsets is None else 2) or inputs.shape[-1] != channels:
+            shape = f"(clouds, points, {channels})" if offsets is None else f"(points, {channels}) with offsets"
+            raise DataError(
+                f"This point network takes batches of shape {shape}, but the data gives "
+                f"{tuple(inputs.shape)}. Choose a model that fits the data, or set model.in_channels."
+            )
+        inputs = inputs if offsets is None else inputs[None]
+        return Points(inputs[..., :3], inputs, offsets)
+
+    def _score(self, points: Points) -> Tensor:
+        """Compute a row of logits for each cloud or, in a segmenter, for each point of the batch."""
+        raise NotImplementedError
+
+    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
+        """Score each cloud or, in a segmenter, each point.
+
+        Args:
+            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
+            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
+            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
+
+        Returns:
+            Logits. A classifier's are (clouds, num_classes). A segmenter's are (clouds, points, num_classes), or
+            (points, num_classes) with `offsets`.
+
+        Raises:
+            DataError: The input does not have that shape. A network on voxels also refuses points that are not finite,
+                or that span too many voxels.
+        """
+        logits = self._score(self._as_points(pos, x, offsets))
+        return logits.reshape(*pos.shape[:-1], logits.shape[1]) if self._is_segmenter else logits
 
 
 def check_images(x: Tensor, in_channels: int) -> None:
@@ -73,9 +113,19 @@ class _ToPoints(nn.Module):
         return take_rows(x, voxel_of_point)
 
 
-class VoxelSegmenter(nn.Module):
-    """The base of the networks on voxels. A voxel's input is the mean of its points', and they all get its scores."""
+class VoxelSegmenter(PointNetwork):
+    """The base of the networks on voxels. A voxel's input is the mean of its points', and they all get its scores.
 
+    Args:
+        voxel_size: The edge of a voxel, in the clouds' units. None is a 256th of `window`, or without one 0.03.
+        window: The edge of a survey's windows. It only sets the default of `voxel_size`.
+        coordinates: What the first three inputs are. `within_voxel` is a point's place in its voxel, `absolute` its
+            coordinates, and `none` leaves them out.
+        feature_order: Which features follow the coordinates, by their numbers from 0. None is all of them.
+        norm_momentum: The momentum of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
+    """
+
+    _is_segmenter = True
     embedding_layer = "to_points"
     unchecked_arguments = ("variant", "coordinates", "voxel_size", "feature_order")  # left to `check_pretrained`
 
@@ -87,10 +137,10 @@ class VoxelSegmenter(nn.Module):
         coordinates: Coordinates,
         feature_order: Sequence[int] | None,
     ) -> None:
-        super().__init__()
+        super().__init__(in_channels)
         check_value("coordinates", coordinates, Coordinates)
         check_value("voxel_size", voxel_size, PositiveAmount | None)
-        self.in_channels, self.coordinates, self.to_points = in_channels, coordinates, _ToPoints()
+        self.coordinates, self.to_points = coordinates, _ToPoints()
         self.voxel_size = _voxel_size(voxel_size, window)
         features = range(in_channels - 3)
         self.feature_order = list(features if feature_order is None else feature_order)
@@ -103,26 +153,13 @@ class VoxelSegmenter(nn.Module):
         if not self.voxel_channels:
             raise ConfigError("The network would have no input. Set data.features, or model.coordinates=within_voxel.")
 
-    def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
+    def _score_voxels(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
         """Compute the points' scores (points, classes) from the voxels' inputs (voxels, voxel_channels)."""
         raise NotImplementedError
 
-    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        """Score each point.
-
-        Args:
-            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
-            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
-            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
-
-        Returns:
-            Logits of shape (clouds, points, num_classes), or (points, num_classes) with `offsets`.
-
-        Raises:
-            DataError: The input does not have that shape, is not finite, or spans too many voxels.
-        """
+    def _score(self, points: Points) -> Tensor:
         refuse_export()
-        inputs = point_inputs(pos, x, self.in_channels, offsets)
+        _, inputs, offsets = points
         if offsets is None:
             offsets = inputs.shape[1] * torch.arange(1, inputs.shape[0] + 1)
         xyz, features = inputs.flatten(0, 1).tensor_split([3], dim=1)
@@ -132,8 +169,7 @@ class VoxelSegmenter(nn.Module):
             # Around 1, so that an occupied voxel always differs from an empty one.
             columns.insert(0, xyz if self.coordinates == "absolute" else (xyz / self.voxel_size) % 1 + 0.5)
         pooled = voxels.pool(torch.cat(columns, dim=1), voxel_of_point)
-        scores = self.score(pooled, voxels, lambda x: self.to_points(x, voxel_of_point))
-        return scores.reshape(*pos.shape[:-1], scores.shape[1])
+        return self._score_voxels(pooled, voxels, lambda x: self.to_points(x, voxel_of_point))
 
     def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
         """List warnings about a file with these keys. `trained_as` is its model's config, if expt wrote it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, FractionBelowOne, PositiveAmount, Size
 from expt.errors import ConfigError
-from expt.models.bases import point_inputs
+from expt.models.bases import PointChannels, PointNetwork
 from expt.nn import EdgeConvolution, GlobalPooling, Points, SetAbstraction, SharedMLP, dense_head
 from expt.nn.layers import SLOPE
-from expt.nn.points import PointChannels, each_cloud
+from expt.nn.points import each_cloud
 
 
 class _TNet(nn.Module):
@@ -36,12 +37,10 @@ class _TNet(nn.Module):
 
 
 @records_arguments
-class PointNet(nn.Module):
+class PointNet(PointNetwork):
     """PointNet, a classifier of point clouds that takes the maximum of an MLP over the points (Qi et al., 2017).
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
         local_widths: The channels of the first layers on each point.
         global_widths: The channels of the further layers on each point, before the maximum.
         head_widths: The channels of the hidden layers after the maximum.
@@ -65,17 +64,16 @@ class PointNet(nn.Module):
         feature_transform: bool = False,
         dropout: FractionBelowOne = 0.3,
     ) -> None:
-        super().__init__()
+        super().__init__(in_channels)
         if not local_widths or not global_widths:
             raise ConfigError("local_widths and global_widths each need at least one width.")
-        self.in_channels = in_channels
         self.input_transform = _TNet(3) if input_transform else None
         self.local = SharedMLP([in_channels, *local_widths])
         self.feature_transform = _TNet(local_widths[-1]) if feature_transform else None
         self.pool = GlobalPooling([local_widths[-1], *global_widths])
         self.head = dense_head([global_widths[-1], *head_widths], num_classes, dropout)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None, *, with_matrices: bool = False
     ) -> Tensor | tuple[Tensor, Tensor | None]:
         """Score each cloud.
@@ -93,7 +91,7 @@ class PointNet(nn.Module):
         Raises:
             DataError: The input does not have that shape.
         """
-        inputs = point_inputs(pos, x, self.in_channels, offsets)
+        inputs = self._as_points(pos, x, offsets).features
         if self.input_transform is not None:
             inputs = torch.cat([self.input_transform(inputs[..., :3], offsets)[0], inputs[..., 3:]], dim=2)
         features, matrices = self.local(inputs).relu(), None
@@ -104,12 +102,10 @@ class PointNet(nn.Module):
 
 
 @records_arguments
-class PointNet2(nn.Module):
+class PointNet2(PointNetwork):
     """PointNet++, a classifier of point clouds that pools balls of points at two levels (Qi et al., 2017).
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
         centres: The most points that each of the two levels keeps.
         radii: The radius of the balls at each level, in the clouds' units.
         neighbours: The most points that are taken from a ball at each level.
@@ -125,8 +121,7 @@ class PointNet2(nn.Module):
         neighbours: tuple[Size, Size] = (32, 64),
         dropout: FractionBelowOne = 0.5,
     ) -> None:
-        super().__init__()
-        self.in_channels = in_channels
+        super().__init__(in_channels)
         widths = [in_channels - 3, 64, 64, 128], [128, 128, 128, 256]
         self.blocks = nn.ModuleList(
             SetAbstraction(widths[at], radii[at], neighbours[at], centres=centres[at], scale_offsets=False)
@@ -135,35 +130,18 @@ class PointNet2(nn.Module):
         self.pool = GlobalPooling([256, 256, 512, 1024], with_pos=True)
         self.head = dense_head([1024, 512, 256], num_classes, dropout)
 
-    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        """Score each cloud.
-
-        Args:
-            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
-            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
-            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
-
-        Returns:
-            Logits of shape (clouds, num_classes).
-
-        Raises:
-            DataError: The input does not have that shape.
-        """
-        inputs = point_inputs(pos, x, self.in_channels, offsets)
-        points = self.blocks[1](self.blocks[0](Points(inputs[..., :3], inputs[..., 3:], offsets)))
-        logits: Tensor = self.head(self.pool(points))
-        return logits
+    def _score(self, points: Points) -> Tensor:
+        points = self.blocks[0](points.with_features(points.features[..., 3:]))
+        return cast(Tensor, self.head(self.pool(self.blocks[1](points))))
 
 
 @records_arguments
-class DGCNN(nn.Module):
+class DGCNN(PointNetwork):
     """DGCNN, a classifier of point clouds that convolves over each point's most similar points (Wang et al., 2019).
 
     Each layer compares all pairs of a cloud's points, so its time grows with the square of their number.
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
         widths: The channels of each edge convolution.
         global_width: The channels of each point before the cloud is pooled.
         neighbours: How many nearest points in feature space each point is joined with.
@@ -184,35 +162,19 @@ class DGCNN(nn.Module):
         neighbours: Size = 20,
         dropout: FractionBelowOne = 0.5,
     ) -> None:
-        super().__init__()
+        super().__init__(in_channels)
         if not widths:
             raise ConfigError("widths needs at least one width.")
-        self.in_channels = in_channels
         self.blocks = nn.ModuleList(EdgeConvolution(a, b, neighbours) for a, b in pairwise([in_channels, *widths]))
         self.embedding = SharedMLP([sum(widths), global_width])
         self.head = dense_head([2 * global_width, 512, 256], num_classes, dropout, lambda: nn.LeakyReLU(SLOPE))
 
-    def forward(self, pos: Tensor, x: Tensor | None = None, offsets: Tensor | None = None) -> Tensor:
-        """Score each cloud.
-
-        Args:
-            pos: The coordinates, as (clouds, points, 3). With `offsets`, the points of all clouds as (points, 3).
-            x: The features, shaped like `pos` but with `in_channels - 3` columns. None if there are none.
-            offsets: For clouds of varying size, where each one ends in `pos`, as (clouds,).
-
-        Returns:
-            Logits of shape (clouds, num_classes).
-
-        Raises:
-            DataError: The input does not have that shape.
-        """
-        inputs = point_inputs(pos, x, self.in_channels, offsets)
-        levels = [Points(inputs[..., :3], inputs, offsets)]
+    def _score(self, points: Points) -> Tensor:
+        levels, offsets = [points], points.offsets
         for block in self.blocks:
             levels.append(block(levels[-1]))
         features = self.embedding(torch.cat([level.features for level in levels[1:]], dim=2))
         features = nn.functional.leaky_relu(features, SLOPE)
         clouds = [features] if offsets is None else each_cloud(features, offsets)
         pooled = torch.cat([torch.cat([torch.max(cloud, dim=1).values, cloud.mean(dim=1)], dim=1) for cloud in clouds])
-        logits: Tensor = self.head(pooled)
-        return logits
+        return cast(Tensor, self.head(pooled))

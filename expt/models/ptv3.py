@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,8 @@ from torch.nn import functional
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, Fraction, FractionBelowOne, LayerCount, PositiveAmount, Size, check_value
 from expt.errors import ConfigError
-from expt.models.bases import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
+from expt.models.bases import Coordinates, FeatureNumber, PointChannels, VoxelNorm, VoxelSegmenter
 from expt.nn import PatchAttention, Patches, SubmanifoldConv3d, Voxels
-from expt.nn.points import PointChannels
 from expt.nn.sparse.layers import CURVES
 from expt.ops.dispatch import not_compiled
 from expt.ops.reference import take_rows
@@ -71,8 +70,7 @@ class _Pooling(nn.Module):
 
     def forward(self, x: Tensor, finer: Voxels) -> Tensor:
         voxels, parents = finer.coarser()
-        pooled: Tensor = self.norm(voxels.pool(self.proj(x), parents, "max"))
-        return pooled
+        return cast(Tensor, self.norm(voxels.pool(self.proj(x), parents, "max")))
 
 
 class _Unpooling(nn.Module):
@@ -194,8 +192,7 @@ class Backbone(nn.Module):
         skips.pop()
         for stage, level in zip(self.dec.values(), levels[-2::-1], strict=True):
             x = stage(x, level, skip=skips.pop())
-        features: Tensor = x
-        return features
+        return cast(Tensor, x)
 
     def check_pretrained(self, keys: Collection[str], trained_as: Mapping[str, Any] | None) -> list[str]:
         """Refuse weights that would fit, but might have been trained for other arithmetic."""
@@ -228,13 +225,6 @@ class PointTransformerV3(VoxelSegmenter):
     A voxel's input is the mean of its points' inputs, and they all get its scores.
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
-        voxel_size: The edge of a voxel, in the clouds' units. None is a 256th of `window`, or without one 0.03.
-        window: The edge of a survey's windows. It only sets the default of `voxel_size`.
-        coordinates: What the first three inputs are. `within_voxel` is a point's place in its voxel, `absolute` its
-            coordinates, and `none` leaves them out.
-        feature_order: Which features follow the coordinates, by their numbers from 0. None is all of them.
         variant: Which of Pointcept's versions to compute: `m1`, the earlier `v1.5.1`, or the `m2` of Sonata and
             Concerto. The first two have equal keys. None computes as `m1`, and refuses to load a file that does not say
             which it is.
@@ -246,7 +236,6 @@ class PointTransformerV3(VoxelSegmenter):
         patch_size: How many voxels attend to each other.
         relative_positions: Whether attention has a learned bias by the voxels' distances.
         drop_path: How often, in training, a voxel skips a branch of the deepest blocks.
-        norm_momentum: The momentum of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
 
     Raises:
         ConfigError: The lists disagree on the number of levels, or a width is no multiple of `head_width`.
@@ -285,6 +274,5 @@ class PointTransformerV3(VoxelSegmenter):
         self.backbone = Backbone(self.voxel_channels, variant, *sizes, relative_positions, drop_path, norm_momentum)
         self.seg_head = nn.Linear(decoder_widths[0], num_classes)
 
-    def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
-        scores: Tensor = self.seg_head(to_points(self.backbone(x, voxels)))
-        return scores
+    def _score_voxels(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
+        return cast(Tensor, self.seg_head(to_points(self.backbone(x, voxels))))

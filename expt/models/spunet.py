@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, Fraction, LayerCount, PositiveAmount, Size
 from expt.errors import ConfigError
-from expt.models.bases import Coordinates, FeatureNumber, VoxelNorm, VoxelSegmenter
+from expt.models.bases import Coordinates, FeatureNumber, PointChannels, VoxelNorm, VoxelSegmenter
 from expt.nn import InverseConv3d, SpconvLinear, StridedConv3d, SubmanifoldConv3d, Voxels
-from expt.nn.points import PointChannels
 
 
 class _Normalised(nn.ModuleList):
@@ -95,18 +94,10 @@ class SpUNet(VoxelSegmenter):
     By default it is SpUNet-34. A voxel's input is the mean of its points' inputs, and they all get its scores.
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
-        voxel_size: The edge of a voxel, in the clouds' units. None is a 256th of `window`, or without one 0.03.
-        window: The edge of a survey's windows. It only sets the default of `voxel_size`.
-        coordinates: What the first three inputs are. `within_voxel` is a point's place in its voxel, `absolute` its
-            coordinates, and `none` leaves them out.
-        feature_order: Which features follow the coordinates, by their numbers from 0. None is all of them.
         widths: The channels of the stem, and then of each level of the encoder.
         depths: The number of blocks in each level of the encoder.
         decoder_widths: The channels of the decoder's levels, the finest first.
         decoder_depths: The number of blocks in each level of the decoder.
-        norm_momentum: The momentum of the batch norms' running statistics. Pointcept's 0.01 lags in a short run.
 
     Raises:
         ConfigError: The lists disagree on the number of levels.
@@ -135,6 +126,6 @@ class SpUNet(VoxelSegmenter):
         sizes = widths, depths, decoder_widths, decoder_depths
         self.backbone = _UNet(self.voxel_channels, num_classes, *sizes, norm_momentum)
 
-    def score(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
+    def _score_voxels(self, x: Tensor, voxels: Voxels, to_points: Callable[[Tensor], Tensor]) -> Tensor:
         scores: Tensor = self.backbone(x, voxels, to_points)
         return scores

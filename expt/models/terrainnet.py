@@ -14,8 +14,8 @@ from torch.nn import functional
 from expt._base.constructors import records_arguments
 from expt._base.validation import ClassCount, PositiveAmount, Size
 from expt.errors import ConfigError, DataError
-from expt.models.bases import channels_last, point_inputs
-from expt.nn.points import PointChannels, for_each_point
+from expt.models.bases import PointChannels, PointNetwork, channels_last
+from expt.nn.points import for_each_point
 
 EMPTY = 1e6  # the lowest height in a cell without points
 BLOCK = 16  # cells along the edge of the widest block whose points share a floor
@@ -248,7 +248,7 @@ def _shape(plane: Tensor) -> Tensor:
 
 
 @records_arguments
-class TerrainNet(nn.Module):
+class TerrainNet(PointNetwork):
     """A network for airborne LiDAR, which gives scores for each point of a window in metres.
 
     Each point is described by its heights above the scan's envelopes, and a U-Net adds what lies around it. From that
@@ -256,8 +256,6 @@ class TerrainNet(nn.Module):
     it. It sees only differences of height, and its cost is linear in the points.
 
     Args:
-        num_classes: How many scores it gives. In a config, the data supplies it unless you do.
-        in_channels: The three coordinates plus the number of features. In a config, the data supplies it unless you do.
         window: The edge of the square around x = y = 0 that holds the points, in metres.
         cell: The edge of the finest grid's cells, in metres. The U-Net starts at twice that.
         width: The channels of each point.
@@ -276,11 +274,11 @@ class TerrainNet(nn.Module):
         width: Size = 32,
         widths: Sequence[Size] = (24, 32, 48, 64),
     ) -> None:
-        super().__init__()
+        super().__init__(in_channels)
         if not widths:
             raise ConfigError("model.widths needs a width for at least one level, such as [24,32,48,64].")
         coarsest = max(BLOCK, 2 ** len(widths))
-        self.in_channels, self.cell, self.side = in_channels, cell, coarsest * math.ceil(window / cell / coarsest)
+        self.cell, self.side = cell, coarsest * math.ceil(window / cell / coarsest)
         if self.side > _MOST_CELLS:
             raise ConfigError(
                 f"A window of {window:g} needs {self.side} cells of {cell:g} along its edge, and the most is "
@@ -317,7 +315,7 @@ class TerrainNet(nn.Module):
         if torch.is_autocast_enabled(pos.device.type):  # half precision cannot hold centimetres across a window
             with torch.autocast(pos.device.type, enabled=False):
                 return self.forward(pos.float(), None if x is None else x.float(), offsets)
-        inputs = point_inputs(pos, x, self.in_channels, offsets)
+        inputs = self._as_points(pos, x, offsets).features
         clouds = inputs.shape[0] if offsets is None else offsets.shape[0]
         cloud = for_each_point(torch.arange(clouds, device=pos.device)[:, None], inputs.shape[1], offsets).flatten()
         columns = inputs.flatten(0, 1).T.contiguous()

@@ -1,6 +1,6 @@
 """The vision transformer (Dosovitskiy et al., ICLR 2021), with timm's parameter names."""
 
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,7 @@ class _Attention(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         mixed = nn.functional.scaled_dot_product_attention(query, key, value)
-        result: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
-        return result
+        return cast(Tensor, self.proj(mixed.transpose(1, 2).flatten(2)))
 
 
 class _Mlp(nn.Sequential):
@@ -56,8 +55,7 @@ class _Block(nn.Module):
     def _thinned(self, branch: Tensor) -> Tensor:
         if self.training and self.drop_path.p:
             branch = branch * self.drop_path(torch.ones_like(branch[:, :1, :1]))
-        thinned: Tensor = self.dropout(branch)
-        return thinned
+        return cast(Tensor, self.dropout(branch))
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self._thinned(self.attn(self.norm1(tokens)))
@@ -148,5 +146,4 @@ class ViT(nn.Module):
             )
         tokens = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), self.patch_embed(x)], dim=1)
         tokens = self.blocks(tokens + self._positions(height // self.patch_size, width // self.patch_size))
-        logits: Tensor = self.head(self.norm(tokens[:, 0]))
-        return logits
+        return cast(Tensor, self.head(self.norm(tokens[:, 0])))

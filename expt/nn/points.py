@@ -1,19 +1,15 @@
 """A batch of clouds as the layers pass it on, and what is done to each of its clouds."""
 
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from expt._base.limits import MOST_SIZE
-from expt._base.validation import Range
 from expt.errors import DataError
 from expt.ops import farthest_point_sample, interpolate, packed
 from expt.ops.dispatch import operator
 from expt.ops.offsets import offsets_of, sizes_of
 from expt.ops.reference import take_rows
-
-PointChannels = Annotated[int, Range(at_least=3, limit=MOST_SIZE)]
 
 
 class Points(NamedTuple):

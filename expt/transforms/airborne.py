@@ -28,9 +28,6 @@ class ThinToDensity(PointTransform, LowToHigh):
     Args:
         low: The lowest density, in points a square metre of the area that the cloud covers.
         high: The highest density.
-
-    Raises:
-        ConfigError: `low` is above `high`.
     """
 
     low: PositiveAmount = 0.25
@@ -55,9 +52,6 @@ class StretchPlan(PointTransform, LowToHigh):
     Args:
         low: The lowest factor.
         high: The highest factor.
-
-    Raises:
-        ConfigError: `low` is above `high`.
     """
 
     low: PositiveAmount = 0.75

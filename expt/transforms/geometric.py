@@ -59,9 +59,6 @@ class Scale(PointTransform, LowToHigh):
         high: The highest factor. Factors are drawn uniformly.
         per_axis: Whether each axis gets a factor of its own.
         mirror: The axes, of `x`, `y` and `z`, that are each mirrored half of the time.
-
-    Raises:
-        ConfigError: `low` is above `high`.
     """
 
     low: PositiveAmount = 2 / 3

@@ -88,9 +88,6 @@ class ZoomImage(_ImageTransform, LowToHigh):
         low: The smallest share of the image's area that the box covers.
         high: The largest share.
         aspect: The box is up to this many times wider or higher, in proportion, than the image.
-
-    Raises:
-        ConfigError: `low` is above `high`.
     """
 
     size: Side | None = None
@@ -166,9 +163,6 @@ class EraseImage(_ImageTransform, LowToHigh):
         high: The largest share.
         aspect: The box is up to this many times wider or higher, in proportion, than the image.
         value: The value to fill the box with.
-
-    Raises:
-        ConfigError: `low` is above `high`.
     """
 
     p: Fraction = 0.25

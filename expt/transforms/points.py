@@ -48,7 +48,11 @@ def check_order(low: float, high: float) -> None:
 
 
 class LowToHigh(Checked):
-    """A transform that draws between its fields `low` and `high`, which must be in order."""
+    """A transform that draws between its fields `low` and `high`.
+
+    Raises:
+        ConfigError: `low` is above `high`.
+    """
 
     low: float
     high: float

@@ -57,8 +57,7 @@ class RandomSubsample(PointTransform):
 
     Args:
         count: How many points to keep. A smaller cloud is repeated.
-        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
-            needs.
+        random: Whether to draw anew each time. With False the choice depends on the cloud alone, as validation needs.
     """
 
     count: Size = 1024
@@ -74,8 +73,7 @@ class FarthestSubsample(PointTransform):
 
     Args:
         count: How many points to keep. A smaller cloud is repeated.
-        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
-            needs.
+        random: Whether to draw anew each time. With False the choice depends on the cloud alone, as validation needs.
     """
 
     count: Size = 1024
@@ -93,8 +91,7 @@ class VoxelSubsample(PointTransform):
 
     Args:
         size: A cube's edge, in the cloud's units.
-        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
-            needs.
+        random: Whether to draw anew each time. With False the choice depends on the cloud alone, as validation needs.
     """
 
     size: PositiveFloat = 0.04
@@ -199,8 +196,7 @@ class GridSample(PointTransform):
 
     Args:
         size: A voxel's edge, in the cloud's units.
-        random: Whether the choice is drawn anew each time. With False it depends on the cloud alone, as validation
-            needs.
+        random: Whether to draw anew each time. With False the choice depends on the cloud alone, as validation needs.
     """
 
     size: PositiveAmount = 0.02

@@ -41,6 +41,19 @@ class Entry:
     def doc(self) -> docstring_parser.Docstring:
         return docstring_parser.parse(self.text, docstring_parser.DocstringStyle.GOOGLE)
 
+    @functools.cached_property
+    def bases(self) -> list["Entry"]:
+        """A class's bases in expt, the nearest first."""
+        bases = getattr(self.value, "__mro__", ())[1:]
+        return [Entry(base.__name__, base) for base in bases if base.__module__.startswith("expt.")]
+
+    @property
+    def raises(self) -> dict[str, str]:
+        """The section `Raises`. A class without one has that of its nearest base that is not public itself."""
+        hidden = [base for base in self.bases if all(base.value is not each.value for each in entries().values())]
+        found = next((each.doc.raises for each in (self, *hidden) if each.doc.raises), [])
+        return {each.type_name or "": each.description or "" for each in found}
+
     @property
     def summary(self) -> str:
         return " ".join(self.text.partition("\n\n")[0].split())
@@ -65,11 +78,13 @@ class Entry:
 
         An argument that a class leaves undescribed has the text of its nearest base in expt that describes it.
         """
-        own = {each.arg_name: each.description or "" for each in self.doc.params if each.args[0] == kind}
-        if kind != "param" or not inspect.isclass(self.value):
+        own, *others = (
+            {each.arg_name: each.description or "" for each in entry.doc.params if each.args[0] == kind}
+            for entry in (self, *self.bases)
+        )
+        if kind != "param":
             return own
-        bases = [base for base in self.value.__bases__ if base.__module__.startswith("expt.")]
-        known = ChainMap(own, *(Entry(base.__name__, base).described(kind) for base in bases))
+        known = ChainMap(own, *others)
         return {name: known[name] for name in map(starred, self.parameters or ()) if name in known} | own
 
     @property
@@ -163,7 +178,7 @@ def _blocks_of(entry: Entry, heading: str, called: str) -> Iterator[str]:
     yield from _listed("Attributes", entry.described("attribute"))
     if doc.returns:  # the parser takes whatever stands before a colon for a type
         yield paragraph("**Returns:** " + ": ".join(filter(None, [doc.returns.type_name, doc.returns.description])))
-    yield from _listed("Raises", {each.type_name or "": each.description or "" for each in doc.raises})
+    yield from _listed("Raises", entry.raises)
     if entry.example:
         yield from ["**Example**", fenced(entry.example, "python")]
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -79,12 +79,19 @@ class _Convolution(torch.autograd.Function):
 
 
 class SparseConvolution(nn.Module):
-    """The base of the sparse convolutions, whose weights start as those of torch's convolutions do."""
+    """The base of the sparse convolutions, whose weights start as those of torch's convolutions do.
+
+    Args:
+        in_channels: Features of each input row.
+        out_channels: Features of each output row.
+        kernel_size: The edge of the kernel, which is also the stride.
+        bias: Whether to add a learned bias.
+    """
 
     prefers_cpu_to_mps = True
     input_axis: int | None = -1  # of the weight, for `ckpt.init`
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int, bias: bool) -> None:
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
         super().__init__()
         check_value("in_channels", in_channels, Size)
         check_value("out_channels", out_channels, Size)
@@ -102,6 +109,24 @@ class SparseConvolution(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, bias={self.bias is not None}"
 
+    def _pairs(self, voxels: Voxels) -> KernelMap:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
+        """Convolve the features.
+
+        Args:
+            x: Features, as (input rows, in_channels).
+            voxels: Where the rows lie. Between voxels and their parents it is the fine voxels, in either direction.
+
+        Returns:
+            A tensor (output rows, out_channels).
+
+        Raises:
+            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
+        """
+        return self.convolve(x, self._pairs(voxels))
+
     @not_compiled
     def convolve(self, x: Tensor, pairs: KernelMap) -> Tensor:
         weight, device = self.weight.flatten(1, 3), x.device.type
@@ -110,8 +135,7 @@ class SparseConvolution(nn.Module):
             weight = weight if is_kept else weight.to(torch.get_autocast_dtype(device))
             x = x.to(weight.dtype)
         self._check(x, weight, pairs)  # the kernels check nothing
-        out: Tensor = _Convolution.apply(x, weight, self.bias, pairs)  # type: ignore[no-untyped-call]
-        return out
+        return cast(Tensor, _Convolution.apply(x, weight, self.bias, pairs))  # type: ignore[no-untyped-call]
 
     def _check(self, x: Tensor, weight: Tensor, pairs: KernelMap) -> None:
         name, shape = type(self).__name__, (pairs.inputs, weight.shape[2])
@@ -133,10 +157,7 @@ class SubmanifoldConv3d(SparseConvolution):
     occupied voxels. spconv departs from that for a kernel of 1: its weights for those belong in `SpconvLinear`.
 
     Args:
-        in_channels: Features of each input voxel.
-        out_channels: Features of each output voxel.
         kernel_size: The edge of the kernel, an odd number up to 15.
-        bias: Whether to add a learned bias.
 
     Raises:
         ConfigError: `kernel_size` is even.
@@ -147,89 +168,34 @@ class SubmanifoldConv3d(SparseConvolution):
         if kernel_size % 2 == 0:
             raise ConfigError(f"A submanifold convolution needs a middle, so an odd kernel_size, not {kernel_size}.")
 
-    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """Convolve the voxels' features.
-
-        Args:
-            x: Features, as (voxels, in_channels).
-            voxels: Where the rows of `x` lie.
-
-        Returns:
-            A tensor (voxels, out_channels).
-
-        Raises:
-            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
-        """
-        return self.convolve(x, voxels.submanifold_map(self.kernel_size))
+    def _pairs(self, voxels: Voxels) -> KernelMap:
+        return voxels.submanifold_map(self.kernel_size)
 
 
 class StridedConv3d(SparseConvolution):
     """A convolution from voxels to the larger voxels that hold them, their parents.
 
-    Args:
-        in_channels: Features of each voxel.
-        out_channels: Features of each parent.
-        kernel_size: The edge of the kernel, which is also the stride.
-        bias: Whether to add a learned bias.
+    Its output has a row for each voxel of `voxels.coarser(kernel_size)[0]`.
     """
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, bias)
-
-    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """Convolve the voxels' features into those of their parents.
-
-        Args:
-            x: Features, as (voxels, in_channels).
-            voxels: Where the rows of `x` lie.
-
-        Returns:
-            A tensor (parents, out_channels), with a row for each voxel of `voxels.coarser(kernel_size)[0]`.
-
-        Raises:
-            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
-        """
-        return self.convolve(x, voxels.strided_map(self.kernel_size))
+    def _pairs(self, voxels: Voxels) -> KernelMap:
+        return voxels.strided_map(self.kernel_size)
 
 
 class InverseConv3d(SparseConvolution):
     """The way back from a `StridedConv3d`: a transposed convolution, read at the voxels that it came from.
 
-    Args:
-        in_channels: Features of each parent.
-        out_channels: Features of each voxel.
-        kernel_size: The edge of the kernel, which is also the stride.
-        bias: Whether to add a learned bias.
+    Its input has a row for each voxel of `voxels.coarser(kernel_size)[0]`, and its output one for each of `voxels`.
     """
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 2, bias: bool = True) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, bias)
-
-    def forward(self, x: Tensor, voxels: Voxels) -> Tensor:
-        """Convolve the parents' features into those of their voxels.
-
-        Args:
-            x: Features, as (parents, in_channels), with a row for each voxel of `voxels.coarser(kernel_size)[0]`.
-            voxels: The fine voxels, as the `StridedConv3d` was given them.
-
-        Returns:
-            A tensor (voxels, out_channels).
-
-        Raises:
-            DataError: `x` does not have that shape, or differs from the weights in dtype or device.
-        """
-        return self.convolve(x, voxels.strided_map(self.kernel_size).transposed())
+    def _pairs(self, voxels: Voxels) -> KernelMap:
+        return voxels.strided_map(self.kernel_size).transposed()
 
 
 class SpconvLinear(SparseConvolution):
     """A linear layer that takes the weights of spconv's convolution with a kernel of 1.
 
     The weight's shape is (out, 1, 1, 1, in), but spconv reads its memory as (in, out), and so does this layer.
-
-    Args:
-        in_channels: Features of each input row.
-        out_channels: Features of each output row.
-        bias: Whether to add a learned bias.
     """
 
     input_axis = None  # no axis of the weight runs along the inputs
@@ -237,7 +203,7 @@ class SpconvLinear(SparseConvolution):
     def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
         super().__init__(in_channels, out_channels, 1, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         """Apply the layer to each row.
 
         Args:
@@ -246,7 +212,7 @@ class SpconvLinear(SparseConvolution):
         Returns:
             A tensor (rows, out_channels).
         """
-        return nn.functional.linear(x, self.weight.reshape(self.in_channels, self.out_channels).T, self.bias)
+        return functional.linear(x, self.weight.reshape(self.in_channels, self.out_channels).T, self.bias)
 
 
 def _interleaved(axes: Tensor) -> Tensor:
@@ -383,8 +349,7 @@ class PatchAttention(nn.Module):
         """
         if x.ndim != 2 or x.shape[1] != self._channels:
             raise DataError(f"PatchAttention takes features of shape (voxels, {self._channels}), got {tuple(x.shape)}.")
-        out: Tensor = self.proj(self._attend(self.qkv(x).unflatten(1, (3, self.heads, -1)), patches).flatten(1))
-        return out
+        return cast(Tensor, self.proj(self._attend(self.qkv(x).unflatten(1, (3, self.heads, -1)), patches).flatten(1)))
 
     @not_compiled
     def _attend(self, qkv: Tensor, patches: Patches) -> Tensor:
