@@ -9,7 +9,7 @@ from expt.cli.exits import exit_on_error
 from expt.launch.cleaning import KINDS, delete, find_items
 
 
-def parser() -> argparse.ArgumentParser:
+def clean_parser() -> argparse.ArgumentParser:
     description = "Show what failed, displaced and pruned runs, spare checkpoints, code copies and caches take up."
     parser = argparse.ArgumentParser(prog="expt clean", description=description, allow_abbrev=False)
     add = parser.add_argument
@@ -25,8 +25,8 @@ def _size(count: float) -> str:
     return f"{count / scale:.1f} {unit}"
 
 
-def main() -> None:
-    options = parser().parse_intermixed_args()
+def clean_command() -> None:
+    options = clean_parser().parse_intermixed_args()
     kinds = options.only or [kind for kind in KINDS if kind != "caches" or not options.delete]
     with exit_on_error():
         folders = options.folders or [each for each in [Path("outputs")] if each.is_dir()]

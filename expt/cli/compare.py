@@ -13,7 +13,7 @@ from expt.runs.compare.rows import Comparison, compare, matching
 from expt.runs.outputs import OutputGuard
 
 
-def parser() -> argparse.ArgumentParser:
+def compare_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="expt compare", description="Runs side by side, the best first.", allow_abbrev=False
     )
@@ -55,8 +55,8 @@ def _doubts(comparison: Comparison) -> Iterator[str]:
             yield f"the data's files were written between {runs}, so they may have seen different data. {remedy}"
 
 
-def main() -> None:
-    options = parser().parse_intermixed_args()
+def compare_command() -> None:
+    options = compare_parser().parse_intermixed_args()
     folders = options.folders or [Path("outputs")]
     with exit_on_error():
         if options.curve and not options.plot:

@@ -2,13 +2,12 @@
 
 import argparse
 import contextlib
-import importlib
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
 from expt._base.compat import arguments_of
-from expt.cli.main import COMMANDS
+from expt.cli.main import COMMANDS, parser_of
 
 # The shell hands over the line up to the cursor. An answer that ends in = or . is not yet a whole word.
 _SCRIPTS = {
@@ -45,7 +44,7 @@ compdef _expt expt
 _FLAGS_OF_RUN = "--cfg", "--help", "--multirun", "--resolve"
 
 
-def parser() -> argparse.ArgumentParser:
+def completion_parser() -> argparse.ArgumentParser:
     description = 'Tab completion. Add this to ~/.bashrc, or with zsh to ~/.zshrc: eval "$(expt completion bash)"'
     parser = argparse.ArgumentParser(prog="expt completion", description=description, allow_abbrev=False)
     parser.add_argument("shell", metavar="SHELL", choices=_SCRIPTS, help="bash or zsh")
@@ -110,7 +109,7 @@ def completions(line: str) -> list[str]:
 
 
 def _arguments(typed: Sequence[str], word: str) -> list[str]:
-    actions = arguments_of(importlib.import_module(COMMANDS[typed[0]][0]).parser())
+    actions = arguments_of(parser_of(typed[0]))
     for action in actions:
         if typed[-1] in action.option_strings and action.nargs != 0:
             return list(action.choices or ())
@@ -121,7 +120,7 @@ def _arguments(typed: Sequence[str], word: str) -> list[str]:
     return [choice for action in actions if not action.option_strings for choice in action.choices or ()]
 
 
-def main() -> None:
-    options = parser().parse_args()
+def completion_command() -> None:
+    options = completion_parser().parse_args()
     for line in [_SCRIPTS[options.shell].strip()] if options.line is None else completions(options.line):
         print(line)

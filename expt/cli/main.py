@@ -5,14 +5,15 @@ import importlib
 import sys
 from typing import Any
 
+# The module of each, which has NAME_parser and NAME_command, and what it does.
 COMMANDS = {
     "run": ("expt.run", "train, resume or sweep; see `expt run --help`"),
     "compare": ("expt.cli.compare", "runs side by side, as a table or a plot"),
-    "evaluate": ("expt.cli.evaluate", "score a run, on its own data or on other data"),
-    "probe": ("expt.cli.probe", "score a linear classifier on a frozen run's embeddings"),
-    "predict": ("expt.cli.predict", "predict on your files"),
-    "view": ("expt.cli.view", "clouds, labels, predictions and errors in 3D, as one page"),
-    "export": ("expt.cli.export", "write a run's model as safetensors or ONNX"),
+    "evaluate": ("expt.cli.trained", "score a run, on its own data or on other data"),
+    "probe": ("expt.cli.trained", "score a linear classifier on a frozen run's embeddings"),
+    "predict": ("expt.cli.trained", "predict on your files"),
+    "view": ("expt.cli.trained", "clouds, labels, predictions and errors in 3D, as one page"),
+    "export": ("expt.cli.trained", "write a run's model as safetensors or ONNX"),
     "rerun": ("expt.cli.rerun", "train a run again from its stored config and code, and compare"),
     "clean": ("expt.cli.clean", "show what can be deleted among the runs, and delete it if told to"),
     "completion": ("expt.cli.completion", "tab completion for bash and zsh"),
@@ -27,9 +28,16 @@ examples:
   expt COMMAND --help                      what a command takes"""
 
 
+def parser_of(command: str) -> argparse.ArgumentParser:
+    """The parser of any command but `run`, whose arguments are Hydra's."""
+    parser: argparse.ArgumentParser = getattr(importlib.import_module(COMMANDS[command][0]), f"{command}_parser")()
+    return parser
+
+
 def main() -> None:
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
-        importlib.import_module(COMMANDS[sys.argv.pop(1)][0]).main()  # each command parses the rest itself
+        name = sys.argv.pop(1)  # each command parses the rest itself
+        getattr(importlib.import_module(COMMANDS[name][0]), "main" if name == "run" else f"{name}_command")()
     else:
         _parser().parse_args(sys.argv[1:2] or ["--help"])  # shows the help, the version or the mistake, and exits
 

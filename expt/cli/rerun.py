@@ -5,7 +5,7 @@ import argparse
 from expt.cli.exits import exit_on_error
 
 
-def parser() -> argparse.ArgumentParser:
+def rerun_parser() -> argparse.ArgumentParser:
     description = "Train a finished run again, from its stored config and code, and say whether the result is the same."
     parser = argparse.ArgumentParser(prog="expt rerun", description=description, allow_abbrev=False)
     parser.add_argument("run", metavar="RUN", help="a run folder; the new one is made beside it")
@@ -14,8 +14,8 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
-    options = parser().parse_intermixed_args()
+def rerun_command() -> None:
+    options = rerun_parser().parse_intermixed_args()
     from expt.dist.environment import rank
 
     with exit_on_error():

@@ -1,13 +1,12 @@
 """What is public today, as lines of `NAME: DETAILS`, and whether they keep what earlier lines promised."""
 
 import ast
-import importlib
 import inspect
 from pathlib import Path
 
 import expt
 from expt._base.trees import dotted_keys
-from expt.cli.main import COMMANDS
+from expt.cli.main import COMMANDS, parser_of
 from expt.runs.identity import RunSpec
 from tests.configs import OPTIONS, composed, config_of_option
 
@@ -84,11 +83,9 @@ def _is_error(found):
 
 
 def _commands():
-    for command, (module, _) in COMMANDS.items():
+    for command in COMMANDS:
         words = []
-        for action in (
-            importlib.import_module(module).parser()._actions if command != "run" else ()
-        ):  # the flags of run are Hydra's
+        for action in parser_of(command)._actions if command != "run" else ():  # the flags of run are Hydra's
             for flag in action.option_strings or [action.metavar]:
                 words += [f"{flag}={choice}" for choice in action.choices or ()] or [flag]
         yield f"expt {command}", " ".join(words)

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from expt.cli.compare import main
+from expt.cli.compare import compare_command
 from expt.runs.compare import plot
 from expt.runs.records import config_as_written
 from tests.harness import Project, result, wait_until
@@ -40,7 +40,7 @@ def compare(project, monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.chdir(project.folder)
         monkeypatch.setattr(sys, "argv", ["expt", *arguments])
-        main()
+        compare_command()
         return capsys.readouterr()
 
     return call

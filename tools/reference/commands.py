@@ -1,12 +1,11 @@
 """The page of the commands, from their parsers. argparse's own help is laid out differently in each Python."""
 
 import argparse
-import importlib
 import textwrap
 from collections.abc import Iterator
 
 from expt._base.compat import arguments_of
-from expt.cli.main import COMMANDS
+from expt.cli.main import COMMANDS, parser_of
 from tools.reference.text import anchor, bullet, fenced, paragraph, sentence
 
 # Hydra parses this command, so it has no parser to read.
@@ -74,9 +73,9 @@ def blocks() -> list[str]:
             for name, (_, summary) in COMMANDS.items()
         )
     )
-    for name, (module, _) in COMMANDS.items():
+    for name in COMMANDS:
         text += [
             f"## `expt {name}`",
-            *(_RUN if name == "run" else _blocks_of(importlib.import_module(module).parser())),
+            *(_RUN if name == "run" else _blocks_of(parser_of(name))),
         ]
     return text

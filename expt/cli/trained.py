@@ -1,0 +1,237 @@
+"""The commands on a trained run: evaluate, probe, predict, view and export. They import torch only once they work."""
+
+import argparse
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from expt._base.terminal import print_line
+from expt.cli.exits import exit_on_error
+from expt.config.targets import import_from, locate
+from expt.dist.environment import rank
+from expt.errors import DataError
+from expt.log.messages import messages_to_console
+
+if TYPE_CHECKING:
+    from expt.clouds.predictor import Predictor
+
+AddArgument = Callable[..., argparse.Action]
+_READING_OPTIONS = ("weights", "trust", "device", "up", "columns", "units", "votes")
+
+
+def _parser_for(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"expt {command}", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run folder, whose best checkpoint is taken, or a checkpoint")
+    add(
+        "--weights",
+        choices=["auto", "raw", "ema"],
+        default="auto",
+        help="auto (the default) takes those that ckpt.monitor watched",
+    )
+    add("--trust", action="store_true", help="let someone else's checkpoint import and run the code that it names")
+    return parser
+
+
+def _add_score_options(add: AddArgument) -> None:
+    add("--out", type=Path, metavar="DIR", help="the folder for the files; by default under evaluations/")
+    add("--format", choices=["table", "json"], default="table", help="how the result is printed")
+
+
+def _print_scores(score: Callable[[], Any], form: str) -> None:
+    """Print the Evaluation that `score` makes. JSON is alone on standard output, whatever the user's code prints."""
+
+    with contextlib.redirect_stdout(sys.stderr if form == "json" else sys.stdout), messages_to_console():
+        evaluation = score()
+    print_line(evaluation.as_json().rstrip() if form == "json" else f"\n{evaluation}")
+
+
+def _add_reading_options(add: AddArgument) -> None:
+    """Add the options that go to a Predictor. With those of `_parser_for`, they are the _READING_OPTIONS."""
+    add("--up", choices=["x", "y", "z"], help="the files' vertical axis, if it is not the data's")
+    add("--columns", type=lambda text: text.split(","), help="the columns of tables without a header: x,y,z,r,g,b")
+    add("--units", choices=["m", "cm", "mm", "ft", "us_ft"], help="the units of surveys that state none")
+    add("--votes", type=int, metavar="N", help="average N passes through data.transforms.vote")
+    add("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto", help="where the model runs")
+
+
+def evaluate_parser() -> argparse.ArgumentParser:
+    parser = _parser_for("evaluate", "Score a trained run, on its own data or on other data.")
+    add = parser.add_argument
+    add(
+        "overrides",
+        metavar="OVERRIDE",
+        nargs="*",
+        help="changes to the run's config, such as data=cloud_folder data.path=DIR, or dist.nproc=2",
+    )
+    add("--split", help="train, val, test, all, or a named set such as val/clean; by default, the held-out ones")
+    add("--votes", type=int, metavar="N", help="average N passes through data.transforms.vote")
+    add("--seed", type=int, default=0, help="the seed of the votes (default 0)")
+    _add_score_options(add)
+    return parser
+
+
+def evaluate_command() -> None:
+    arguments = vars(evaluate_parser().parse_intermixed_args())
+    with exit_on_error():
+        speaks = rank() == 0
+    with exit_on_error(speaks):
+        from expt.config.jobs import Job
+        from expt.inference.evaluating import run_evaluation
+        from expt.inference.scorer import EvaluationOptions
+        from expt.launch.supervisor import execute
+
+        form, options = arguments.pop("format"), EvaluationOptions(**arguments)
+        work = functools.partial(_print_scores, functools.partial(run_evaluation, options), form)
+        execute(Job.doing(work, options.dist))
+
+
+def probe_parser() -> argparse.ArgumentParser:
+    parser = _parser_for("probe", "Fit a linear classifier to a frozen run's embeddings, and score it.")
+    add = parser.add_argument
+    add("overrides", metavar="OVERRIDE", nargs="*", help="other data, such as data=cloud_folder data.path=DIR")
+    add("--layer", default="auto", help="a module's name, or output; auto: the head's input")
+    add("--rows", type=int, metavar="N", help="fit on at most N samples or points (default 200,000)")
+    _add_score_options(add)
+    return parser
+
+
+def probe_command() -> None:
+    arguments = vars(probe_parser().parse_intermixed_args())
+    with exit_on_error():
+        from expt.inference.probing import ROWS, run_probe
+        from expt.inference.scorer import EvaluationOptions
+
+        form, layer, rows = (arguments.pop(name) for name in ("format", "layer", "rows"))
+        _print_scores(lambda: run_probe(EvaluationOptions(**arguments), layer, ROWS if rows is None else rows), form)
+
+
+def _codes(text: str) -> dict[str, int]:
+    pairs = [pair.rpartition("=") for pair in text.split(",")]
+    if not all(name and code.strip().isdecimal() for name, _, code in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list like wire=14,pole=15")
+    return {name.strip(): int(code) for name, _, code in pairs}
+
+
+def predict_parser() -> argparse.ArgumentParser:
+    parser = _parser_for("predict", "Predict on files with a trained run. It needs no training data.")
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", help="a file, or a folder, which is searched throughout")
+    add("--format", choices=["table", "json", "csv"], default="table", help="how the result is printed")
+    add("--top", type=int, default=3, metavar="K", help="classes to list for each file (default 3)")
+    add(
+        "--out",
+        type=Path,
+        default=Path("predictions"),
+        metavar="DIR",
+        help="the folder for the predictions that are files",
+    )
+    add("--confidence", action="store_true", help="add each class's probability to LAS and LAZ files")
+    add("--codes", type=_codes, help="other LAS codes for some of the run's classes: wire=14,pole=15")
+    add("--overwrite", action="store_true", help="replace any LAS or LAZ file in --out but an input")
+    add("--embeddings", metavar="LAYER", help="write a layer's output as .npy; auto: the head's input")
+    add("--reader", metavar="MODULE.NAME", help="your FileReader, or function from a path to a sample")
+    _add_reading_options(add)
+    return parser
+
+
+def _reader(name: str | None) -> Callable[[Path], Any] | None:
+    if name is None:
+        return None
+    import_from(Path.cwd())
+    return locate(name, "--reader")
+
+
+@contextlib.contextmanager
+def _predicting(arguments: argparse.Namespace, reader: str | None = None) -> Iterator["Predictor"]:
+    """Give the run's Predictor, and keep standard output for the result, whatever the user's model prints."""
+    from expt.clouds.predictor import Predictor
+
+    with contextlib.redirect_stdout(sys.stderr), messages_to_console("warning"):
+        options = {name: getattr(arguments, name) for name in _READING_OPTIONS}
+        predictor = Predictor(arguments.run, reader=_reader(reader), **options)
+        with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
+            yield predictor
+
+
+def predict_command() -> None:
+    arguments = predict_parser().parse_intermixed_args()
+    if arguments.top < 1:
+        predict_parser().error("--top must be 1 or more")
+    if arguments.embeddings and (arguments.confidence or arguments.codes):
+        predict_parser().error("--embeddings writes no classes, so drop --confidence and --codes")
+    with exit_on_error():
+        from expt.clouds.outputs import CloudOutputs, LasOptions
+        from expt.inference.prediction_files import as_text, input_files, predict_files
+
+        with _predicting(arguments, arguments.reader) as predictor:
+            las = LasOptions(arguments.confidence, arguments.codes or {}, arguments.overwrite)
+            inputs = list(input_files(predictor, arguments.files, arguments.out))
+            outputs = CloudOutputs(predictor, inputs, arguments.out, arguments.top, arguments.embeddings, las)
+            rows = list(predict_files(predictor, inputs, outputs))
+        bad = sum("error" in row for row in rows)
+        if bad < len(rows) or arguments.format != "table":
+            print_line(as_text(rows, arguments.format))
+        if bad:
+            raise SystemExit(DataError.exit_status)
+
+
+def view_parser() -> argparse.ArgumentParser:
+    parser = _parser_for("view", "Write one page that shows clouds, labels, predictions and errors in 3D, offline.")
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="*", help="a file or a folder; by default, files that the run held out")
+    add("--out", type=Path, default=Path("view.html"), metavar="PAGE", help="by default view.html")
+    add(
+        "--max-points",
+        type=int,
+        default=2_000_000,
+        metavar="N",
+        help="of the whole page; larger clouds are thinned evenly (default 2000000)",
+    )
+    _add_reading_options(add)
+    return parser
+
+
+def view_command() -> None:
+    arguments = view_parser().parse_intermixed_args()
+    if arguments.max_points < 1:
+        view_parser().error("--max-points must be 1 or more")
+    with exit_on_error():
+        from expt.viewer.viewing import view
+
+        with _predicting(arguments) as predictor:
+            viewed = view(predictor, arguments.files, arguments.out, arguments.max_points)
+        print_line(viewed.summary)
+        if viewed.bad:
+            raise SystemExit(DataError.exit_status)
+
+
+def _shape(text: str) -> list[int]:
+    sizes = text.split(",")
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape like 3,224,224")
+    return list(map(int, sizes))
+
+
+def export_parser() -> argparse.ArgumentParser:
+    parser = _parser_for("export", "Write a run's model for use elsewhere, and check the file against the model.")
+    add = parser.add_argument
+    add(
+        "--format",
+        choices=["safetensors", "onnx", "huggingface"],
+        help="by default, that of the file's suffix; huggingface writes a folder",
+    )
+    add("--out", type=Path, required=True, metavar="FILE", help="the file to write")
+    add("--shape", type=_shape, help="the shape of one ONNX input, if not the training data's: 2048,3")
+    return parser
+
+
+def export_command() -> None:
+    arguments = export_parser().parse_args()
+    with exit_on_error():
+        from expt.inference.exporting import export
+
+        export(**vars(arguments))
