@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -193,9 +193,11 @@ class BasePredictor:
             ConfigError: The model has no such layer.
             DataError: The input cannot be read, or does not fit the model.
         """
-        tapped = copy.copy(self)
-        tapped._passes = dataclasses.replace(self._passes, tap=Tap.at(self.model, layer))
-        return tapped(source).output
+        return copy.copy(self)._tapped_at(layer)(source).output
+
+    def _tapped_at(self, layer: str) -> Self:
+        self._passes = dataclasses.replace(self._passes, tap=Tap.at(self.model, layer))
+        return self
 
     @contextlib.contextmanager
     def _predicting(self, source: Source) -> Iterator[str]:

@@ -69,7 +69,9 @@ def _python():
         yield name, _signature(found) if is_called and not _is_error(found) else ""
         if not inspect.isclass(found):
             continue
-        attributes = *inspect.get_annotations(found), *getattr(getattr(found.__init__, "__code__", 0), "co_names", ())
+        inits = (vars(base).get("__init__") for base in found.__mro__)
+        assigned = (name for init in inits for name in getattr(getattr(init, "__code__", 0), "co_names", ()))
+        attributes = *inspect.get_annotations(found), *assigned
         for member in ["forward", *MEMBERS.get(found.__name__, "").split()]:
             if inspect.isfunction(method := getattr(found, member, None)):
                 if method.__module__.startswith("expt."):
