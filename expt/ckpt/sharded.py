@@ -160,7 +160,7 @@ def with_tensors(checkpoint: dict[str, Any], path: Path, live: Mapping[str, Any]
 
 def remove_shards(checkpoints: Path, keeping: Collection[str]) -> None:
     for folder in (checkpoints / SHARDS).iterdir():
-        if folder.name not in keeping:
+        if folder.name not in keeping and re.fullmatch(r"step-\d+-[0-9a-f]{8}", folder.name):
             shutil.rmtree(folder, ignore_errors=True)  # the next save tries again
     with contextlib.suppress(OSError):  # not empty
         (checkpoints / SHARDS).rmdir()

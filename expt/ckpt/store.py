@@ -7,6 +7,7 @@ that file, in this order, and only after that are old files removed.
 import itertools
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,6 +42,7 @@ from expt.dist.group import no_timeout
 from expt.errors import DataError, TrainingError
 
 log = logging.getLogger(__name__)
+_NUMBERED = re.compile(r"(step-\d{8,}|epoch-\d{4,})\.pt")
 
 
 class CheckpointStore:
@@ -125,8 +127,8 @@ class CheckpointStore:
         self._writer.shutdown()
 
     def _numbered(self, kind: str) -> list[Path]:
-        """The checkpoints that are named for their step or epoch, the newest first."""
-        paths = [path for path in self.folder.glob(f"{kind}-*.pt") if path.stem[len(kind) + 1 :].isdecimal()]
+        """The checkpoints that are named for their step or epoch, the newest first. A user's `step-100.pt` is none."""
+        paths = [path for path in self.folder.glob(f"{kind}-*.pt") if _NUMBERED.fullmatch(path.name)]
         return sorted(paths, key=lambda path: int(path.stem[len(kind) + 1 :]), reverse=True)
 
     def load_newest(self) -> tuple[Path, dict[str, Any]] | None:

@@ -38,6 +38,22 @@ def test_retention(tmp_path, monkeypatch, hard_links, milestones):
     assert steps_by_name(tmp_path) == kept | {"last.pt": 25, "best.pt": 5, "epoch-0002.pt": 10, "epoch-0004.pt": 20}
 
 
+class Writing:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def on_start(self, run):
+        for path in self.paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("mine")
+
+
+def test_a_users_files_among_the_checkpoints_stay(tmp_path):
+    own = [tmp_path / "checkpoints" / "step-1.pt", tmp_path / "checkpoints" / "shards" / "notes" / "a.txt"]
+    fit(tmp_path, callbacks={"write": Writing(own)}, ckpt=expt.Checkpoints(every_steps=1, keep=1, sharded=True))
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+
+
 def test_saving_by_minutes(tmp_path):
     fit(tmp_path, epochs=1, ckpt=expt.Checkpoints(every_minutes=1e-9, keep=9))
     assert set(steps_by_name(tmp_path).values()) == {1, 2, 3, 4, 5}
