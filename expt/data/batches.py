@@ -85,7 +85,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, other: Callable[[
     if isinstance(value, Tensor):
         return function(value)
     if is_graph(value):
-        return copy.copy(value).apply(function)
+        return copy.copy(value).apply(lambda leaf: map_tensors(function, leaf, other))  # a leaf may be a number
     if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # some of its tensors must stay on the CPU
         return other(value)
     if (fields := named_fields(value)) is not None:

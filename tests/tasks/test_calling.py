@@ -186,9 +186,8 @@ def test_graphs(tmp_path):
             return super().forward(batch.x, batch.edge_index, batch.batch)
 
     def graph(x, y):
-        return Data(
-            x.expand(y + 1, 5), torch.zeros(2, 1, dtype=torch.long), y=torch.tensor([y]), pos=torch.rand(y + 1, 3)
-        )
+        edges, pos = torch.zeros(2, 1, dtype=torch.long), torch.rand(y + 1, 3)
+        return Data(x.expand(y + 1, 5), edges, y=torch.tensor([y]), pos=pos, num_nodes=y + 1, title="no tensor")
 
     def trained(kind, form):
         torch.manual_seed(0)
