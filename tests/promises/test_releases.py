@@ -61,9 +61,10 @@ def test_another_value_is_another_run(project, release, change):
     assert "Finished after" in project.run(*COMMANDS["passing"], change).out
 
 
-def test_a_sweep_skips_the_old_seed_and_averages_it_with_a_new_one(project, release):
-    assert project.run("-m", *COMMANDS["plain"], "seed=0,1").out.count("Finished after") == 1
-    assert [row["n"] for row in rows_of(project, "plain")] == [2]
+@pytest.mark.parametrize("name", ["plain", "passing", "naming", "short"])
+def test_a_sweep_skips_the_old_seed_and_averages_it_with_a_new_one(project, release, name):
+    assert project.run("-m", *COMMANDS[name], "seed=0,1").out.count("Finished after") == 1
+    assert [row["n"] for row in rows_of(project, name)] == [2]
 
 
 def test_a_longer_run_is_told_of_the_old_one_and_continues_it(project, release):

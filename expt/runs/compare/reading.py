@@ -16,6 +16,7 @@ from expt._base.masking import hidden, hidden_arguments
 from expt._base.trees import dotted_values
 from expt.errors import ConfigError
 from expt.runs.folder import Result
+from expt.runs.identity import settings_in_id
 from expt.runs.lock import state_of
 from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, MetricsFile, Monitored, RunRecord, read_record
 
@@ -148,6 +149,22 @@ def _read_run(folder: Path) -> ComparedRun:
     return ComparedRun(record, status, step, settings, metrics, weights, evaluations)
 
 
+def _with_implied(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
+    """Give each run the settings that its targets have gained since some of the runs were made, if it lacks them."""
+
+    def target_of(run: ComparedRun, key: str) -> Any:
+        return run.settings.get(f"{key.partition('.')[0]}._target_")
+
+    implied = {
+        (key, target_of(run, key)): value for run in runs for key, value in settings_in_id(run.record.implied).items()
+    }
+    completed = []
+    for run in runs:
+        gained = {key: value for (key, target), value in implied.items() if target == target_of(run, key)}
+        completed.append(replace(run, settings=run.settings | (gained | run.settings)))  # its own keep their order
+    return completed
+
+
 def find_runs(folder: Path) -> Iterator[Path]:
     """`folder` itself, or the run folders anywhere below it. Links, such as `latest`, are followed only if named."""
     for parent, folders, files in os.walk(folder):
@@ -186,7 +203,7 @@ def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[Comp
         except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
     columns = {name for run in runs for name in run.evaluations}
-    return [_in_columns_of_its_step(run, columns) for run in runs]
+    return [_in_columns_of_its_step(run, columns) for run in _with_implied(runs)]
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
