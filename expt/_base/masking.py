@@ -15,12 +15,14 @@ STAND_IN = re.compile(r"\*\*\*secret(?::(\w+))?\*\*\*")  # with the variable tha
 
 _CREDENTIAL = re.compile(
     r"EXPT_SECRET_\w+|.*(password|passwd|passphrase)|(.*[_-])?(secret|authorization|amz-signature"
-    r"|(api|access|secret|private|account|kaggle|openai|wandb)[_-]?keys?(_id)?"
+    r"|(api|access|secret|private|kaggle|openai|wandb)[_-]?keys?(_id)?"
     r"|(api|access|o?auth|bearer|refresh|secret|security|private|sas|bot|hf|hub|hugging_?face|gh|github|gitlab|kaggle"
     r"|slack|wandb|mlflow|tracking)[_-]?token)",
     re.IGNORECASE,
 )
-_PERHAPS_CREDENTIAL = re.compile(r"token|[A-Z_]*(SECRET|PASSWORD|_TOKEN_)\w*(?<!FILE)(?<!PATH)(?<!DIR)")
+_PERHAPS_CREDENTIAL = re.compile(
+    r"token|(?i:(.*[_-])?account[_-]?key)|[A-Z_]*(SECRET|PASSWORD|_TOKEN_)\w*(?<!FILE)(?<!PATH)(?<!DIR)"
+)
 _TOKEN_VARIABLE = re.compile(
     r"(?!(\w*_)?(BOS|EOS|PAD|UNK|SEP|CLS|MASK|START|STOP|END|CLASS|IMAGE|PLACEHOLDER|INSTANCE|SCENE|SAMPLE)_TOKEN)"
     r"([A-Z\d_]+_)?TOKEN"

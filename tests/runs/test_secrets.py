@@ -49,6 +49,7 @@ def leaks(project, *jobs):
         {"max_tokens": 5, "tokenizer": "gpt2", "token_dim": 8, "image_key": "observation.images.top", "key": "label"},
         {"use_auth_token": True, "password": 7, "secret": None, "hf_token": "", "secret_size": "a1b2c3d4"},
         {"password_file": "a/b1", "prompt": "the password=swordfish", "url": "https://example.invalid:80/a@b?v=12"},
+        {"account_key": "customer_id"},
         {"path": "hf://org/model@v1", "root": "abfs://container@account/a"},
     ],
 )
