@@ -17,6 +17,7 @@ from expt.errors import ConfigError
 
 FORMAT = 4
 UNKNOWN = "unknown"  # a part of the data's fingerprint that was not recorded
+EARLIER_OUTPUT_NOTES = "predictions"  # in the state folder, where format 3 kept a file for each key of an output
 Plain = dict[str, Any]
 
 

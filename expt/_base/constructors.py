@@ -10,13 +10,20 @@ from typing import Any, TypeVar
 Class = TypeVar("Class", bound=type)
 
 
+def is_expts(found: Any) -> bool:
+    """Whether a class or a function is one of expt's own."""
+    return str(getattr(found, "__module__", "")).partition(".")[0] == "expt"
+
+
 def public_name(found: Any) -> str | None:
     """The shortest name of one of expt's or torch's own classes or functions, which stays when its code moves."""
     modules, name = str(getattr(found, "__module__", "")).split("."), getattr(found, "__name__", "")
+    if modules[0] not in ("expt", "torch"):
+        return None
     packages = [".".join(modules[: depth + 1]) for depth in range(len(modules))]
     if modules[0] == "expt":
         packages.insert(1, "expt.data")  # which exports the data sets
-    for package in packages if modules[0] in ("expt", "torch") else ():
+    for package in packages:
         if getattr(importlib.import_module(package), name, None) is found:
             return f"{package}.{name}"
     return None

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,6 +23,16 @@ def walk(value: Any, depth: float = math.inf, most: int | None = None) -> Iterat
     if depth:
         for _, member in members(value, most):
             yield from walk(member, depth - 1, most)
+
+
+def dotted_texts(node: Any, passing_over: Container[str] = (), prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the key and the value of each text in a config, except within the keys named in `passing_over`."""
+    for name, member in members(node):
+        if name in passing_over:
+            continue
+        if isinstance(member, str):
+            yield f"{prefix}{name}", member
+        yield from dotted_texts(member, passing_over, f"{prefix}{name}.")
 
 
 def dotted_keys(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

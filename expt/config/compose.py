@@ -170,7 +170,7 @@ def misplaced(config_path: str) -> str | None:
     right = folder / f"{stem}.yaml"
     if right.is_file():
         return f"Name it without its ending: {group}={stem}"
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+    for path in sorted(folder.glob("*")):
         if re.fullmatch(rf"{re.escape(stem)}(\.(?i:ya?ml|txt))*", path.name) and path.is_file():
             return f"Hydra reads only files that end in .yaml. Rename it: {shlex.join(['mv', str(path), str(right)])}"
     for other in sorted(Path().glob("*/")):

@@ -2,32 +2,26 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hydra.core.utils import env_override
 
 from expt._base.masking import STAND_IN, is_distinctive, secret_variables, stand_in_for, with_texts
-from expt._base.trees import members
+from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
-
-
-def _texts(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(node, str):
-        yield key.removeprefix("."), node
-    for name, child in members(node):
-        yield from _texts(child, f"{key}.{name}")
 
 
 def stand_ins_between(real: Any, shown: Any) -> dict[str, str]:
     """For each text of a config that has a stand-in in another form of that config, the text there."""
-    others = dict(_texts(shown))
-    return {text: others[key] for key, text in _texts(real) if STAND_IN.search(others.get(key, ""))}
+    others = dict(dotted_texts(shown))
+    return {text: others[key] for key, text in dotted_texts(real) if STAND_IN.search(others.get(key, ""))}
 
 
 def trace_variables(real: Any, resolve: Callable[[], Any]) -> dict[str, str]:
     """Find the texts of a resolved config that came from secret variables, by resolving it again with stand-ins."""
-    used = [name for name, value in secret_variables().items() if any(value in text for _, text in _texts(real))]
+    texts = [text for _, text in dotted_texts(real)]
+    used = [name for name, value in secret_variables().items() if any(value in text for text in texts)]
     if not used:
         return {}
     with env_override({name: stand_in_for(name) for name in used}):
@@ -38,7 +32,7 @@ def find_variables(stored: Any) -> dict[str, str]:
     """Find the texts of a stored config that hold the present value of a secret variable, and their stand-ins."""
     found: dict[str, str] = {}
     for name, value in secret_variables().items():
-        for _, text in _texts(stored):
+        for _, text in dotted_texts(stored):
             if value in text and is_distinctive(value):
                 found[text] = found.get(text, text).replace(value, stand_in_for(name))
     return found
@@ -46,7 +40,7 @@ def find_variables(stored: Any) -> dict[str, str]:
 
 def refuse_stand_ins(config: Any) -> None:
     """Refuse a command or a file that was copied from what expt has shown or stored."""
-    for key, text in _texts(config):
+    for key, text in dotted_texts(config):
         if found := STAND_IN.search(text):
             raise ConfigError(f"{key} has {found[0]}, which expt shows in place of a secret. Put the secret there.")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from expt._base.constructors import is_expts
 from expt._base.trees import members
 from expt.errors import ConfigError, suggest
 
@@ -86,10 +87,6 @@ def takes_any_key(target: Callable[..., Any]) -> bool:
     return parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def _is_expts(found: Any) -> bool:
-    return str(getattr(found, "__module__", "")).partition(".")[0] == "expt"
-
-
 def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
@@ -101,14 +98,14 @@ def inherited_defaults(target: Callable[..., Any]) -> dict[str, Any]:
 
     Only those that a config can hold are given, with lists for tuples. Any other target has none.
     """
-    if not inspect.isclass(target) or _is_expts(target):
+    if not inspect.isclass(target) or is_expts(target):
         return {}
     defaults: dict[str, Any] = {}
-    for base in filter(_is_expts, reversed(target.__mro__)):
+    for base in filter(is_expts, reversed(target.__mro__)):
         if "__init__" in vars(base):
             parameters = inspect.signature(vars(base)["__init__"]).parameters
             defaults |= {name: each.default for name, each in parameters.items()}
-    own = () if _is_expts(inspect.getattr_static(target, "__init__")) else parameters_of(target) or ()
+    own = () if is_expts(inspect.getattr_static(target, "__init__")) else parameters_of(target) or ()
     return {
         name: list(default) if isinstance(default, tuple) else default
         for name, default in defaults.items()

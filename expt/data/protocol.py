@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from expt._base.constructors import is_expts
 from expt.data.files import file_stamps
 from expt.errors import ConfigError, DataError
 
@@ -90,18 +91,14 @@ class FileReader:
         return taken
 
 
-def _is_expts(kind: type) -> bool:
-    return kind.__module__.startswith("expt.")
-
-
 def declared(target: Any, member: str) -> Any:
     """What a data set's class or function has as `member`, or None.
 
     A user's subclass of a built-in data set inherits none, as its arguments and its samples may be any others.
     """
-    if inspect.isclass(target) and not _is_expts(target):
+    if inspect.isclass(target) and not is_expts(target):
         owner = next((each for each in target.__mro__ if member in vars(each)), target)
-        if _is_expts(owner):
+        if is_expts(owner):
             return None
     return getattr(target, member, None)
 
@@ -114,7 +111,7 @@ def adopt_members(data: Any, target: Any) -> None:
 
 def has_own_reader(data: Any) -> bool:
     """Whether a user's class or function has given a Splits its `file_reader`."""
-    return bool(vars(data).get("file_reader") or (not _is_expts(type(data)) and declared(type(data), "file_reader")))
+    return bool(vars(data).get("file_reader") or (not is_expts(type(data)) and declared(type(data), "file_reader")))
 
 
 def _defaults(function: Any) -> dict[str, Any]:

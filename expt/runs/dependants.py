@@ -9,21 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import expanded
+from expt._base.trees import dotted_texts
 from expt.runs.compare.reading import find_runs
 from expt.runs.records import CONFIG_FILE, RESULT_FILE
 
 _NO_INPUTS = ("name", "log")  # at the top of a config
 _MOST_ENTRIES = 10_000  # that are looked at below the working folder, which may hold data
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _texts([member for name, member in value.items() if name != "_target_"])
-    elif isinstance(value, list | tuple):
-        for member in value:
-            yield from _texts(member)
 
 
 def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
@@ -33,7 +24,8 @@ def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
     """
     run, paths = run.resolve(), set()
     starts = {os.getcwd(), *map(str, run.parents)}  # noqa: PTH109
-    for text in set(_texts([value for name, value in config.items() if name not in _NO_INPUTS])):
+    inputs = {name: value for name, value in config.items() if name not in _NO_INPUTS}
+    for text in {text for _, text in dotted_texts(inputs, passing_over=("_target_",))}:
         if not text or "\0" in text:
             continue
         if (path := expanded(text)).is_absolute():

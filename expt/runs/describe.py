@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from expt._base.constructors import public_name
+from expt._base.constructors import is_expts, public_name
 
 UNKNOWN_DATA = {"_target_": "Splits"}  # as no module has it, it is never built
 _PLAIN = (type(None), bool, int, float, str)
@@ -18,7 +18,7 @@ def _name_of(found: Any) -> str:
     expt's tasks and transforms keep all their arguments, so their descriptions are configs too, with targets that can
     be built. Any other gets a name that cannot be.
     """
-    if not str(found.__module__).startswith("expt."):
+    if not is_expts(found):
         return f"{found.__module__}.{found.__qualname__}"
     package = (public_name(found) or found.__module__).split(".")[1]
     return (
@@ -43,7 +43,7 @@ def describe(value: Any) -> Any:
     arguments = inspect.signature(type(value).__init__).parameters
     kept = {name: item for name, item in getattr(value, "__dict__", {}).items() if name in arguments}
     # Containers that a user's object was given are often logs that it appends to.
-    if not type(value).__module__.startswith("expt."):
+    if not is_expts(type(value)):
         kept = {name: item for name, item in kept.items() if type(item) in _PLAIN}
     return describe(type(value)) | describe(kept)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import expanded, last_change, last_relink
+from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
 from expt.runs.attempt import was_requeued
 from expt.runs.identity import LENGTH_KEYS, RunSpec, environment_in_id, is_path, outline_of
@@ -174,21 +175,12 @@ def shorter_run(found: Found, total_steps: int, neighbours: Neighbours) -> Path 
     return None
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for name, member in value.items() if isinstance(value, dict) else enumerate(value):
-            if name not in ("_target_", "transforms"):
-                yield from _texts(member)
-
-
 def data_writes(
     spec: RunSpec, folder: Path, changed_at: Callable[..., float] = last_change
 ) -> Iterator[tuple[str, float]]:
     """Each text in the data's config, with when something was last written at that path; 0 if it is none."""
     data = {name: value for name, value in spec.config["data"].items() if f"data.{name}" not in spec.outside_id}
-    for path in _texts(data):
+    for _, path in dotted_texts(data, passing_over=("_target_", "transforms")):
         if path and "\0" not in path:
             yield path, max(changed_at(_place(path), folder.parent), last_relink(expanded(path)))
 

@@ -19,6 +19,7 @@ from expt._base.files import atomic_writer, short_path
 from expt.errors import ConfigError
 from expt.runs.dependants import paths_named, runs_around
 from expt.runs.records import CONFIG_FILE, RESULT_FILE, config_as_written
+from expt.upgrades import EARLIER_OUTPUT_NOTES
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def _is_noted(key: str) -> bool:
     with contextlib.suppress(OSError):  # what cannot be read is not known
         if key.encode() in page.read_bytes().split():
             return True
-    return os.path.exists(page.parent.with_name("predictions") / key)  # noqa: PTH110 (where format 3 noted them)
+    return os.path.exists(page.parent.with_name(EARLIER_OUTPUT_NOTES) / key)  # noqa: PTH110
 
 
 def _place_key(path: Path) -> str:

@@ -222,8 +222,10 @@ class MetricsFile:
         self.path = folder / METRICS_FILE
 
     def rows(self) -> list[dict[str, Any]]:
+        if not self.path.exists():
+            return []
         rows = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
+        for line in self.path.read_bytes().splitlines():
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):  # cut off by a kill

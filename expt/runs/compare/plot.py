@@ -72,8 +72,11 @@ def _curves(row: Row) -> Curves:
 
 def _label(row: Row, settings: Sequence[str], names_seed: bool) -> str:
     parts = [f"{key}={as_typed(row.setting(key))}" for key in settings if row.setting(key) != NOT_SET]
-    parts += [f"seed={row.runs[0].seed}"] * (names_seed and len(row.runs) == 1)
-    notes = [f"n={len(row.runs)}"] * (len(row.runs) > 1) + [row.status] * (row.status != "finished")
+    notes = [] if row.status == "finished" else [row.status]
+    if len(row.runs) > 1:
+        notes.insert(0, f"n={len(row.runs)}")
+    elif names_seed:
+        parts.append(f"seed={row.runs[0].seed}")
     return printable((", ".join(parts) or row.runs[0].folder.name) + (f" ({', '.join(notes)})" if notes else ""))
 
 
