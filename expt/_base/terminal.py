@@ -119,7 +119,7 @@ def _padded(lines: list[list[str]]) -> list[list[str]]:
 
 
 def aligned(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Columns that are never cut or wrapped. rich's Table takes seconds for a thousand rows."""
+    """A table whose columns are never cut or wrapped. rich's Table takes seconds for a thousand rows."""
     lines = _padded([[printable(cell) for cell in row] for row in [header, *rows]])
     lines.insert(1, ["-" * cell_len(cell) for cell in lines[0]])
     return "\n".join("  ".join(line).rstrip() for line in lines)

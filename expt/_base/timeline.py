@@ -6,7 +6,7 @@ from functools import cached_property
 
 
 def chunks(total: int, size: int) -> list[range]:
-    """`total` items in runs of `size`. A lone last item joins the run before: BatchNorm needs two."""
+    """Cut `total` items into runs of `size`. A lone last item joins the run before: BatchNorm needs two."""
     count = count_chunks(total, size)
     return [range(i * size, total if i == count - 1 else (i + 1) * size) for i in range(count)]
 

@@ -68,5 +68,5 @@ def read_back_later(*groups: Sequence[Value]) -> Callable[[], list[list[float]]]
 
 
 def read_back(*groups: Sequence[Value]) -> list[list[float]]:
-    """Each group as Python numbers. Those on an accelerator come in one transfer."""
+    """Read each group as Python numbers. Those on an accelerator come in one transfer."""
     return read_back_later(*groups)()

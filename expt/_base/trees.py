@@ -64,7 +64,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def prefixes(name: str) -> list[str]:
-    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    """The beginnings of a dotted name: `a`, `a.b` and `a.b.c` for `a.b.c`."""
     parts = name.split(".")
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 

@@ -216,7 +216,7 @@ def minutes(time: int | str) -> int:
 
 
 def _exceeds(value: object, limit: float) -> int:
-    """1 if `value` is above `limit`, and else 0. A value of the wrong type is left to the check."""
+    """Give 1 if `value` is above `limit`, and else 0. A value of the wrong type is left to the check."""
     return int(isinstance(value, int | float) and value > limit)
 
 

@@ -122,12 +122,12 @@ class Job:
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
-        """`work` joins the other ranks itself."""
+        """Make a job that calls `work` in place of training. `work` joins the other ranks itself."""
         return cls({"dist": dist}, Placement(Path.cwd(), Path.cwd(), None, {}, in_sweep=False), work=work)
 
     @property
     def nproc(self) -> int:
-        """A wrong value is left to the check."""
+        """The number of processes that the job asks for. A wrong value is left to the check."""
         dist = self.config.get("dist")
         nproc = dist.get("nproc") if isinstance(dist, dict) else None
         return nproc if type(nproc) is int and 1 < nproc <= MOST_PROCESSES else 1
@@ -147,7 +147,7 @@ class Job:
 
 
 def freeze(composed: DictConfig) -> Job:
-    """Of the job that HydraConfig is set to. The `sweep` keys are the launcher's, not the run's."""
+    """Make a Job of the config that HydraConfig is set to. The `sweep` keys are the launcher's, not the run's."""
     hydra = HydraConfig.get()
 
     def resolved() -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _refuse_if_doubtful(key: str, files: DictConfig, config: DictConfig) -> None
 
 
 def _record_as_typed(config: DictConfig, overrides: Sequence[Override]) -> None:
-    """Sweepers read the overrides from the config, and users name folders after them."""
+    """Put the overrides into the config as they were typed: sweepers read them, and users name folders after them."""
     own = {str(each.input_line): each.key_or_group for each in overrides if not each.is_hydra_override()}
     config.hydra.overrides.task = [each.input_line for each in overrides if not each.is_hydra_override()]
     config.hydra.overrides.hydra = [each.input_line for each in overrides if each.is_hydra_override()]
@@ -133,7 +133,7 @@ def _record_as_typed(config: DictConfig, overrides: Sequence[Override]) -> None:
 
 
 def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
-    """Have Hydra compose in this way wherever it reads the folder `built_in`, which spares other Hydra apps.
+    """Have Hydra take overrides with or without a + wherever it reads `built_in`, which spares other Hydra apps.
 
     A job asks the targets about its new keys in its own process. `asks_targets` is for a command that starts none.
     """

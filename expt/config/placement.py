@@ -47,6 +47,6 @@ def current_placement() -> Placement:
 
 
 def runs_folder_of_sweep(config: DictConfig) -> Path:
-    """Before any of its jobs is composed."""
+    """The folder that holds a sweep's runs, as far as that is known before any of its jobs is composed."""
     is_chosen = cast(dict[str, str], OmegaConf.to_container(config.hydra.sweep))["dir"] != _NO_SWEEP_DIR
     return Path(config.hydra.sweep.dir).absolute() if is_chosen else Path(config.hydra.runtime.cwd, "outputs")

@@ -26,7 +26,7 @@ Composed = dict[tuple[str, ...], Job]  # by their overrides, as the jobs of a sw
 
 @contextlib.contextmanager
 def as_current(config: DictConfig) -> Iterator[None]:
-    """So that `${hydra:...}` resolves to this job's values."""
+    """Make a config Hydra's current one for a block, so that `${hydra:...}` resolves to its values."""
     previous = HydraConfig.instance().cfg
     HydraConfig.instance().cfg = cast(Any, config)  # set_config would copy it
     try:
@@ -36,7 +36,7 @@ def as_current(config: DictConfig) -> Iterator[None]:
 
 
 def without_hydra(config: DictConfig) -> DictConfig:
-    """What Hydra gives a job."""
+    """A config without its `hydra` keys, as Hydra gives it to a job."""
     own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
     OmegaConf.set_struct(own, True)
     OmegaConf.copy_cache(config, own)  # so that ${now:} is the same in every job
@@ -45,7 +45,7 @@ def without_hydra(config: DictConfig) -> DictConfig:
 
 @contextlib.contextmanager
 def composed(overrides: Sequence[str]) -> Iterator[DictConfig]:
-    """Within the block, all is as when Hydra calls the command with these overrides. Hydra must be initialised."""
+    """Compose a config, and set Hydra up for a block as if it had called the command. It must be initialised."""
     setup_globals()
     refuse_dots_for_slashes(overrides := mend_overrides(overrides))
     try:
@@ -83,7 +83,7 @@ def _overrides_in(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _inheriting(stage: Job, job: Job) -> Job:
-    """Where it runs, unless it says so itself; and leave to go on with edited code."""
+    """Give a stage its job's device and processes, unless it has its own, and its leave to go on with edited code."""
     config, dist = copy.deepcopy(stage.config), job.config.get("dist")
     for key, usual in {"nproc": 1, "device": "auto"}.items():
         if isinstance(dist, dict) and key in dist and config["dist"].get(key) == usual:
@@ -96,7 +96,7 @@ def _inheriting(stage: Job, job: Job) -> Job:
 
 
 def with_stages(job: Job, known: Composed, above: Sequence[tuple[str, ...]] = ()) -> Job:
-    """Its `ckpt.init.run` becomes a list of overrides, and their job its `stage`."""
+    """Compose the stage that a job's `ckpt.init.run` names, and turn that key into a list of overrides."""
     ckpt = job.config.get("ckpt")
     if not (isinstance(ckpt, dict) and isinstance(init := ckpt.get("init"), dict)) or init.get("run") is None:
         return job

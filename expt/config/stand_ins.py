@@ -1,4 +1,4 @@
-"""Between a config with its secrets, which is built, and the one with stand-ins for them, which is stored."""
+"""Converts between a config with its secrets, which is built, and the one with stand-ins, which is stored."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from expt.errors import ConfigError
 
 
 def stand_ins_between(real: Any, shown: Any) -> dict[str, str]:
-    """For each text of a config that has a stand-in in another form of that config, the text there."""
+    """Map each text of a config to the text in its place in another form of that config, if that has a stand-in."""
     others = dict(dotted_texts(shown))
     return {text: others[key] for key, text in dotted_texts(real) if STAND_IN.search(others.get(key, ""))}
 

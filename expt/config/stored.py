@@ -51,16 +51,16 @@ class Overrides:
         return cls(parsed)
 
     def sets(self, key: str) -> bool:
-        """Whether one of them sets `key`, something within it, or something around it."""
+        """Whether an override sets `key`, something within it, or something around it."""
         own = (override.key_or_group.replace("/", ".") for override in self.parsed)
         return any(f"{each}.".startswith(f"{key}.") or key.startswith(f"{each}.") for each in own)
 
     def names(self, key: str) -> bool:
-        """Whether one of them sets this very key."""
+        """Whether an override sets this very key."""
         return any(override.key_or_group == key for override in self.parsed)
 
     def section(self, name: str) -> dict[str, Any]:
-        """What they set within one section of the config."""
+        """What the overrides set within one section of the config."""
         config: dict[str, Any] = {name: {}}
         for override in self.parsed:
             if override.key_or_group.startswith(f"{name}.") and not override.is_delete():

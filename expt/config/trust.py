@@ -19,7 +19,7 @@ _BASES = {"torch.optim": optim.Optimizer, "torch.optim.lr_scheduler": optim.lr_s
 
 
 def _is_harmless(target: Any, for_training: bool) -> bool:
-    """Decided by the name, since importing a module runs code too, and a dotted name can lead out of a package."""
+    """Whether a target may be built, by its name alone: an import runs code, and a dotted name can leave a package."""
     package, _, name = str(target).rpartition(".")
     if for_training and package in _BASES:
         found = vars(importlib.import_module(package)).get(name)
@@ -33,7 +33,7 @@ def _is_harmless(target: Any, for_training: bool) -> bool:
 
 
 def foreign_targets(node: Any, key: str = "", for_training: bool = False) -> Iterator[tuple[str, Any]]:
-    """With their keys, wherever they are, and whether or not `_recursive_` would reach them."""
+    """Yield the key and the name of each target that needs trust, whether or not `_recursive_` would reach it."""
     nodes = target_nodes(node, key, even_if_not_built=True)
     return (
         (f"{key}._target_", each["_target_"]) for key, each in nodes if not _is_harmless(each["_target_"], for_training)

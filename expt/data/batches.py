@@ -44,7 +44,7 @@ def named_fields(value: Any) -> Mapping[str, Any] | None:
 
 
 def _with_fields(like: Any, fields: Mapping[str, Any]) -> Any:
-    """An object of the same class. Its constructor is not called, as that may check for a single sample."""
+    """An object of the class of `like`, with these fields."""
     if isinstance(like, tuple):
         return type(like)(*fields.values())
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
@@ -135,7 +135,7 @@ def on_cpu(value: Any) -> Any:
 
 
 def join_batches(batches: Sequence[Any]) -> Any:
-    """One batch of all their samples. Tensors whose other axes differ, as after padding, become a list of rows."""
+    """Join batches into one with all their samples."""
     first = batches[0]
     if isinstance(first, Tensor):
         tensors = list(map(torch.atleast_1d, batches))

@@ -127,7 +127,7 @@ def _arguments(target: Any, node: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that cannot name code. Settings lie beside the config, so they were not vetted with it."""
+    """Copy a data setting, and refuse one that names code. Settings lie beside the config, and were not vetted."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         if "_target_" in value:

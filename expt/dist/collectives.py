@@ -288,7 +288,7 @@ def is_sharded(value: Any) -> bool:
 
 
 def local_shard(tensor: Any) -> Tensor:
-    """This rank's part, as a view through which it can be changed."""
+    """This rank's part of a tensor, as a view through which it can be changed."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
     return part
 

@@ -142,7 +142,7 @@ class TrainModule(EvalModule):
         return phases
 
     def follow_callbacks(self, flags: list[bool], step: int) -> bool:
-        """Train what they have unfrozen since `freezing` had these flags. Returns whether they changed any."""
+        """Train what callbacks have unfrozen since `freezing` had these flags. Returns whether they changed any."""
         changes = self.freezing.changed_since(flags)
         has_changed = bool(changes) or any(each.has_new_groups for each in self.optimizers.values())
         if not all_reduce_max([has_changed])[0]:

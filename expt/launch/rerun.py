@@ -59,7 +59,7 @@ def _place_of(name: str) -> Path:
 
 
 def _stored_code(record: RunRecord) -> FrozenCode:
-    """The run's code. A file that is not stored will do if unchanged; a library's is only compared afterwards."""
+    """Collect a run's code. A file that is not stored will do if unchanged; a library's is only compared afterwards."""
     hashes = record.code["files"]
     stores = [parent / CODE_FOLDER for parent in record.folder.parents]  # the run may have been moved into a subfolder
     store = max(stores, key=lambda store: sum(kept_source(store, each) is not None for each in hashes.values()))

@@ -108,7 +108,7 @@ def _is_foreign(folder: Path) -> bool:
 
 
 def _python_files(project: Path) -> Iterator[Path]:
-    """Those that an import could reach, the nearest first. Environments and runs are passed over."""
+    """The project's files that an import could reach, the nearest first. Environments and runs are passed over."""
     roots = [project]
     for root in (Path(os.path.normpath(project / each)) for each in sys.path):  # whose names need not be modules'
         is_pythons = "site-packages" in root.parts or root.is_relative_to(sys.base_prefix)  # as below a home folder
@@ -160,7 +160,7 @@ class FrozenCode:
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
-    """A module keeps its own `__file__`, so that it still finds the data beside it."""
+    """Imports frozen code. A module keeps its own `__file__`, so that it still finds the data beside it."""
 
     def __init__(self, code: FrozenCode) -> None:
         self.code, self._paths = code, dict[str, str]()
@@ -195,7 +195,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
         return importlib.machinery.SourceFileLoader(name, self._paths[name]).get_resource_reader(name)
 
     def get_code(self, fullname: str) -> CodeType:
-        """Code that is no longer today's names its copy, or Numba would cache it as that of today's file."""
+        """Compile a module. An edited one names its copy, or Numba would cache it as the code of today's file."""
         source = self.get_data(path := self._paths[fullname])
         if not (Path(path).is_file() and Path(path).read_bytes() == source):
             path = str(self.code.store.absolute() / f"{self.code.files[path]}.py")
@@ -227,7 +227,7 @@ def source_at(path: Path) -> bytes | None:
 
 
 def find_below(name: str, folders: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
-    """As an import would, but without importing the package."""
+    """Find a module in a package's `folders` as an import would, but without importing the package."""
     frozen = (each.find_spec(name, folders) for each in sys.meta_path if isinstance(each, _Finder))
     return next(filter(None, frozen), None) or importlib.machinery.PathFinder.find_spec(
         name.rpartition(".")[2], folders

@@ -121,7 +121,7 @@ def outline_of(settings: Mapping[str, Any]) -> str:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], outside_id: Collection[str] = ()) -> dict[str, str]:
-    """For each identifying key on which two configs differ, the change as text."""
+    """Describe the change of each identifying key on which two configs differ."""
     return changed_settings(settings_in_id(old, outside_id), settings_in_id(new, outside_id))
 
 

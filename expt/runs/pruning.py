@@ -22,7 +22,7 @@ class Pruning:
     first_rung: float
 
     def _posts(self, record: RunRecord) -> Iterator[tuple[Path, int, float]]:
-        """For each rung that the run has reached: the rung's folder, the run's step there, and its lowest cost."""
+        """Yield the folder of each rung that a run has reached, with the run's step there and its lowest cost."""
         monitor, total = record.monitor, record.total_steps
         if monitor is None or total is None:
             return

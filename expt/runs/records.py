@@ -119,7 +119,7 @@ class RunRecord:
 
     @property
     def code(self) -> dict[str, dict[str, str]]:
-        """All beyond its config that running it again would run: its files' hashes, and its variables."""
+        """The hashes of the run's files, and its variables: all beyond its config that a rerun would run."""
         return {"files": dict(sorted((self.imported | self.sources).items())), "environment": self.environment or {}}
 
     @property
@@ -133,7 +133,7 @@ class RunRecord:
 
 @functools.cache
 def _field_types(kind: type) -> dict[str, tuple[type, ...]]:
-    """For each field of a record's class, the types that its value may have."""
+    """The types that each field of a record's class may have."""
 
     def types_of(hint: Any) -> tuple[type, ...]:
         origin = typing.get_origin(hint) or hint

@@ -196,7 +196,7 @@ def _distribution_version(name: str) -> str | None:
 
 
 def library_versions() -> dict[str, str | None]:
-    """Of the packages that this process has imported, by the names that they are imported under."""
+    """The versions of the packages that this process has imported, by the names that they are imported under."""
     versions = {name: _distribution_version(name) for name in ("expt", "torch", "numpy", "numba", "hydra-core")}
     for name, _, members in sorted(_loaded_modules(), key=lambda module: module[0]):
         if name.isidentifier() and name[0] != "_" and name not in versions and name not in sys.stdlib_module_names:
@@ -214,7 +214,7 @@ def _is_users(module: Any) -> bool:
 
 
 def definition_hash(target: Any) -> str:
-    """What it has imported from the user's files counts as it is in memory, which may be older than the files."""
+    """Hash a class or a function as it is in memory, with what it uses of the user's files, which may have changed."""
     seen: dict[int, Any] = {}
 
     def of_all(values: Iterable[Any]) -> Iterator[Any]:

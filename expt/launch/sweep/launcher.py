@@ -198,7 +198,7 @@ def _validate_batch(stock: Callable[..., None], sweeper: Sweeper, batch: Sequenc
 
 @contextlib.contextmanager
 def sweeping() -> Iterator[None]:
-    """If Hydra runs a sweep within the block, it goes through this launcher and ends with its table."""
+    """Have any sweep that Hydra runs within a block go through this launcher, and end with its table."""
     SweepLauncher.sweep = sweep = Sweep()
     launchers = [each for each in Plugins.instance().discover(Launcher) if not issubclass(each, SweepLauncher)]
     stock = [each for each in launchers if each.__module__.startswith(_STOCK_PACKAGES) and each.__name__ in _CLUSTERS]

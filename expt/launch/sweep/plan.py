@@ -86,7 +86,7 @@ class Entry:
 
     @property
     def needs_stage(self) -> bool:
-        """Whether it has a stage, and may have to load that one's weights."""
+        """Whether the run has a stage, and may have to load that one's weights."""
         if self.stage is None:
             return False
         if self.resume == "never" or not any(self.folder.glob("checkpoints/*.pt")) or not (record := self.record):
@@ -102,7 +102,7 @@ class Entry:
         return f"stage-{self.spec.id}" if self.request.job.is_stage else f"job-{self.request.job.number}"
 
     def stages_to_train(self) -> list["Entry"]:
-        """The stages that it needs, the earliest first. Those that have finished will find that out themselves."""
+        """The stages that the run needs, the earliest first."""
         return [*self.stage.stages_to_train(), self.stage] if self.stage and self.needs_stage else []
 
     @property

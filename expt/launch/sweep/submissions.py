@@ -27,7 +27,7 @@ class Submission:
     output: Path
 
     def keep(self, run: Path, starts_from: Sequence[str]) -> None:
-        """Note it beside the run. `starts_from` are the paths that `expt clean` must spare while the job waits."""
+        """Note the submission beside the run. `expt clean` must spare the paths `starts_from` while the job waits."""
         fields = {"format": _FORMAT, "job_id": self.job_id, "report": str(self.report.path), "output": str(self.output)}
         write_atomically(_path(run), json.dumps(fields | {"starts_from": starts_from}))
 

@@ -88,7 +88,7 @@ def train_stages(job: Job) -> None:
 
 
 class SweepStopped(Exception):
-    """No further batch is to be launched."""
+    """Raised to keep a sweeper from launching a further batch."""
 
 
 def _check_settings(settings: SweepSettings, cluster: str | None, searches: bool) -> None:
@@ -200,7 +200,7 @@ class Sweep:
         return [entry for entry in self._startable(entries) if entry.state != "running"]
 
     def _settle(self, entry: Entry) -> bool:
-        """Whether it is to run. An earlier attempt is set aside or refused now, and not after a wait in the queue."""
+        """Decide whether an entry runs. An earlier attempt is set aside or refused now, before the queue."""
         if entry.state in ("new", "running") or entry.resume == "always":
             return not entry.is_done
         is_edited = entry.is_done and (record := entry.record) and edited_code(record, entry.spec)

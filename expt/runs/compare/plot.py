@@ -38,7 +38,7 @@ Curves = dict[str, dict[int, Spread]]
 
 
 def _evened(means: dict[int, float]) -> dict[int, float]:
-    """Each is over the steps since the one before. One over few, as just after an evaluation, joins the next."""
+    """Even out means over the steps since the last. One over few, as just after an evaluation, joins the next."""
     lengths = [end - start for start, end in itertools.pairwise([0, *means])]
     usual, evened, total, count = statistics.median(lengths), {}, 0.0, 0
     for (step, mean), length in zip(means.items(), lengths, strict=True):
@@ -58,7 +58,7 @@ def _logged(folder: Path) -> dict[str, dict[int, float]]:
 
 
 def _curves(row: Row) -> Curves:
-    """At the steps that all the row's runs have, so that the band is always over the same seeds."""
+    """A row's curves, at the steps that all its runs have, so that the band is always over the same seeds."""
     values: dict[str, dict[int, list[float]]] = {}
     for run in row.runs:
         for name, by_step in _logged(run.folder).items():
@@ -92,7 +92,7 @@ def _panels(curves: Sequence[Curves], patterns: Sequence[str], monitor: str) -> 
 
 
 def plot(comparison: Comparison, patterns: Sequence[str], path: Path) -> None:
-    """Of the first rows, as many as can be told apart."""
+    """Write a picture of the curves of the first rows, as many as can be told apart."""
     rows = comparison.rows[:MOST_CURVES]
     curves = [_curves(row) for row in rows]
     panels = _panels(curves, patterns, comparison.monitor)

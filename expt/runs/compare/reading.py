@@ -166,7 +166,7 @@ def _with_implied(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
 
 
 def find_runs(folder: Path) -> Iterator[Path]:
-    """`folder` itself, or the run folders anywhere below it. Links, such as `latest`, are followed only if named."""
+    """Find the run folders at or anywhere below `folder`. Links, such as `latest`, are followed only if named."""
     for parent, folders, files in os.walk(folder):
         if {RESULT_FILE, METRICS_FILE} & set(files) or (
             CONFIG_FILE in files and {"logs", "checkpoints"} & set(folders)
@@ -177,7 +177,7 @@ def find_runs(folder: Path) -> Iterator[Path]:
 
 
 def distinct_runs(folders: Sequence[Path]) -> list[Path]:
-    """Each run in or below them once, however many ways lead to it."""
+    """List each run in or below `folders` once, however many ways lead to it."""
     for folder in folders:
         if not folder.is_dir():
             raise ConfigError(f"{folder} is not a folder. Name run folders, or a folder that holds them.")
