@@ -116,7 +116,8 @@ class Job:
     stage: "Job | None" = None  # the run that `ckpt.init.run` names
     is_stage: bool = False
     pruning: Pruning | None = None
-    changed_keys: Sequence[str] | None = ()  # those that the experiment or the command line sets; None in a rerun
+    repeats: Path | None = None  # in a rerun, the stored run's folder
+    changed_keys: Sequence[str] = ()  # those that the experiment or the command line sets
     new_keys: Sequence[str] = ()  # those that the command adds without a +
     stand_ins: dict[str, str] = field(default_factory=dict)  # what is stored for the texts that hold a secret variable
 

@@ -94,7 +94,8 @@ def plan_run(job: Job) -> RunPlan:
 
     def data_of(run: RunFolder) -> Splits:
         data = build_data(config, run.seed)
-        start = last_checkpoint(run.path) if from_rank_zero(lambda: run.has_checkpoints) else components.ckpt.continues
+        begun = run.path if from_rank_zero(lambda: run.has_checkpoints) else job.repeats
+        start = components.ckpt.continues if begun is None else last_checkpoint(begun)
         return data if start is None else as_begun(data, config, run.seed, start)
 
     def data_if_touched(run: RunFolder) -> Splits | None:
@@ -116,7 +117,7 @@ def plan_run(job: Job) -> RunPlan:
         experiment = Experiment(model, data, seeded, run.seed)
         experiment.data_is_drawn = is_drawn
         keys = job.changed_keys
-        experiment.changes = None if keys is None else describe_changes(found.spec.config, keys, placement.choices)
+        experiment.changes = None if job.repeats else describe_changes(found.spec.config, keys, placement.choices)
         experiment.build_other = lambda: build_model(config, data, seeded.transforms, run.seed + 1)
         if not (run.record.attempts or run.read_only or components.ckpt.continues or placement.in_sweep):
             _mention_shorter_run(run, shorter_run(found, experiment.timeline.total_steps, locator.neighbours))

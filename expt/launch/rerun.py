@@ -120,7 +120,7 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
     variables = record.spec.environment
     real = filled(config), filled(variables)
     stand_ins = find_variables(real) | stand_ins_between(real, (config, variables))
-    job = Job(real[0], placement, environment=real[1], run=(target, record.id), code=code, changed_keys=None)
+    job = Job(real[0], placement, environment=real[1], run=(target, record.id), code=code, repeats=folder)
     return folder, dataclasses.replace(job, stand_ins=stand_ins)
 
 

@@ -81,6 +81,7 @@ def test_a_run_keeps_the_features_that_it_began_with(project):
     assert "keeps data.features=['colour']" in project.run(*run, "engine.epochs=2", f"ckpt.resume={first}").err
     assert checkpoint(project.latest)["data_settings"] == {"features": ["colour"]}
     assert "has changed" not in project.run(*run, "engine.epochs=1").err
+    assert "The result is the same" in project.run("rerun", first).out
     project.run(*run, "engine.epochs=1", "ckpt.resume=never")
     assert checkpoint(project.latest)["data_settings"] == {"features": ["normal", "colour"]}
 
