@@ -34,7 +34,8 @@ def evaluation_folder(stored: StoredRun, options: EvaluationOptions, probe: tupl
     run = stored.path.parent.parent
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
     overrides = Overrides.parse(options.overrides).parsed
-    changes = hidden_arguments(str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist."))
+    lines = (str(each.input_line) for each in overrides if not each.key_or_group.startswith("dist."))
+    changes = hidden_arguments(line.lstrip("+") for line in lines)
     changes += map(str, probe)
     if stored.given.objects():
         changes += [ascii(stored.config), ascii(stored.given.data and fingerprint(stored.given.data))]

@@ -48,6 +48,15 @@ def test_a_run_of_several_ranks_is_reproduced_in_one_process(project, limit):
     assert Path(found["folder"]).parent == project.latest / "evaluations"
 
 
+def test_an_override_is_the_same_evaluation_with_and_without_a_plus(project):
+    for seed, plus in enumerate(["", "+"]):
+        project.run("experiment=mine", "engine.epochs=1", f"seed={seed}")
+        project.run("evaluate", project.latest, f"{plus}data.val.size=9")
+    project.run("evaluate", project.latest, "data.val.size=9")
+    assert len(list(project.latest.glob("evaluations/*"))) == 1
+    assert all("val/acc (evaluate data.val.size=9)" in run for run in expt.load_runs(project.folder / "outputs"))
+
+
 def test_averaged_weights(shapes_run, images_run, elsewhere):
     averaged = expt.evaluate(shapes_run, weights="ema", out="scores").metrics
     assert averaged == recorded(shapes_run, "val_ema", "test_ema")

@@ -69,9 +69,8 @@ def _chosen_step(record: RunRecord) -> int:
 
 def _label_of(facts: dict[str, Any], record: RunRecord, folder: Path) -> str:
     """An evaluation's label, which is the same for the same evaluation of another run."""
-    overrides = hidden_arguments(
-        str(each) for each in facts["overrides"] if not str(each).lstrip("+").startswith("dist.")
-    )
+    lines = (str(each).lstrip("+") for each in facts["overrides"])
+    overrides = hidden_arguments(line for line in lines if not line.startswith("dist."))
     parts = [f"probe {facts['probe']['layer']}" if "probe" in facts else "evaluate", *overrides]
     if "votes" in facts:
         parts.append(f"votes={facts['votes']}")
@@ -140,7 +139,8 @@ def _read_run(folder: Path) -> ComparedRun:
     if stage := record.config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed and fold
         del settings["ckpt.init.path"]
         own_fold = f"data.fold={settings.get('data.fold')}"
-        lines = ["data.fold=${data.fold}" if line.lstrip("+") == own_fold else line for line in hidden_arguments(stage)]
+        lines = [line.lstrip("+") for line in hidden_arguments(stage)]
+        lines = ["data.fold=${data.fold}" if line == own_fold else line for line in lines]
         settings["ckpt.init.run"] = " ".join(line for line in lines if not line.startswith("seed="))
         weights = weights | {"ckpt.init.path": _stage_settings(record)}
     evaluations, later_scores = _evaluations(record)
