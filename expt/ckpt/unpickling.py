@@ -131,7 +131,7 @@ class _Interpreter:
         return self.plain(maker(*arguments))
 
     def _numpy(self, record: _Record) -> Any:
-        """Numbers, and arrays of them as tensors. Arrays of objects or text are left out."""
+        """Rebuild NumPy's numbers, and arrays of them as tensors. Arrays of objects or text are left out."""
         if record.name.endswith(".scalar"):
             (kind, content), shape, by_columns = record.arguments, (), False
         elif record.name.endswith("._reconstruct") and record.state:
@@ -160,7 +160,7 @@ class _Interpreter:
 
 
 def load_as_data(path: Path) -> Any:
-    """Tensors, numbers, text, lists and dicts. An object becomes a dict of its attributes, or None."""
+    """Read a pickled file as plain data and tensors. An object becomes a dict of its attributes, or None."""
     with path.open("rb") as file:
         records = torch.load(file, "cpu", pickle_module=_INERT_PICKLE, weights_only=False)
     return _Interpreter().plain(records)

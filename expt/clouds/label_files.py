@@ -26,7 +26,7 @@ _PLY_TYPES = {"<f8": "double", "u1": "uchar", "<i4": "int"}
 
 
 def palette(count: int) -> NDArray[np.uint8]:
-    """Hues a golden angle apart, in three shades, so that no two nearby classes look alike."""
+    """A colour for each class: hues a golden angle apart, in three shades, so that no two nearby ones look alike."""
     shades = ((0.85, 0.95), (0.55, 1.0), (0.95, 0.65))
     colours = [colorsys.hsv_to_rgb(number * 0.381966 % 1, *shades[number % 3]) for number in range(count)]
     return np.asarray(np.round(255 * np.array(colours)), np.uint8)

@@ -100,7 +100,7 @@ class LasFiles:
 
 
 class CloudOutputs(Outputs):
-    """Also writes the labels of a cloud's points, unless the data set's reader writes predictions itself."""
+    """Outputs with the labels of a cloud's points, unless the data set's reader writes predictions itself."""
 
     _predictor: Predictor
 

@@ -146,7 +146,7 @@ class Predictor(BasePredictor):
         self.segments |= self._labels_points and "pos" in self._inputs.arguments
 
     def _had_reader(self) -> bool:
-        """Also if the data declared a fingerprint, as then it may have been one of expt's data sets."""
+        """Whether the data had a reader, or a fingerprint, with which it may have been one of expt's data sets."""
         return super()._had_reader() or ("content" in self.stored.checkpoint["data"] and not self.windows)
 
     def _fallback_reader(self) -> FileReader:

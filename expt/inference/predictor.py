@@ -212,7 +212,7 @@ class BasePredictor:
         return source
 
     def _sample(self, source: Any) -> Any:
-        """A dict, unless the source is or holds a dataclass or a graph."""
+        """The sample of an input: a dict, unless the source is or holds a dataclass or a graph."""
         if isinstance(source, str | Path):
             source = _read_with(self._data_reader, Path(source))
         elif named_fields(source) is None:

@@ -42,7 +42,7 @@ def _title(stored: StoredRun) -> str:
 
 
 def _named(predictor: Predictor, names: Sequence[str]) -> list[Input]:
-    """Each named file once. The page may be passed on, so it has their paths only from the folder that they share."""
+    """List each file once. The page may be passed on, so it has their paths only from the folder that they share."""
     found = {os.path.abspath(each.path): each for each in input_files(predictor, names)}  # noqa: PTH100
     shared = os.path.commonpath([Path(path).parent for path in found])
     return [Input(each.path, os.path.relpath(path, shared), each.problem) for path, each in found.items()]

@@ -164,7 +164,7 @@ def finished_epochs(content: Any) -> int | None:
 
 
 def stored_metrics(content: Any, weights: Collection[str]) -> dict[str, float]:
-    """Numbers whose names are those of scores. `weights` are keys that are not."""
+    """The numbers in a file whose names are those of scores. `weights` are keys that are not."""
     found: dict[str, Any] = {}
     for name, value in content.items():
         if isinstance(name, str) and _SCORE.search(name) and name not in weights and "scaler" not in name:
@@ -241,7 +241,7 @@ class Keys:
 
 
 def unwrapped_forms(key: str) -> list[str]:
-    """`key` with none, one, and so on up to all of its leading wrappers removed."""
+    """List a key with none, one, and so on up to all of its leading wrappers removed."""
     first, dot, rest = key.partition(".")
     return [key, *unwrapped_forms(rest)] if dot and first in _WRAPPERS else [key]
 
