@@ -71,7 +71,7 @@ class WandBRun:
             wandb,
             project=settings.project,
             entity=settings.entity,
-            group=settings.group or RunSpec(config | {"seed": None}).id,
+            group=settings.group or RunSpec(config | {"seed": None}, outside_id=run.spec.outside_id).id,
             tags=list(settings.tags),
             mode=settings.mode,
             id=f"{run.spec.id}-{attempt}",

@@ -115,3 +115,14 @@ def test_a_failing_wandb_does_not_end_the_run(project, wandb_offline):
     job = project.run("experiment=mine", "log=wandb", "log.wandb.project='no/such:name'")
     assert "W&B failed" in job.err
     assert result(project.latest)["status"] == "finished"
+
+
+def test_seeds_share_a_wandb_group_wherever_their_data_is_kept(project, wandb_offline):
+    source = "import expt\ndef load(cache, **data): return expt.Splits(**data)\nload.arguments_outside_id = ['cache']"
+    (project.folder / "cached.py").write_text(source)
+    for seed in range(2):
+        cached = "data._target_=cached.load", f"+data.cache=disk{seed}"
+        project.run("experiment=mine", "log=wandb", "engine.epochs=1", f"seed={seed}", *cached)
+    files = list(project.folder.glob("outputs/*-*/wandb/offline-run-*/*.wandb"))
+    groups = {record.run.run_group for path in files for record in records(path) if record.HasField("run")}
+    assert (len(files), len(groups)) == (2, 1)
