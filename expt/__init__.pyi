@@ -27,10 +27,9 @@ from .errors import (
     Interrupted as Interrupted,
     TrainingError as TrainingError,
 )
-from .inference.evaluating import evaluate as evaluate
+from .inference.evaluating import evaluate as evaluate, probe as probe
 from .inference.exporting import export as export
 from .inference.predictor import Prediction as Prediction
-from .inference.probing import probe as probe
 from .inference.score_files import Evaluation as Evaluation
 from .inference.stored_run import load_model as load_model
 from .launch.training import train as train

@@ -102,7 +102,7 @@ def probe_parser() -> argparse.ArgumentParser:
 def probe_command() -> None:
     arguments = vars(probe_parser().parse_intermixed_args())
     with exit_on_error():
-        from expt.inference.probing import ROWS, run_probe
+        from expt.inference.evaluating import ROWS, run_probe
         from expt.inference.scorer import EvaluationOptions
 
         form, layer, rows = (arguments.pop(name) for name in ("format", "layer", "rows"))
@@ -165,7 +165,7 @@ def predict_command() -> None:
         predict_parser().error("--embeddings writes no classes, so drop --confidence and --codes")
     with exit_on_error():
         from expt.clouds.outputs import CloudOutputs, LasOptions
-        from expt.inference.prediction_files import as_text, input_files, predict_files
+        from expt.inference.predictor import as_text, input_files, predict_files
 
         with _predicting(arguments, arguments.reader) as predictor:
             las = LasOptions(arguments.confidence, arguments.codes or {}, arguments.overwrite)

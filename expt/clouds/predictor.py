@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt.clouds.label_files import MARK
 from expt.config.trust import foreign_targets
 from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
@@ -37,6 +36,7 @@ from expt.tasks import Segmentation
 from expt.tasks.protocols import Task
 
 log = logging.getLogger(__name__)
+MARK = ".labels"  # before the suffix of label files, so that they are not taken for inputs
 Chunk = tuple[NDArray[np.float64], dict[str, NDArray[Any]], NDArray[np.int64] | None]  # points, fields and labels
 
 

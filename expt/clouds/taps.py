@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from expt._base.trees import prefixes
 from expt.errors import ConfigError
-from expt.inference.taps import Tap
+from expt.inference.passes import Tap
 from expt.nn.layers import SetAbstraction
 from expt.nn.points import Points, carry_over
 from expt.nn.sparse.voxels import noting_voxels

@@ -52,9 +52,8 @@ def _saveable(model: nn.Module) -> Any:
 
 def _check_folder(model: nn.Module, folder: Path, trained: set[str]) -> int:
     """Count the written tensors, and look for each trained one by its value, as the libraries rename them."""
-    written = [
-        digest_of(t) for path in folder.rglob("*.safetensors") for t in safetensors.torch.load_file(path).values()
-    ]
+    files = map(safetensors.torch.load_file, folder.rglob("*.safetensors"))
+    written = [digest_of(tensor) for tensors in files for tensor in tensors.values()]
     lost = [name for name, each in model.named_parameters() if name in trained and digest_of(each) not in written]
     if lost and hasattr(_saveable(model), "peft_config"):
         raise ExptError(
@@ -74,13 +73,16 @@ def _name_classes(saveable: Any, names: Sequence[str]) -> None:
         vars(config).update(id2label=dict(enumerate(names)), label2id={name: i for i, name in enumerate(names)})
 
 
-def _write_folder(stored: StoredRun, trained: set[str], out: Path, notes: str) -> str:
-    """Write what `from_pretrained` reads, and describe it. `trained` names the parameters that the run changed."""
+def _write_folder(stored: StoredRun, out: Path) -> str:
+    """Write what `from_pretrained` reads, and describe it."""
     if out.exists() and not (out.is_dir() and ((out / _NOTES_FILE).is_file() or not any(out.iterdir()))):
         raise ConfigError(f"{out} exists, and is no earlier export. Name a new folder with --out.")
     guard, replaced = OutputGuard(stored.path, out), set(out.glob("*model*.safetensors*"))  # however they were sharded
     for path in sorted(replaced):
         guard.check(path)
+    states = [state for key, state in stored.checkpoint.items() if key.startswith("optimizer")]
+    trained = {name for state in states for group in state["param_groups"] for name in group["params"]}
+    notes = to_json({name: json.loads(text) for name, text in _notes(stored).items()}, indent=2)
     saveable = _saveable(model := stored.model())
     _name_classes(saveable, stored.class_names or ())
     with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as scratch:
@@ -120,9 +122,7 @@ def _notes(stored: StoredRun) -> dict[str, str]:
     """What a user of the file needs beside the weights, each as JSON. It holds no path of this machine."""
     data = _reading_of(stored)
     # A mapping among the other settings says how samples are cut. The rest describe the training files.
-    settings = {
-        name: each for name, each in stored.data_settings.items() if isinstance(each, dict) and name not in data
-    }
+    settings = {key: each for key, each in stored.data_settings.items() if isinstance(each, dict) and key not in data}
     notes = {
         "expt_format": _NOTES_FORMAT,  # safetensors' readers have taken the name `format`
         "class_names": stored.class_names,
@@ -163,22 +163,10 @@ def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str
 
 
 def _refuse_to_replace(out: Path, checkpoint: Path) -> None:
-    if out.is_file() and (
-        out.samefile(checkpoint) or (out.resolve().parent.name, out.suffix) == ("checkpoints", ".pt")
-    ):
+    is_of_a_run = (out.resolve().parent.name, out.suffix) == ("checkpoints", ".pt")
+    if out.is_file() and (out.samefile(checkpoint) or is_of_a_run):
         raise ConfigError(f"{out} is a checkpoint. Name a new file with --out.")
     OutputGuard(checkpoint, out.parent).check(out)
-
-
-def _export_folder(stored: StoredRun, out: Path) -> Path:
-    states = [state for key, state in stored.checkpoint.items() if key.startswith("optimizer")]
-    trained = {name for state in states for group in state["param_groups"] for name in group["params"]}
-    notes = to_json({name: json.loads(text) for name, text in _notes(stored).items()}, indent=2)
-    with messages_to_console(), own_random_state():
-        with writing(out):
-            verdict = _write_folder(stored, trained, out.resolve(), notes)
-        log.info("Wrote %s from %s.\n%s", out, stored, verdict)
-    return out
 
 
 def export(
@@ -232,7 +220,9 @@ def export(
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
     stored = StoredRun(run, trust, weights, Given(model))
     if chosen == "huggingface":
-        return _export_folder(stored, out)
+        with messages_to_console(), own_random_state(), writing(out):
+            log.info("Wrote %s from %s.\n%s", out, stored, _write_folder(stored, out.resolve()))
+        return out
     _refuse_to_replace(out, stored.path)
     with messages_to_console(), own_random_state():
         if chosen == "onnx":

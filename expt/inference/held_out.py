@@ -220,13 +220,8 @@ def mention_training_files(chosen: dict[str, Any], splits: Mapping[str, str]) ->
     named = (file for split, dataset in chosen.items() if split != "train" for file in files_of(dataset) or ())
     files = list(dict.fromkeys(named))
     if trained := [file for file in files if splits.get(file) == "train"]:
-        log.warning(
-            "%d of the %d files have the names of the run's training files, such as %s. If they are the same files, "
-            "the scores are too high.",
-            len(trained),
-            len(files),
-            trained[0],
-        )
+        cause = f"{len(trained)} of the {len(files)} files have the names of the run's training files"
+        log.warning("%s, such as %s. If they are the same files, the scores are too high.", cause, trained[0])
 
 
 def _source_of(node: dict[str, Any], data: Splits) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """One input as a sample like the run's, and through its transforms and its model: once, to vote, or to some layer."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from expt._base.hooks import row_finders
 from expt._base.seeding import Draw, derive_seed, one_thread, seed_globals
 from expt.data.batches import is_graph, named_fields, stack_samples, to_device
 from expt.data.samples import (
@@ -22,9 +24,89 @@ from expt.data.samples import (
     target_name,
 )
 from expt.data.splits import Transforms
-from expt.errors import ConfigError, DataError
-from expt.inference.taps import Tap
+from expt.errors import ConfigError, DataError, suggest
 from expt.tasks.calling import call_model, parameters_of, predict_by_name
+
+
+def _ends_linearly(module: nn.Module) -> bool:
+    *_, last = (each for each in module.modules() if list(each.parameters(recurse=False)))
+    return isinstance(last, nn.Linear) or (isinstance(last, nn.Conv1d | nn.Conv2d) and set(last.kernel_size) == {1})
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.as_tensor(value.as_output())
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where embeddings are taken: what a module gives, or what it is given."""
+
+    model: nn.Module
+    name: str
+    module: nn.Module
+    is_input: bool = False
+
+    @classmethod
+    def at(cls, model: nn.Module, layer: str) -> "Tap":
+        """The tap at a layer of a model. `auto` is the model's `embedding_layer`, or else the input of its head.
+
+        The head is the last part with parameters, if that ends in a linear layer. Without one, `auto` is the `output`.
+        """
+        modules = {name: module for name, module in model.named_modules() if name}
+        heads = [name for name, child in model.named_children() if list(child.parameters())]
+        layer = getattr(model, "embedding_layer", layer) if layer == "auto" else layer
+        if layer in modules:
+            return cls(model, layer, modules[layer])
+        if layer == "auto" and heads and _ends_linearly(modules[heads[-1]]):
+            return cls(model, heads[-1], modules[heads[-1]], is_input=True)
+        if layer in ("auto", "output") and modules:
+            return cls(model, "output", model)
+        hint = suggest(layer, modules) if modules else "An ONNX file has no layers; use its run."
+        raise ConfigError(f"The model has no layer {layer}. {hint}")
+
+    def __str__(self) -> str:
+        return f"the input of {self.name}" if self.is_input else self.name
+
+    def during(self, forward: Callable[[], Any]) -> Any:
+        """The layer's value in one pass: a tensor, or an object whose `as_output()` gives one."""
+        seen: list[Any] = []
+
+        def note(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            value = next(iter(inputs), None) if self.is_input else output
+            seen.append(value.clone() if isinstance(value, Tensor) else value)  # the next layer may write into it
+
+        with self.module.register_forward_hook(note):
+            forward()
+        if len(seen) != 1 or not (isinstance(seen[0], Tensor) or hasattr(seen[0], "as_output")):
+            what = f"gives a {type(seen[0]).__name__}" if len(seen) == 1 else f"is called {len(seen)} times"
+            raise ConfigError(f"The layer {self.name} {what}. Name one that is called once and gives a tensor.")
+        return seen[0]
+
+    def of_each_point(self, forward: Callable[[], Any], pos: Tensor) -> Tensor:
+        """The layer's features as (points, channels), for one sample with the points `pos`.
+
+        Each of the `row_finders` watches the pass, and may then tell the rows of a layer that has fewer or others.
+        """
+        with contextlib.ExitStack() as watching:
+            finders = [watching.enter_context(watch(self, pos)) for watch in row_finders]
+            value = self.during(forward)
+        for find in finders:
+            if isinstance(rows := find(value), Tensor):
+                return rows
+        return self._rows_by_shape(_as_tensor(value), len(pos))
+
+    def _rows_by_shape(self, value: Tensor, points: int) -> Tensor:
+        rows = value[0] if value.ndim == 3 else value
+        readings = [rows] if rows.ndim == 2 else []
+        if readings and any(isinstance(m, nn.Conv1d) or hasattr(m, "has_channels_first") for m in self.model.modules()):
+            is_usual = self.module is self.model or type(self.module) is nn.Linear
+            readings = [rows, rows.T] if is_usual else [rows.T, rows]  # with as many channels as points, both fit
+        if fitting := [each for each in readings if len(each) == points]:
+            return fitting[0]
+        raise ConfigError(
+            f"The layer {self.name} gives {tuple(value.shape)}, which is no row for each of the model's "
+            f"{points} input points, nor for each cell of one level. Name a later layer."
+        )
 
 
 def as_array(source: Any) -> NDArray[Any]:
@@ -146,7 +228,7 @@ class Passes:
         if self.tap and "inverse" in fields:
             rows = self.tap.of_each_point(forward, fields["pos"][:, :3].to(self.device))
             return rows.float().cpu()[fields["inverse"]], True
-        output = self.tap.tensor_during(forward) if self.tap else forward()
+        output = _as_tensor(self.tap.during(forward)) if self.tap else forward()
         if not isinstance(output, Tensor):
             raise DataError(f"the model returns a {type(output).__name__}, not a tensor; use expt.load_model instead")
         if output.isnan().any():

@@ -27,6 +27,8 @@ from expt.tasks.metrics import class_counts, confusion_cells, sparse_confusion
 from expt.tasks.protocols import Output, Task
 from expt.tasks.segmentation import Segmentation
 
+SCORES_FILE = "scores.json"
+FORMAT = 1
 Row = dict[str, Any]
 MOST_NUMBERS = 64  # in a row: of a prediction that is no class, or the IoUs of classes
 _MOST_FILES_SHOWN = 20
@@ -109,10 +111,6 @@ def sample_rows(task: Task, batch: Any, output: Output, count: int, class_names:
     cuts = count if ends is None else ends[:-1].tolist()
     parts = zip(torch.tensor_split(scores, cuts), torch.tensor_split(target, cuts), strict=True)
     return [_segmented(*part, task.ignore_index) for part in parts]
-
-
-SCORES_FILE = "scores.json"
-FORMAT = 1
 
 
 @dataclass(frozen=True)

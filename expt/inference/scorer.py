@@ -1,17 +1,22 @@
-"""Scoring a stored run with the engine's own evaluator, on the batches that its training used."""
+"""Scoring a stored run with the engine's own evaluator, on the batches that its training used.
+
+Each sample gets the model's class numbers, and may be seen in several seeded views, which vote.
+"""
 
 import contextlib
 import copy
 import dataclasses
 import logging
+import math
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from expt._base.masking import hidden_arguments
@@ -23,7 +28,7 @@ from expt.ckpt.state import Stateful
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
-from expt.data.splits import Splits, files_of, is_stream, length_of, role_of
+from expt.data.splits import Splits, Transforms, files_of, is_stream, length_of, role_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -32,16 +37,104 @@ from expt.engine.backend import Precision, backend_settings, check_can_compile, 
 from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
 from expt.engine.modules import trained_part
 from expt.engine.settings import Settings
-from expt.errors import ConfigError
+from expt.errors import ConfigError, DataError, suggest
 from expt.inference.held_out import choose_splits, splits_of_changed_data
 from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
-from expt.inference.views import CollateViews, Relabel, Views, class_numbers, vote
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
 
 log = logging.getLogger(__name__)
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return list(names) == [str(number) for number in range(len(names))]
+
+
+def class_numbers(found: Sequence[str], trained: Sequence[str]) -> list[int] | None:
+    """The model's number of each of the data's classes, by name. None where the labels can stay as they are."""
+    if not (found and trained) or list(trained) == list(found):
+        return None
+    places = {name: number for number, name in reversed(list(enumerate(trained)))}  # the first of a name wins
+    if not (unknown := [name for name in found if name not in places]):  # first, as folders sort 0, 1, 10, 2
+        numbers = [places[name] for name in found]
+        return None if numbers == list(range(len(found))) else numbers
+    if _are_numbers(found) and len(found) <= len(trained) and not all(map(str.isdecimal, trained)):
+        return None
+    if _are_numbers(trained) and len(found) == len(trained) and not all(map(str.isdecimal, found)):
+        return None
+    raise DataError(
+        f"The data has {len(unknown)} class(es) that the model was not trained on, such as {unknown[0]!r}. "
+        f"Rename or remove them. {suggest(unknown[0], trained)}"
+    )
+
+
+class _Views(Transforms):
+    """Gives a list of views of each sample, with the model's class `numbers`.
+
+    Without `votes` its one member is the sample that training scored.
+    """
+
+    def __init__(self, inner: Transforms, numbers: list[int] | None, votes: int | None, seed: int) -> None:
+        self._inner, self._numbers, self._votes, self._seed = inner, numbers, votes, seed
+
+    def _renumbered(self, label: Any) -> Any:
+        labels, numbers = np.asarray(label), np.array(self._numbers)
+        if labels.dtype.kind not in "iu":
+            raise DataError("The data's classes are not the model's, and only whole-number labels can be renumbered.")
+        is_class = (labels >= 0) & (labels < len(numbers))  # the ignored label stays
+        renumbered = np.where(is_class, numbers[np.where(is_class, labels, 0)], labels)
+        return torch.from_numpy(renumbered) if isinstance(label, torch.Tensor) else renumbered[()]
+
+    def apply(self, split: str, sample: Any, partner: Any = None) -> list[Any]:
+        if self._numbers is not None and isinstance(sample, Mapping):
+            labels = {name: self._renumbered(sample[name]) for name in ("y", "original_y") if name in sample}
+            sample = {**sample, **labels}
+        elif self._numbers is not None:
+            sample = sample[0], self._renumbered(sample[1]), *sample[2:]
+        if self._votes is None:
+            return [self._inner.apply("val" if split == "val" else "test", sample)]
+        of_sample, views = int(np.random.randint(2**63, dtype=np.int64)), []  # the loader has seeded it by the index
+        for vote in range(self._votes):
+            seed_globals(derive_seed(self._seed, Draw.EVAL_SAMPLE, vote + 1, of_sample))
+            views.append(self._inner.apply("vote", copy.deepcopy(sample)))
+        return views
+
+    def apply_to_batch(self, batch: Any, num_classes: int | None) -> Any:
+        return batch  # also when the train split is scored
+
+
+@dataclass(frozen=True)
+class _CollateViews:
+    __wrapped__: Callable[[list[Any]], Any]  # by this name the loader finds it, to explain its errors
+
+    def __call__(self, samples: list[list[Any]]) -> list[Any]:
+        return [self.__wrapped__(list(view)) for view in zip(*samples, strict=True)]
+
+
+def vote(task: Task, model: nn.Module, views: Sequence[Any], has_classes: bool) -> Output:
+    """Average a task's outputs on several views: classes by their probabilities, and anything else as it is."""
+    outputs = [task(model, view) for view in views]
+    first = outputs[0]
+    if len(outputs) == 1:
+        return first
+    if not all(isinstance(each.prediction, Tensor) and isinstance(each.target, Tensor) for each in outputs):
+        raise ConfigError("Voting needs a task whose Output has a tensor as its prediction and as its target.")
+    if not all(torch.equal(each.target, first.target) for each in outputs):
+        raise ConfigError(
+            "The steps of data.transforms.vote reorder or change the labels, so the votes cannot be added up. "
+            "Remove such steps with ~data.transforms.vote.NAME."
+        )
+    exact = torch.promote_types(first.prediction.dtype, torch.float32)
+    predictions, count = torch.stack([each.prediction.to(exact) for each in outputs]), len(outputs)
+    if has_classes:
+        prediction = predictions.log_softmax(dim=2).logsumexp(dim=0) - math.log(count)
+    else:
+        prediction = predictions.mean(dim=0)
+    values = {name: sum(each.values[name] for each in outputs) / count for name in first.values}
+    loss: Any = sum(each.loss for each in outputs) / count
+    return dataclasses.replace(first, loss=loss, prediction=prediction, values=values)
 
 
 @dataclass(frozen=True)
@@ -98,9 +191,8 @@ def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | 
     """The engine's settings, with passes of training's size on any number of ranks; and the limit on samples."""
     engine = stored.config["engine"] | {"create_graph": False}
     if unknown := sorted(engine.keys() - {field.name for field in dataclasses.fields(Settings)}):
-        raise ConfigError(
-            f"{stored.path} sets engine.{unknown[0]}, which this expt does not know. Upgrade expt to use it."
-        )
+        cause = f"{stored.path} sets engine.{unknown[0]}, which this expt does not know."
+        raise ConfigError(f"{cause} Upgrade expt to use it.")
     if not overrides.sets("engine.precision"):
         engine["precision"] = stored.checkpoint["precision"]
     if overrides.sets("engine.batch_size") != overrides.sets("engine.micro_batch"):  # either sets a pass's size
@@ -180,20 +272,16 @@ class Scorer:
             log.warning("Only the first %d samples count. To score all, add engine.eval_batches=null.", self._limit)
         for split in sorted(chosen.keys() - {"train"}):
             data.warn_of_copies(split, chosen[split], self.stored.data_settings)
-        threads = self.stored.checkpoint["scored_with"]["threads"]
-        with (
-            backend_settings(self.device, self._settings),
-            self.precision.float32_products(),
-            _threads_as_in_training(threads),
-        ):
+        threads = _threads_as_in_training(self.stored.checkpoint["scored_with"]["threads"])
+        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads:
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
         options, settings = self._options, self._settings
-        relabel = Relabel(class_numbers(data.class_names, self.stored.class_names))
+        numbers = class_numbers(data.class_names, self.stored.class_names)
         viewed = copy.copy(data)
-        viewed.datasets, viewed.collate = {split: dataset}, CollateViews(data.collate)
-        views = Views(self._transforms, relabel, options.votes, options.seed)
+        viewed.datasets, viewed.collate = {split: dataset}, _CollateViews(data.collate)
+        views = _Views(self._transforms, numbers, options.votes, options.seed)
         batching = dataclasses.replace(settings.batching, whole=self._module.whole_batch)
         workers = usual_workers(viewed, self.device) if settings.workers == "auto" else settings.workers
         return Loader(viewed, views, batching, 0, workers, self.device, self._dist.timeout)

@@ -41,25 +41,6 @@ log = logging.getLogger(__name__)
 Weights = Literal["auto", "raw", "ema"]
 
 
-def _read(run: str | Path) -> tuple[Path, dict[str, Any]]:
-    path = checkpoint_path(run, (BEST, LAST))
-    if not path.is_file():
-        cause = "holds no checkpoint" if expanded(run).is_dir() else "does not exist"
-        raise ConfigError(f"{run} {cause}. Give a run folder, such as outputs/latest, or a checkpoint file.")
-    checkpoint = read_file(path)
-    if not is_checkpoint(checkpoint):
-        check_format(checkpoint.get("format", FORMAT) if isinstance(checkpoint, dict) else FORMAT, path)
-        raise DataError(
-            f"{path} is not a checkpoint of an expt run. To use other weights, give them to a run with "
-            "ckpt.init.path, or to expt.load_weights."
-        )
-    nodes = [checkpoint["config"].get(name) for name in ("data", "model", "task")]
-    # The data of a run made from Python has no target.
-    if not all(isinstance(node, dict) for node in nodes) or not all("_target_" in node for node in nodes[1:]):
-        raise DataError(f"{path} has no config of a run. Give its weights to expt.load_weights.")
-    return path, checkpoint
-
-
 @dataclass(frozen=True)
 class Given:
     """The caller's own objects, which take the place of those that the run's config would build."""
@@ -137,7 +118,22 @@ class StoredRun:
                 log.warning("What was passed is not what the run was trained with. %s: %s", key, change)
 
     def _read(self, run: str | Path) -> tuple[Path, dict[str, Any]]:
-        return _read(run)
+        path = checkpoint_path(run, (BEST, LAST))
+        if not path.is_file():
+            cause = "holds no checkpoint" if expanded(run).is_dir() else "does not exist"
+            raise ConfigError(f"{run} {cause}. Give a run folder, such as outputs/latest, or a checkpoint file.")
+        checkpoint = read_file(path)
+        if not is_checkpoint(checkpoint):
+            check_format(checkpoint.get("format", FORMAT) if isinstance(checkpoint, dict) else FORMAT, path)
+            raise DataError(
+                f"{path} is not a checkpoint of an expt run. To use other weights, give them to a run with "
+                "ckpt.init.path, or to expt.load_weights."
+            )
+        nodes = [checkpoint["config"].get(name) for name in ("data", "model", "task")]
+        # The data of a run made from Python has no target.
+        if not all(isinstance(node, dict) for node in nodes) or not all("_target_" in node for node in nodes[1:]):
+            raise DataError(f"{path} has no config of a run. Give its weights to expt.load_weights.")
+        return path, checkpoint
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"

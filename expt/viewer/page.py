@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from expt._base.terminal import printable
-from expt.clouds.label_files import palette
+from expt.clouds.outputs import palette
 from expt.clouds.predictor import PredictedPoints
 from expt.tasks.metrics import IoU
 

@@ -12,7 +12,7 @@ from expt.data.splits import role_of
 from expt.errors import ConfigError, DataError
 from expt.inference.exporting import ExportedRun
 from expt.inference.held_out import listed_splits
-from expt.inference.prediction_files import Input, input_files, progress_over
+from expt.inference.predictor import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
 from expt.runs.outputs import OutputGuard, output_writer

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import expt
-from expt.inference.taps import Tap
+from expt.inference.passes import Tap
 from tests.models.test_voxel_runs import built
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import expt
 from expt.config.stored import Overrides
-from expt.inference.views import class_numbers
+from expt.inference.scorer import class_numbers
 from tests.harness import checkpoint, result
 
 

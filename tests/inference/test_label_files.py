@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expt.clouds.label_files import LabelFiles
+from expt.clouds.outputs import LabelFiles
 
 POINTS = np.eye(3)
 

@@ -8,7 +8,7 @@ import torch
 from scipy import optimize, special
 
 import expt
-from expt.inference.probing import _drawn, fit_linear
+from expt.inference.evaluating import _drawn, fit_linear
 from tests.datasets.folders import CLASSES, filled
 from tests.harness import checkpoint
 from tests.surveys import tiles

@@ -5,7 +5,7 @@ import torch
 import expt
 from expt.data import pack_clouds
 from expt.datasets.benchmarks import shapenet_part
-from expt.inference.views import vote
+from expt.inference.scorer import vote
 from expt.tasks import PartSegmentation
 
 CATEGORIES = [("mug", 2), ("chair", 4), ("cap", 2), ("rocket", 3)]

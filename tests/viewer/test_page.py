@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import jaccard_score
 
-from expt.clouds.label_files import palette
+from expt.clouds.outputs import palette
 from expt.viewer.page import Reservoir, class_colours, fair_limit, spacing, usual_range
 from tests.viewer.pages import AWKWARD, SURVEY, Page, chunk, cloud_of, written
 
