@@ -17,7 +17,7 @@ from expt.config.build import build, build_data, checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
-from expt.data.protocol import declared, settled
+from expt.data.protocol import check_members, declared, settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
@@ -53,6 +53,7 @@ class Locator:
             weights["ckpt.init.path"] = f"run:{stage.spec.id}"
             sources |= stage.spec.sources
         data_target = locate(config["data"]["_target_"], "data")
+        check_members(data_target, config["data"]["_target_"])
         stored = masked(config, job.stand_ins)
         if stage is not None:
             stored["ckpt"]["init"]["run"] = hidden_arguments(config["ckpt"]["init"]["run"])

@@ -3,6 +3,7 @@
 They belong to the `_target_` of the config's `data`, a class or a function, so that prediction needs no training data.
 """
 
+import difflib
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
@@ -101,6 +102,24 @@ def declared(target: Any, member: str) -> Any:
         if is_expts(owner):
             return None
     return getattr(target, member, None)
+
+
+def check_members(target: Any, name: str) -> None:
+    """Refuse a member that would silently do nothing: one text in place of several, or a misspelt argument.
+
+    A name that is like no argument passes, as a subclass may take fewer arguments than its base class has named.
+    """
+    lists = {member: declared(target, member) or () for member in ("preprocessing_arguments", "arguments_outside_id")}
+    suffixes = getattr(declared(target, "file_reader"), "suffixes", ())
+    for member, value in (lists | {"file_reader.suffixes": suffixes}).items():
+        if isinstance(value, str):
+            raise ConfigError(f"{name}.{member} must be a tuple. Write ({value!r},), with the comma.")
+    lists["location_argument"] = [location] if (location := declared(target, "location_argument")) else []
+    for member, listed in lists.items():
+        arguments = _defaults(target).keys() if listed else set()
+        for each in sorted(set(listed) - arguments):
+            if near := difflib.get_close_matches(each, arguments - set(listed), n=1, cutoff=0.8):
+                raise ConfigError(f"{name}.{member} names {each}, which is no argument. Did you mean {near[0]}?")
 
 
 def adopt_members(data: Any, target: Any) -> None:

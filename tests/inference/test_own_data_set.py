@@ -10,7 +10,14 @@ import pytest
 import torch
 
 import expt
-from expt.data.protocol import declared, has_own_reader, preprocessing_arguments, reader_arguments, settled
+from expt.data.protocol import (
+    check_members,
+    declared,
+    has_own_reader,
+    preprocessing_arguments,
+    reader_arguments,
+    settled,
+)
 from tests import small
 from tests.harness import Project, checkpoint, result
 from tests.manual.pages import ROOT
@@ -181,6 +188,27 @@ def test_a_subclass_of_a_built_in_data_set_inherits_no_reader():
 
     assert (declared(Mine, "file_reader"), has_own_reader(Mine()), preprocessing_arguments(Mine)) == (None, False, [])
     assert declared(type("Further", (Halved,), {}), "file_reader") is Halving
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [
+        ("preprocessing_arguments = ['scael']", "Did you mean scale?"),
+        ("location_argument = 'foldr'", "Did you mean folder?"),
+        ("arguments_outside_id = 'scale'", "Write ('scale',)"),
+        ("file_reader = type('Reader', (expt.FileReader,), {'suffixes': '.a'})", "Write ('.a',)"),
+    ],
+)
+def test_a_member_that_would_do_nothing_is_refused(project, member, message):
+    (project.folder / "slip.py").write_text(f"import expt\ndef load(folder='a', scale=1): ...\nload.{member}")
+    (project.folder / "conf" / "data" / "slip.yaml").write_text("_target_: slip.load")
+    assert message in project.refuse("experiment=mine", "data=slip")
+
+
+@pytest.mark.parametrize("name", ["CloudFolder", "ImageFolder", "Parts", "Survey", "ModelNet", "S3DIS"])
+def test_a_subclass_may_name_the_members_of_a_built_in_data_set_again(name):
+    base = getattr(expt.data, name)
+    check_members(type("Mine", (base,), {"preprocessing_arguments": base.preprocessing_arguments}), "Mine")
 
 
 def test_a_readers_arguments_come_from_the_config_its_defaults_or_the_settings():
