@@ -166,6 +166,12 @@ def _check_outline(config: dict[str, Any]) -> None:
     check_value("seed", config["seed"], Seed | None)
     check_value("name", config.setdefault("name", None), str | float | None)
     check_value("callbacks", config.setdefault("callbacks", {}), Mapping[str, Any])
+    for name, node in config["callbacks"].items():
+        if isinstance(node, dict) and "_target_" not in node:
+            raise ConfigError(
+                f"callbacks.{name} has settings, but no _target_. Choose its file with callbacks={name}, "
+                "or name its class there."
+            )
 
 
 def _check_numbers(node: Any, key: str) -> None:

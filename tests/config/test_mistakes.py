@@ -65,6 +65,7 @@ MISTAKES = {
     "data/transforms=light data.transforms.train.jiter.sigma=1": "Did you mean data.transforms.train.jitter?",
     "data/transforms=pointnext data.transforms.train.scale.low=9": "data.transforms.train.scale",
     "+data.transforms.trian={}": "Did you mean data.transforms.train?",
+    "callbacks.early_stopping.patience=3": "Choose its file with callbacks=early_stopping",
     "+callbacks.patience=3": "callbacks.patience is not a callback",
     "optim.lr=0.1,0.2": "Add -m",
     "ckpt.init.path=2024": "quote it: \"ckpt.init.path='...'\"",
