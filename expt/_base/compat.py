@@ -45,7 +45,7 @@ def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, functools.wraps(stock)(lambda *given, **named: wrapper(stock, *given, **named)))
 
 
-def arguments_of(parser: Any) -> list[Any]:
+def actions_of(parser: Any) -> list[Any]:
     """List a parser's arguments, as argparse's actions."""
     try:
         return list(parser._actions)

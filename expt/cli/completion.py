@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from expt._base.compat import arguments_of
+from expt._base.compat import actions_of
 from expt.cli.main import COMMANDS, parser_of
 
 # The shell hands over the line up to the cursor. An answer that ends in = or . is not yet a whole word.
@@ -109,7 +109,7 @@ def completions(line: str) -> list[str]:
 
 
 def _arguments(typed: Sequence[str], word: str) -> list[str]:
-    actions = arguments_of(parser_of(typed[0]))
+    actions = actions_of(parser_of(typed[0]))
     for action in actions:
         if typed[-1] in action.option_strings and action.nargs != 0:
             return list(action.choices or ())

@@ -25,7 +25,7 @@ from expt.datasets.labels import Classes
 from expt.datasets.sample_readers import CloudReader, NumpyReader, PartsReader, Reading, SampleReader
 from expt.errors import ConfigError
 from expt.formats.tree import FileTree
-from expt.inference.exporting import open_run
+from expt.inference.exporting import open_trained
 from expt.inference.passes import as_array
 from expt.inference.predictor import BasePredictor, Device, Prediction, Reader, naming_input
 from expt.inference.stored_run import Given, Weights
@@ -119,7 +119,7 @@ class Predictor(BasePredictor):
         votes: int | None = None,
         units: Units | None = None,
     ) -> None:
-        stored = open_run(run, trust, weights, Given(model, data, task, transforms))
+        stored = open_trained(run, trust, weights, Given(model, data, task, transforms))
         own_windows = stored.data_settings.get("windows")  # of a WindowedSplits
         self.windows = Windows(**own_windows) if own_windows else None
         options = {"up": up, "columns": columns, "units": units}

@@ -296,7 +296,7 @@ class ExportedRun(StoredRun):
         return self._session.eval()
 
 
-def open_run(run: str | Path, trust: bool, weights: Weights, given: Given) -> StoredRun:
+def open_trained(run: str | Path, trust: bool, weights: Weights, given: Given) -> StoredRun:
     """Open a run folder, a checkpoint or an exported ONNX file."""
     is_exported = Path(run).suffix.lower() == ".onnx" and expanded(run).is_file()
     return (ExportedRun if is_exported else StoredRun)(run, trust, weights, given)

@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from collections.abc import Iterator
 
-from expt._base.compat import arguments_of
+from expt._base.compat import actions_of
 from expt.cli.main import COMMANDS, parser_of
 from tools.reference.text import anchor, bullet, fenced, paragraph, sentence
 
@@ -54,7 +54,7 @@ def _prose(text: str | None) -> Iterator[str]:
 
 
 def _blocks_of(parser: argparse.ArgumentParser) -> Iterator[str]:
-    actions = [each for each in arguments_of(parser) if each.dest != "help" and each.help != argparse.SUPPRESS]
+    actions = [each for each in actions_of(parser) if each.dest != "help" and each.help != argparse.SUPPRESS]
     actions.sort(key=lambda each: (bool(each.option_strings), not (each.option_strings and each.required)))
     needed = [_form(each) for each in actions if each.required or not each.option_strings]
     if len(needed) < len(actions):
