@@ -15,13 +15,13 @@ from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_data, checked
 from expt.config.jobs import Job
-from expt.config.targets import locate, target_nodes
+from expt.config.targets import locate, parameters_of, target_nodes
 from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
 from expt.data.protocol import check_members, declared, settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
 from expt.dist.group import no_timeout
-from expt.errors import DataError
+from expt.errors import ConfigError, DataError
 from expt.runs.finding import Found, Neighbours, find_run
 from expt.runs.identity import RunSpec, environment_in_id
 from expt.runs.records import RunRecord
@@ -73,7 +73,9 @@ class Locator:
         folder_of = functools.partial(placement.folder, stored["name"])
         location = declared(data_target, "location_argument") or "root"
         found = from_rank_zero(lambda: self._find(job, spec, folder_of, f"data.{location}"))
-        return self._follow_data(found, config, location) if found.elsewhere else found
+        found = self._follow_data(found, config, location) if found.elsewhere else found
+        _refuse_other_defaults(found, config)
+        return found
 
     def _find(self, job: Job, spec: RunSpec, folder_of: Callable[[str], Path], movable: str) -> Found:
         """Find the run, also if it has stored the values of secret variables, which nothing marks as such."""
@@ -120,6 +122,20 @@ class Locator:
                 )
                 return found.adopt(stored, [notice])
         return found
+
+
+def _refuse_other_defaults(found: Found, config: dict[str, Any]) -> None:
+    """Refuse to take a stored run for this one if it lacked a key, and its target has another default for that."""
+    for key, value in found.implied.items():
+        group, _, name = key.partition(".")
+        node = config[group]
+        if name in node and "_target_" in node:
+            parameter = (parameters_of(locate(node["_target_"], group)) or {}).get(name)
+            if parameter is not None and parameter.default != value:
+                raise ConfigError(
+                    f"{found.folder.name} ran with {key}={parameter.default}, the default of {node['_target_']}, but "
+                    f"this config sets it to {value}. For that run, add ~{key}; for a new one, add name=LABEL."
+                )
 
 
 def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) -> Splits:

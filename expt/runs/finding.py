@@ -32,9 +32,10 @@ class Found:
     spec: RunSpec
     warnings: list[str] = field(default_factory=list)
     elsewhere: list[RunRecord] = field(default_factory=list)  # which are this run too, if their data is the same
+    implied: dict[str, Any] = field(default_factory=dict)  # of the stored run that it was found to be
 
     def adopt(self, record: RunRecord, warnings: list[str]) -> "Found":
-        return Found(record.folder, replace(self.spec, stored_id=record.id), warnings)
+        return Found(record.folder, replace(self.spec, stored_id=record.id), warnings, implied=record.implied)
 
 
 def _without(settings: Mapping[str, Any], implied: Mapping[str, Any]) -> dict[str, Any]:

@@ -62,6 +62,15 @@ def test_another_value_is_another_run(project, release, change):
 
 
 @pytest.mark.parametrize("name", ["plain", "passing", "naming", "short"])
+def test_a_run_whose_class_had_its_own_default_for_a_later_key_is_not_taken_for_one_with_the_files(project, release):
+    old = folder_of(project, "passing")
+    source = project.folder / "inheriting.py"
+    source.write_text(source.read_text().replace("(self, **arguments)", "(self, extra_metrics=(), **arguments)"))
+    assert "add ~task.extra_metrics" in project.refuse(*COMMANDS["passing"])
+    assert "already finished" in project.run(*COMMANDS["passing"], "~task.extra_metrics", "ckpt.resume=always").out
+    assert project.latest == old
+
+
 def test_a_sweep_skips_the_old_seed_and_averages_it_with_a_new_one(project, release, name):
     assert project.run("-m", *COMMANDS[name], "seed=0,1").out.count("Finished after") == 1
     assert [row["n"] for row in rows_of(project, name)] == [2]
