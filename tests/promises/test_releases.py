@@ -61,8 +61,7 @@ def test_another_value_is_another_run(project, release, change):
     assert "Finished after" in project.run(*COMMANDS["passing"], change).out
 
 
-@pytest.mark.parametrize("name", ["plain", "passing", "naming", "short"])
-def test_a_run_whose_class_had_its_own_default_for_a_later_key_is_not_taken_for_one_with_the_files(project, release):
+def test_a_later_key_does_not_override_a_users_own_default_unnoticed(project, release):
     old = folder_of(project, "passing")
     source = project.folder / "inheriting.py"
     source.write_text(source.read_text().replace("(self, **arguments)", "(self, extra_metrics=(), **arguments)"))
@@ -71,6 +70,7 @@ def test_a_run_whose_class_had_its_own_default_for_a_later_key_is_not_taken_for_
     assert project.latest == old
 
 
+@pytest.mark.parametrize("name", ["plain", "passing", "naming", "short"])
 def test_a_sweep_skips_the_old_seed_and_averages_it_with_a_new_one(project, release, name):
     assert project.run("-m", *COMMANDS[name], "seed=0,1").out.count("Finished after") == 1
     assert [row["n"] for row in rows_of(project, name)] == [2]
