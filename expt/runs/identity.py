@@ -32,9 +32,8 @@ OUTSIDE_ID = (
 OUTSIDE_ID_VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     *("NCCL_*", "GLOO_*", "MASTER_*", "WANDB_*"),
-    *("*_TOKEN", "*_API_KEY", "*_ACCESS_KEY*", "*SECRET*", "*PASSWORD*", "*_PROXY"),
+    *("*_API_KEY", "*_ACCESS_KEY*", "*SECRET*", "*PASSWORD*", "*_PROXY"),
 )
-_SPECIAL_TOKENS = tuple(f"{name}_TOKEN" for name in ("BOS", "EOS", "PAD", "UNK", "SEP", "CLS", "MASK", "STOP"))
 
 RESUME_MODES = ("auto", "never", "always")
 WEIGHTS_KEYS = ("ckpt.init.path", "ckpt.resume")  # they count by their file's content
@@ -72,11 +71,10 @@ def is_path(key: str) -> bool:
 
 
 def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
-    def counts(name: str) -> bool:
-        return name in _SPECIAL_TOKENS or not any(fnmatchcase(name, each) for each in OUTSIDE_ID_VARIABLES)
+    def counts(name: str, value: str) -> bool:
+        return not (is_secret(name, value) or any(fnmatchcase(name, each) for each in OUTSIDE_ID_VARIABLES))
 
-    counted = (name for name in sorted(variables) if counts(name.upper()) and not is_secret(name, variables[name]))
-    return {name: masked(variables[name]) for name in counted}
+    return {name: masked(value) for name, value in sorted(variables.items()) if counts(name.upper(), value)}
 
 
 def _order_matters(key: str, mapping: Mapping[str, Any]) -> bool:

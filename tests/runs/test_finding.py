@@ -126,6 +126,7 @@ def test_variables_that_hydra_sets_count_unless_they_only_place_the_run(project)
     assert result(project.latest)["environment"] == {"GAIN": "9"}
     assert "hydra.job.env_set.GAIN" in project.run("compare").out
     assert not is_found(project, "+hydra.job.env_set.GAIN=9", "+hydra.job.env_set.EOS_TOKEN=end")
+    assert not is_found(project, "+hydra.job.env_set.GAIN=9", "+hydra.job.env_set.IMAGE_TOKEN=picture")
 
 
 def test_a_finished_run_says_that_its_data_has_changed(project):
