@@ -10,18 +10,18 @@ import pytest
 
 import expt
 from expt.config.compose import BUILT_IN
+from expt.upgrades import FORMAT
 from tests.harness import contents
 
 pytestmark = pytest.mark.slow
 SWEEP = "-m", "experiment=mine", "sched=cosine", "engine.max_steps=2", "seed=0,1"
 NEXT_STEP = """
-_STEPS[FORMAT] = Step(
+_STEPS[FORMAT - 1] = Step(
     config=lambda config: config | {"sched": {"restarts": 0} | config["sched"]},
     record=lambda record, config: record,
     checkpoint=lambda checkpoint: checkpoint,
     earlier_settings=lambda settings: settings,
 )
-FORMAT += 1
 """
 
 
@@ -42,7 +42,8 @@ def test_a_new_key_with_its_upgrade_step_runs_nothing_again_and_a_changed_defaul
         return len(project.runs())
 
     append(later / "sched.py", "@dataclass(kw_only=True)\nclass Cosine(Cosine):\n    restarts: int = 0")
-    append(later / "upgrades.py", NEXT_STEP)
+    upgrades = later / "upgrades.py"
+    upgrades.write_text(upgrades.read_text().replace(f"FORMAT = {FORMAT}", f"FORMAT = {FORMAT + 1}") + NEXT_STEP)
     append(options, "restarts: 0")
     assert runs_after_the_same_sweep() == len(before) == 2
     options.write_text(options.read_text().replace("restarts: 0", "restarts: 1"))
