@@ -199,14 +199,17 @@ def upgraded_config(config: Plain, stored_format: int) -> Plain:
     return config
 
 
-def upgraded_record(record: Plain, read_config: Callable[[], Plain]) -> Plain:
-    """The content of `result.json` in today's form. Its `format` stays, as the config beside it still has that."""
-    if steps := _steps_from(record["format"]):
-        config = read_config()
-        for step in steps:
-            record, config = step.record(record, config), step.config(config)
-        record["outline"] = None  # a hash of the settings as they were
-    return record
+def upgraded_run(record: Plain, read_config: Callable[[], Plain]) -> tuple[Plain, Plain]:
+    """The content of `result.json` in today's form, and the config too if that had to be read for it.
+
+    The record's `format` stays, as the files still have that.
+    """
+    if not (steps := _steps_from(record["format"])):
+        return record, {}
+    config = read_config()
+    for step in steps:
+        record, config = step.record(record, config), step.config(config)
+    return record | {"outline": None}, config  # which is a hash of the settings as they were
 
 
 def upgraded_checkpoint(checkpoint: Plain) -> Plain:

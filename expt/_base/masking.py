@@ -80,6 +80,7 @@ def _masked_match(found: re.Match[str]) -> str:
     return found["lead"] + MASK
 
 
+@functools.lru_cache(4096)  # runs share most of their texts
 def _masked_text(key: str, text: str) -> str:
     if is_secret(key.rpartition(".")[2], text):
         _met.add(text)

@@ -18,7 +18,7 @@ from expt._base.files import write_atomically
 from expt._base.limits import FAST_LOADER, check_yaml
 from expt.errors import ConfigError
 from expt.runs.identity import RunSpec
-from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_record
+from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_run
 
 CONFIG_FILE = "config.yaml"
 SPLITS_FILE = "splits.json"
@@ -166,15 +166,18 @@ def read_record(folder: Path) -> RunRecord | None:
     try:
         fields = json.loads(path.read_bytes())
         check_format(fields["format"], path)
-        fields = upgraded_record(fields, config_if_whole)
+        fields, config = upgraded_run(fields, config_if_whole)
         fields["attempts"] = [_typed(Attempt, each) for each in fields["attempts"]]
         fields["monitor"] = _typed(Monitored, fields["monitor"]) if fields.get("monitor") else None
-        return typing.cast(RunRecord, _typed(RunRecord, fields | {"folder": folder}))
+        record: RunRecord = _typed(RunRecord, fields | {"folder": folder})
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ConfigError(
             f"{path} is damaged, or was not written by expt. Move {folder} away; "
             "a checkpoint in it can then be continued with ckpt.resume=PATH."
         ) from None
+    if config:
+        vars(record)["config"] = config  # so that it is not read again
+    return record
 
 
 def status_of(folder: Path) -> Status | None:
