@@ -114,7 +114,8 @@ def surface():
 
 
 def run_ids():
-    return {option: RunSpec(config_of_option(option)).id for option in OPTIONS if not option.startswith("hydra/")}
+    options = (option for option in OPTIONS if not option.startswith("hydra/"))
+    return {option: RunSpec(config_of_option(option), outside_id=("data.root",)).id for option in options}
 
 
 def _takes_the_same_calls(old, new):
