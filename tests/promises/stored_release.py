@@ -63,6 +63,8 @@ def make(commit, code):
     for kind in SCRIPTS:
         python("script.py", kind, f"unbroken/{kind}")
         python("script.py", kind, f"scripts/{kind}", "3")
+    if has_stages:  # a sweep has copied all of the project's files
+        python("-m", "expt", "clean", "--only", "code", "--delete")
     unneeded = shutil.ignore_patterns("logs", ".lock", "latest", ".sweeps", "step-*", "*.turn", "locks")
     for name in ("outputs", "scripts", "state"):
         shutil.copytree(_SCRATCH / name, target / name, ignore=unneeded)
