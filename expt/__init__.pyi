@@ -19,7 +19,8 @@ from .data.splits import Splits as Splits, Transforms as Transforms
 from .dist.settings import Dist as Dist, Slurm as Slurm
 from .engine.callbacks import Callback as Callback, EarlyStopping as EarlyStopping, Run as Run
 from .engine.engine import Engine as Engine
-from .engine.optimizers import ExtraOptim as ExtraOptim, ParamGroups as ParamGroups
+from .engine.optimizers import ExtraOptim as ExtraOptim
+from .engine.param_groups import ParamGroups as ParamGroups
 from .errors import (
     ConfigError as ConfigError,
     DataError as DataError,

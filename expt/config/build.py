@@ -21,7 +21,8 @@ from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parame
 from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
-from expt.engine.optimizers import ExtraOptim, ParamGroups
+from expt.engine.optimizers import ExtraOptim
+from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, suggest
 

@@ -1,5 +1,5 @@
+from expt.data.folds import split_fold as split_fold
 from expt.data.samples import pack_clouds as pack_clouds
-from expt.data.splits import split_fold as split_fold
 from expt.datasets.benchmarks.s3dis import S3DIS as S3DIS
 from expt.datasets.benchmarks.scannet import ScanNet as ScanNet
 from expt.datasets.benchmarks.semantickitti import SemanticKITTI as SemanticKITTI

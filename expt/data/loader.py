@@ -22,8 +22,9 @@ from expt._base.timeline import Timeline, chunks
 from expt._base.trees import members
 from expt.data.batches import stack_samples, tensors_in
 from expt.data.fingerprint import sample_digest
-from expt.data.order import Batching, Order, Share, Stream, own_share, unpacked
+from expt.data.order import Batching, Order, Share, own_share
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
+from expt.data.streams import Stream, unpacked
 from expt.data.workers import HangWatch, Workers
 from expt.dist.collectives import broadcast
 from expt.dist.environment import environment, rank, world_size

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from expt._base.validation import FractionBelowOne, PositiveInt
-from expt.data.splits import FoldCount, Folds, Splits
+from expt.data.folds import FoldCount, Folds
+from expt.data.splits import Splits
 from expt.datasets.arguments import built_in
 from expt.datasets.cache import cached_folder, data_root
 from expt.datasets.download import Archive, download

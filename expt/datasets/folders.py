@@ -16,8 +16,9 @@ from torch.utils.data import default_collate
 
 from expt._base.validation import FractionBelowOne, check_value
 from expt.data.files import SPLIT_NAMES
+from expt.data.folds import FoldCount, Folds, Rows
 from expt.data.samples import pack_clouds
-from expt.data.splits import FoldCount, Folds, Rows, Splits
+from expt.data.splits import Splits
 from expt.datasets.arguments import Axis, Features, Normalisation, PointCount, Scales, built_in
 from expt.datasets.features import USUAL, gap_remarks, unused_remarks
 from expt.datasets.labels import Classes, LabelMap, balanced_sampler, check_labels, numbered_classes

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import FractionBelowOne
-from expt.data.splits import FoldCount, Folds, Splits
+from expt.data.folds import FoldCount, Folds
+from expt.data.splits import Splits
 from expt.datasets.arguments import PointCount, built_in
 from expt.datasets.cache import cached_folder, data_root, reading, refuse_bad_files
 from expt.datasets.download import Archive, download

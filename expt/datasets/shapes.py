@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from expt._base.validation import Size
-from expt.data.splits import FoldCount, Folds, Splits
+from expt.data.folds import FoldCount, Folds
+from expt.data.splits import Splits
 from expt.datasets.arguments import PointCount, built_in
 from expt.datasets.sample_readers import CloudReader
 from expt.datasets.splitting import LabelledRows

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.splits import Folds, Rows
+from expt.data.folds import Folds, Rows
 
 
 def stratified_holdout(labels: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:

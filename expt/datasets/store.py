@@ -23,7 +23,7 @@ from expt._base.files import expanded
 from expt._base.text import is_garbled
 from expt._base.validation import check_value
 from expt.data.files import SPLIT_NAMES
-from expt.data.splits import Rows
+from expt.data.folds import Rows
 from expt.datasets.arguments import Scales
 from expt.datasets.cache import cached_folder, reading, refuse_bad_files
 from expt.datasets.features import USUAL, moments_of, scales_from, standardised

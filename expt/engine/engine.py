@@ -32,7 +32,8 @@ from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested
 from expt.engine.modules import trained_part
-from expt.engine.optimizers import ExtraOptim, OptimizerFactory, ParamGroups
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory
+from expt.engine.param_groups import ParamGroups
 from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, Failure, Interrupted, suggest

@@ -25,7 +25,8 @@ from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
 from expt.engine.callbacks import HOOKS, EarlyStopping, scores_of
 from expt.engine.modules import refuse_hidden_optimizer, trained_part
-from expt.engine.optimizers import ExtraOptim, OptimizerFactory, ParamGroups, key_of, needs_closure, try_optimizer
+from expt.engine.optimizers import ExtraOptim, OptimizerFactory, key_of, needs_closure, try_optimizer
+from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, suggest
 from expt.log.reporter import Log

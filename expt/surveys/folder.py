@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import FractionBelowOne, NonNegativeAmount, PositiveAmount, Size, check_value
-from expt.data.splits import FoldCount, Folds
+from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Axis, Scales, built_in
 from expt.datasets.cache import CacheError, is_cached, reading, refuse_bad_files
 from expt.datasets.features import gap_remarks, scales_from, standardised

@@ -6,7 +6,7 @@ from torch import nn
 
 import expt
 from benchmarks.run_comparison import differences
-from expt.engine import optimizers
+from expt.engine import param_groups
 from tests.harness import checkpoint
 from tests.small import Interrupts, fit, mlp, sgd
 
@@ -89,7 +89,7 @@ def test_a_run_goes_on_with_its_stored_scales(tmp_path, monkeypatch):
     attempt("unbroken", ())
     with pytest.raises(expt.Interrupted):
         attempt("resumed", (3,))
-    monkeypatch.setattr(optimizers, "_LIBRARIES", ("torch",))
+    monkeypatch.setattr(param_groups, "_LIBRARIES", ("torch",))
     attempt("resumed", ())
     attempt("new", ())
     # The weights and the records are the same. The optimizer holds its parameters in more groups.

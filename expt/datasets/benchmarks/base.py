@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.files import expanded
-from expt.data.splits import Folds, Rows, Splits
+from expt.data.folds import Folds, Rows
+from expt.data.splits import Splits
 from expt.datasets.arguments import Scales
 from expt.datasets.folders import LabelledClouds
 from expt.datasets.sample_readers import PartsReader

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expt._base.validation import FractionBelowOne, Range, check_value
-from expt.data.splits import FoldCount, Folds
+from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.splitting import stratified_holdout

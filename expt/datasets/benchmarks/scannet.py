@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from expt._base.validation import FractionBelowOne, check_value
-from expt.data.splits import FoldCount, Folds
+from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.labels import Classes

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.data.splits import FoldCount, Folds
+from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Features, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout
 from expt.datasets.cache import refuse_bad_files

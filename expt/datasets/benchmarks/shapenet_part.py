@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from expt.data.splits import FoldCount, Folds
+from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Axis, Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout
 from expt.datasets.folders import label_file, point_labels
