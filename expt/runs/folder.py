@@ -144,12 +144,14 @@ class RunFolder:
         """Write the record and the config, in an order that a kill between the two cannot harm."""
         with _recording:
             self.note(**fields)
-            if not (self.path / RESULT_FILE).exists():  # a config without a record would be taken for a user's file
+            is_first = not (self.path / RESULT_FILE).exists()
+            if is_first:  # a config without a record would be taken for a user's file
                 self.update()
             if self._is_writable:  # a record must not be of a later format than its config
                 write_atomically(self.path / CONFIG_FILE, config_text(self.spec.config))
                 self.link_as_latest()
-            self.update()
+            if not is_first:
+                self.update()
 
     def _note_imports(self) -> None:
         if len(sys.modules) != self._modules_seen:
