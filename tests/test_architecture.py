@@ -11,7 +11,7 @@ import expt
 
 PACKAGE = Path(expt.__file__).parent
 FRAMEWORK = [
-    {"_base", "errors"},
+    {"_base", "errors", "accepting"},
     {"upgrades"},
     {"dist", "runs"},
     {"data"},

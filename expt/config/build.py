@@ -17,6 +17,7 @@ from expt._base.constructors import public_name
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.trees import dotted_keys, members
 from expt._base.validation import Amount, Range, Seed, check_value
+from expt.accepting import checked_names
 from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, takes_any_key, target_nodes
 from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
@@ -28,7 +29,7 @@ from expt.errors import ConfigError, suggest
 
 FROM_DATA = ("num_classes", "in_channels")
 _BUILT_GROUPS = ("data", "model", "task", "optim", "sched", "dist", "ckpt", "log")
-_TOP_LEVEL = ("name", "seed", *_BUILT_GROUPS, "engine", "callbacks")
+_TOP_LEVEL = ("name", "seed", "accept", *_BUILT_GROUPS, "engine", "callbacks")
 # Mappings that the framework builds itself. They are not arguments of the target that they sit in.
 _RESERVED: dict[str, Callable[..., Any]] = {
     "engine": Settings,
@@ -166,6 +167,7 @@ def _check_outline(config: dict[str, Any]) -> None:
         raise ConfigError("seed is missing. Set it to a number, or to null to have one drawn.")
     check_value("seed", config["seed"], Seed | None)
     check_value("name", config.setdefault("name", None), str | float | None)
+    config["accept"] = checked_names(config.get("accept"))
     check_value("callbacks", config.setdefault("callbacks", {}), Mapping[str, Any])
     for name, node in config["callbacks"].items():
         if isinstance(node, dict) and "_target_" not in node:

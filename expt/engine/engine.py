@@ -16,6 +16,7 @@ from expt._base.constructors import constructor_of
 from expt._base.masking import masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import Seed, check_value
+from expt.accepting import Names, accepting, checked_names
 from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, weights_of
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.resume import stored_fingerprint
@@ -63,6 +64,7 @@ class RunPlan:
     data_to_check: Callable[[RunFolder], Splits | None]  # of a finished run, unless it cannot have changed
     model: nn.Module | None = None  # the caller's own, which ends with the best weights in any case
     pruning: Pruning | None = None
+    accept: Names = None
 
 
 class Engine:
@@ -86,6 +88,7 @@ class Engine:
         folder: The run folder. A run that is there is resumed. Without one, each `fit` makes a new folder under
             `outputs`.
         extra_optim: Further optimizers by name, like the key `optim.extra`.
+        accept: The refusals to overrule, by the names that they give.
         **settings: Any of the `engine` keys of the config, such as `epochs` and `batch_size`.
 
     Raises:
@@ -116,6 +119,7 @@ class Engine:
         seed: Seed | None = 0,
         folder: str | Path | None = None,
         extra_optim: Mapping[str, ExtraOptim] | None = None,
+        accept: Names = None,
         **settings: Any,
     ) -> None:
         known = [field.name for field in dataclasses.fields(Settings)]
@@ -153,7 +157,7 @@ class Engine:
         def build(run: RunFolder) -> Experiment:
             return Experiment(model, data, components, run.seed)
 
-        self._plan = RunPlan(components, open_folder, build, lambda _: data, model)
+        self._plan = RunPlan(components, open_folder, build, lambda _: data, model, accept=checked_names(accept))
 
     @classmethod
     def from_plan(cls, plan: RunPlan) -> Self:
@@ -178,6 +182,7 @@ class Engine:
         plan, components = self._plan, self._plan.components
         init_group(components.dist)
         with failing_together(), rank_zero_console(), messages_to_console(components.log.level), ExitStack() as stack:
+            stack.enter_context(accepting(plan.accept))
             refuse_shared_gpu(components.device)
             run = from_rank_zero(lambda: stack.enter_context(plan.open_folder()))
             run.read_only |= rank() > 0

@@ -13,6 +13,7 @@ from pathlib import Path
 from expt._base.files import short_path
 from expt._base.seeding import Draw, derive_seed, has_drawn_since
 from expt._base.terminal import print_line
+from expt.accepting import accepting
 from expt.ckpt.resume import last_checkpoint
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_components, build_data, build_model, checked, checked_dist
@@ -74,8 +75,10 @@ def join_ranks(job: Job) -> Job:
 def plan_run(job: Job) -> RunPlan:
     with no_timeout():  # the user's modules are imported here
         config, placement = checked(job.config, job.new_keys), job.placement
-        components = build_components(config, config["seed"] or 0)
-    found = (locator := Locator()).locate(job, config, components.ckpt)
+    with accepting(config["accept"]):
+        with no_timeout():
+            components = build_components(config, config["seed"] or 0)
+        found = (locator := Locator()).locate(job, config, components.ckpt)
     if job.stage is not None:  # its folder is known only now
         components.ckpt = dataclasses.replace(components.ckpt, init=build(config["ckpt"]["init"], "ckpt.init"))
 
@@ -123,7 +126,9 @@ def plan_run(job: Job) -> RunPlan:
             _mention_shorter_run(run, shorter_run(found, experiment.timeline.total_steps, locator.neighbours))
         return experiment
 
-    return RunPlan(components, open_folder, build_experiment, data_if_touched, pruning=job.pruning)
+    return RunPlan(
+        components, open_folder, build_experiment, data_if_touched, pruning=job.pruning, accept=config["accept"]
+    )
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 
 from expt._base.files import short_path, write_atomically
 from expt._base.masking import hidden
+from expt.accepting import accepted
 from expt.errors import Failure, TrainingError
 from expt.runs.attempt import describe_attempt, remember_as_own
 from expt.runs.code import CODE_FOLDER
@@ -175,7 +176,7 @@ class RunFolder:
     def update(self, **fields: Any) -> None:
         """Change fields of the record, and write it."""
         with _recording:
-            self.note(**fields)
+            self.note(**fields, accepted=sorted({*self.record.accepted, *accepted()}))
             if not self.read_only:
                 self._note_imports()
             if self._is_writable and not self._failed:

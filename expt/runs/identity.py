@@ -14,6 +14,7 @@ from expt._base.masking import anonymous, is_secret, masked
 
 # Keys, with everything below them, that can change neither weights nor scores.
 OUTSIDE_ID = (
+    "accept",
     "engine.workers",
     "engine.compile",
     "engine.keep_freed_memory",

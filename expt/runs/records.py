@@ -86,6 +86,7 @@ class RunRecord:
     monitor: Monitored | None = None  # None until training has begun
     error: str | None = None
     seed: int
+    accepted: list[str] = field(default_factory=list)  # the refusals that the user has overruled
     choices: dict[str, str] = field(default_factory=dict)
     outside_id: list[str] = field(default_factory=list)
     outline: str | None = None  # see `identity.outline_of`; None if only the config can tell

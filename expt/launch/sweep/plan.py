@@ -14,6 +14,7 @@ from hydra.core.utils import env_override
 from expt._base.limits import MOST_JOBS
 from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt._base.validation import ProcessCount, Range, check_keys, check_value
+from expt.accepting import accepting
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
@@ -167,7 +168,8 @@ def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connecti
     found: list[Entry | Failure] = []
     for request in requests:
         try:
-            found.append(entry_of(request, runs_here, locator))
+            with accepting(request.job.config.get("accept")):
+                found.append(entry_of(request, runs_here, locator))
         except Exception as error:  # noqa: BLE001
             found.append(Failure.of(error))
     answer.send(found)

@@ -1,0 +1,64 @@
+"""The refusals that a user may overrule, and `accept`, the one way past them."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from expt.errors import ConfigError, DataError, ExptError, suggest
+
+log = logging.getLogger(__name__)
+
+# Each name, with what a user who accepts it puts up with.
+REFUSALS = {
+    "trained_on": "a score on samples that the weights were trained on",
+}
+Names = str | Sequence[str] | None
+
+
+@dataclass
+class _Leave:
+    given: frozenset[str] = frozenset()
+    used: set[str] = field(default_factory=set)
+
+
+_leaves = [_Leave()]  # the last is in force, in all threads and in forked workers
+
+
+def checked_names(names: Names) -> list[str]:
+    """The value of `accept` as a list. One name may stand alone."""
+    listed = [] if names is None else list(names) if isinstance(names, list | tuple) else [names]
+    for name in listed:
+        if not isinstance(name, str) or name not in (*REFUSALS, "all"):
+            raise ConfigError(f"accept names {name!r}, which is no refusal. {suggest(str(name), [*REFUSALS, 'all'])}")
+    return [str(name) for name in listed]
+
+
+@contextlib.contextmanager
+def accepting(names: Names) -> Iterator[None]:
+    """Let the named refusals pass for the length of a block, beside those that pass already."""
+    _leaves.append(_Leave(_leaves[-1].given.union(checked_names(names))))
+    try:
+        yield
+    finally:
+        used = _leaves.pop().used
+        if len(_leaves) > 1:
+            _leaves[-1].used |= used
+
+
+def accepted() -> list[str]:
+    """The names to store with a result: those that were given, and those that `all` has stood for."""
+    return sorted(_leaves[-1].given | _leaves[-1].used)
+
+
+def refuse(name: str, message: str, kind: type[ExptError] = DataError) -> None:
+    """Raise an error with `message`, which names cause and remedy, unless the user has accepted `name`."""
+    leave, put_up_with = _leaves[-1], REFUSALS[name]
+    if not leave.given & {name, "all"}:
+        raise kind(
+            f"{message}\nTo go on all the same, add accept=[{name}] "
+            f'(to other commands --accept {name}, and in Python accept=["{name}"]).'
+        )
+    if name not in leave.used:
+        leave.used.add(name)
+        log.warning("Accepted %s: %s.", name, put_up_with)
