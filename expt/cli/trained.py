@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from expt._base.terminal import print_line
+from expt.accepting import accepting
 from expt.cli.exits import exit_on_error
 from expt.config.targets import import_from, locate
 from expt.dist.environment import rank
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from expt.clouds.predictor import Predictor
 
 AddArgument = Callable[..., argparse.Action]
-_READING_OPTIONS = ("weights", "trust", "device", "up", "columns", "units", "votes")
+_READING_OPTIONS = ("weights", "trust", "accept", "device", "up", "columns", "units", "votes")
 
 
 def _parser_for(command: str, description: str) -> argparse.ArgumentParser:
@@ -33,6 +34,12 @@ def _parser_for(command: str, description: str) -> argparse.ArgumentParser:
         help="auto (the default) takes those that ckpt.monitor watched",
     )
     add("--trust", action="store_true", help="let someone else's checkpoint import and run the code that it names")
+    add(
+        "--accept",
+        action="append",
+        metavar="NAME",
+        help="overrule the refusal that gives this name, or all; may be repeated",
+    )
     return parser
 
 
@@ -153,7 +160,8 @@ def _predicting(arguments: argparse.Namespace, reader: str | None = None) -> Ite
     with contextlib.redirect_stdout(sys.stderr), messages_to_console("warning"):
         options = {name: getattr(arguments, name) for name in _READING_OPTIONS}
         predictor = Predictor(arguments.run, reader=_reader(reader), **options)
-        with messages_to_console("info" if predictor.windows else "warning"):  # a survey may take minutes
+        level = "info" if predictor.windows else "warning"  # a survey may take minutes
+        with messages_to_console(level), accepting(arguments.accept):
             yield predictor
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt.accepting import Names, accepting
 from expt.config.trust import foreign_targets
 from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
@@ -86,6 +87,7 @@ class Predictor(BasePredictor):
         transforms: A `Transforms` that takes the place of the run's own.
         votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.
         units: The units of a survey that states none, of `m`, `cm`, `mm`, `ft` and `us_ft`.
+        accept: The refusals to overrule, by the names that they give.
 
     Attributes:
         model: The network, with the run's weights and in evaluation mode.
@@ -118,13 +120,15 @@ class Predictor(BasePredictor):
         transforms: Transforms | None = None,
         votes: int | None = None,
         units: Units | None = None,
+        accept: Names = None,
     ) -> None:
-        stored = open_trained(run, trust, weights, Given(model, data, task, transforms))
-        own_windows = stored.data_settings.get("windows")  # of a WindowedSplits
-        self.windows = Windows(**own_windows) if own_windows else None
         options = {"up": up, "columns": columns, "units": units}
         layout = {name: each for name, each in options.items() if each is not None}
-        super().__init__(stored, device, reader, votes, layout)
+        with accepting(accept):
+            stored = open_trained(run, trust, weights, Given(model, data, task, transforms))
+            own_windows = stored.data_settings.get("windows")  # of a WindowedSplits
+            self.windows = Windows(**own_windows) if own_windows else None
+            super().__init__(stored, device, reader, votes, layout)
         if units and "units" not in self._reader_arguments:
             raise ConfigError("units: only for runs on data=lidar. Drop it.")
         if unused := [name for name in layout if name not in self._reader_arguments]:
@@ -234,12 +238,23 @@ class Predictor(BasePredictor):
         """
         path = Path(path)
         with self.point_classes(path) if self.segments else contextlib.nullcontext() as classes, naming_input(path):
-            for pos, fields, labels in self._chunks(path):
+            for pos, fields, labels in self._read_in_turn(path):
                 if classes is None:
                     yield PredictedPoints(pos, fields, None, None, None)
                 else:
                     own = None if labels is None else self._class_numbers(labels)
                     yield PredictedPoints(pos, fields, own, *classes.take(len(pos)))
+
+    def _read_in_turn(self, path: Path) -> Iterator[Chunk]:
+        """A file's chunks. What holds while one is read does not hold for the caller, who runs between them."""
+        with self._reading(path):
+            chunks = iter(self._chunks(path))
+        while True:
+            with self._reading(path):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
 
     def _chunks(self, path: Path) -> Iterable[Chunk]:
         if isinstance(self.reader, CloudReader):

@@ -20,6 +20,7 @@ from expt._base.masking import hidden_arguments
 from expt._base.seeding import own_random_state
 from expt._base.terminal import progress
 from expt._base.validation import Size, check_value
+from expt.accepting import Names, accepting
 from expt.config.build import build, check_targets
 from expt.config.stored import Overrides
 from expt.data.batches import to_device
@@ -84,7 +85,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
     if dist.nproc > world_size():
         raise ConfigError("dist.nproc starts processes only from the command line. Use `expt evaluate`, or torchrun.")
     init_group(dist)
-    with own_random_state(dist.pick_device()):
+    with own_random_state(dist.pick_device()), accepting(options.accept):
         with no_timeout():
             scorer = Scorer(options, dist)
             log.info("Evaluating %s in %s", scorer.stored, scorer.precision.name)
@@ -92,7 +93,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
         folder = _folder_for(scorer.stored, options)
         from_rank_zero(lambda: check_files(folder, chosen, scorer.stored.path, options.out is None))
         splits = scorer.score(data, chosen)
-    evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
+        evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
     from_rank_zero(lambda: write_files(evaluation))
     return evaluation
 
@@ -110,6 +111,7 @@ def evaluate(
     data: Splits | None = None,
     task: Task | None = None,
     transforms: Transforms | None = None,
+    accept: Names = None,
 ) -> Evaluation:
     """Score a trained run, on its own data or on other data, as the command `expt evaluate` does.
 
@@ -126,6 +128,7 @@ def evaluate(
         data: A `Splits` that takes the place of the run's own data.
         task: A task that takes the place of the run's own.
         transforms: A `Transforms` that takes the place of the run's own.
+        accept: The refusals to overrule, by the names that they give.
 
     Returns:
         The scores, and the folder that they were written to.
@@ -140,7 +143,7 @@ def evaluate(
     """
     given = Given(model, data, task, transforms)
     with messages_to_console("warning"):
-        return run_evaluation(EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given))
+        return run_evaluation(EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given, accept))
 
 
 class _Probed(ModelWrapper):
@@ -246,7 +249,7 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
     check_targets(options.dist, "dist", {})
     dist = build(options.dist, "dist")
     in_full = ("engine.precision=fp32", "engine.eval_batches=null", "engine.compile=false", *options.overrides)
-    with own_random_state(dist.pick_device()):
+    with own_random_state(dist.pick_device()), accepting(options.accept):
         scorer = Scorer(dataclasses.replace(options, overrides=in_full), dist, Classification())
         stored = scorer.stored
         data = stored.data().as_scored()
@@ -262,8 +265,9 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
         log.info("Fitted on %d embeddings of %d channels, with an L2 penalty of %g", *train[0].shape, penalty)
         prober.model.head = head.to(scorer.device)
         splits = scorer.score(data, chosen)
+        facts = scorer.facts
     probe = {"layer": str(prober.tap), "channels": head.in_features, "rows": len(train[1]), "penalty": penalty}
-    facts = scorer.facts | {"overrides": hidden_arguments(options.overrides), "probe": probe}
+    facts |= {"overrides": hidden_arguments(options.overrides), "probe": probe}
     write_files(evaluation := Evaluation(folder=folder, splits=splits, facts=facts))
     return evaluation
 
@@ -279,6 +283,7 @@ def probe(
     model: nn.Module | None = None,
     data: Splits | None = None,
     transforms: Transforms | None = None,
+    accept: Names = None,
 ) -> Evaluation:
     """Fit a linear classifier to a frozen run's embeddings and score it, as the command `expt probe` does.
 
@@ -293,6 +298,7 @@ def probe(
         model: Receives the run's weights, in place of a model built from the run's config.
         data: A `Splits` that takes the place of the run's own data.
         transforms: A `Transforms` that takes the place of the run's own.
+        accept: The refusals to overrule, by the names that they give.
 
     Returns:
         The classifier's scores on the held-out splits, and the folder that they were written to.
@@ -302,6 +308,6 @@ def probe(
         DataError: The labels are no class numbers, or the training samples have fewer than two classes.
     """
     given = Given(model, data, transforms=transforms)
-    options = EvaluationOptions(run, overrides, weights=weights, out=out, trust=trust, given=given)
+    options = EvaluationOptions(run, overrides, weights=weights, out=out, trust=trust, given=given, accept=accept)
     with messages_to_console("warning"):
         return run_probe(options, layer, rows)

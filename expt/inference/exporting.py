@@ -21,6 +21,7 @@ from expt._base.limits import MOST_INPUT_NUMBERS
 from expt._base.masking import masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
+from expt.accepting import Names, accepting
 from expt.ckpt.frozen import digest_of
 from expt.config.stand_ins import find_variables
 from expt.data.protocol import preprocessing_arguments
@@ -178,6 +179,7 @@ def export(
     shape: Sequence[int] | None = None,
     trust: bool = False,
     model: nn.Module | None = None,
+    accept: Names = None,
 ) -> Path:
     """Write a run's model as a file for other programs, as the command `expt export` does.
 
@@ -192,6 +194,7 @@ def export(
         shape: For ONNX, the shape of one input without the batch axis, if it is not the training data's.
         trust: Lets someone else's checkpoint import and run the code that it names.
         model: Receives the run's weights, in place of a model built from the run's config.
+        accept: The refusals to overrule, by the names that they give.
 
     Returns:
         The path that was written.
@@ -218,7 +221,11 @@ def export(
         raise ConfigError(f"--shape is beyond the limit of {MOST_INPUT_NUMBERS:,} numbers. Give that of one sample.")
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
-    stored = StoredRun(run, trust, weights, Given(model))
+    with accepting(accept):
+        return _export(StoredRun(run, trust, weights, Given(model)), out, chosen, shape)
+
+
+def _export(stored: StoredRun, out: Path, chosen: str, shape: Sequence[int] | None) -> Path:
     if chosen == "huggingface":
         with messages_to_console(), own_random_state(), writing(out):
             log.info("Wrote %s from %s.\n%s", out, stored, _write_folder(stored, out.resolve()))

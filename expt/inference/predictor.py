@@ -24,6 +24,7 @@ from expt._base.files import expanded, link_atomically
 from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.terminal import aligned, print_problem, printable, progress, write_csv
 from expt._base.validation import Votes, check_value
+from expt.accepting import accepted, accepting
 from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
 from expt.data.samples import is_pair
@@ -115,6 +116,7 @@ class BasePredictor:
         self, stored: StoredRun, device: Device, reader: Reader | None, votes: int | None, changes: Mapping[str, Any]
     ) -> None:
         check_value("votes", votes, Votes | None)
+        self._accept = [*accepted(), *stored.accepted()]  # for the calls, which come later
         splits = ["test", "vote"] if votes else ["test"]
         stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines(*splits)})
         self.stored, self.class_names, task = stored, stored.class_names, stored.task_class()
@@ -210,9 +212,14 @@ class BasePredictor:
         return self
 
     @contextlib.contextmanager
+    def _reading(self, source: Source) -> Iterator[str]:
+        with naming_input(source) as name, accepting(self._accept):
+            yield name
+
+    @contextlib.contextmanager
     def _predicting(self, source: Source) -> Iterator[str]:
         in_float32 = Precision("fp32", self._device).float32_products()
-        with naming_input(source) as name, own_random_state(self._device), torch.no_grad(), in_float32:
+        with self._reading(source) as name, own_random_state(self._device), torch.no_grad(), in_float32:
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
             yield name
 

@@ -24,6 +24,7 @@ from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.terminal import progress
 from expt._base.validation import Checked, Seed, Votes, check_value
+from expt.accepting import accepted, accepting
 from expt.ckpt.state import Stateful
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
@@ -148,6 +149,7 @@ class EvaluationOptions(Checked):
     out: str | Path | None = None
     trust: bool = False
     given: Given = dataclasses.field(default_factory=Given)
+    accept: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -255,6 +257,8 @@ class Scorer:
             "precision": self.precision.name,
             "overrides": hidden_arguments(options.overrides),
         }
+        if accepted():
+            facts["accepted"] = accepted()
         return facts | {"votes": options.votes, "seed": options.seed} if options.votes else facts
 
     def load_data(self) -> tuple[Splits, dict[str, Any]]:
@@ -265,7 +269,8 @@ class Scorer:
         data = data.as_scored()
         if changes:
             return splits_of_changed_data(stored, data, changes, self._options.split, self._overrides)
-        return data, choose_splits(data, self._options.split, is_new=False)  # even if it lies in another place
+        with accepting(stored.accepted(for_same_samples=True)):
+            return data, choose_splits(data, self._options.split, is_new=False)  # even if it lies in another place
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
@@ -273,7 +278,8 @@ class Scorer:
         for split in sorted(chosen.keys() - {"train"}):
             data.warn_of_copies(split, chosen[split], self.stored.data_settings)
         threads = _threads_as_in_training(self.stored.checkpoint["scored_with"]["threads"])
-        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads:
+        as_in_training = accepting(self.stored.accepted() if self.stored.has_own_data else None)
+        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads, as_in_training:
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:

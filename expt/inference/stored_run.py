@@ -1,6 +1,7 @@
 """A checkpoint of an expt run, and the objects that can be rebuilt from it."""
 
 import copy
+import functools
 import inspect
 import logging
 import os
@@ -16,6 +17,7 @@ from expt._base.files import expanded, short_path
 from expt._base.masking import STAND_IN, anonymous, masked
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
+from expt.accepting import REFUSALS, Names, accepting
 from expt.ckpt.files import BEST, LAST, checkpoint_path, is_checkpoint, read_file
 from expt.ckpt.frozen import LEFT_OUT
 from expt.ckpt.pretrained.keys import monitors_ema
@@ -34,6 +36,7 @@ from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
 from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described
 from expt.runs.identity import differences
+from expt.runs.records import RunRecord, read_record
 from expt.tasks.protocols import Task
 from expt.upgrades import FORMAT, check_format
 
@@ -95,6 +98,7 @@ class StoredRun:
             stored = anonymous(stored)
         self.data_settings: dict[str, Any] = self.checkpoint["data_settings"]
         self._overrides = overrides or Overrides()
+        self._config_as_stored = stored
         self.config = given.applied_to(self._overrides.applied_to(stored))
         self._check_given()
         for name, value in masked(self.checkpoint["environment"]).items():
@@ -137,6 +141,24 @@ class StoredRun:
 
     def __str__(self) -> str:
         return f"{short_path(self.path)} (step {self.checkpoint['step']}, {self.weights} weights)"
+
+    @functools.cached_property
+    def record(self) -> RunRecord | None:
+        """The record of the run in whose folder the checkpoint lies, if it does."""
+        folder = self.path.resolve().parent
+        record = read_record(folder.parent) if folder.name == "checkpoints" else None
+        return record if record and record.id == self.checkpoint.get("id") else None
+
+    def accepted(self, for_same_samples: bool = False) -> list[str]:
+        """The refusals that the run overruled. That it trained on its held-out samples says nothing of others."""
+        left_out = {"all"} if for_same_samples else {"all", "trained_on"}
+        return [name for name in (self.record.accepted if self.record else ()) if name in REFUSALS.keys() - left_out]
+
+    @property
+    def has_own_data(self) -> bool:
+        """Whether the data is built as the run's was."""
+        own, now = (config["data"] | {"transforms": None} for config in (self._config_as_stored, self.config))
+        return self.given.data is None and own == now
 
     def vet(self, nodes: dict[str, Any]) -> None:
         """Check nodes of the config, by their keys. Nothing of it may be imported or built before it has passed."""
@@ -187,7 +209,8 @@ class StoredRun:
         if self.given.data:
             return self.given.data
         node = filled(self.settled_data() | {"transforms": None}, "data")
-        return build_data(self.config | {"data": node}, self.checkpoint["seed"])
+        with accepting(self.accepted(for_same_samples=True) if self.has_own_data else None):
+            return build_data(self.config | {"data": node}, self.checkpoint["seed"])
 
     def reader_class(self, is_needed: bool = False) -> type[FileReader] | None:
         """The data set's `file_reader`. A user's data set is imported only if it had one in training."""
@@ -256,8 +279,9 @@ class StoredRun:
 
     def model(self) -> nn.Module:
         """The model with the run's weights, on the CPU and in evaluation mode."""
-        model = self._built_model() if self.given.model is None else self.given.model.cpu()
-        checkpoint = with_base(self.checkpoint, model, self._initial_weights())
+        with accepting(self.accepted()):
+            model = self._built_model() if self.given.model is None else self.given.model.cpu()
+            checkpoint = with_base(self.checkpoint, model, self._initial_weights())
         if str((trained_as := self.trained_config["model"])["_target_"]).startswith("expt."):
             for warning in check_origin(model, checkpoint["model"], trained_as):  # after an override, or a given model
                 log.warning("%s", warning)
@@ -281,7 +305,12 @@ def _forget_other_machine(config: dict[str, Any]) -> None:
 
 
 def load_model(
-    run: str | Path, *, weights: Weights = "auto", trust: bool = False, model: nn.Module | None = None
+    run: str | Path,
+    *,
+    weights: Weights = "auto",
+    trust: bool = False,
+    model: nn.Module | None = None,
+    accept: Names = None,
 ) -> nn.Module:
     """Load the bare model of a trained run, without its preprocessing.
 
@@ -290,6 +319,7 @@ def load_model(
         weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
         trust: Lets someone else's checkpoint import and run the code that it names.
         model: Receives the run's weights, in place of a model built from the run's config.
+        accept: The refusals to overrule, by the names that they give.
 
     Returns:
         The model with its weights, on the CPU and in evaluation mode.
@@ -299,4 +329,5 @@ def load_model(
             trusted.
         DataError: The file is no checkpoint of an expt run.
     """
-    return StoredRun(run, trust, weights, Given(model)).model()
+    with accepting(accept):
+        return StoredRun(run, trust, weights, Given(model)).model()
