@@ -33,6 +33,40 @@ def test_a_killed_search_goes_on_to_the_same_trials(project):
     assert (more.count("Finished after"), [trial.state.name for trial in study.trials]) == (1, ["COMPLETE"] * 6)
 
 
+MISHAP = """import os, pathlib, expt
+class Mishap(expt.Callback):
+    def on_evaluation(self, *_):
+        if os.environ["JOB"] == "1" and (armed := sorted(pathlib.Path().glob("armed-*"))):
+            armed[0].unlink()
+            os.kill(os.getpid(), int(armed[0].suffix[1:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("signals", "parallel", "status"), [([9], 1, 0), ([9], 2, 0), ([15], 1, 1), ([9, 9], 1, 1), ([9, 9], 2, 1)]
+)
+def test_a_search_in_which_a_trial_died_draws_the_trials_of_an_unbroken_one(project, signals, parallel, status):
+    (project.folder / "mishap.py").write_text(MISHAP)
+    search = *SEARCH, RATES, "engine.epochs=2", "callbacks.mishap._target_=mishap.Mishap", f"sweep.parallel={parallel}"
+    search += "+hydra.job.env_set.JOB='${hydra:job.num}'", "hydra.sweeper.n_trials=4"
+
+    def trained(name):
+        return {path.name for path in project.folder.glob(f"{name}/mine*")}
+
+    project.run(*search, "hydra.sweep.dir=unbroken")
+    for number, signal in enumerate(signals):
+        (project.folder / f"armed-{number}.{signal}").touch()
+    project.run(*search, "hydra.sweep.dir=broken", expect=status)
+    assert not list(project.folder.glob("armed-*"))
+    drawn_without_it = trained("broken") - trained("unbroken")
+    assert bool(drawn_without_it) == (len(signals) == 2)
+    assert "4 runs: 4 finished" in project.run(*search, "hydra.sweep.dir=broken").out
+    assert trained("broken") - drawn_without_it == trained("unbroken")
+    assert best(project, "broken") == best(project, "unbroken")
+    assert "Finished after" not in project.run(*search, "hydra.sweep.dir=broken").out
+
+
 def test_a_config_that_is_edited_during_a_search_does_not_reach_its_later_trials(project):
     (project.folder / "editor.py").write_text(
         "import pathlib, expt\nclass Edit(expt.Callback):\n    def on_end(self, *_):\n"

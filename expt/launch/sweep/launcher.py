@@ -25,6 +25,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt._base.limits import MOST_JOBS
 from expt._base.masking import hidden, hidden_arguments
+from expt._base.terminal import printable
 from expt.config.compose import read_configs_once, resolve
 from expt.config.jobs import freeze
 from expt.config.stages import Composed, as_current, with_stages, without_hydra
@@ -157,6 +158,13 @@ class SweepLauncher(Launcher):
         requests, configs = zip(*self._compose(job_overrides, initial_job_idx), strict=True)
         for config in configs:
             self._context.callbacks.on_job_start(config=config, task_function=self._task)
+        entries = self._run(requests, folder)
+        if self._searches:
+            entries = self._mended(entries, requests, folder)
+        return list(map(self._job_return, configs, entries))
+
+    def _run(self, requests: Sequence[JobRequest], folder: Path) -> list[Entry]:
+        hydra = self._config.hydra
         direction = getattr(hydra.sweeper.get("direction"), "name", hydra.sweeper.get("direction"))
         entries = self.sweep.run(
             requests,
@@ -165,7 +173,26 @@ class SweepLauncher(Launcher):
             direction if isinstance(direction, str) else None,
             self._searches,
         )
-        return list(map(self._job_return, configs, entries))
+        if self._searches and any(entry.state == "interrupted" for entry in entries):
+            raise SweepStopped  # the next trials are drawn from its score
+        return entries
+
+    def _mended(self, entries: list[Entry], requests: Sequence[JobRequest], folder: Path) -> list[Entry]:
+        """Try a search's failed trials once more, so that a mishap has no say in which are drawn next."""
+        failed = {
+            entry.folder: (entry, request)
+            for entry, request in zip(entries, requests, strict=True)
+            if entry.failure and not entry.failure.is_refusal
+        }
+        if not failed:
+            return entries
+        for entry, _ in failed.values():
+            say(printable(f"\nTrying {entry.name} once more. If it fails again, the search goes on without it."))
+            for each in (entry, *entry.stages_to_train()):
+                if each.failure:
+                    self.sweep.status.entries.pop(each.folder, None)
+        again = dict(zip(failed, self._run([request for _, request in failed.values()], folder), strict=True))
+        return [again.get(entry.folder, entry) for entry in entries]
 
     def _job_return(self, config: DictConfig, entry: Entry) -> JobReturn:
         """Report a failed job as one without a value: told more, a sweeper would drop the batches to come."""

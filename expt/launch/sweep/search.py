@@ -37,6 +37,7 @@ from expt.config.stages import without_hydra
 from expt.config.targets import locate
 from expt.errors import ConfigError
 from expt.launch.sweep.status import say
+from expt.launch.sweep.trials import Trials, drawn_after
 from expt.runs.identity import settings_in_id, settings_with_secrets
 from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.records import status_of
@@ -108,7 +109,6 @@ class Search(Sweeper):
                 "A search follows one score, ckpt.monitor. Set hydra.sweeper.direction to minimize or maximize."
             )
         self._launcher = self.launcher = Plugins.instance().instantiate_launcher(hydra_context, task_function, config)
-        self._launched = 0
 
     def _space(self, arguments: Sequence[str]) -> tuple[Space, list[str]]:
         """Return the space of the search, and the overrides that all trials share. A + is no part of a key's name."""
@@ -154,7 +154,7 @@ class Search(Sweeper):
         texts = (json.dumps(each, sort_keys=True, default=repr) for each in searches)
         return [hashlib.sha256(text.encode()).hexdigest()[:10] for text in texts]
 
-    def _ask(self, study: optuna.Study, name: str, space: Space, number: int, grid: Sequence[Any]) -> int:
+    def _draw(self, study: optuna.Study, name: str, space: Space, number: int, after: int, grid: Sequence[Any]) -> None:
         if grid:
             study.enqueue_trial(dict(zip(space, grid[number], strict=True)))
         else:
@@ -164,23 +164,12 @@ class Search(Sweeper):
             _suggest(trial, key, kind)
         if custom := self._keys["custom_search_space"]:
             locate(custom, "hydra.sweeper.custom_search_space")(self._config, trial)
+        if not grid and self._keys["sampler"].get("seed") is not None:
+            trial.set_user_attr("drawn_after", after)
         trial.set_user_attr("search", name)  # last, as only then does the trial count
-        return trial.number
-
-    def _run(self, study: optuna.Study, numbers: Sequence[int], fixed: Sequence[str]) -> list[tuple[Any, JobReturn]]:
-        everyone = study.get_trials(deepcopy=False)
-        trials = [everyone[number] for number in numbers]
-        jobs = [[*self._as_overrides(trial.params), *fixed] for trial in trials]
-        answers = self._launcher.launch(jobs, initial_job_idx=self._launched)
-        self._launched += len(jobs)
-        for trial, answer in zip(trials, answers, strict=True):
-            if trial.state == TrialState.RUNNING:  # a pruned run counts with its best score so far
-                state = TrialState.FAIL if answer.return_value is None else TrialState.COMPLETE
-                study.tell(trial.number, answer.return_value, state)
-        return [(trial.params, answer) for trial, answer in zip(trials, answers, strict=True)]
 
     @contextlib.contextmanager
-    def _study(self, names: Sequence[str]) -> Iterator[tuple[optuna.Study, str]]:
+    def _trials(self, names: Sequence[str]) -> Iterator[tuple[Trials, str]]:
         """Open the study, and say where it is kept. That of a dry run is only in memory."""
         keys, place = self._keys, "its storage"
         with contextlib.ExitStack() as stack:
@@ -192,16 +181,18 @@ class Search(Sweeper):
                 starts_afresh = OmegaConf.select(self._config, "ckpt.resume") == "never"
                 storage, place = stack.enter_context(_journal(path, starts_afresh)), str(short_path(path))
             try:
-                stored = optuna.get_all_study_names(storage) if storage else []
+                storage = optuna.storages.get_storage(storage)
+                stored = optuna.get_all_study_names(storage)
                 name = keys["study_name"] or next((name for name in names if name in stored), names[0])
-                naming = {"study_name": name, "direction": keys["direction"]}
-                study = optuna.create_study(storage=storage, load_if_exists=True, **naming)
+                trials = Trials(storage, name, keys["direction"], names)
             except (SQLAlchemyError, ImportError) as error:
                 raise ConfigError(
                     f"Optuna cannot open hydra.sweeper.storage: {str(error).splitlines()[0]}. Give a URL such as "
                     "sqlite:///study.db, in a folder that exists, or leave it out."
                 ) from error
-            yield study, place
+            if not (keys["storage"] and keys["study_name"]):  # else other searches may be running in it
+                trials.drop_half_drawn()
+            yield trials, place
 
     def sweep(self, arguments: list[str]) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -213,18 +204,25 @@ class Search(Sweeper):
         report = Path(self._config.hydra.sweep.dir, "optimization_results.yaml")
         looks_own = report.is_file() and report.read_bytes().startswith(b"name: optuna\nbest_params:")
         OutputGuard().check(report, "hydra.sweep.dir", looks_own=looks_own)
-        with self._study(names) as (study, place):
-            known = [trial.number for trial in study.trials if trial.user_attrs.get("search") in names][:count]
-            if known:
+        done: list[tuple[Any, JobReturn]] = []
+        with self._trials(names) as (trials, place):
+            if known := trials.listed()[:count]:
                 say(f"Going on with the {len(known)} trials of this search in {place}.")
-            done = self._run(study, known, fixed) if known else []
-            while len(done) < count:
-                batch = range(len(done), min(count, len(done) + keys["n_jobs"]))
-                done += self._run(study, [self._ask(study, names[0], space, number, grid) for number in batch], fixed)
+            while (start := len(done)) < count:
+                waiting = trials.listed()[start:]
+                if all(trial.state == TrialState.RUNNING for trial in waiting):  # a kill may have cut the batch short
+                    after = min([start, *map(drawn_after, waiting)])
+                    for number in range(start + len(waiting), min(count, after + keys["n_jobs"])):
+                        self._draw(trials.study, names[0], space, number, after, grid)
+                batch = trials.next_to_launch(start)[: count - start]
+                jobs = [[*self._as_overrides(trial.params), *fixed] for trial in batch]
+                answers = self._launcher.launch(jobs, initial_job_idx=start)
+                trials.tell(start, [answer.return_value for answer in answers])  # of a pruned run, its best so far
+                done += [(trial.params, answer) for trial, answer in zip(batch, answers, strict=True)]
         self._report(done, report)
 
     def _report(self, done: Sequence[tuple[Any, JobReturn]], path: Path) -> None:
-        """Name the best trial by the runs, not by the study: a trial that had failed may have finished since."""
+        """Name the best of the trials that were not pruned."""
         scored = []
         for params, answer in done:
             if answer.return_value is not None and status_of(Path(answer.working_dir or "")) != "pruned":
