@@ -21,4 +21,4 @@ data:
   labelled: true  # false takes files without classes, for pretraining
   folds: null  # for cross-validation: how many
   fold: null  # the one that is held out, from 0
-  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
+  group_by: null  # keeps related files in one split: prefix, folder or a regular expression

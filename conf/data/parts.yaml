@@ -22,7 +22,7 @@ data:
   label_map: null  # makes the classes from the labels, such as {floor: [1], furniture: [5, 7]}
   folds: null  # for cross-validation: how many
   fold: null  # the one that is held out, from 0
-  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
+  group_by: null  # keeps related files in one split: prefix, folder or a regular expression
 
 ckpt:
   monitor: val/miou

@@ -16,7 +16,7 @@ data:
   feature_scales: auto  # or [[mean, deviation], ...] in place of those of the training split
   folds: null  # for cross-validation: how many
   fold: null  # the one that is held out, from 0
-  group_by: null  # keeps related files in one fold: prefix, folder or a regular expression
+  group_by: null  # keeps related files in one split: prefix, folder or a regular expression
 
 ckpt:
   monitor: val/miou

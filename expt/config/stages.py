@@ -15,11 +15,13 @@ from hydra.core.utils import env_override, setup_globals
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from expt._base.files import expanded
 from expt._base.limits import MOST_DEPTH
 from expt.config.compose import ROOT_CONFIG
 from expt.config.jobs import Job, freeze
 from expt.config.overrides import COMPOSITION_ERRORS, as_override, explain, mend_overrides, refuse_dots_for_slashes
 from expt.errors import ConfigError
+from expt.runs.identity import is_location
 
 Composed = dict[tuple[str, ...], Job]  # by their overrides, as the jobs of a sweep mostly share a stage
 
@@ -95,6 +97,35 @@ def _inheriting(stage: Job, job: Job) -> Job:
     return dataclasses.replace(stage, stage=stage.stage and _inheriting(stage.stage, stage))
 
 
+def _source_of(data: dict[str, Any]) -> tuple[Any, ...]:
+    places = {key: each for key, each in data.items() if is_location(f"data.{key}") and isinstance(each, str)}
+    return data.get("_target_"), {key: expanded(each).resolve() for key, each in places.items()}
+
+
+def _following_folds(stage: Job, job: Job, overrides: Sequence[str]) -> list[str]:
+    """The overrides that make a stage on the same data hold out its job's fold and groups, unless it names its own."""
+    own, followed = stage.config.get("data"), job.config.get("data")
+    if not (isinstance(own, dict) and isinstance(followed, dict)) or _source_of(own) != _source_of(followed):
+        return []
+    named = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    keys = [key for key in ("folds", "fold", "group_by") if key in own and f"data.{key}" not in named]
+    if "data.folds" in named and own.get("folds") != followed.get("folds"):  # the same number is another fold there
+        return []
+    changed = [key for key in keys if followed.get(key) not in (None, own[key])]
+    return [f"data.{key}={_as_typed(followed[key])}" for key in changed]
+
+
+def _stage(overrides: tuple[str, ...]) -> Job:
+    try:
+        with composed(overrides) as config:
+            stage = freeze(config)
+    except ConfigError as error:
+        raise ConfigError(f"In the run that ckpt.init.run names ({shlex.join(overrides)}): {error}") from error
+    if isinstance(own := stage.config.get("ckpt"), dict) and own.get("resume") == "never":
+        raise ConfigError("A stage is trained once, so it cannot have ckpt.resume=never. Run it alone with that.")
+    return stage
+
+
 def with_stages(job: Job, known: Composed, above: Sequence[tuple[str, ...]] = ()) -> Job:
     """Compose the stage that a job's `ckpt.init.run` names, and turn that key into a list of overrides."""
     ckpt = job.config.get("ckpt")
@@ -108,13 +139,9 @@ def with_stages(job: Job, known: Composed, above: Sequence[tuple[str, ...]] = ()
         circle = " -> ".join(map(shlex.join, [*above, overrides]))
         raise ConfigError(f"ckpt.init.run goes in a cycle: {circle}. Set it to null in the run that comes first.")
     if overrides not in known:
-        try:
-            with composed(overrides) as config:
-                stage = freeze(config)
-        except ConfigError as error:
-            raise ConfigError(f"In the run that ckpt.init.run names ({shlex.join(overrides)}): {error}") from error
-        if isinstance(own := stage.config.get("ckpt"), dict) and own.get("resume") == "never":
-            raise ConfigError("A stage is trained once, so it cannot have ckpt.resume=never. Run it alone with that.")
-        known[overrides] = with_stages(stage, known, [*above, overrides])
-    job = dataclasses.replace(job, config=job.config | {"ckpt": ckpt | {"init": init | {"run": list(overrides)}}})
-    return dataclasses.replace(job, stage=_inheriting(known[overrides], job))
+        known[overrides] = _stage(overrides)
+    if (followed := (*overrides, *_following_folds(known[overrides], job, overrides))) not in known:
+        known[followed] = _stage(followed)
+    stage = with_stages(known[followed], known, [*above, overrides])
+    job = dataclasses.replace(job, config=job.config | {"ckpt": ckpt | {"init": init | {"run": list(followed)}}})
+    return dataclasses.replace(job, stage=_inheriting(stage, job))

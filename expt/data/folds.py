@@ -98,7 +98,7 @@ class Folds:
     group_by: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.folds, self.fold, self.group_by) != (None, None, None):
+        if (self.folds, self.fold) != (None, None):
             _check_fold(self.folds, self.fold)
         try:
             re.compile(self.group_by or "")
@@ -113,6 +113,10 @@ class Folds:
             raise DataError(f"data.group_by={self.group_by} finds no group in {file}. Make it match every file.")
         return found[1 if found.lastindex else 0] or ""
 
+    def groups_of(self, files: Sequence[str]) -> Rows | None:
+        """The number of each file's group, or None without `group_by`."""
+        return None if self.group_by is None else _numbered("groups", list(map(self._group_of, files)))
+
     def applied_to(
         self, rows: Mapping[str, Rows], labels: NDArray[np.int64] | None = None, files: Sequence[str] = ()
     ) -> dict[str, Rows]:
@@ -120,6 +124,6 @@ class Folds:
         if self.folds is None or self.fold is None or not len(rows.get("train", ())):
             return dict(rows)
         pool = np.sort(np.concatenate([rows[split] for split in ("train", "val") if split in rows]))
-        groups = None if self.group_by is None else [self._group_of(files[row]) for row in pool]
+        groups = self.groups_of([files[row] for row in pool] if files else ())
         train, val = split_fold(len(pool) if labels is None else labels[pool], self.folds, self.fold, groups)
         return {"train": pool[train], "val": pool[val]} | ({"test": rows["test"]} if "test" in rows else {})

@@ -47,8 +47,8 @@ _SHARED_ARGS = """
     test_fraction: The share of the files that is set aside for testing, if there are no split folders at all.
     folds: For cross-validation, the number of folds that the training and validation samples are dealt into.
     fold: The fold that is held out for validation, counted from 0. It goes together with `folds`.
-    group_by: Keeps related files in one fold. `prefix` groups them by the name up to its first underscore, `folder` by
-        their folder, and a regular expression by what it finds in the path.
+    group_by: Keeps related files in one split or fold. `prefix` groups them by the name up to its first underscore,
+        `folder` by their folder, and a regular expression by what it finds in the path.
 """
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies as st
 import expt
 from expt.data import split_fold
 from expt.data.splits import files_of
+from expt.datasets.splitting import stratified_holdout
 from tests.datasets import benchmarks, copies
 from tests.harness import result
 from tests.surveys import tiles
@@ -65,14 +66,34 @@ def test_a_folder_keeps_its_test_split_and_shares_out_the_rest(tmp_path, group_b
         data = expt.data.CloudFolder(subjects(tmp_path), num_points=8, **folding)
         return {split: set(files_of(dataset)) for split, dataset in data.datasets.items()}
 
-    usual, folds = files(), [files(folds=3, fold=fold, group_by=group_by) for fold in range(3)]
+    usual, folds = files(group_by=group_by), [files(folds=3, fold=fold, group_by=group_by) for fold in range(3)]
     assert all(each["test"] == usual["test"] for each in folds)
     assert sorted(file for each in folds for file in each["val"]) == sorted(usual["train"] | usual["val"])
-    for each in folds if group_by else ():
-        train, val = ({file[2:].partition("_")[0] for file in each[split]} for split in ("train", "val"))
-        assert not train & val
+    for each in (usual, *folds) if group_by else ():
+        groups = [{file[2:].partition("_")[0] for file in each[split]} for split in ("train", "val", "test")]
+        assert sum(map(len, groups)) == len(set().union(*groups)) == 10
     with pytest.raises(expt.DataError, match="finds no group in a/"):
         files(folds=3, fold=0, group_by="patient")
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.3, 0.75])
+@pytest.mark.parametrize("are_mixed", [False, True])
+def test_whole_groups_give_each_class_its_fraction(fraction, are_mixed):
+    groups = np.repeat(np.arange(60), 6)
+    labels = (np.arange(360) if are_mixed else groups) % 3
+    held = stratified_holdout(labels, fraction, groups)
+    assert not set(groups[held]) & set(groups[~held])
+    assert np.bincount(labels[held]).tolist() == [round(120 * fraction)] * 3
+
+
+def test_group_by_holds_for_drawn_rooms_and_for_given_folders(tmp_path):
+    rooms = expt.data.S3DIS(str(benchmarks.s3dis(tmp_path / "rooms", prepared=True)), group_by="Area_.")
+    train, val = ({file[:6] for file in files_of(rooms.datasets[split])} for split in ("train", "val"))
+    assert (len(train), len(val), train & val) == (4, 1, set())
+    for split in ("train", "val"):
+        subjects(tmp_path / "given" / split)
+    with pytest.raises(expt.DataError, match=r"40 held-out sample.s., such as val/a/s0_take0.xyz, are of a group"):
+        expt.data.CloudFolder(str(tmp_path / "given"), num_points=8, group_by="prefix")
 
 
 @pytest.mark.parametrize("name", ["GeneratedShapes", "ModelNet", "Survey", "S3DIS", "ScanNet", "ShapeNetPart"])

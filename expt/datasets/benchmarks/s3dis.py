@@ -175,12 +175,13 @@ class S3DIS(Benchmark):
             )
         if 1 < len(found) < 6:
             log.warning("%s has only %d of the 6 areas, so this is not the whole benchmark.", path, len(found))
-        is_val = stratified_holdout(np.array(list(areas.values())), val_fraction)
-        splits = {
-            room: "test" if area == test_area else "val" if is_held else "train"
-            for (room, area), is_held in zip(areas.items(), is_val, strict=True)
-        }
         folding = Folds(folds, fold, group_by)
+        others = {room: area for room, area in areas.items() if area != test_area}
+        groups = folding.groups_of(list(others))
+        # Each area gives its share of the rooms, but a group may be a whole area.
+        strata = np.array(list(others.values())) if groups is None else np.zeros(len(others), np.int64)
+        is_val = dict(zip(others, stratified_holdout(strata, val_fraction, groups), strict=True))
+        splits = {room: "test" if room not in others else "val" if is_val[room] else "train" for room in areas}
         super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn=["val"])
         self.test_area, self.description = test_area, f"{self.description}, tested on Area_{test_area}"
 

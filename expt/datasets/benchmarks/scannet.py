@@ -150,9 +150,12 @@ def _official_splits(listing: BenchmarkFiles, scans: Mapping[str, str]) -> dict[
     return splits
 
 
-def _drawn_splits(listing: BenchmarkFiles, scans: Mapping[str, str], val_fraction: float) -> dict[str, str]:
-    scenes = sorted(set(map(_scene, scans)))
-    held = set(np.array(scenes)[stratified_holdout(np.zeros(len(scenes), np.int64), val_fraction)])
+def _drawn_splits(
+    listing: BenchmarkFiles, scans: Mapping[str, str], val_fraction: float, folding: Folds
+) -> dict[str, str]:
+    files = dict(sorted((_scene(scan), file) for scan, file in scans.items()))  # one scan stands for its scene
+    scenes, groups = list(files), folding.groups_of(list(files.values()))
+    held = set(np.array(scenes)[stratified_holdout(np.zeros(len(scenes), np.int64), val_fraction, groups)])
     log.warning(
         "%s lacks %s, so %d of its %d scenes are held out, each with all its scans. The scores cannot be compared "
         "with published ones. For the official split, add those lists from Tasks/Benchmark of ScanNet's code.",
@@ -210,7 +213,7 @@ class ScanNet(Benchmark):
                 "data/transforms=scenes"
             )
         official = _official_splits(listing, scans)
-        splits = _drawn_splits(listing, scans, val_fraction) if official is None else official
         folding = Folds(folds, fold, group_by or (r"scene\d+" if folds else None))
+        splits = _drawn_splits(listing, scans, val_fraction, folding) if official is None else official
         drawn = ["val"] if official is None else []
         super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn)
