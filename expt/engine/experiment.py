@@ -95,9 +95,8 @@ class Components:
         return Monitor.find(self.ckpt.monitor, self.task, self.settings.ema is not None, of_callbacks, sets)
 
     def _optimizers(self) -> dict[str, ExtraOptim]:
-        """The main optimizer and the extra ones, each with its own schedule and clipping."""
-        clip_norm = self.settings.clip_norm
-        optimizers = {"main": ExtraOptim(self.optim, (), self.sched, clip_norm, self.groups.weight_decay_end)}
+        """The main optimizer and the extra ones, each with its own schedule."""
+        optimizers = {"main": ExtraOptim(self.optim, (), self.sched, None, self.groups.weight_decay_end)}
         for name, extra in self.extra_optim.items():
             if name == "main" or not re.fullmatch(r"[\w-]+", str(name)):
                 raise ConfigError(f"optim.extra.{name} needs another name: one word, and not main, which optim is.")
@@ -112,7 +111,7 @@ class Components:
                     "each optimizer's lr is its max_lr, or give that entry a sched of its own."
                 )
             schedule = extra.sched or copy.deepcopy(self.sched)
-            optimizers[name] = replace(extra, sched=schedule, clip_norm=extra.clip_norm or clip_norm)
+            optimizers[name] = replace(extra, sched=schedule)
         return optimizers
 
     def _check_phases(self) -> None:

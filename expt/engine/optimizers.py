@@ -1,4 +1,4 @@
-"""Optimizers, each with its parameters, its schedule and its clipping. State is stored by parameter name."""
+"""Optimizers, each with its parameters and its schedule. State is stored by parameter name."""
 
 import contextlib
 import inspect
@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +15,8 @@ from expt._base.timeline import Timeline
 from expt._base.trees import select
 from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
 from expt.ckpt.settings import as_list
-from expt.dist.collectives import all_sum, is_sharded, local_shard, shard_like
-from expt.dist.environment import rank, world_size
+from expt.dist.collectives import is_sharded, local_shard, shard_like
+from expt.dist.environment import rank
 from expt.errors import ConfigError
 from expt.sched import Schedule, Torch
 
@@ -40,8 +39,8 @@ class ExtraOptim(Checked):
         match: Its parameters, as names of modules or as globs on the names of parameters. The task's begin with
             `task.`.
         sched: Its schedule. By default, a copy of the run's.
-        clip_norm: The norm that its gradients are clipped to. By default `engine.clip_norm`. Infinity switches that
-            off.
+        clip_norm: The norm that its gradients are clipped to, apart from the others'. Infinity leaves them unclipped.
+            By default all the gradients of one loss are clipped together, to `engine.clip_norm`.
         weight_decay_end: Its weight decay goes to this value by the last step, along half a cosine.
     """
 
@@ -132,7 +131,7 @@ def _fits_kernel(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> boo
 
 
 class Optimizer:
-    """One of torch's optimizers, with its schedule and its clipping.
+    """One of torch's optimizers, with its schedule.
 
     `names` are those of all parameters, since frozen ones may join it later. With `keep_scales`, as when a run goes on
     from its own checkpoint, the groups' `lr_scale` is part of the state that is loaded.
@@ -145,7 +144,6 @@ class Optimizer:
         groups: list[dict[str, Any]],
         names: Mapping[nn.Parameter, str],
         timeline: Timeline,
-        norm_type: float,
         keep_scales: bool = False,
     ) -> None:
         assert spec.sched is not None
@@ -154,7 +152,7 @@ class Optimizer:
         self.name, self.schedule, self._timeline = name, spec.sched, timeline
         self.rate = self._peak_rate = float(self.inner.param_groups[0]["lr"])
         self._decays = self.inner.defaults.get("weight_decay", 0.0), spec.weight_decay_end
-        self._clip_norm, self._norm_type, self._needs_closure = spec.clip_norm, norm_type, needs_closure(self.inner)
+        self.clip_norm, self._needs_closure = spec.clip_norm, needs_closure(self.inner)
         # A schedule-free optimizer trains at other weights than those that it gives as its result.
         self._switches: Any = self.inner if hasattr(self.inner, "train") and hasattr(self.inner, "eval") else None
         self._training_weights: list[Tensor] | None = None  # while the parameters hold the result
@@ -175,7 +173,7 @@ class Optimizer:
                 "start, so it cannot be saved. Build it with the model, frozen, and unfreeze it later."
             )
         self._names = [self._name_of[parameter] for parameter in self.parameters]
-        self._is_sharded, self._fuses = any(map(is_sharded, self.parameters)), _may_fuse(self.inner, self.parameters)
+        self.is_sharded, self._fuses = any(map(is_sharded, self.parameters)), _may_fuse(self.inner, self.parameters)
         if self._fuses or fused_before:
             for group in groups:
                 group["fused"] = self._fuses
@@ -253,38 +251,21 @@ class Optimizer:
 
     def _gradients(self) -> list[Tensor]:
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return list(map(local_shard, gradients)) if self._is_sharded else gradients
+        return list(map(local_shard, gradients)) if self.is_sharded else gradients
 
-    def gradient_norms(self) -> Sequence[Tensor]:
+    def gradient_norms(self, norm_type: float) -> Sequence[Tensor]:
         """The norm of each gradient, or of this rank's shard of it, on the device."""
         gradients = self._gradients()
-        if self._is_sharded and rank():  # a parameter that every rank holds whole counts on rank 0
+        if self.is_sharded and rank():  # a parameter that every rank holds whole counts on rank 0
             gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None and is_sharded(p)]
         dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
         dense = [each for each in dense if each.numel()]
-        return foreach("norm")(dense, self._norm_type) if dense else ()
+        return foreach("norm")(dense, norm_type) if dense else ()
 
-    def _total_norm(self, norms: Sequence[float]) -> float:
-        return math.hypot(*norms) if self._norm_type == 2 else float(np.linalg.norm([0.0, *norms], self._norm_type))
-
-    def scale_and_clip(self, factor: float, norms: Sequence[float], keep_graph: bool) -> float:
-        """Scale the gradients, clip them, and return their norm in between. `norms` are from `gradient_norms()`."""
-        norm = self._total_norm(norms)
-        if self._is_sharded:
-            of_ranks = torch.zeros(world_size(), dtype=torch.float64)
-            of_ranks[rank()] = norm
-            norm = self._total_norm(all_sum(of_ranks).tolist())
-        norm *= factor
-        if keep_graph:  # second derivatives must see the factor
-            for parameter in self.parameters:
-                parameter.grad = None if parameter.grad is None else parameter.grad * factor
-            factor = 1.0
-        if self._clip_norm is not None:
-            factor *= min(1.0, self._clip_norm / (norm + 1e-6))
-        if factor != 1 and (gradients := self._gradients()):
+    def scale_gradients(self, factor: Tensor | float) -> None:
+        if gradients := self._gradients():
             with torch.no_grad():
                 foreach("mul_")(gradients, factor)
-        return norm
 
     def step(self, loss: float, recompute: Callable[[], float]) -> None:
         """Step on the gradients of `loss`, which are in place. `recompute` makes both anew."""
@@ -309,15 +290,6 @@ class Optimizer:
             and bool(stepping)
             and all(not each.grad.is_sparse and (not needs_state or self.inner.state.get(each)) for each in stepping)
         )
-
-    @torch.no_grad()
-    def scale_and_clip_on_device(self, factor: Tensor) -> Tensor:
-        """Do what `scale_and_clip` does, with no wait for the device."""
-        norm: Tensor = torch.linalg.vector_norm(torch.stack(list(self.gradient_norms())), self._norm_type) * factor
-        if self._clip_norm is not None:
-            factor = factor * (self._clip_norm / (norm + 1e-6)).clamp(max=1.0)
-        foreach("mul_")(self._gradients(), factor.to(self.parameters[0].dtype))
-        return norm.float()
 
     def step_unless(self, skipped: Tensor) -> None:
         """Step, unless `skipped` is true on the device, by the attribute that torch's GradScaler uses for that."""

@@ -22,7 +22,7 @@ class Settings(Checked):
         micro_batch: The samples in one forward pass, whose gradients are accumulated. None is a rank's whole share.
         drop_last: Whether to leave out an epoch's last batch if it is short.
         precision: `fp32`, `tf32`, `bf16` or `fp16`. `auto` picks only what the hardware does natively.
-        clip_norm: The gradients are scaled down if their norm is above this. None never clips them.
+        clip_norm: The gradient of a loss is scaled down if its norm is above this. None never clips it.
         clip_norm_type: Which norm that is, such as 1, 2 or `inf`.
         ema: The decay of a moving average of the weights, such as 0.999. The average is scored as `val_ema/` and
             `test_ema/`. None keeps no average.

@@ -23,6 +23,7 @@ from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
 from expt.engine import modules
 from expt.engine.backend import Precision, agree_on_precision
+from expt.engine.clipping import Clipping
 from expt.engine.ema import Ema
 from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
@@ -46,6 +47,7 @@ class Phase:
     optimizers: list[Optimizer]
     parameters: list[Tensor]  # theirs
     held: list[Tensor]  # the other optimizers' parameters
+    clipping: Clipping
 
     def logged_as(self, name: str) -> str:
         return f"train/{name}" if self.name == "main" else f"train/{self.name}/{name}"
@@ -126,19 +128,20 @@ class TrainModule(EvalModule):
         without_decay = {name for owner, own in claimed.items() if not decays[owner] for name in own}
         components.groups.check(self.model, parameters, parameters.keys() - without_decay)
         names, optimizers = {parameter: name for name, parameter in parameters.items()}, {}
-        norm_type = experiment.settings.clip_norm_type
         for name, spec in components.optimizers.items():
             groups = components.groups.split(self.model, claimed[name], decays[name])
-            optimizers[name] = Optimizer(name, spec, groups, names, experiment.timeline, norm_type, keep_scales)
+            optimizers[name] = Optimizer(name, spec, groups, names, experiment.timeline, keep_scales)
         return optimizers
 
     def _make_phases(self) -> list[Phase]:
         names, everyone, phases = self._experiment.components.phases, list(self.optimizers.values()), []
+        settings = self._experiment.settings
         for number, name in enumerate(names or ["main"]):
             stepping = [self.optimizers[name]] if names else everyone
             own = [parameter for each in stepping for parameter in each.parameters]
             held = [parameter for each in everyone if each not in stepping for parameter in each.parameters]
-            phases.append(Phase(number, name, in_phase(self.task, name), stepping, own, held))
+            clipping = Clipping(stepping, settings.clip_norm, settings.clip_norm_type)
+            phases.append(Phase(number, name, in_phase(self.task, name), stepping, own, held, clipping))
         return phases
 
     def follow_callbacks(self, flags: list[bool], step: int) -> bool:
@@ -279,12 +282,11 @@ class TrainModule(EvalModule):
 
     def _scale_and_clip(self, phase: Phase, totals: _Totals, result: StepResult) -> None:
         """Scale and clip the gradients, with one wait for the device. Python is faster on single numbers."""
-        on_device = [optimizer.gradient_norms() for optimizer in phase.optimizers]
+        on_device = phase.clipping.gradient_norms()
         sums, means, *norms = read_back(totals.of_all_ranks, totals.means, *on_device)
         # The ranks' gradients were averaged. A batch may hold only ignored labels.
         factor = totals.batch_size * world_size() / (sums[1] if sums[1] > 0 else 1.0)
-        pairs = zip(phase.optimizers, norms, strict=True)
-        scaled = [optimizer.scale_and_clip(factor, own, self.create_graph) for optimizer, own in pairs]
+        scaled = phase.clipping.on_host(factor, norms, self.create_graph)
         self._fill_in(result, phase, totals, sums, means, scaled)
 
     def _loss_again(self, batch: Batch, step: int, phase: Phase) -> float:
@@ -306,7 +308,7 @@ class TrainModule(EvalModule):
         """Update with no wait: the device itself leaves out a step that is not finite. Returns whether it will."""
         sums = loss, weight, buffers = [scalar_on(self.device, each) for each in totals.of_all_ranks]
         factor = totals.batch_size * world_size() / torch.where(weight > 0, weight, 1.0)
-        norms = [optimizer.scale_and_clip_on_device(factor) for optimizer in phase.optimizers]
+        norms = phase.clipping.on_device(factor)
         skipped = ~torch.stack([loss, buffers, *norms]).isfinite().all()
         for optimizer in phase.optimizers:
             optimizer.step_unless(skipped)
@@ -324,10 +326,10 @@ class TrainModule(EvalModule):
         return skipped
 
     def _fill_in(self, result: StepResult, phase: Phase, totals: _Totals, *numbers: list[float]) -> None:
-        """Complete `result` from the sums over the ranks, the task's means and the optimizers' gradient norms."""
+        """Complete `result` from the sums over the ranks, the task's means and the gradient's norms."""
         (loss, weight, buffers), means, (norm, *others) = numbers
         result.loss = loss / (weight if weight > 0 else 1.0)
-        checked = {"the loss": loss, "a gradient": norm + sum(others), "a buffer": buffers}
+        checked = {"the loss": loss, "a gradient": norm, "a buffer": buffers}
         result.not_finite = next((what for what, value in checked.items() if not math.isfinite(value)), None)
         sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
         if rank() == 0:

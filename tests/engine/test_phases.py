@@ -118,6 +118,27 @@ def test_without_phases_all_optimizers_step_on_one_loss(tmp_path):
     assert rows(tmp_path / "two")[0].keys() >= {"lr/head", "train/grad_norm/head"}
 
 
+@pytest.mark.parametrize("is_queued", [False, True])
+@pytest.mark.parametrize(("norm_type", "own_limit"), [(2, None), (1, None), (torch.inf, 0.01)])
+def test_the_gradient_of_one_loss_is_measured_and_clipped_whole(tmp_path, monkeypatch, is_queued, norm_type, own_limit):
+    monkeypatch.setattr("expt.engine.train_module._RUNS_BEHIND_THE_HOST", {"cpu"} if is_queued else set())
+    extra = {"head": expt.ExtraOptim(sgd(), "3.weight"), "own": expt.ExtraOptim(sgd(), "3.bias", clip_norm=own_limit)}
+    given = {"extra_optim": extra, "sched": expt.sched.Constant(), "clip_norm": 0.05, "clip_norm_type": norm_type}
+    fit(tmp_path, model := mlp(), expt.Splits(data := blobs(8)), epochs=3, **given)
+
+    parameters = list((expected := mlp()).parameters())
+    optimizer = sgd()(parameters)
+    for row in rows(tmp_path):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(expected(data.tensors[0]), data.tensors[1]).backward()
+        norm = nn.utils.get_total_norm([each.grad for each in parameters], norm_type)
+        assert row["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
+        nn.utils.clip_grad_norm_(parameters[:-1] if own_limit else parameters, 0.05, norm_type)
+        nn.utils.clip_grad_norm_(parameters[-1], own_limit or torch.inf, norm_type)
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+
 def with_phases(*phases):
     return type("Task", (Adversarial,), {"phases": phases})()
 
