@@ -11,6 +11,9 @@ log = logging.getLogger(__name__)
 
 # Each name, with what a user who accepts it puts up with.
 REFUSALS = {
+    "lost_weights": "pretrained layers that lack some of the file's weights",
+    "square_weights": "square pretrained weights that may be transposed",
+    "unused_setting": "a setting that has no effect",
     "trained_on": "a score on samples that the weights were trained on",
 }
 Names = str | Sequence[str] | None

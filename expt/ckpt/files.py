@@ -26,7 +26,7 @@ from expt._base.files import atomic_writer, expanded
 from expt.ckpt.frozen import LEFT_OUT
 from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, verify_shards, with_tensors
 from expt.ckpt.unpickling import load_as_data
-from expt.errors import ConfigError, DataError, require
+from expt.errors import ConfigError, DataError
 from expt.runs.records import read_record, to_json
 from expt.upgrades import FORMAT, check_format, upgraded_checkpoint
 
@@ -35,19 +35,20 @@ log = logging.getLogger(__name__)
 LAST, BEST = "last.pt", "best.pt"
 # What a model's folder, or its repository on the hub, calls its weights, in order of preference.
 MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+MODEL_CONFIG = "config.json"  # beside them
 _OWN_NAME = re.compile(r"(best|last|epoch-\d+|step-(?P<step>\d+))\.pt")
 _ESSENTIALS = {"format": int, "step": int, "class_names": list, "config": dict, "model": dict, "scored_with": dict}
 _SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, OSError, EOFError, OverflowError
 _ZIP, _PICKLE, _GIT_LFS = b"PK\x03\x04", b"\x80", b"version https://git-lfs"
 _IS_FOLDER = 0x10
-_ADDRESS = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<file>.+)|/)?")
 
 
 def checkpoint_path(run_or_file: str | Path, names: Sequence[str], other_files: Sequence[str] = ()) -> Path:
     """One spelling for a file, or for the first of the checkpoints `names` and `other_files` that a folder holds."""
     path = expanded(run_or_file)
-    # In the hub's cache an index is a link, and its shards lie beside the link.
-    path = path.parent.resolve() / path.name if path.name.endswith(".index.json") else path.resolve()
+    # In the hub's cache a model's file is a link, and its shards and its config lie beside the link.
+    is_in_model = path.name in other_files or path.name.endswith(".index.json")
+    path = path.parent.resolve() / path.name if is_in_model else path.resolve()
     if not path.is_dir():
         return path
     checkpoints = [path / "checkpoints" / name for name in names]
@@ -229,7 +230,7 @@ def check_against_record(path: Path, content: Any) -> None:
         )
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     """The files that a `*.index.json` lists, which lie beside it. Any other file has no shards."""
     if not index.name.endswith(".index.json"):
         return []
@@ -246,7 +247,7 @@ def read_weights(path: Path) -> Any:
     """Read a single file, or all the shards of an index."""
     if not path.name.endswith(".index.json"):
         return read_file(path)
-    shards = [read_file(path.with_name(name)) for name in _shard_names(path)]
+    shards = [read_file(path.with_name(name)) for name in shard_names(path)]
     return {key: value for shard in shards if isinstance(shard, dict) for key, value in shard.items()}
 
 
@@ -259,51 +260,10 @@ def _digest(path: Path, *stamp: int) -> bytes:
 def digest_of_file(path: Path) -> str:
     """The digest of a file, with the shards of an index. The jobs of a sweep read a file once between them."""
     digest = hashlib.sha256()
-    for each in [path, *map(path.with_name, _shard_names(path))]:
+    for each in [path, *map(path.with_name, shard_names(path))]:
         try:
             status = each.stat()
             digest.update(_digest(each, status.st_ino, status.st_size, status.st_ctime_ns))
         except OSError as error:
             raise DataError(f"Cannot read {each}: {error.strerror}. Check the path.") from error
     return f"sha256:{digest.hexdigest()[:16]}"
-
-
-def download(address: str) -> Path:
-    parts = _ADDRESS.fullmatch(address)
-    if parts is None:
-        raise ConfigError(f"{address} is not an address on the hub. Write hf://owner/name[@revision][/file].")
-    require("hub", "Weights from hf://", "huggingface_hub")
-    from huggingface_hub import errors, hf_hub_download
-
-    unreachable: Exception | None = None
-
-    def fetch(name: str) -> Path:
-        cache_only = unreachable is not None  # the client would go through its retries again for each name
-        return Path(hf_hub_download(parts["repo"], name, revision=parts["revision"], local_files_only=cache_only))
-
-    names = [parts["file"]] if parts["file"] else MODEL_FILES
-    for name in names:
-        try:
-            for shard in _shard_names(path := fetch(name)):
-                fetch(str(Path(name).with_name(shard)))
-            return path
-        except DataError:
-            raise
-        except errors.LocalEntryNotFoundError as error:  # the cache may still hold one of the other names
-            unreachable = unreachable or error
-        except errors.EntryNotFoundError:
-            continue
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
-            raise DataError(
-                f"{address} was not found on the hub. Check the name; for a private or gated model, set HF_TOKEN."
-            ) from error
-        except Exception as error:  # noqa: BLE001 (the client's transport errors have no common base)
-            unreachable = error
-            break
-    if unreachable is not None:
-        cause = str(unreachable.__cause__ or unreachable).strip().partition("\n")[0]
-        raise DataError(
-            f"Cannot fetch {address}, and it is not in the hub's cache ({cause}). Check the network and "
-            "HF_HUB_OFFLINE, or download the file elsewhere and give its path."
-        ) from unreachable
-    raise DataError(f"{address} has no {' or '.join(names)}. Name the file: hf://{parts['repo']}/FILE.")

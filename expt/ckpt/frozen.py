@@ -30,15 +30,22 @@ class Base:
     """A copy of the frozen parameters of a model as it was built, with `ckpt.init` loaded.
 
     Random draws can differ on another machine, so parameters stay out of it if `build_other`, which builds with another
-    seed, gives them other values, unless they are among those that were `loaded`.
+    seed, gives them other values, unless they are among those that were `loaded`. So do those that `ckpt.init` has
+    `refitted`, such as a head matched by class.
     """
 
-    def __init__(self, model: nn.Module, loaded: Collection[str], build_other: Callable[[], nn.Module] | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loaded: Collection[str],
+        build_other: Callable[[], nn.Module] | None,
+        refitted: Collection[str] = (),
+    ) -> None:
         weights, other = _weights(model), _weights(build_other()) if build_other else None
         copies: dict[Tensor, tuple[Tensor, str]] = {}  # tied weights stay one tensor
         self._tensors, self.drawn_bytes = {}, 0
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if parameter.requires_grad or name not in weights:
+            if parameter.requires_grad or name not in weights or name in refitted:
                 continue
             if other is not None and name not in loaded and not torch.equal(other[name].cpu(), weights[name].cpu()):
                 self.drawn_bytes += parameter.nbytes

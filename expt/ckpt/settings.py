@@ -1,5 +1,6 @@
 """The `ckpt` group, with the `ckpt.init` keys and their renaming rules."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,34 +9,41 @@ from typing import Any, Literal
 
 from expt._base.validation import Checked, NonNegativeInt, PositiveFloat, PositiveInt, check_keys
 from expt.ckpt.files import BEST, LAST, MODEL_FILES, checkpoint_path, digest_of_file
-from expt.errors import ConfigError, suggest
+from expt.ckpt.hub import download, is_on_hub
+from expt.errors import ConfigError, DataError, suggest
 from expt.runs.identity import RESUME_MODES
 
 RuleSet = Literal["bert_to_vit", "vit_to_reversible"]
-_RULE_KEYS: dict[str, Any] = {"rename": str | int, "to": str | int, "drop": str | int, "regex": bool}
+_ACTIONS = ("rename", "drop", "transpose", "as_is")
+_RULE_KEYS: dict[str, Any] = {**dict.fromkeys((*_ACTIONS, "to"), str | int), "regex": bool}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Replaces what `pattern` finds in a key by `replacement`. Without one it drops the key."""
+    """Replaces what `pattern` finds in a key by `replacement`. Without one it drops the key, or does its `action`."""
 
     pattern: re.Pattern[str]
     replacement: str | None
     written: str = ""  # the pattern as the user gave it
+    action: str = "rename"
 
     @classmethod
     def parse(cls, key: str, rule: Mapping[str, Any]) -> "Rule":
         check_keys(key, rule, _RULE_KEYS, "a key of a rule")
-        if rule.keys() - {"regex"} not in ({"rename", "to"}, {"drop"}):
-            raise ConfigError(f"{key} must be {{rename: PATTERN, to: NAME}} or {{drop: PATTERN}}.")
-        written = str(rule.get("rename", rule.get("drop")))  # a Sequential's layers are numbers
+        if rule.keys() - {"regex"} not in ({"rename", "to"}, {"drop"}, {"transpose"}, {"as_is"}):
+            raise ConfigError(
+                f"{key} must be {{rename: PATTERN, to: NAME}}, {{drop: PATTERN}}, {{transpose: PATTERN}} or "
+                "{as_is: PATTERN}."
+            )
+        action = next(name for name in _ACTIONS if name in rule)
+        written = str(rule[action])  # a Sequential's layers are numbers
         to = str(rule["to"]) if "to" in rule else None
         try:
             pattern, replacement = (written, to) if rule.get("regex") else _from_glob(written, to)
             (compiled := re.compile(pattern)).sub(replacement or "", "")
         except (re.error, IndexError) as error:
             raise ConfigError(f"{key} is not a valid rule: {error}. Correct its pattern or its `to`.") from error
-        return cls(compiled, replacement, written)
+        return cls(compiled, replacement, written, action)
 
     def apply(self, key: str) -> str | None:
         if self.replacement is None:
@@ -69,9 +77,11 @@ class InitialWeights(Checked):
         submodule: Take only this part of the file, such as `encoder`.
         into: Load into this part of the model.
         rule_sets: Built-in renamings to apply, of `bert_to_vit` and `vit_to_reversible`.
-        rules: Your own renamings by name, applied in order. Each is `{"rename": PATTERN, "to": NAME}` or `{"drop":
-            PATTERN}`. With `"regex": True` in a rule, the pattern is a regular expression.
-        heads: The layers that keep the model's own values if their size differs from the file's. By default the last.
+        rules: Your own rules by name, applied in order. Each is `{"rename": PATTERN, "to": NAME}`, `{"drop": PATTERN}`,
+            `{"transpose": PATTERN}`, or `{"as_is": PATTERN}` for a layer that is neither transposed nor matched by
+            class. With `"regex": True` in a rule, the pattern is a regular expression.
+        heads: The layers whose rows are matched by the classes' names, or else keep the model's own values if their
+            size differs from the file's. By default the last.
         input_layer: What to do if the first layer has other input channels than the file's. `exact` refuses, `adapt`
             converts the weights, and `reset` keeps the model's own.
         strict: Whether to refuse missing and unexpected keys.
@@ -114,7 +124,7 @@ class InitialWeights(Checked):
     @property
     def file(self) -> Path | None:
         """The file to load. None where there is no path, or the file is still to be fetched from the hub."""
-        if self.path is None or self.path.startswith("hf:/"):
+        if self.path is None or is_on_hub(self.path):
             return None
         return checkpoint_path(self.path, (BEST, LAST), MODEL_FILES)
 
@@ -187,7 +197,11 @@ class Checkpoints(Checked):
 
     def digests(self) -> dict[str, str]:
         """The digests of the files that the run starts from, which stand for their paths in its id."""
-        return {key: digest_of_file(path) for key, path in self._files().items() if path.is_file()}
+        files = self._files()
+        if self.init.path is not None and is_on_hub(self.init.path):
+            with contextlib.suppress(DataError):  # a stored run does not need the file, and a new one says what failed
+                files["ckpt.init.path"] = download(self.init.path)
+        return {key: digest_of_file(path) for key, path in files.items() if path.is_file()}
 
     def check_files(self) -> None:
         for key, path in self._files().items():

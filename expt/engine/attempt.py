@@ -11,7 +11,7 @@ import torch
 from expt._base.seeding import own_random_state
 from expt._base.terminal import console
 from expt.ckpt.frozen import LEFT_OUT, Base, completed
-from expt.ckpt.pretrained.loading import Loaded, load_initial
+from expt.ckpt.pretrained.loading import Loaded, load_initial, reload_initial
 from expt.ckpt.resume import Resume, find_resume
 from expt.ckpt.sharded import with_tensors
 from expt.ckpt.state import Progress, TrainState
@@ -115,17 +115,21 @@ def _load_base(experiment: Experiment, resume: Resume | None) -> tuple[Loaded | 
     """What `ckpt.init` gave a new run, and on rank 0 the frozen weights that its checkpoints leave out."""
     model, components, ckpt = experiment.model, experiment.components, experiment.components.ckpt
     loaded, base, needs_base = None, None, not ckpt.save_frozen or (resume and LEFT_OUT in resume.checkpoint)
-    if ckpt.init.path is not None and (needs_base or not resume):
+    if ckpt.init.path is not None and resume:
+        loaded = reload_initial(model, ckpt.init) if needs_base else None
+    elif ckpt.init.path is not None:
         if ckpt.init.optimizer and components.extra_optim:
             raise ConfigError(
                 "ckpt.init.optimizer takes the state of one optimizer. With optim.extra, set it to false."
             )
-        loaded = load_initial(model, ckpt.init, try_optimizer(components.optim), experiment.timeline)
+        classes = experiment.data.class_names
+        loaded = load_initial(model, ckpt.init, classes, try_optimizer(components.optim), experiment.timeline)
     experiment.freeze()
     with no_timeout():
         if not ckpt.save_frozen and rank() == 0:
             with own_random_state():
-                base = Base(model, loaded.report.loaded if loaded else (), experiment.build_other)
+                taken, refitted = (loaded.report.loaded, loaded.report.mismatched) if loaded else ([], {})
+                base = Base(model, taken, experiment.build_other, refitted)
         if resume:
             resume.checkpoint = completed(resume.checkpoint, model)
     return None if resume else loaded, base

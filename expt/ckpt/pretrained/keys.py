@@ -183,6 +183,7 @@ class Item:
     value: Any
     sources: tuple[str, ...]  # its key in the file; several, for a fused tensor
     is_renamed: bool = False  # by more than the removal of wrappers
+    action: str | None = None  # `transpose` or `as_is`, if a rule has said how it is laid out
 
 
 class Keys:
@@ -215,6 +216,10 @@ class Keys:
         self.items = new
 
     def _apply(self, rule: Rule) -> None:
+        if rule.action in ("transpose", "as_is"):
+            found = filter(rule.pattern.search, self.items)
+            self.items |= {name: replace(self.items[name], action=rule.action) for name in found}
+            return
         moved = ((rule.apply(name), name, item) for name, item in self.items.items())
         self.replace((new, item if new == old else replace(item, is_renamed=True)) for new, old, item in moved)
 

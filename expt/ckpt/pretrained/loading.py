@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,11 @@ from expt._base.files import short_path
 from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
 from expt._base.trees import matches, select, walk
-from expt.ckpt.files import download, read_weights
+from expt.accepting import Names, accepting
+from expt.ckpt.files import read_weights
 from expt.ckpt.frozen import LEFT_OUT, completed
+from expt.ckpt.hub import download
+from expt.ckpt.pretrained.classes import configured_classes, stored_classes
 from expt.ckpt.pretrained.keys import finished_epochs, is_optimizer, stored_epoch, stored_metrics, unwrapped_forms
 from expt.ckpt.pretrained.plan import Plan
 from expt.ckpt.pretrained.report import WeightsReport
@@ -104,6 +107,9 @@ def _optimizer_states(content: Any, model: nn.Module, plan: Plan) -> States:
         if name in plan.origins and by_key.keys() >= set(plan.origins[name].sources):
             parts = [by_key[source] for source in plan.origins[name].sources]
             taken[name] = {kind: _fuse([part[kind] for part in parts]) for kind in parts[0]}
+            if rows := plan.class_rows.get(name):
+                like = plan.origins[name].value
+                taken[name] |= {kind: rows.taken(each) for kind, each in taken[name].items() if rows.fit(each, like)}
     if not taken:
         raise ConfigError(f"{plan.report.source} has no optimizer state for what it loads. Use another, {_WITHOUT}")
     return taken
@@ -165,21 +171,30 @@ class Loaded:
     finished_epochs: int  # 0 unless asked for
 
 
-def _read_source(settings: InitialWeights) -> tuple[str, Any]:
-    """How to call the source, and its content."""
-    file = settings.file
-    if file is None:
-        return str(settings.path), read_weights(download(str(settings.path)))
+class _Source(NamedTuple):
+    name: str  # in messages
+    content: Any
+    classes: list[str]
+
+
+def _read_source(settings: InitialWeights) -> _Source:
+    file = settings.file or download(str(settings.path))
     if not file.is_file():
         raise ConfigError(f"{file} does not exist. Give a weights file, a run folder or hf://owner/name.")
-    return str(short_path(file)), read_weights(file)
+    name, content = short_path(file) if settings.file else settings.path, read_weights(file)
+    return _Source(str(name), content, stored_classes(content, file))
 
 
 def _load_into(
-    model: nn.Module, settings: InitialWeights, source: str, content: Any, optimizer: torch.optim.Optimizer | None
+    model: nn.Module,
+    settings: InitialWeights,
+    source: _Source,
+    classes: Sequence[str],
+    optimizer: torch.optim.Optimizer | None,
 ) -> Loaded:
     """Load the weights, without freezing any. The stored optimizer state must be of `optimizer`'s kind."""
-    plan = Plan(model, settings, source, content := completed(content, model))
+    plan = Plan(model, settings, source.name, content := completed(source.content, model), (source.classes, classes))
+    plan.refuse_doubts()
     report = plan.report
     parameters = dict(model.named_parameters(remove_duplicate=False))
     report.frozen = select(parameters, as_list(settings.freeze), "ckpt.init.freeze")
@@ -190,7 +205,9 @@ def _load_into(
         _check_kind(optimizer, states)
     epochs = finished_epochs(content) if settings.epoch is True else int(settings.epoch)
     if epochs is None:
-        raise ConfigError(f"{source} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs.")
+        raise ConfigError(
+            f"{source.name} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs."
+        )
     _write(model, plan.values)
     return Loaded(report, states, epochs)
 
@@ -228,6 +245,8 @@ def load_weights(
     source: str | Path | Mapping[str, Any],
     *,
     optimizer: torch.optim.Optimizer | None = None,
+    class_names: Sequence[str] | None = None,
+    accept: Names = None,
     verbose: bool = True,
     **settings: Any,
 ) -> WeightsReport:
@@ -239,6 +258,9 @@ def load_weights(
         model: The network that receives the weights.
         source: A run folder, a torch or safetensors file, `hf://owner/name`, or a dict of tensors.
         optimizer: Receives the file's optimizer state.
+        class_names: The names of the model's classes, by which the rows of the file's head are matched if the file
+            names its classes too. By default those of a transformers model's `id2label`.
+        accept: The refusals to overrule, by the names that they give.
         verbose: Whether to print the report. Warnings are printed either way.
         **settings: Any of `entry`, `submodule`, `into`, `rule_sets`, `rules`, `heads`, `input_layer`, `strict` and
             `freeze`, as `InitialWeights` describes them.
@@ -262,8 +284,10 @@ def load_weights(
         raise ConfigError("optimizer must be the torch optimizer that is to receive the file's state.")
     path = None if isinstance(source, Mapping) else str(source)
     chosen, model = InitialWeights(path, optimizer=optimizer is not None, **settings), _unwrapped(model)
-    name, content = ("the given dict", source) if path is None else _read_source(chosen)
-    loaded = _load_into(model, chosen, name, content, optimizer)
+    read = _Source("the given dict", source, stored_classes(source, None)) if path is None else _read_source(chosen)
+    classes = configured_classes(model) if class_names is None else list(map(str, class_names))
+    with accepting(accept):
+        loaded = _load_into(model, chosen, read, classes, optimizer)
     if optimizer is not None:
         _give_states(optimizer, model, loaded.optimizer_states)
     freeze(model, as_list(chosen.freeze))
@@ -273,10 +297,14 @@ def load_weights(
 
 
 def load_initial(
-    model: nn.Module, settings: InitialWeights, optimizer: torch.optim.Optimizer, timeline: Timeline
+    model: nn.Module,
+    settings: InitialWeights,
+    classes: Sequence[str],
+    optimizer: torch.optim.Optimizer,
+    timeline: Timeline,
 ) -> Loaded:
     """Apply `ckpt.init` at the start of a run, on every rank, before the model is spread over them."""
-    loaded = _load_into(model, settings, *from_rank_zero(lambda: _read_source(settings)), optimizer)
+    loaded = _load_into(model, settings, from_rank_zero(lambda: _read_source(settings)), classes, optimizer)
     if loaded.finished_epochs * timeline.steps_per_epoch >= timeline.total_steps:
         raise ConfigError(
             f"ckpt.init.epoch puts the start after epoch {loaded.finished_epochs}, but the run ends with epoch "
@@ -285,10 +313,26 @@ def load_initial(
     return loaded
 
 
+def _load_again(model: nn.Module, settings: InitialWeights, source: _Source) -> WeightsReport:
+    """Load what a run began with, for the frozen weights that its checkpoints leave out.
+
+    Those know each by its digest, and hold any head that was matched by class, so nothing needs to be judged again.
+    """
+    lenient = dataclasses.replace(settings, heads="*", strict=False)
+    plan = Plan(model, lenient, source.name, completed(source.content, model))
+    _write(model, plan.values)
+    return plan.report
+
+
+def reload_initial(model: nn.Module, settings: InitialWeights) -> Loaded:
+    """Apply `ckpt.init` when a run resumes, on every rank."""
+    return Loaded(_load_again(model, settings, from_rank_zero(lambda: _read_source(settings))), {}, 0)
+
+
 def with_base(checkpoint: dict[str, Any], model: nn.Module, settings: InitialWeights) -> dict[str, Any]:
     """A checkpoint with the frozen weights that it leaves out. `model` is newly built; `settings` are its run's."""
     if LEFT_OUT in checkpoint and settings.path is not None:
-        _load_into(model, dataclasses.replace(settings, optimizer=False, epoch=False), *_read_source(settings), None)
+        _load_again(model, settings, _read_source(settings))
     whole: dict[str, Any] = completed(checkpoint, model)
     return whole
 

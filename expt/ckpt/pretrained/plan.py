@@ -4,44 +4,36 @@ A layer has a say in weights that do not fit as they are, or were trained for ot
 attributes: `input_axis`, `norms_of_layers()`, `check_pretrained()`, `part_of` and `unchecked_arguments`.
 """
 
-import copy
-import dataclasses
 import inspect
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from expt._base.constructors import arguments_of
-from expt._base.seeding import own_random_state
 from expt._base.terminal import printable
 from expt._base.trees import as_typed, prefixes, select
+from expt.accepting import refuse
+from expt.ckpt.pretrained.classes import ClassRows, class_tensors, rows_by_name
+from expt.ckpt.pretrained.folding import folded
 from expt.ckpt.pretrained.keys import Item, Keys, find_entries, named_entries, stored_model, unwrapped_forms
+from expt.ckpt.pretrained.layouts import DENSE, laid_out, layer_of
 from expt.ckpt.pretrained.report import Mismatch, WeightsReport, capped, keys_of, summarise
 from expt.ckpt.settings import InitialWeights, as_list
 from expt.errors import ConfigError, DataError, suggest
 from expt.runs.describe import describe
 
 _SHOWN = 8
-_LOST = (
-    "The model's layers have no place for {}, so they do not compute what the file's did. Give them such "
-    "parameters, or rename the keys with ckpt.init.rules."
-)
-_DENSE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_COUNTERS = ("total_ops", "total_params")  # which the profiler thop leaves in every layer
 # They matter only in training, or show in a shape. A module names more as its `unchecked_arguments`.
 _UNCHECKED = {"dropout", "drop_path", "norm_momentum", "num_classes", "in_channels"}
 
 
-def _layer_of(key: str) -> str:
-    return key.rpartition(".")[0]
-
-
 def _input_axis(layer: nn.Module) -> int | None:
     """The axis of a linear layer's weight that runs along its input channels, if there is one."""
-    return getattr(layer, "input_axis", 1 if isinstance(layer, _DENSE) else None)
+    return getattr(layer, "input_axis", 1 if isinstance(layer, DENSE) else None)
 
 
 def _head_keys(model: nn.Module, patterns: Sequence[str]) -> list[str]:
@@ -50,7 +42,7 @@ def _head_keys(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     if patterns:
         return select(keys, patterns, "ckpt.init.heads")
     layers = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
-    return [key for key in keys if layers and _layer_of(key) == layers[-1]]
+    return [key for key in keys if layers and layer_of(key) == layers[-1]]
 
 
 def _input_weight(model: nn.Module, mismatched: Mapping[str, Any]) -> tuple[str | None, int]:
@@ -86,72 +78,6 @@ def _adapt_channels(weight: Tensor, wanted: Tensor, axis: int) -> Tensor:
     origin = torch.arange(channels) % stored
     copies = origin.bincount()[origin]
     return weight[:, origin] / copies.view(-1, *[1] * (weight.ndim - 2))
-
-
-def _layer(model: nn.Module, key: str) -> nn.Module | None:
-    return dict(model.named_modules(remove_duplicate=False)).get(_layer_of(key))
-
-
-class _PathTracer(fx.Tracer):
-    """Looks only into the modules that hold `layer`, and into sequences."""
-
-    proxy_buffer_attributes = True  # so that a forward that counts its calls changes nothing
-
-    def __init__(self, layer: str) -> None:
-        super().__init__()
-        self._layer = layer
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return not (self._layer.startswith(f"{module_qualified_name}.") or isinstance(m, nn.Sequential))
-
-
-def _fed_within(owner: nn.Module, layer: str, training: bool) -> str | None:
-    """The module of `owner` that alone takes the output of its `layer`, and takes nothing else."""
-    if declared := getattr(owner, "norms_of_layers", None):  # a layer that no trace can follow says it
-        return dict[str, str](declared()).get(layer)
-    (traced := copy.copy(owner)).training = training
-    try:
-        with own_random_state():
-            calls = [node for node in _PathTracer(layer).trace(traced).nodes if node.op == "call_module"]
-    except Exception:  # noqa: BLE001 (a forward that looks at its input can raise anything; then nothing is known)
-        return None
-    own = [node for node in calls if node.target == layer]
-    if len(own) != 1 or len(users := list(own[0].users)) != 1 or users[0] not in calls:
-        return None
-    return str(users[0].target) if sum(node.target == users[0].target for node in calls) == 1 else None
-
-
-def _norm_after(model: nn.Module, layer: str) -> str | None:
-    parts = layer.split(".")
-    for depth in reversed(range(len(parts))):
-        owner, within = model.get_submodule(".".join(parts[:depth])), ".".join(parts[depth:])
-        if fed := _fed_within(owner, within, training=False):
-            if fed != _fed_within(owner, within, training=True):
-                return None
-            name = ".".join([*parts[:depth], fed])
-            return name if isinstance(model.get_submodule(name), _NORMS) else None
-    return None
-
-
-def _folded(model: nn.Module, key: str, bias: Any, values: Mapping[str, Any]) -> tuple[str, dict[str, Tensor]] | None:
-    """Fold a bias that the model's layer lacks. Returns how, and the `values` that change; None if it is lost.
-
-    A BatchNorm takes away the mean, so in training a bias before it has no effect. In evaluation it takes away the
-    running mean, which has learned to hold that bias.
-    """
-    weight = values.get(f"{_layer_of(key)}.weight")
-    if key.rpartition(".")[2] != "bias" or not (isinstance(bias, Tensor) and isinstance(weight, Tensor)):
-        return None
-    is_linear = isinstance(layer := _layer(model, key), _DENSE) or hasattr(layer, "input_axis")
-    if not is_linear or bias.shape != weight.shape[:1] or not bias.isfinite().all():
-        return None
-    if not bias.any():
-        return "zero, so not needed", {}
-    mean = values.get(name := f"{_norm_after(model, _layer_of(key))}.running_mean")
-    if not isinstance(mean, Tensor) or mean.shape != bias.shape:
-        return None
-    exact = torch.promote_types(mean.dtype, torch.float32)
-    return f"folded into {_layer_of(name)}", {name: mean.to(exact) - bias.to(exact)}
 
 
 def _other_arguments(module: nn.Module, trained_as: Mapping[str, Any]) -> Iterator[str]:
@@ -209,9 +135,19 @@ def _examples(keys: Collection[str]) -> str:
 
 
 class Plan:
-    """What a file's `content` gives a model: its `values` by the model's keys, and a `report`."""
+    """What a file's `content` gives a model: its `values` by the model's keys, and a `report`.
 
-    def __init__(self, model: nn.Module, settings: InitialWeights, source: str, content: Any) -> None:
+    `classes` are the names of the file's classes and of the model's, as far as they are known.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: InitialWeights,
+        source: str,
+        content: Any,
+        classes: tuple[Sequence[str], Sequence[str]] = ((), ()),
+    ) -> None:
         self._model, self._settings, self._source = model, settings, source
         self._state: dict[str, Any] = model.state_dict(keep_vars=True)
         self._submodule, into = _name(settings.submodule), _name(settings.into)
@@ -226,17 +162,24 @@ class Plan:
             )
         self.keys, other_entries = self._choose(content)
         self.keys.refuse_clashes()
-        self._converted: dict[str, str] = {}  # what became of the tensors that changed their form
-        self._reshape()
+        changed, self._doubtful = laid_out(model, self.keys.items)
+        self.keys.items |= {key: item for key, (item, _) in changed.items()}
+        self._converted = {key: note for key, (_, note) in changed.items()}  # what became of tensors of another form
         cautions = check_origin(model, self.keys.items, stored_model(content))
         matched = {key: self.keys.items[key] for key in self._wanted if key in self.keys.items}
-        self._mismatched, adapted = self._settle_shapes(matched)
+        self._heads = _head_keys(model, as_list(settings.heads))
+        self.class_rows: dict[str, ClassRows] = {}
+        self._mismatched: dict[str, Mismatch] = {}
+        self.values: dict[str, Any] = {}
+        self._match_classes(matched, *classes)
+        self._settle_shapes({key: item for key, item in matched.items() if key not in self._mismatched})
         fitting = {key: item for key, item in matched.items() if key not in self._mismatched}
-        self.values = {key: item.value for key, item in fitting.items()} | adapted
+        self.values |= {key: item.value for key, item in fitting.items()}
         self._check_values()
         self._converted = {key: change for key, change in self._converted.items() if key in self.values}
         self._fold_biases()
-        self.origins = {key: item for key, item in fitting.items() if key not in self._converted}  # taken as they are
+        fitting |= {key: matched[key] for key, rows in self.class_rows.items() if rows.known == len(rows.rows)}
+        self.origins = {key: item for key, item in fitting.items() if key not in self._converted}  # with all their rows
         self.report = self._report(other_entries, cautions)
         if settings.strict:
             self._be_strict()
@@ -266,31 +209,49 @@ class Plan:
         best = max(candidates, key=fit)  # of equals, the first
         return best, [keys.entry.name for keys in candidates if keys is not best and fit(keys)[0]]
 
-    def _reshape(self) -> None:
-        """Give the weights of linear layers and 1x1 convolutions the form of the model's kind of them."""
-        for key in [key for key in self._wanted if key in self.keys.items]:
-            stored, wanted = _shape((item := self.keys.items[key]).value) or (), _shape(self._state[key]) or ()
-            is_pointwise = {*stored[2:], *wanted[2:]} == {1} and key.rpartition(".")[2] == "weight"
-            if is_pointwise and 2 <= len(stored) != len(wanted) >= 2 and isinstance(_layer(self._model, key), _DENSE):
-                weight = item.value.reshape(*stored[:2], *wanted[2:])
-                self._converted[key] = f"{stored} as {_shape(weight)}"
-                self.keys.items[key] = dataclasses.replace(item, value=weight)
+    def _match_classes(self, items: Mapping[str, Item], stored: Sequence[str], own: Sequence[str]) -> None:
+        """Give each class the head's row of its name. That of a new class keeps the model's own values."""
+        if (rows := rows_by_name(stored, own)) is None:
+            return
+        values, state = {key: item.value for key, item in items.items() if item.action != "as_is"}, self._state
+        search = not as_list(self._settings.heads)
+        axes = class_tensors(self._model, values, self._heads, (len(stored), len(own)), search)
+        new = [name for name, row in zip(own, rows, strict=True) if row is None]
+        for key, axis in axes.items():
+            shapes = _shape(values[key]), _shape(state[key])
+            if len(new) == len(own):
+                self._mismatched[key] = Mismatch(*shapes, "reset", ", as no class has a name of the file's")
+                continue
+            note = f" by name; {len(new)} of {len(own)} classes are new: {_examples(new)}" if new else " by name"
+            self._mismatched[key], self.class_rows[key] = Mismatch(*shapes, "matched", note), ClassRows(axis, rows)
+            self.values[key] = self.class_rows[key].taken(values[key], state[key])
+        if axes or len(stored) != len(own):
+            return
+        # One logit for two classes, or a further row for a blank or a background, whose place no name tells.
+        outputs = 1 if len(own) == 2 else None, len(own) + 1
+        for count in filter(None, outputs):
+            for key in class_tensors(self._model, values, self._heads, (count, count), search=False):
+                shape = _shape(values[key])
+                if count == 1 and rows == [1, 0]:
+                    self._mismatched[key] = Mismatch(shape, shape, "matched", " by name")
+                    self.values[key] = -values[key]
+                else:
+                    self._mismatched[key] = Mismatch(shape, shape, "reset", ", as the file has other classes")
 
-    def _settle_shapes(self, items: Mapping[str, Item]) -> tuple[dict[str, Mismatch], dict[str, Tensor]]:
-        """What becomes of the values of another shape, and the input layer's weight if it is adapted."""
+    def _settle_shapes(self, items: Mapping[str, Item]) -> None:
+        """Decide what becomes of the values of another shape, and adapt the input layer's weight."""
         state, policy = self._state, self._settings.input_layer
         wrong = [key for key, item in items.items() if _shape(item.value) != _shape(state[key])]
-        heads = _head_keys(self._model, as_list(self._settings.heads))
+        heads = self._heads
         first, axis = _input_weight(self._model, {key: items[key].value for key in wrong})
-        adapted = {}
         actions: dict[str, Any] = {}
         for key in wrong:
             if key == first and policy == "adapt":
-                actions[key], adapted[key] = "adapted", _adapt_channels(items[key].value, state[key], axis)
+                actions[key], self.values[key] = "adapted", _adapt_channels(items[key].value, state[key], axis)
             elif key == first and policy == "reset":
-                actions |= {other: "reset" for other in items if _layer_of(other) == _layer_of(key)}
+                actions |= {other: "reset" for other in items if layer_of(other) == layer_of(key)}
             elif key in heads and key != first:  # a bias that happens to fit belongs to the old weight
-                actions |= {other: "reset" for other in items if _layer_of(other) == _layer_of(key) and other in heads}
+                actions |= {other: "reset" for other in items if layer_of(other) == layer_of(key) and other in heads}
         if refused := [key for key in wrong if key not in actions]:
             lines = [f"{k}: {_shape(items[k].value)} in the file, {_shape(state[k])} in the model" for k in refused]
             remedy = (
@@ -298,10 +259,12 @@ class Plan:
                 if refused == [first]
                 else "Give the model the file's sizes, or name the layers to reset with ckpt.init.heads=[NAME,...]."
             )
+            if all((_shape(items[k].value) or ())[1::-1] == (_shape(state[k]) or ())[:2] for k in refused):
+                remedy += " If the file keeps them transposed, add 'ckpt.init.rules.NAME={transpose:PATTERN}'."
             listed = "\n  ".join(capped(lines, _SHOWN))
             raise ConfigError(f"{self._source} does not fit the model:\n  {listed}\n{remedy}")
-        mismatched = {key: Mismatch(_shape(items[key].value), _shape(state[key]), act) for key, act in actions.items()}
-        return mismatched, adapted
+        for key, action in actions.items():
+            self._mismatched[key] = Mismatch(_shape(items[key].value), _shape(state[key]), action)
 
     def _check_values(self) -> None:
         if not self.values:
@@ -337,21 +300,21 @@ class Plan:
 
     def _fold_biases(self) -> None:
         for key, item in self.keys.items.items():
-            if key not in self._state and (fold := _folded(self._model, key, item.value, self.values)):
+            if key not in self._state and (fold := folded(self._model, key, item.value, self.values)):
                 self._converted[key], self.values = fold[0], self.values | fold[1]
 
     def _report(self, other_entries: list[str], cautions: list[str]) -> WeightsReport:
         keys, items, parameters = self.keys, self.keys.items, list(self._model.parameters())
         unexpected = [key for key in items if key not in self._state and key not in self._converted]
-        layers = {_layer_of(key) for key in self.values} - {""}
-        lost = [key for key in unexpected if _layer_of(key) in layers and _holds_weights(items[key].value)]
+        layers = {layer_of(key) for key in self.values} - {""}
+        lost = [key for key in unexpected if layer_of(key) in layers and _holds_weights(items[key].value)]
+        self._lost = lost = [key for key in lost if not key.endswith(_COUNTERS)]
         filled = {id(self._state[key]) for key in self.values}  # tied weights are one tensor under several keys
         fitting = [key for key in self._wanted if key not in self._mismatched]
         unfilled = [key for key in fitting if id(self._state[key]) not in filled]
         unused = [items[key].value for key in unexpected] + [keys.entry.tensors[key] for key in keys.dropped]
-        warnings = [f"{key} matches no key of the file." for key in keys.idle_rules] + cautions
-        if lost:
-            warnings.append(_LOST.format(_examples(lost)))
+        shares = {id(self._state[key]): rows.known / len(rows.rows) for key, rows in self.class_rows.items()}
+        counts = (round(each.numel() * shares.get(id(each), 1)) for each in parameters if id(each) in filled)
         return WeightsReport(
             source=self._source,
             entry=keys.entry.name,
@@ -364,19 +327,46 @@ class Plan:
             converted=self._converted,
             mismatched=self._mismatched,
             dropped=keys.dropped,
-            loaded_parameters=sum(parameter.numel() for parameter in parameters if id(parameter) in filled),
+            loaded_parameters=sum(counts),
             total_parameters=sum(each.numel() for each in (*parameters, *(items[key].value for key in lost))),
             left_out=sum(map(_holds_weights, unused)),
-            warnings=warnings + keys.warnings,
+            warnings=cautions + keys.warnings,
         )
 
+    def refuse_doubts(self) -> None:
+        """Refuse what would leave a layer with other arithmetic than the file's, or a rule without effect."""
+        if doubtful := [key for key in self._doubtful if key in self.values]:
+            layer = layer_of(doubtful[0]).removeprefix(self._prefix) or "weight"
+            refuse(
+                "square_weights",
+                f"In {self._source}, the weights for {_examples(doubtful)} are square, so their shape does not tell "
+                "whether their outputs come first, as in a Linear or a convolution, or their inputs, as in a "
+                "transposed convolution or transformers' Conv1D. For a layer that has them as the model's does, add "
+                f"'ckpt.init.rules.NAME={{as_is:{layer}}}', and otherwise {{transpose:{layer}}}.",
+                ConfigError,
+            )
+        if self._lost:
+            refuse(
+                "lost_weights",
+                f"The model's layers have no place for {_examples(self._lost)} of {self._source}, so they would not "
+                "compute what the file's did. Give them such parameters, or rename or drop the keys with "
+                "ckpt.init.rules.",
+                ConfigError,
+            )
+        for rule in self.keys.idle_rules:
+            message = f"{rule} matches no key of {self._source}. Correct it, or switch it off with {rule}=null."
+            refuse("unused_setting", message, ConfigError)
+
     def _be_strict(self) -> None:
-        report = self.report
-        unasked = [] if as_list(self._settings.heads) else _head_keys(self._model, ())
+        report, unasked = self.report, [] if as_list(self._settings.heads) else self._heads
+        fresh = [key for key in unasked if key in report.mismatched and report.mismatched[key].action == "reset"]
+        fresh += [key for key, rows in self.class_rows.items() if key in unasked and None in rows.rows]
+        of_classes = [key for key in fresh if report.mismatched[key].note]
         faults = {
             "missing": report.missing,
             "unexpected": report.unexpected,
-            "of another size": [key for key in unasked if key in report.mismatched],
+            "of another size": [key for key in fresh if key not in of_classes],
+            "of other classes": of_classes,
             "rules that match nothing": self.keys.idle_rules,
         }
         if lines := [f"{kind}: {', '.join(summarise(keys, keys_of(report)))}" for kind, keys in faults.items() if keys]:

@@ -22,10 +22,11 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 class Mismatch:
     file_shape: tuple[int, ...] | None
     model_shape: tuple[int, ...] | None
-    action: Literal["reset", "adapted"]
+    action: Literal["reset", "adapted", "matched"]
+    note: str = ""
 
     def __str__(self) -> str:
-        return f"{self.file_shape} in the file, {self.model_shape} in the model; {self.action}"
+        return f"{self.file_shape} in the file, {self.model_shape} in the model; {self.action}{self.note}"
 
 
 @dataclass(kw_only=True)
@@ -37,8 +38,8 @@ class WeightsReport:
         renamed: For each key of the file that was renamed, its key in the model.
         missing: The model's keys that the file has no value for.
         unexpected: The file's keys, after renaming, that the model has no place for.
-        mismatched: The model's keys whose shape differs from the file's. Each has its `file_shape`, its `model_shape`,
-            and the `action` that was taken, `reset` or `adapted`.
+        mismatched: The model's keys whose shape or classes differ from the file's. Each has its `file_shape`, its
+            `model_shape`, and the `action` that was taken: `reset`, `adapted`, or `matched` by the classes' names.
         converted: The keys whose tensors were changed into another form with the same effect, each with what was done.
         left_out: How many of the file's tensors of weights have no place in the model, or were dropped by a rule.
         epoch: The epoch that the file states, or None.
@@ -79,7 +80,7 @@ class WeightsReport:
         possible = {
             f"{self.left_out:,} tensor(s) of the file are left out": self.left_out,
             f"{len(self.missing):,} of the model's are missing": self.missing,
-            "a layer is adapted or reset": self.mismatched,
+            "a layer is adapted, reset or matched by class": self.mismatched,
         }
         doubts, source = " and ".join(doubt for doubt, holds in possible.items() if holds), printable(self.source)
         if percent == 100 and doubts:

@@ -1,10 +1,13 @@
 """What is reported as loaded in full computes what the file's network did."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import expt
+from tests.ckpt.pretrained.nets import refusal
 from tests.harness import result
 from tests.manual.pages import File, shown
 
@@ -62,13 +65,14 @@ def test_a_bias_goes_into_the_norm_that_the_code_applies_next():
 @pytest.mark.parametrize(
     "options", [{"between": torch.relu}, {"shortcut": True}, {"between": lambda x: x if x.sum() > 0 else -x}]
 )
-def test_a_bias_that_cannot_be_folded_never_passes_for_loaded(options, caplog):
+def test_a_bias_that_cannot_be_folded_never_passes_for_loaded(options):
     stored = trained(Block(True, **options), (4, 3, 6, 6)).state_dict()
-    report = expt.load_weights(ours := Block(False, **options), stored)
+    ours = Block(False, **options)
+    assert "no place for inner.0.bias" in refusal(ours, stored)
+    report = expt.load_weights(ours, stored, accept="lost_weights")
     assert (report.unexpected, report.converted) == (["inner.0.bias"], {})
     assert report.share < 1
     assert "100" not in str(report).splitlines()[0]
-    assert "no place for inner.0.bias" in caplog.text
     assert torch.equal(ours.norm.running_mean, stored["norm.running_mean"])
 
 
@@ -90,15 +94,88 @@ def test_whatever_is_left_out_or_missing_takes_the_100_from_the_headline(change,
 def test_a_layer_that_is_used_twice_still_lies_between():
     relu = nn.ReLU()
     theirs, ours = (nn.Sequential(relu, nn.Linear(4, 4, bias), relu, nn.BatchNorm1d(4)) for bias in (True, False))
-    assert expt.load_weights(ours, theirs.state_dict()).unexpected == ["1.bias"]
+    assert "no place for 1.bias" in refusal(ours, theirs.state_dict())
 
 
-def test_a_bias_is_not_folded_across_what_happens_only_in_evaluation():
-    class Clamped(Block):
+class Clamped(Block):
+    def forward(self, x):
+        return self.other_norm(self.norm(self.inner(x) if self.training else self.inner(x).relu()))
+
+
+class ByArgument(Block):
+    def forward(self, x, domain=None):
+        first, second = (self.norm, self.other_norm) if domain is None else (self.other_norm, self.norm)
+        return second(first(self.inner(x)).relu())
+
+
+class ByAttribute(Block):
+    domain = 0
+
+    def forward(self, x):
+        return (self.norm, self.other_norm)[self.domain](self.inner(x))
+
+
+def with_shared_norm(bias):
+    first = nn.Sequential(nn.Conv2d(4, 4, 1, bias=bias), norm := nn.BatchNorm2d(4))
+    return nn.ModuleDict({"a": first, "b": nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), norm)})
+
+
+def across_the_channels(bias):
+    return nn.Sequential(nn.Linear(4, 4, bias), nn.BatchNorm2d(4))
+
+
+@pytest.mark.parametrize("build", [Clamped, ByArgument, ByAttribute, with_shared_norm, across_the_channels])
+def test_a_bias_is_not_folded_unless_one_norm_always_takes_it_away(build):
+    assert "accept=[lost_weights]" in refusal(build(False), build(True).state_dict())
+
+
+def test_a_bias_follows_the_module_that_calls_the_parts_of_another():
+    class Outer(nn.Module):
+        def __init__(self, bias):
+            super().__init__()
+            self.block = Block(bias)
+
         def forward(self, x):
-            return self.norm(self.inner(x) if self.training else self.inner(x).relu())
+            return self.block.norm(self.block.other_norm(self.block.inner(x)).relu())
 
-    assert expt.load_weights(Clamped(False), Clamped(True).state_dict()).unexpected == ["inner.0.bias"]
+    theirs, ours, x = trained(Outer(True), (4, 3, 6, 6)), Outer(False).eval(), torch.randn(2, 3, 5, 5)
+    expt.load_weights(ours, theirs.state_dict())
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+class Conv1D(nn.Module):
+    """The linear layer of transformers' GPT-2."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.nf, self.bias = outputs, nn.Parameter(torch.randn(outputs))
+        self.weight = nn.Parameter(torch.randn(inputs, outputs))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+def pointwise(kind, widths):
+    """A chain of layers, and its function of rows."""
+    is_convolution = kind in (nn.Conv1d, nn.ConvTranspose1d)
+    chain = nn.Sequential(*(kind(*pair, *[1] * is_convolution) for pair in itertools.pairwise(widths)))
+    return chain, (lambda x: chain(x.mT).mT) if is_convolution else chain
+
+
+@pytest.mark.parametrize("stored", [nn.Linear, Conv1D, nn.Conv1d, nn.ConvTranspose1d])
+@pytest.mark.parametrize("own", [nn.Linear, Conv1D, nn.Conv1d, nn.ConvTranspose1d])
+def test_a_square_weight_is_laid_out_like_its_neighbours(stored, own):
+    (theirs, expected), (ours, found) = pointwise(stored, [3, 4, 4, 5]), pointwise(own, [3, 4, 4, 5])
+    expt.load_weights(ours, theirs.state_dict(), strict=True)
+    torch.testing.assert_close(found(x := torch.randn(7, 3)), expected(x))
+
+
+@pytest.mark.parametrize(("stored", "action"), [(nn.ConvTranspose1d, "transpose"), (nn.Conv1d, "as_is")])
+def test_a_square_convolution_alone_needs_a_rule(stored, action):
+    (theirs, expected), (ours, found) = pointwise(stored, [4, 4]), pointwise(nn.Linear, [4, 4])
+    assert f"{{{action}:0}}" in refusal(ours, theirs.state_dict())
+    expt.load_weights(ours, theirs.state_dict(), rules={"a": {action: 0}})
+    torch.testing.assert_close(found(x := torch.randn(7, 4)), expected(x))
 
 
 def test_the_bias_of_a_sparse_convolution_is_folded():

@@ -26,6 +26,9 @@ def repositories():
         "/me/net/resolve/main/model.safetensors": stored(state),
         "/me/net/resolve/v2/model.safetensors": stored(net(2).state_dict()),
         "/me/net/resolve/main/other/ema.safetensors": stored(net(3).state_dict()),
+        "/me/net/resolve/refs%2Fpr%2F1/unet/model.safetensors": stored(net(4).state_dict()),
+        "/me/net/resolve/main/config.json": json.dumps({"id2label": dict(enumerate("abcd"))}).encode(),
+        "/datasets/me/net/resolve/main/model.safetensors": stored(net(5).state_dict()),
         "/me/big/resolve/main/model.safetensors.index.json": json.dumps({"weight_map": shards}).encode(),
         **{
             f"/me/big/resolve/main/{name}": stored({key: state[key] for key in state if shards[key] == name})
@@ -43,8 +46,8 @@ def hub(monkeypatch, tmp_path):
             content = files.get(self.path)
             self.send_response(404 if content is None else 200)
             if content is None:
-                self.send_header("X-Error-Code", "EntryNotFound" if self.path.startswith("/me/") else "RepoNotFound")
-            self.send_header("X-Repo-Commit", COMMITS["v2" if "/v2/" in self.path else "main"])
+                self.send_header("X-Error-Code", "EntryNotFound" if "/me/" in self.path else "RepoNotFound")
+            self.send_header("X-Repo-Commit", server.commits["v2" if "/v2/" in self.path else "main"])
             self.send_header("ETag", hashlib.sha256(content or b"").hexdigest())
             self.send_header("Content-Length", str(len(content or b"")))
             self.end_headers()
@@ -57,6 +60,7 @@ def hub(monkeypatch, tmp_path):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.commits = files, dict(COMMITS)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         settings = {
@@ -73,13 +77,35 @@ def hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("address", "seed"), [("me/net", 1), ("me/net@v2", 2), ("me/net/other/ema.safetensors", 3), ("me/big", 1)]
+    ("address", "seed"),
+    [
+        ("me/net", 1),
+        ("me/net@v2", 2),
+        ("models/me/net/other/ema.safetensors", 3),
+        ("me/net@refs/pr/1/unet", 4),
+        ("datasets/me/net", 5),
+        ("me/big", 1),
+    ],
 )
 def test_an_address_is_fetched_and_then_works_offline(hub, monkeypatch, address, seed):
     for offline in (False, True):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
         expt.load_weights(model := net(), f"hf://{address}", strict=True)
         assert_same(model, net(seed))
+
+
+def test_the_hubs_config_names_the_classes(hub):
+    expt.load_weights(model := net(), "hf://me/net", class_names=list("dcba"))
+    assert model.head.weight.equal(net(1).head.weight.flip(0))
+
+
+def test_a_model_counts_by_its_content_also_offline(hub, monkeypatch):
+    first = (ckpt := expt.Checkpoints(init=expt.InitialWeights("hf://me/net"))).digests()
+    hub.files["/me/net/resolve/main/model.safetensors"], hub.commits["main"] = stored(net(7).state_dict()), "c" * 40
+    assert first != (second := ckpt.digests())
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert ckpt.digests() == second
+    assert expt.Checkpoints(init=expt.InitialWeights("hf://me/big")).digests() == {}
 
 
 @pytest.mark.parametrize(

@@ -110,9 +110,9 @@ def test_rules_apply_in_order():
     report = expt.load_weights(model := net(), content | {"aux.bias": torch.ones(1)}, rules=rules, strict=True)
     assert_same(model, RAW)
     assert (report.renamed["net.l2.kernel"], report.dropped) == ("body.2.weight", ["aux.bias"])
-    report = expt.load_weights(net(), content, rules=dict(reversed(rules.items())))
+    report = expt.load_weights(net(), content, rules=(rules := dict(reversed(rules.items()))), accept="all")
     assert "trunk.l0.weight" in report.unexpected
-    assert "ckpt.init.rules.b matches no key of the file." in report.warnings
+    assert "ckpt.init.rules.d matches no key of" in refusal(net(), content, rules=rules, accept="lost_weights")
 
 
 def test_a_pattern_names_whole_modules():
