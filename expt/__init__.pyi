@@ -37,7 +37,7 @@ from .launch.training import train as train
 from .log.mlflow import MLflow as MLflow
 from .log.reporter import Log as Log
 from .log.wandb import WandB as WandB
-from .runs.compare.reading import load_history as load_history, load_runs as load_runs
+from .runs.compare.loading import load_history as load_history, load_runs as load_runs
 from .runs.folder import Result as Result
 from .surveys.splits import WindowedSplits as WindowedSplits
 from .tasks.protocols import Metric as Metric, Monitor as Monitor, Output as Output, Task as Task

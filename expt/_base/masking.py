@@ -35,6 +35,11 @@ _NAME = r"(?P<name>[\w-]*(?:token|keys?|key_id|secret|passw(?:or)?d|passphrase|a
 _VALUE = r"""(?P<value>\$\{[^}]*}|'[^']*'|"[^"]*"|[^\s,;&'"{}]+)"""
 _PARAMETER = re.compile(rf"(?P<lead>(?:[?&;]|\bexport ){_NAME}=){_VALUE}", re.IGNORECASE)
 _ASSIGNMENT = re.compile(rf"(?P<lead>(?<![\w*-]){_NAME}[=:]){_VALUE}", re.IGNORECASE)
+# In Python: a text with the name that it is given to, as in `NAME = "text"`, `["NAME"] = "text"` or `("NAME", "text")`.
+_NAMED_TEXT = re.compile(
+    r"""(?<![\w-])(?=([\w-]+)(?:["']?\]?\s*(?::[\w |]+)?[=:]|["'],)[\s(]*[rbf]?(["']+)(?:Bearer )?([^"'\n]+)\2)"""
+)
+_ISSUED_TOKEN = re.compile(r"\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[bp]-|AKIA)(?=[\w-]*[A-Z\d])[\w-]{16,}")
 
 _met: set[str] = set()
 
@@ -116,6 +121,15 @@ def hidden(shown: Any) -> Any:
         return text
 
     return with_texts(hide, shown)
+
+
+def hidden_in_source(excerpt: str, source: str) -> str:
+    """An excerpt of Python code without the secrets that are written out anywhere in `source`."""
+    named = {value for name, _, value in _NAMED_TEXT.findall(source) if is_secret(name, value)}
+    for value in sorted({*named, *_ISSUED_TOKEN.findall(source)}, key=len, reverse=True):
+        pattern = re.escape(value) if is_distinctive(value) else rf"""(?<=["' ]){re.escape(value)}(?=["'])"""
+        excerpt = re.sub(pattern, MASK, excerpt)
+    return excerpt
 
 
 def hidden_arguments(arguments: Iterable[str]) -> list[str]:

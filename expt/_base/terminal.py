@@ -99,12 +99,26 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def _is_guarded(text: str) -> bool:
+    """Whether CSV has this text behind an apostrophe: a formula, also one with apostrophes of its own before it."""
+    return text.lstrip("'").lstrip()[:1] in tuple("=+-@") and not _NUMBER.fullmatch(text)
+
+
 def _inert(cell: Any) -> Any:
     """Mark text that looks like a formula with an apostrophe, by which spreadsheets know it for text."""
     if not isinstance(cell, str):
         return cell
     cell = printable(cell)
-    return f"'{cell}" if cell.lstrip()[:1] in tuple("=+-@") and not _NUMBER.fullmatch(cell) else cell
+    return f"'{cell}" if _is_guarded(cell) else cell
+
+
+def read_csv(text: str) -> list[dict[str, str]]:
+    """The rows that `write_csv` wrote, without the apostrophes that it added."""
+    header, *rows = (
+        [cell[1:] if cell.startswith("'") and _is_guarded(cell[1:]) else cell for cell in row]
+        for row in csv.reader(text.splitlines() or [""])
+    )
+    return [dict(zip(header, row, strict=False)) for row in rows]
 
 
 def write_csv(header: Sequence[str], rows: Iterable[Sequence[Any]], stream: TextIO) -> None:

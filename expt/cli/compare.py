@@ -8,9 +8,10 @@ from expt._base.terminal import print_line, print_problem, printable
 from expt.cli.exits import exit_on_error
 from expt.errors import ConfigError
 from expt.runs.compare.formats import FORMATS, class_patterns
-from expt.runs.compare.reading import distinct_runs, read_runs, with_class_scores, without_reruns
+from expt.runs.compare.reading import read_runs, runs_to_compare, with_class_scores
 from expt.runs.compare.rows import Comparison, compare, matching
 from expt.runs.outputs import OutputGuard
+from expt.runs.versions import earlier_versions
 
 
 def compare_parser() -> argparse.ArgumentParser:
@@ -24,6 +25,7 @@ def compare_parser() -> argparse.ArgumentParser:
     add("--sort", metavar="KEY", help="by a setting or a metric, lowest first")
     add("--reverse", action="store_true", help="the other way round")
     add("--each", action="store_true", help="a row for each run, instead of means over seeds")
+    add("--versions", action="store_true", help="also the earlier versions of each run, from its previous/N")
     add("--over", action="append", default=[], metavar="KEY", help="average over this setting too, such as data.fold")
     add("--per-class", action="store_true", help="a column for each class's IoU or recall")
     add("--metric", action="append", default=[], metavar="PATTERN", help="columns to show, such as 'test/*'")
@@ -42,17 +44,9 @@ def _doubts(comparison: Comparison) -> Iterator[str]:
             yield f"the rows are means over different values of {key}, so they may not be comparable."
     for row in comparison.survivors:
         yield (
-            f"the row of {row.runs[0].folder.name} leaves out runs of its settings that were pruned, so its scores "
+            f"the row of {row.runs[0].name} leaves out runs of its settings that were pruned, so its scores "
             "are too good. Run those without sweep.prune."
         )
-    for row in comparison.rows:
-        runs, remedy = f"the runs averaged with {row.runs[0].folder.name}", "--each shows them apart."
-        if row.differing_code:
-            yield f"{runs} ran different code: {row.differing_code}. {remedy}"
-        if row.may_differ_in_data:
-            yield f"{runs} saw different data, unless their script draws it from the seed. {remedy}"
-        if row.had_data_rewritten:
-            yield f"the data's files were written between {runs}, so they may have seen different data. {remedy}"
 
 
 def compare_command() -> None:
@@ -63,7 +57,7 @@ def compare_command() -> None:
             raise ConfigError("--curve chooses the panels of a plot. Add --plot FILE.")
         if options.plot:
             OutputGuard().check(options.plot, "--plot")
-        runs = read_runs(without_reruns(distinct_runs(folders), folders), _warn)
+        runs = read_runs(runs_to_compare(folders, options.versions), _warn)
         runs = list(map(with_class_scores, runs)) if options.per_class else runs
         if not runs:
             raise ConfigError(f"There is no readable run in {', '.join(map(str, folders))}. Name a folder with runs.")
@@ -74,6 +68,10 @@ def compare_command() -> None:
         print_line(FORMATS[options.format](comparison, patterns))
         for doubt in _doubts(comparison):
             _warn(f"Warning: {doubt}")
+        if options.format == "table" and not options.versions:
+            earlier = {each for run in chosen for each in earlier_versions(run.folder)} - {run.folder for run in runs}
+            if earlier:
+                _warn(f"--versions also shows the earlier versions of these runs: {len(earlier)}.")
         if options.plot:
             from expt.runs.compare.plot import MOST_CURVES, plot
 

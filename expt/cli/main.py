@@ -9,6 +9,7 @@ from typing import Any
 COMMANDS = {
     "run": ("expt.run", "train, resume or sweep; see `expt run --help`"),
     "compare": ("expt.cli.compare", "runs side by side, as a table or a plot"),
+    "diff": ("expt.cli.diff", "the settings, code, data and weights in which two runs or versions differ"),
     "evaluate": ("expt.cli.trained", "score a run, on its own data or on other data"),
     "probe": ("expt.cli.trained", "score a linear classifier on a frozen run's embeddings"),
     "predict": ("expt.cli.trained", "predict on your files"),

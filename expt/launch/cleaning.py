@@ -22,10 +22,11 @@ from expt.runs.dependants import paths_named, runs_around
 from expt.runs.lock import InUse, RunLock, is_any_held, is_held
 from expt.runs.previous import CONTENTS
 from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, config_as_written, read_record, status_of
+from expt.runs.versions import earlier_versions, run_of
 
 KINDS = {
     "failed": "failed runs",
-    "displaced": "earlier attempts, in previous/",
+    "displaced": "earlier versions, in previous/",
     "pruned": "the checkpoints of pruned runs",
     "checkpoints": "spare checkpoints of finished runs",
     "code": "copies of code that no run needs",
@@ -148,8 +149,8 @@ def _spare_checkpoints(record: RunRecord) -> list[Path]:
 
 
 def _items_in(run: Path, record: RunRecord) -> Iterator[Item]:
-    for earlier in sorted(run.glob("previous/*")):
-        if earlier.name.isdecimal() and earlier.resolve() == earlier:
+    for earlier in earlier_versions(run):
+        if earlier.resolve() == earlier:
             yield Item("displaced", _all_written(earlier), earlier, run, record)
     if record.status == "failed":
         yield Item("failed", _all_written(run), run, run, record)
@@ -160,16 +161,19 @@ def _items_in(run: Path, record: RunRecord) -> Iterator[Item]:
 
 
 def _why_spared(item: Item) -> str | None:
-    """Why an item is deleted only if its kind is named: a run can go on from any checkpoint."""
+    """Why an item is deleted only if its kind is named: it is a result, or a run can go on from its checkpoint."""
     if item.attempt is None:
         return None
     files = list(item.attempt.glob("checkpoints/*.pt"))
     if item.kind == "failed":  # its record leads back to an earlier attempt, once the code is as it was
         files += item.attempt.glob("previous/*/checkpoints/*.pt")
-    if not any(re.fullmatch(_CHECKPOINT, file.name) for file in files):
+    if item.kind == "displaced" and _may_be_finished(item.attempt):
+        use = "it is a result, which `expt compare --versions` shows"
+    elif any(re.fullmatch(_CHECKPOINT, file.name) for file in files):
+        use = "it can be resumed"
+    else:
         return None
-    use = "it has checkpoints of its own" if item.kind == "displaced" else "it can be resumed"
-    folder = shlex.quote(str(short_path(item.run or item.attempt)))
+    folder = shlex.quote(str(short_path(item.attempt)))
     return f"{use}. To delete it all the same: expt clean {folder} --only {item.kind} --delete"
 
 
@@ -201,13 +205,15 @@ def _unused_code(store: Path, doomed: set[Path], census: _Census) -> Item:
 def find_items(
     folders: Sequence[Path], kinds: Sequence[str], spares_resumable: bool, warn: Callable[[str], None]
 ) -> list[Item]:
-    named = [run.resolve() for run in distinct_runs(folders)]
-    parents = {run.parent for run in named} | {folder.resolve() for folder in folders if folder.resolve() not in named}
+    found = dict.fromkeys(folder.resolve() for folder in distinct_runs(folders))  # runs, or single versions
+    named = dict.fromkeys(map(run_of, found))
+    holders = {folder.resolve() for folder in folders} - found.keys() - {run / "previous" for run in named}
+    parents = {run.parent for run in named} | holders
     census = _take_census(list(dict.fromkeys([*named, *runs_around(parents)])), parents, warn)
     items = []
     for run in (run for run in named if run in census.records):
         for item in _items_in(run, census.records[run]):
-            if item.kind in kinds:
+            if item.kind in kinds and (run in found or item.attempt in found):
                 item.kept_because = census.why_kept(run) or (_why_spared(item) if spares_resumable else None)
                 items.append(item)
     if "code" in kinds:

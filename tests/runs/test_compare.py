@@ -147,17 +147,10 @@ def test_the_quick_config_reader_agrees_with_yaml(tmp_path):
     assert config_as_written(tmp_path) == config
 
 
-def test_it_does_not_import_torch(project):
-    command = [sys.executable, "-X", "importtime", "-m", "expt", "compare", "--plot", "curves.png"]
+@pytest.mark.parametrize("name", ["compare", "diff"])
+def test_it_does_not_import_torch(project, name):
+    arguments = ["--plot", "curves.png"] if name == "compare" else project.runs()[:2]
+    command = [sys.executable, "-X", "importtime", "-m", "expt", name, *arguments]
     done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, check=True)
-    assert "finished" in done.stdout
+    assert "mine-" in done.stdout
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "hydra"}
-
-
-def test_a_mean_over_runs_of_different_code_is_pointed_out(project, compare):
-    assert compare().err == ""
-    record = result(folder := project.runs()[0])
-    record["sources"]["mine.py"] = "edited"
-    (folder / "result.json").write_text(json.dumps(record))
-    assert compare().err.count("ran different code: mine.py.") == 1
-    assert compare("--each").err == ""

@@ -152,16 +152,14 @@ def test_compare_still_averages_data_that_the_seed_draws(project):
     assert (len(json.loads(job.out)), job.err) == (1, "")
 
 
-def test_compare_says_when_the_files_of_drawn_data_were_rewritten(project):
+def test_compare_averages_drawn_splits_only_of_the_same_files(project):
     (project.folder / "drawn.py").write_text(
         "import expt, tables, torch\n"
         "def load(root):\n"
         "    parts = torch.utils.data.random_split(tables.load(root).datasets['train'], [6, 2])\n"
         "    return expt.Splits(*parts, num_classes=2)\n"
     )
-    for seed in range(3):
-        if seed == 2:
-            assert project.run("compare").err == ""
-            write(project.folder / "a", shift=5)
+    for seed in range(2):
+        write(project.folder / "a")
         project.run(RUN, "data._target_=drawn.load", f"seed={seed}")
-    assert "may have seen different data" in project.run("compare").err
+    assert [row["n"] for row in json.loads(project.run("compare", "--format", "json").out)] == [2]

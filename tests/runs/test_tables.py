@@ -1,5 +1,6 @@
 """Stored runs for a paper and for a notebook."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 import expt
-from expt._base.terminal import latex
+from expt._base.terminal import latex, read_csv, write_csv
 from tests.harness import result, rows
 
 
@@ -50,6 +51,13 @@ def test_latex_keeps_text_as_text():
     assert line == (
         r"{[}x{]} \textbackslash{}input\{f\} 5\% a\_b \& \#1 \$ \textasciitilde{} \textasciicircum{} \textless{}-{}- \\"
     )
+
+
+def test_the_guard_against_formulas_is_not_read_back():
+    names = ["=below", "'=quoted", "-1", "'-1", "+ve", " @x", "'tis", "plain"]
+    write_csv(["-class"], ([name] for name in names), text := io.StringIO())
+    assert text.getvalue().splitlines()[:3] == ['"\'-class"', '"\'=below"', "\"''=quoted\""]
+    assert read_csv(text.getvalue()) == [{"-class": name} for name in names]
 
 
 def test_runs_and_their_history_as_dicts(project, monkeypatch):

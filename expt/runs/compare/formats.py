@@ -62,23 +62,29 @@ def _score(spread: Spread | None, runs: int) -> str:
     return text if spread.n == runs else f"{text} (n={spread.n})"
 
 
+def _marks(row: Row, names: Sequence[str]) -> list[str]:
+    return [", ".join(row.marks[name]) for name in names]
+
+
 def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], list[list[str]]]:
     metrics = metric_names(comparison, patterns, brief=True)
     seeds = ["seed"] if len({run.seed for row in comparison.rows for run in row.runs}) > 1 else []
+    marks = comparison.marks
     rows = [
         [
             *(as_typed(row.setting(key)) for key in comparison.settings),
+            *_marks(row, marks),
             *(",".join(row.values_of(key)) for key in comparison.over),
             *(",".join(dict.fromkeys(str(run.seed) for run in row.runs)) for _ in seeds),
             str(len(row.runs)),
             row.status,
             _progress(row),
             *(_score(row.metrics.get(name), len(row.runs)) for name in metrics),
-            row.runs[0].folder.name + (f" +{len(row.runs) - 1}" if row.runs[1:] else ""),
+            row.runs[0].name + (f" +{len(row.runs) - 1}" if row.runs[1:] else ""),
         ]
         for row in comparison.rows
     ]
-    return [*comparison.settings, *comparison.over, *seeds, "n", "status", "step", *metrics, "run"], rows
+    return [*comparison.settings, *marks, *comparison.over, *seeds, "n", "status", "step", *metrics, "run"], rows
 
 
 def as_table(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
@@ -92,7 +98,7 @@ def as_markdown(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
 def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     """A table for a paper, without the columns that only tell how the runs went, unless some have not finished."""
     header, rows = _cells(comparison, patterns)
-    labels = len(comparison.settings)
+    labels = len(comparison.settings) + len(comparison.marks)
     left_out = {"run", "seed", *comparison.over}
     if all(row.status == "finished" for row in comparison.rows):
         left_out |= {"status", "step"}
@@ -102,7 +108,8 @@ def as_latex(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
 
 def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     metrics = metric_names(comparison, patterns, brief=False)
-    header = [*comparison.settings, *comparison.over, "seed", "n", "status", "step", "total_steps"]
+    marks = comparison.marks
+    header = [*comparison.settings, *marks, *comparison.over, "seed", "n", "status", "step", "total_steps"]
     header += [column for name in metrics for column in (name, f"{name} std")] + ["run"]
     rows = []
     for row in comparison.rows:
@@ -113,6 +120,7 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                     value if type(value := row.setting(key)) in (int, float) else as_typed(value)
                     for key in comparison.settings
                 ),
+                *_marks(row, marks),
                 *(" ".join(as_typed(setting_of(run, key)) for run in row.runs) for key in comparison.over),
                 " ".join(str(run.seed) for run in row.runs),
                 len(row.runs),
@@ -120,7 +128,7 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
                 min(run.step for run in row.runs),
                 row.runs[0].record.total_steps,
                 *(number for spread in spreads for number in ((spread.mean, spread.std) if spread else (None, None))),
-                " ".join(run.folder.name for run in row.runs),
+                " ".join(run.name for run in row.runs),
             ]
         )
     terminal.write_csv(header, rows, text := io.StringIO())
@@ -129,15 +137,19 @@ def as_csv(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
 
 def as_json(comparison: Comparison, patterns: Sequence[str] = ()) -> str:
     metrics = metric_names(comparison, patterns, brief=False)
+    marks = comparison.marks
     rows = [
         {
             "settings": {key: row.setting(key) for key in comparison.settings if row.setting(key) != NOT_SET},
+            **{name: row.marks[name] for name in marks},
             "status": row.status,
             "n": len(row.runs),
             "metrics": {name: vars(row.metrics[name]) for name in metrics if name in row.metrics},
             "runs": [
                 {
                     "folder": str(run.folder),
+                    "version": run.version,
+                    **run.marks,
                     "seed": run.seed,
                     **{key: setting_of(run, key) for key in comparison.over},
                     "step": run.step,

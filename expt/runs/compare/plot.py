@@ -18,6 +18,7 @@ from expt.errors import ConfigError, suggest
 from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread
 from expt.runs.outputs import output_writer
 from expt.runs.records import MetricsFile
+from expt.runs.versions import CURRENT
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; the dashes keep them apart in print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -73,11 +74,12 @@ def _curves(row: Row) -> Curves:
 def _label(row: Row, settings: Sequence[str], names_seed: bool) -> str:
     parts = [f"{key}={as_typed(row.setting(key))}" for key in settings if row.setting(key) != NOT_SET]
     notes = [] if row.status == "finished" else [row.status]
+    notes += [f"{name}: {', '.join(texts)}" for name, texts in row.marks.items() if texts not in ([], [CURRENT])]
     if len(row.runs) > 1:
         notes.insert(0, f"n={len(row.runs)}")
     elif names_seed:
         parts.append(f"seed={row.runs[0].seed}")
-    return printable((", ".join(parts) or row.runs[0].folder.name) + (f" ({', '.join(notes)})" if notes else ""))
+    return printable((", ".join(parts) or row.runs[0].name) + (f" ({', '.join(notes)})" if notes else ""))
 
 
 def _panels(curves: Sequence[Curves], patterns: Sequence[str], monitor: str) -> list[str]:

@@ -1,27 +1,24 @@
 """Finds run folders and reads them for a comparison or a notebook, also while they are being written."""
 
 import contextlib
-import csv
 import json
-import logging
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from expt._base.files import expanded
-from expt._base.masking import hidden, hidden_arguments
-from expt._base.trees import dotted_values
+from expt._base.masking import hidden_arguments
+from expt._base.terminal import read_csv
 from expt.errors import ConfigError
-from expt.runs.folder import Result
 from expt.runs.identity import settings_in_id
 from expt.runs.lock import state_of
-from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, MetricsFile, Monitored, RunRecord, read_record
+from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, Monitored, RunRecord, read_record
+from expt.runs.versions import earlier_versions, name_of, run_of, version_of
 
-log = logging.getLogger(__name__)
 _TAIL_BYTES = 2**16
+_DAMAGE = OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -35,10 +32,24 @@ class ComparedRun:
     metrics: dict[str, float]  # with those of its evaluations
     weights: dict[str, str]  # digests of what it started from, which are equal for stages that differ only in seed
     evaluations: dict[str, Path]  # for each score of `expt evaluate` or `expt probe`, the folder that it wrote
+    stage: "ComparedRun | None" = None  # the version of its stage that it started from, if that is at hand
 
     @property
     def folder(self) -> Path:
         return self.record.folder
+
+    @property
+    def name(self) -> str:
+        return name_of(self.folder)
+
+    @property
+    def version(self) -> str:
+        return version_of(self.folder)
+
+    @property
+    def marks(self) -> dict[str, list[str]]:
+        """What the user has overruled for this run: refusals, and changes that `ckpt.resume=always` let pass."""
+        return {"accepted": self.record.accepted}
 
     @property
     def seed(self) -> int:
@@ -115,38 +126,57 @@ def with_class_scores(run: ComparedRun) -> ComparedRun:
         path = folder / f"{re.sub('^([a-z]+)_ema', lambda role: role[1], split).replace('/', '-')}-classes.csv"
         if not (is_loss and path.is_file()):
             continue
-        for row in csv.DictReader(path.read_text().splitlines()):
+        for row in read_csv(path.read_text(encoding="utf-8")):
             kinds = (kind for kind in ("recall", "precision", "iou") if row.get(kind))
             scores |= {f"{split}/{kind}/{row['class']} ({label}": float(row[kind]) for kind in kinds}
     return replace(run, metrics=run.metrics | scores)
 
 
-def _stage_settings(record: RunRecord) -> str:
-    """A hash of the settings of a run's stage, taken anew where that is at hand, as each release hashes its own way."""
+_Stages = dict[Path, list[ComparedRun]]  # the versions of each stage that has been looked for
+
+
+def _stage_versions(record: RunRecord, stages: _Stages) -> list[ComparedRun]:
+    """The versions of a run's stage that are at hand, the present one last."""
     stored = Path(record.config["ckpt"]["init"]["path"])
-    for folder in (record.folder.parent / stored.name, stored):
-        with contextlib.suppress(ConfigError, OSError):
-            if (stage := read_record(folder)) and f"run:{stage.id}" == record.weights.get("ckpt.init.path"):
-                return stage.spec.id_without_seed
-    return record.stage_settings or ""
+    for folder in (run_of(record.folder).parent / stored.name, stored):
+        if folder not in stages:
+            stages[folder] = []
+            for version in (*earlier_versions(folder), folder):
+                with contextlib.suppress(ConfigError, *_DAMAGE):  # it is named where it is compared itself
+                    stages[folder].append(_read_run(version, stages))
+        if found := [
+            each for each in stages[folder] if f"run:{each.record.id}" == record.weights.get("ckpt.init.path")
+        ]:
+            return found
+    return []
 
 
-def _read_run(folder: Path) -> ComparedRun:
+def _first_start(record: RunRecord) -> float | None:
+    return record.attempts[0].started if record.attempts else None
+
+
+def _read_run(folder: Path, stages: _Stages) -> ComparedRun:
     if (record := read_record(folder)) is None:
         raise FileNotFoundError(f"it has no {RESULT_FILE}")
     status, settings, weights = state_of(record), record.spec.config_settings | record.spec.variables, record.weights
     del settings["seed"]
-    if stage := record.config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed and fold
+    stage = None
+    if overrides := record.config["ckpt"].get("init", {}).get("run"):  # which may have this run's seed and fold
         del settings["ckpt.init.path"]
+        lines = (line.lstrip("+") for line in hidden_arguments(overrides))
         own_fold = f"data.fold={settings.get('data.fold')}"
-        lines = [line.lstrip("+") for line in hidden_arguments(stage)]
-        lines = ["data.fold=${data.fold}" if line == own_fold else line for line in lines]
-        settings["ckpt.init.run"] = " ".join(line for line in lines if not line.startswith("seed="))
-        weights = weights | {"ckpt.init.path": _stage_settings(record)}
+        settings["ckpt.init.run"] = " ".join(
+            each for each in lines if each != own_fold and not each.startswith("seed=")
+        )
+        versions = _stage_versions(record, stages)
+        stage = next((each for each in versions if _first_start(each.record) == record.stage_began), None)
+        # Each release hashes settings its own way, so they are hashed anew where that is possible.
+        stage_settings = versions[-1].record.spec.id_without_seed if versions else record.stage_settings or ""
+        weights = weights | {"ckpt.init.path": stage_settings}
     evaluations, later_scores = _evaluations(record)
     metrics = {name: float(value) for name, value in (record.metrics | later_scores).items() if value is not None}
     step = max(record.step, _last_logged_step(folder) if status in ("running", "died") else 0)
-    return ComparedRun(record, status, step, settings, metrics, weights, evaluations)
+    return ComparedRun(record, status, step, settings, metrics, weights, evaluations, stage)
 
 
 def _with_implied(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
@@ -185,68 +215,27 @@ def distinct_runs(folders: Sequence[Path]) -> list[Path]:
     return list({(status.st_dev, status.st_ino): run for run in sorted(found) if (status := run.stat())}.values())
 
 
-def without_reruns(runs: Sequence[Path], named: Sequence[Path]) -> list[Path]:
-    """Leave out the reruns beside their originals, as they are no further samples, unless they were named."""
+def runs_to_compare(folders: Sequence[Path], versions: bool) -> list[Path]:
+    """The runs in or below `folders`, with their earlier versions if asked.
+
+    Reruns beside their originals are no further samples, so they count only if they were named.
+    """
+    runs = distinct_runs(folders)
     found = set(runs)
-    originals = {run: run.parent / re.sub(r"-rerun-\d+$", "", run.name) for run in runs}
-    return [run for run in runs if originals[run] == run or originals[run] not in found or run in named]
+    originals = {run: run.parent / re.sub(r"(-previous-\d+)?-rerun-\d+$", "", run.name) for run in runs}
+    runs = [run for run in runs if originals[run] == run or originals[run] not in found or run in folders]
+    return distinct_runs([*runs, *(each for run in runs for each in earlier_versions(run))]) if versions else runs
 
 
 def read_runs(folders: Iterable[Path], warn: Callable[[str], None]) -> list[ComparedRun]:
     """Read run folders. A damaged one is named and skipped."""
-    runs = []
+    runs, stages = [], _Stages()
     for folder in folders:
         try:
-            runs.append(_read_run(folder))
+            runs.append(_read_run(folder, stages))
         except ConfigError as error:
             warn(f"Warning: skipping {folder}: {str(error).partition('. ')[0]}.")
-        except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        except _DAMAGE as error:
             warn(f"Warning: skipping {folder}, which is damaged: {' '.join(str(error).split())}")
     columns = {name for run in runs for name in run.evaluations}
     return [_in_columns_of_its_step(run, columns) for run in _with_implied(runs)]
-
-
-def load_runs(*folders: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """One flat dict for each run, ready for `pandas.DataFrame`.
-
-    Args:
-        *folders: Runs, or folders that hold them at any depth. By default `outputs`.
-
-    Returns:
-        For each run: its `folder`, `id`, `status` and `step`; the option of each config group, such as `model`; every
-        key of its config, such as `optim.lr`; and its scores, such as `val/acc`. A damaged run is skipped, with a
-        warning.
-
-    Raises:
-        ConfigError: One of `folders` is no folder.
-    """
-    if not (folders or Path("outputs").is_dir()):
-        return []
-    named = [expanded(os.fspath(each)) for each in folders or ["outputs"]]
-    found = without_reruns(distinct_runs(named), named)
-    rows = []
-    for run in read_runs(found, lambda text: log.warning("%s", text.removeprefix("Warning: "))):
-        record = run.record
-        facts = {"folder": str(run.folder), "id": record.id, "status": run.status, "step": run.step}
-        facts |= {"best_step": record.best_step, "total_steps": record.total_steps}
-        rows.append(facts | dict(dotted_values(hidden(record.config))) | run.choices | {"seed": run.seed} | run.metrics)
-    return rows
-
-
-def load_history(run: str | os.PathLike[str] | Result | Mapping[str, Any]) -> list[dict[str, Any]]:
-    """What a run has logged so far.
-
-    Args:
-        run: Its folder, its `Result`, or its dict from `load_runs`.
-
-    Returns:
-        A dict for each logged step, with `step`, `epoch`, `time` and values such as `train/loss`. Those of the steps
-        that were evaluated also have scores, such as `val/acc`.
-
-    Raises:
-        ConfigError: There is no run in that folder.
-    """
-    named = run.folder if isinstance(run, Result) else run["folder"] if isinstance(run, Mapping) else run
-    if read_record(folder := expanded(os.fspath(named))) is None:
-        raise ConfigError(f"{folder} holds no run. Give a run's folder, such as outputs/latest.")
-    return MetricsFile(folder).rows()

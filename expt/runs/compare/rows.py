@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,7 +13,9 @@ from typing import Any
 
 from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
+from expt.runs.compare.inputs import input_labels
 from expt.runs.compare.reading import ComparedRun
+from expt.runs.versions import CURRENT
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -48,7 +50,6 @@ def matching(runs: Sequence[ComparedRun], conditions: Sequence[str]) -> Sequence
 
 
 NOT_SET = "(not set)"
-_DATA = "data (content)"
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,13 @@ class Spread:
 
 @dataclass
 class Row:
-    """Runs of one status that differ only in their seed, and in the settings `over`.
+    """Runs of one status and of the same inputs, which differ only in their seed and in the settings `over`.
 
     So an unfinished run is never averaged with finished ones.
     """
 
     runs: list[ComparedRun]
     over: Sequence[str] = ()
-
-    def _differs_within_a_setting(self, value_of: Callable[[ComparedRun], Any]) -> bool:
-        """Whether runs of the same fold, or other setting in `over`, have different values. None is no value."""
-        values = {(_values_over(run, self.over), value) for run in self.runs if (value := value_of(run)) is not None}
-        return len(values) > len(dict(values))
 
     @property
     def status(self) -> str:
@@ -87,23 +83,11 @@ class Row:
         names = dict.fromkeys(name for run in self.runs for name in run.metrics)
         return {name: Spread.of([run.metrics[name] for run in self.runs if name in run.metrics]) for name in names}
 
-    @property
-    def differing_code(self) -> str:
-        """The source files on which its runs differ, as text."""
-        hashes = Counter(name for name, _ in {each for run in self.runs for each in run.record.code["files"].items()})
-        return ", ".join(sorted(name for name, count in hashes.items() if count > 1))
-
-    @property
-    def may_differ_in_data(self) -> bool:
-        """Whether its runs' data differs, which in a script may be because the seed draws it."""
-        return self._differs_within_a_setting(
-            lambda run: None if run.record.data.get("is_drawn") else run.record.data.get("whole")
-        )
-
-    @property
-    def had_data_rewritten(self) -> bool:
-        """Whether the data's files were written between runs whose data the seed draws or splits."""
-        return len({run.record.data["written"] for run in self.runs if "written" in run.record.data}) > 1
+    @cached_property
+    def marks(self) -> dict[str, list[str]]:
+        """Which versions its runs are, and what was overruled for any of them."""
+        marks = [{"version": [run.version], **run.marks} for run in self.runs]
+        return {name: list(dict.fromkeys(text for each in marks for text in each[name])) for name in marks[0]}
 
     def values_of(self, key: str) -> list[str]:
         """The values of a setting that the row averages over."""
@@ -120,6 +104,11 @@ class Comparison:
     settings: list[str]  # those that differ
     monitor: str
     over: Sequence[str] = ()
+
+    @property
+    def marks(self) -> list[str]:
+        """The names of the marks that have something to say of any row."""
+        return [name for name in self.rows[0].marks if any(row.marks[name] not in ([], [CURRENT]) for row in self.rows)]
 
     @property
     def survivors(self) -> list[Row]:
@@ -139,7 +128,7 @@ def _values_over(run: ComparedRun, over: Sequence[str]) -> str:
 
 def _is_within(key: str, over: Sequence[str]) -> bool:
     """Whether `key` is one of `over`, in which a group such as `model` stands for its keys too."""
-    return any(key == each or key.startswith((each.replace("/", ".") + ".", f"{each} (")) for each in over)
+    return any(key == each or key.startswith((each.replace("/", ".") + ".", f"{each} (order)")) for each in over)
 
 
 def setting_of(run: ComparedRun, key: str) -> Any:
@@ -169,24 +158,18 @@ def _differing(runs: Sequence[ComparedRun]) -> list[str]:
     return list(shown)
 
 
-def _inputs(run: ComparedRun) -> dict[str, str]:
-    data = run.record.data.get("whole" if run.record.data.get("is_drawn") is False else "outline")
-    digests = {f"{key} (content)": digest for key, digest in run.weights.items()}
-    return digests | {_DATA: data} if data else digests
-
-
-def _told_apart(runs: Sequence[ComparedRun]) -> list[ComparedRun]:
-    """Give runs of equal settings that saw different data or initial weights a setting that says so."""
-    alike: dict[str, list[ComparedRun]] = {}
+def alike(runs: Sequence[ComparedRun], over: Sequence[str] = ()) -> list[list[ComparedRun]]:
+    """Group the runs whose settings differ at most in the seed and in `over`."""
+    groups: dict[str, list[ComparedRun]] = {}
     for run in runs:
-        alike.setdefault(repr(sorted(run.settings.items())), []).append(run)
-    told = []
-    for group in alike.values():
-        counts = Counter(key for key, _ in {each for run in group for each in _inputs(run).items()})
-        for run in group:
-            extra = {key: str(digest)[-8:] for key, digest in _inputs(run).items() if counts[key] > 1}
-            told.append(replace(run, settings=run.settings | extra) if extra else run)
-    return told
+        groups.setdefault(_shared_settings(run, over), []).append(run)
+    return list(groups.values())
+
+
+def _told_apart(runs: Sequence[ComparedRun], over: Sequence[str]) -> list[ComparedRun]:
+    """Give runs of different code, data or initial weights a setting that says so."""
+    labels = input_labels(alike(runs, over))
+    return [replace(run, settings=run.settings | labels[run.folder]) if labels[run.folder] else run for run in runs]
 
 
 def _rows(runs: Sequence[ComparedRun], each: bool, over: Sequence[str]) -> list[Row]:
@@ -203,12 +186,12 @@ def known_keys(runs: Sequence[ComparedRun]) -> set[str]:
     return {key for run in runs for key in (*run.settings, *run.choices, *run.metrics)} | set(_FACTS)
 
 
-_FACTS = ("status", "step", "seed", "run")
+_FACTS = ("status", "step", "seed", "run", "version")
 
 
 def value_of(run: ComparedRun, key: str) -> Any:
-    if key in _FACTS:
-        return run.folder.name if key == "run" else getattr(run, key)
+    if key in _FACTS and key not in run.settings:
+        return run.name if key == "run" else getattr(run, key)
     return run.metrics[key] if key in run.metrics else setting_of(run, key)
 
 
@@ -236,7 +219,7 @@ def compare(
     settings = {key for run in runs for key in (*run.settings, *run.choices)}
     if unknown := [key for key in over if key not in settings]:
         raise ConfigError(f"No run has the setting {unknown[0]} to average over. {suggest(unknown[0], settings)}")
-    rows = _rows(runs := _told_apart(runs), each, over)
+    rows = _rows(runs := _told_apart(runs, over), each, over)
     _sort(rows, monitor, higher_is_better != (reverse and sort is None))
     if sort is not None:
         if sort not in (keys := known_keys(runs)):
