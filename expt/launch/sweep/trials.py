@@ -7,6 +7,7 @@ so the search then goes on in a copy of the study.
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import optuna
 from optuna.storages import BaseStorage
@@ -27,7 +28,9 @@ def _state_for(score: float | None) -> TrialState:
 class Trials:
     """The trials of the search that has one of `search_names`. The study may hold other searches' too."""
 
-    def __init__(self, storage: BaseStorage, name: str, direction: str, search_names: Sequence[str]) -> None:
+    def __init__(
+        self, storage: BaseStorage, name: str, direction: Literal["minimize", "maximize"], search_names: Sequence[str]
+    ) -> None:
         self._storage, self._direction, self._search_names = storage, direction, search_names
         self._name, self._copies = name, 0
         stored = optuna.get_all_study_names(storage)

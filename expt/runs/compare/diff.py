@@ -130,4 +130,4 @@ def _sections(first: ComparedRun, second: ComparedRun, most_files: int | None) -
 def describe_differences(first: ComparedRun, second: ComparedRun, most_files: int | None = MOST_FILES) -> str:
     lines = [f"First:  {short_path(first.folder)}", f"Second: {short_path(second.folder)}", ""]
     lines += list(_sections(first, second, most_files)) or ["They do not differ in settings, code, data or weights."]
-    return "\n".join(printable(hidden(line)) for line in lines)
+    return "\n".join(map(printable, hidden(lines)))

@@ -42,8 +42,13 @@ def load_runs(*folders: str | os.PathLike[str], versions: bool = False) -> list[
     labels, rows = input_labels(alike(runs)), []
     for run in runs:
         record = run.record
-        facts = {"folder": str(run.folder), "id": record.id, "version": run.version, "status": run.status}
-        facts |= {"step": run.step, "best_step": record.best_step, "total_steps": record.total_steps}
+        facts: dict[str, Any] = {"folder": str(run.folder), "id": record.id, "version": run.version}
+        facts |= {
+            "status": run.status,
+            "step": run.step,
+            "best_step": record.best_step,
+            "total_steps": record.total_steps,
+        }
         settings = dict(dotted_values(hidden(record.config))) | run.choices | {"seed": run.seed}
         rows.append(facts | run.marks | labels[run.folder] | settings | run.metrics)
     return rows
