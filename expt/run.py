@@ -19,12 +19,15 @@ from expt.config.overrides import (
     refusing_unset_variables,
 )
 from expt.config.stages import with_stages
+from expt.config.stand_ins import hidden_from_hydra
 from expt.config.targets import import_from
 from expt.dist.environment import rank
 from expt.launch.freezing import as_first_started
 from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
 from expt.launch.sweep.sweep import train_stages
+
+_PRINTING_FLAGS = {"-c", "--cfg", "-i", "--info", "-h", "--help", "--hydra-help"}
 
 
 def _launch(composed: DictConfig) -> float | None:
@@ -39,7 +42,8 @@ def _launch(composed: DictConfig) -> float | None:
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors instead of printing them
     import_from(Path.cwd())
-    search_user_configs(asks_targets=any(each.partition("=")[0] in ("-c", "--cfg") for each in sys.argv))
+    flags = {each.partition("=")[0] for each in sys.argv}
+    search_user_configs(asks_targets=bool(flags & {"-c", "--cfg"}))
     register_resolvers()
     with exit_on_error():
         speaks = rank() == 0
@@ -47,7 +51,8 @@ def main() -> None:
         sys.argv[1:] = mend_arguments(sys.argv[1:])
         refuse_dots_for_slashes(sys.argv[1:])
         try:
-            hydra.main(str(BUILT_IN), ROOT_CONFIG, version_base="1.3")(_launch)()
+            with hidden_from_hydra(prints_config=bool(flags & _PRINTING_FLAGS)):
+                hydra.main(str(BUILT_IN), ROOT_CONFIG, version_base="1.3")(_launch)()
         except COMPOSITION_ERRORS as error:
             raise explain(error, sys.argv[1:]) from error
 

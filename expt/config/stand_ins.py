@@ -1,13 +1,16 @@
 """Converts between a config with its secrets, which is built, and the one with stand-ins, which is stored."""
 
+import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import env_override
+from omegaconf import OmegaConf
 
-from expt._base.masking import STAND_IN, is_distinctive, secret_variables, stand_in_for, with_texts
+from expt._base.masking import STAND_IN, hidden, is_distinctive, secret_variables, stand_in_for, with_texts
 from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
 
@@ -43,6 +46,29 @@ def refuse_stand_ins(config: Any) -> None:
     for key, text in dotted_texts(config):
         if found := STAND_IN.search(text):
             raise ConfigError(f"{key} has {found[0]}, which expt shows in place of a secret. Put the secret there.")
+
+
+@contextlib.contextmanager
+def hidden_from_hydra(prints_config: bool) -> Iterator[None]:
+    """Keep secrets out of the `multirun.yaml` that Hydra saves within a block, and out of a config that it prints."""
+    to_yaml, save = OmegaConf.to_yaml, OmegaConf.save
+
+    def shown(config: Any, resolve: bool = False) -> Any:
+        if OmegaConf.is_config(config):
+            config = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
+        return hidden(config)
+
+    def print_hidden(config: Any, *, resolve: bool = False, **options: Any) -> str:
+        return to_yaml(shown(config, resolve), **options)
+
+    def save_hidden(config: Any, f: Any, resolve: bool = False) -> None:
+        save(shown(config) if isinstance(f, Path) and f.name == "multirun.yaml" else config, f, resolve)
+
+    with contextlib.ExitStack() as undo:
+        for name, function in {"save": save_hidden, "to_yaml": print_hidden if prints_config else to_yaml}.items():
+            undo.callback(setattr, OmegaConf, name, vars(OmegaConf)[name])
+            setattr(OmegaConf, name, staticmethod(function))
+        yield
 
 
 def filled(node: Any, key: str = "") -> Any:

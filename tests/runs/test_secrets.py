@@ -84,6 +84,17 @@ def test_a_run_resumes_with_rotated_secrets_and_stores_none(project):
     assert not leaks(project, resumed, project.run("compare"))
 
 
+@pytest.mark.parametrize("flags", ["--cfg job", "--cfg all --resolve", "--cfg=hydra", "--info config", "--help"])
+def test_a_printed_config_has_none(project, flags):
+    job = project.run(*every_way(FIRST), *flags.split(), **holding(FIRST))
+    assert MASK in job.out or flags == "--help"
+    assert not leaks(project, job)
+
+
+def test_a_sweep_that_is_refused_leaves_none(project):
+    assert not leaks(project, project.run("-m", *every_way(FIRST), "optim=adamw,none", expect=2, **holding(FIRST)))
+
+
 def test_a_variable_that_is_no_secret_counts(project):
     for word in ("one1word", "two2word"):
         project.run(*RUN, "engine.epochs=1", "+model.end=${oc.env:EOS_TOKEN}", EOS_TOKEN=word)

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.compat import replace_hydra_launchers, wrap_method
 from expt._base.limits import MOST_JOBS
-from expt._base.masking import hidden, hidden_arguments
+from expt._base.masking import hidden_arguments
 from expt._base.terminal import printable
 from expt.config.compose import read_configs_once, resolve
 from expt.config.jobs import freeze
@@ -153,8 +153,6 @@ class SweepLauncher(Launcher):
         hydra = self._config.hydra
         folder = Path(str(hydra.sweep.dir)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        if (saved := folder / "multirun.yaml").exists():  # by Hydra's sweeper
-            OmegaConf.save(hidden(OmegaConf.to_container(self._config, enum_to_str=True)), saved)
         requests, configs = zip(*self._compose(job_overrides, initial_job_idx), strict=True)
         for config in configs:
             self._context.callbacks.on_job_start(config=config, task_function=self._task)
