@@ -71,7 +71,7 @@ def compare_command() -> None:
         if options.format == "table" and not options.versions:
             earlier = {each for run in chosen for each in earlier_versions(run.folder)} - {run.folder for run in runs}
             if earlier:
-                _warn(f"--versions also shows the earlier versions of these runs: {len(earlier)}.")
+                _warn(f"Earlier versions of these runs: {len(earlier)}. To see them, add --versions.")
         if options.plot:
             from expt.runs.compare.plot import MOST_CURVES, plot
 

@@ -67,6 +67,19 @@ def test_a_search_in_which_a_trial_died_draws_the_trials_of_an_unbroken_one(proj
     assert "Finished after" not in project.run(*search, "hydra.sweep.dir=broken").out
 
 
+@pytest.mark.slow
+def test_a_trial_that_is_killed_on_slurm_is_submitted_again(project, cluster):
+    (project.folder / "mishap.py").write_text(MISHAP)
+    search = *SEARCH, RATES, "callbacks.mishap._target_=mishap.Mishap", "+hydra.job.env_set.JOB='${hydra:job.num}'"
+    search += ("hydra.sweeper.n_trials=3",)
+    project.run(*search, "hydra.sweep.dir=unbroken")
+    (project.folder / "armed-0.9").touch()
+    out = project.run(*search, "dist=slurm", "dist.gpus_per_node=0", "hydra.sweep.dir=broken").out
+    assert (out.count("Submitted"), "3 runs: 3 finished" in out) == (4, True)
+    broken, unbroken = ({run.name for run in project.folder.glob(f"{name}/mine*")} for name in ("broken", "unbroken"))
+    assert broken == unbroken
+
+
 def test_a_config_that_is_edited_during_a_search_does_not_reach_its_later_trials(project):
     (project.folder / "editor.py").write_text(
         "import pathlib, expt\nclass Edit(expt.Callback):\n    def on_end(self, *_):\n"
