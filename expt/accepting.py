@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 # Each name, with what a user who accepts it puts up with.
 REFUSALS = {
+    "inexact_export": "an exported file whose output differs from the model's",
+    "other_model": "a run's weights in another model than they were trained in",
     "lost_weights": "pretrained layers that lack some of the file's weights",
     "square_weights": "square pretrained weights that may be transposed",
     "unused_setting": "a setting that has no effect",

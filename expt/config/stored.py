@@ -110,7 +110,7 @@ def _group_of(override: Override) -> str:
 def _check(override: Override) -> None:
     key, line = override.key_or_group, override.input_line
     section, _, name = key.partition(".")
-    if key in ("split", "weights", "votes", "seed", "out", "trust"):
+    if key in ("split", "weights", "votes", "seed", "out", "trust", "code", "accept"):
         raise ConfigError(f"{key} is an option here, not a config key. Did you mean --{line}?")
     if key not in _GROUPS and not (section in _SECTIONS and name):
         raise ConfigError(

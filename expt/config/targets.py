@@ -12,6 +12,7 @@ from typing import Any
 from expt._base.constructors import is_expts
 from expt._base.trees import members
 from expt.errors import ConfigError, suggest
+from expt.runs.stored_modules import modules_for
 
 SPECIAL_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
@@ -51,7 +52,8 @@ def locate(target: Any, key: str) -> Callable[..., Any]:
         raise ConfigError(f"{key} must be a module and a name in it, like mine.Net, but it is {target!r}.")
     found: Any = None
     for depth, name in enumerate(parts):
-        owner, found = found, _member(found, ".".join(parts[: depth + 1]))
+        with modules_for(target):
+            owner, found = found, _member(found, ".".join(parts[: depth + 1]))
         if found is None:
             before = "".join(f"{part}." for part in parts[:depth])
             after = "".join(f".{part}" for part in parts[depth + 1 :])

@@ -35,6 +35,7 @@ from expt._base.processes import init_worker_process, stop_signals_blocked
 from expt.dist.group import exit_now
 from expt.dist.signals import StopSignals, asks_for_stop
 from expt.errors import ConfigError, ExptError, Failure, Interrupted, TrainingError
+from expt.runs.stored_modules import versions_in_use
 
 Item = TypeVar("Item")
 
@@ -256,10 +257,11 @@ class _ErrorsAsValues(Dataset[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle for a worker that is spawned, as on a Mac. A forked one shares this process's memory."""
-        return _unpacked, (self._arrays.pickled(self._fetcher),)
+        return _unpacked, (versions_in_use(), self._arrays.pickled(self._fetcher))
 
 
-def _unpacked(pickled: bytes) -> _ErrorsAsValues:
+def _unpacked(stored_code: Any, pickled: bytes) -> _ErrorsAsValues:
+    """Unpickle a fetcher. Unpickling `stored_code` has made the modules of stored runs importable."""
     return _ErrorsAsValues(pickle.loads(pickled))
 
 

@@ -28,6 +28,7 @@ from expt.errors import DataError
 log = logging.getLogger(__name__)
 
 CODE_FOLDER = ".code"
+STORED_PREFIX = "_expt_stored_"  # of the packages in which stored runs' modules are imported beside today's
 _MOST_BYTES = 50_000_000  # that one launch or run keeps
 _MOST_OTHER_ENTRIES = 20_000  # that are looked at in folders which are no packages, and may hold data
 _FRAMEWORK = Path(__file__).parent.parent
@@ -81,7 +82,7 @@ def _warn_of_limit(path: Path) -> None:
 
 def _is_left_out(path: Path) -> bool:
     """Whether this job's launch had no room for a copy of the file."""
-    codes = (finder.code for finder in sys.meta_path if isinstance(finder, _Finder))
+    codes = (finder.code for finder in sys.meta_path if isinstance(finder, FrozenFinder))
     return any(str(path) in code.files and not _copy_in(code.store, code.files[str(path)]).exists() for code in codes)
 
 
@@ -155,22 +156,22 @@ class FrozenCode:
 
     def install(self) -> None:
         """Import these files in place of today's, in this process and those forked from it."""
-        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Finder)]
-        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(self))
+        sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, FrozenFinder)]
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), FrozenFinder(self))
 
 
-class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
+class FrozenFinder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     """Imports frozen code. A module keeps its own `__file__`, so that it still finds the data beside it."""
 
     def __init__(self, code: FrozenCode) -> None:
         self.code, self._paths = code, dict[str, str]()
-        self._folders = {str(folder) for file in code.files for folder in Path(file).parents}
-        self._names = {Path(each).stem for each in (*code.files, *self._folders)}
+        self.folders = {str(folder) for file in code.files for folder in Path(file).parents}
+        self.names = {Path(each).stem for each in (*code.files, *self.folders)}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if (last := name.rpartition(".")[2]) not in self._names:
+        if (last := name.rpartition(".")[2]) not in self.names:
             return None
         places = [Path(folder).absolute() / last for folder in (sys.path if path is None else path)]
         for place in places:
@@ -182,7 +183,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
                     )
             if (earlier := importlib.machinery.PathFinder.find_spec(last, [str(place.parent)])) and earlier.loader:
                 return None
-        if gone := [str(place) for place in places if str(place) in self._folders and not place.is_dir()]:
+        if gone := [str(place) for place in places if str(place) in self.folders and not place.is_dir()]:
             spec = importlib.machinery.ModuleSpec(name, None, is_package=True)  # a folder without __init__.py
             spec.submodule_search_locations = gone
             return spec
@@ -221,14 +222,14 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type
 def source_at(path: Path) -> bytes | None:
     """What importing that file gives now, if anything."""
     for finder in sys.meta_path:
-        if isinstance(finder, _Finder) and str(path) in finder.code.files:
+        if isinstance(finder, FrozenFinder) and str(path) in finder.code.files:
             return finder.get_data(str(path))
     return path.read_bytes() if path.is_file() else None
 
 
 def find_below(name: str, folders: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
     """Find a module in a package's `folders` as an import would, but without importing the package."""
-    frozen = (each.find_spec(name, folders) for each in sys.meta_path if isinstance(each, _Finder))
+    frozen = (each.find_spec(name, folders) for each in sys.meta_path if isinstance(each, FrozenFinder))
     return next(filter(None, frozen), None) or importlib.machinery.PathFinder.find_spec(
         name.rpartition(".")[2], folders
     )

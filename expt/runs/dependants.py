@@ -1,4 +1,4 @@
-"""Which files and folders stored runs depend on: all that their configs name, under whatever key."""
+"""Which files and folders stored runs depend on, under whatever key of their configs, and where those are today."""
 
 import contextlib
 import itertools
@@ -10,8 +10,9 @@ from typing import Any
 
 from expt._base.files import expanded
 from expt._base.trees import dotted_texts
+from expt.errors import ConfigError
 from expt.runs.compare.reading import find_runs
-from expt.runs.records import CONFIG_FILE, RESULT_FILE
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, read_record
 
 _NO_INPUTS = ("name", "log")  # at the top of a config
 _MOST_ENTRIES = 10_000  # that are looked at below the working folder, which may hold data
@@ -33,6 +34,29 @@ def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
         else:
             paths.update(filter(os.path.exists, (f"{start}/{path}" for start in starts)))
     return {path for path in map(Path, map(os.path.realpath, paths)) if not path.is_relative_to(run)}
+
+
+def places_today(named: str, near: Path) -> Iterator[Path]:
+    """Where a run's folder or a file may be that had the path `named` when the run or the checkpoint `near` was made.
+
+    That is there, or in the project after a move; and in either, among the earlier versions of its run.
+    """
+    path = expanded(named).absolute()
+    tails = [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
+    moved = (start / tail for tail in tails for start in (*near.absolute().parents, Path.cwd()))
+    for place in dict.fromkeys([path, *moved]):
+        run = place.parent.parent if place.parent.name == "checkpoints" else place
+        versions = [run, *sorted(run.glob("previous/*"))] if os.path.isdir(run) else [run]  # noqa: PTH112
+        yield from filter(os.path.exists, (version / place.relative_to(run) for version in versions))
+
+
+def stage_version(named: str, began: float, near: Path) -> Path | None:
+    """The folder that holds the version of the stage `named` that `began` then, if any does."""
+    for folder in filter(Path.is_dir, places_today(named, near)):
+        with contextlib.suppress(ConfigError):  # a damaged one cannot be told to be it
+            if (record := read_record(folder)) and record.attempts and record.attempts[0].started == began:
+                return folder
+    return None
 
 
 def _runs_below_working_folder() -> Iterator[Path]:
