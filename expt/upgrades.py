@@ -133,6 +133,9 @@ def _record_4(record: Plain, config: Plain) -> Plain:
     record = {"environment": None, **record}  # the first release did not record it
     record["implied"] = dict(_gained_keys(_without_modules(config) if _is_from_python(config) else config, True))
     record["outside_id"] = _OUTSIDE_ID.get(str(_parent_of(config, "data._target_").get("_target_")), [])
+    data = _parent_of(config, "data._target_")
+    if "path" in data and not str(data.get("_target_")).startswith("expt."):  # its digests held that folder's listing
+        record["data"] = {}
     if stage := re.fullmatch(r"(run:\w+):(\w+)", record.get("weights", {}).get("ckpt.init.path", "")):
         record |= {"weights": record["weights"] | {"ckpt.init.path": stage[1]}, "stage_settings": stage[2]}
     return record
@@ -158,6 +161,9 @@ def _checkpoint_4(checkpoint: Plain) -> Plain:
     digests = [key.removesuffix(" content") for key in checkpoint["data"] if key.endswith(" content")]
     digests += [f"{key}'" for key in checkpoint["data"] if key.endswith(" samples")]
     checkpoint["data"] = {f"{name} values": UNKNOWN for name in digests} | checkpoint["data"]
+    checkpoint["data"].pop("files in data.path", None)  # which are the manifest's matter
+    streams = [key.removesuffix(" size") for key, size in checkpoint["data"].items() if size is None]
+    checkpoint["data"] |= {key: UNKNOWN for split in streams if (key := f"{split} values") in checkpoint["data"]}
     if "stream" in checkpoint and "stream.position" not in checkpoint:  # the first release took its state on trust
         position = {"origin": 0, "passes": 1, "began": 0, "first": "", "following": None, "split_among": None}
         checkpoint["stream.position"] = position

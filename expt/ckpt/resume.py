@@ -14,8 +14,12 @@ from expt.ckpt.state import Progress
 from expt.ckpt.store import CheckpointStore
 from expt.data.fingerprint import data_changes
 from expt.errors import ConfigError, DataError
+from expt.runs.changes import listed
 from expt.runs.folder import RunFolder
 from expt.runs.identity import differences
+from expt.runs.inputs import changed_files
+from expt.runs.records import read_record
+from expt.runs.sources import edited_code
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +42,6 @@ def notes_on_data(path: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
         checkpoint = read_checkpoint(path)
         return dict(checkpoint["data"]), dict(checkpoint["data_settings"])
     return None
-
-
-def stored_fingerprint(folder: Path) -> dict[str, Any] | None:
-    notes = notes_on_data(last_checkpoint(folder))
-    return None if notes is None else notes[0]
 
 
 def _find_best(run: RunFolder, path: Path, checkpoint: dict[str, Any]) -> None:
@@ -68,12 +67,14 @@ def _own(run: RunFolder, path: Path, checkpoint: dict[str, Any], data: dict[str,
         raise ConfigError(f"{path} {cause}. Move it out of this folder.")
     changes = data_changes(checkpoint["data"], data)
     reshaped = any(key == "classes" or key.endswith("size") for key in changes)
-    if reshaped or (changes and not run.code_changed):  # new code that the user accepted may give new values
+    if reshaped or (changes and not run.takes_changes_as_harmless):
         raise DataError(
             f"The data has changed since {path} was saved ({', '.join(changes.values())}). Restore the data, "
             "or add ckpt.resume=never to start afresh (the old attempt is kept)."
-            + ("" if reshaped else f" To go on with the new data as a new run, add ckpt.resume={run.path}.")
+            + ("" if reshaped else " To declare the change harmless and go on, add ckpt.resume=always.")
         )
+    if changes:
+        run.declare_harmless(f"the data ({', '.join(changes.values())})")
     _find_best(run, path, checkpoint)
     return Resume(path, checkpoint, is_own=True, notice=f"Resuming from step {checkpoint['step']} ({path.name})")
 
@@ -106,10 +107,21 @@ def _continued(run: RunFolder, path: Path, data: dict[str, Any], timeline: Timel
         raise ConfigError("\n  ".join([heading, *refusals]))
 
     shown = [f"{key}: {change}" for key, change in changes.items()] + [f"data: {text}" for text in of_data.values()]
+    shown += _other_inputs(run, path, checkpoint)
     heading = f"Continuing {path} from step {step} as a new run, with:"
     _drop_outdated_state(checkpoint, changes)
     checkpoint["progress"] = Progress(step).state_dict()
     return Resume(path, checkpoint, is_own=False, notice="\n  ".join([heading, *(shown or ["no changes"])]))
+
+
+def _other_inputs(run: RunFolder, path: Path, checkpoint: dict[str, Any]) -> list[str]:
+    """The code and the files that are not as they were for the run whose checkpoint this one continues."""
+    record = read_record(path.parent.parent) if path.parent.name == "checkpoints" else None
+    if record is None or record.id != checkpoint["id"]:
+        return ["code and files: unknown, as the checkpoint lies outside its run's folder"]
+    code = [name for name in edited_code(record, run.spec) if not name.startswith(("the first weights", "the seed"))]
+    changes = {"code": code, "files": changed_files(record, run.spec)}
+    return [f"{kind}: {listed(names)}" for kind, names in changes.items() if names]
 
 
 def _drop_outdated_state(checkpoint: dict[str, Any], changes: dict[str, str]) -> None:

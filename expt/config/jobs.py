@@ -107,7 +107,6 @@ class Job:
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
     environment: dict[str, str] = field(default_factory=dict)
     directory: Path | None = None  # to work in, under hydra.job.chdir
-    sources: dict[str, str] | None = None  # their hashes when the sweep was launched
     report: Report | None = None
     requeues: int | None = None  # how many after time limits; None unless expt submitted the job
     work: Callable[[], None] | None = None  # what each rank does instead of training

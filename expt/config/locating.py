@@ -1,4 +1,4 @@
-"""From a checked config to its run: its spec and its folder, which may be those of a run whose data has moved."""
+"""From a checked config to its run: its spec and its folder."""
 
 import functools
 import logging
@@ -9,35 +9,32 @@ from typing import Any
 
 from hydra.core.utils import env_override
 
-from expt._base.files import expanded
 from expt._base.masking import hidden_arguments, masked
-from expt.ckpt.resume import last_checkpoint, notes_on_data, stored_fingerprint
+from expt.ckpt.resume import notes_on_data
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_data, checked
 from expt.config.jobs import Job
 from expt.config.targets import locate, parameters_of, target_nodes
-from expt.data.fingerprint import data_changes, fingerprint, have_same_samples
+from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.protocol import check_members, declared, settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
-from expt.dist.group import no_timeout
+from expt.engine.objects import definition_hash
 from expt.errors import ConfigError, DataError
+from expt.runs.changes import checking_files_once
 from expt.runs.finding import Found, Neighbours, find_run
-from expt.runs.identity import RunSpec, environment_in_id
-from expt.runs.records import RunRecord
-from expt.runs.sources import definition_hash, source_hashes
+from expt.runs.identity import RunSpec, environment_in_id, named_paths
+from expt.runs.sources import source_hashes
 
 log = logging.getLogger(__name__)
 
 
 class Locator:
-    """Finds jobs' runs, and keeps what it has read for the next. All ranks must call it: it may build the data."""
+    """Finds jobs' runs, and keeps what it has read for the next. All ranks must call it."""
 
-    def __init__(self, has_data: bool = True) -> None:
-        self._has_data = has_data  # a login node may not see the disks of the nodes
-        self.neighbours = Neighbours()
+    def __init__(self) -> None:
+        self.neighbours, self.check_files = Neighbours(), checking_files_once()
         self._source_hashes = functools.cache(source_hashes)
-        self._verdicts: dict[str, bool] = {}
         self._stages: dict[str, Found] = {}
 
     def locate(self, job: Job, config: dict[str, Any], ckpt: Checkpoints) -> Found:
@@ -57,13 +54,16 @@ class Locator:
         stored = masked(config, job.stand_ins)
         if stage is not None:
             stored["ckpt"]["init"]["run"] = hidden_arguments(config["ckpt"]["init"]["run"])
+        outside_id = tuple(f"data.{name}" for name in declared(data_target, "arguments_outside_id") or ())
         spec = RunSpec(
             stored,
             sources,
             placement.choices,
-            outside_id=tuple(f"data.{name}" for name in declared(data_target, "arguments_outside_id") or ()),
+            outside_id=outside_id,
             weights=weights,
             stage_settings=None if stage is None else stage.spec.id_without_seed,
+            stage=None if stage is None else (stage.folder, stage.spec),
+            places=named_paths(config, outside_id),
             environment=masked(environment_in_id(job.environment), job.stand_ins),
             project=placement.working_folder,
             real_config=config,
@@ -73,7 +73,6 @@ class Locator:
         folder_of = functools.partial(placement.folder, stored["name"])
         location = declared(data_target, "location_argument") or "root"
         found = from_rank_zero(lambda: self._find(job, spec, folder_of, f"data.{location}"))
-        found = self._follow_data(found, config, location) if found.elsewhere else found
         _refuse_other_defaults(found, config)
         return found
 
@@ -101,27 +100,6 @@ class Locator:
                 config = checked(job.config)
             self._stages[key] = self.locate(job, config, build(config["ckpt"], "ckpt"))
         return self._stages[key]
-
-    def _follow_data(self, found: Found, config: dict[str, Any], name: str) -> Found:
-        """Adopt a stored run whose data was in another place than `data.<name>`, if that is the same data."""
-        if not (self._has_data or expanded(str(config["data"][name])).exists()):
-            return found
-        data_for = functools.lru_cache(1)(functools.partial(build_data, config))
-        for stored in found.elsewhere:
-            if (then := from_rank_zero(functools.partial(stored_fingerprint, stored.folder))) is None:
-                continue
-            if (question := repr([config["data"], stored.config["data"], then])) not in self._verdicts:
-                with no_timeout():
-                    seed = stored.seed
-                    data = as_begun(data_for(seed), config, seed, last_checkpoint(stored.folder))
-                    self._verdicts[question] = _is_same_data(data, config, stored, then, name)
-            if self._verdicts[question]:
-                notice = (
-                    f"The data in {config['data'][name]} has the fingerprint of that in {stored.config['data'][name]}, "
-                    f"so this is the run {stored.folder.name}. If it is other data, add name=LABEL."
-                )
-                return found.adopt(stored, [notice])
-        return found
 
 
 def _refuse_other_defaults(found: Found, config: dict[str, Any]) -> None:
@@ -158,25 +136,3 @@ def as_begun(data: Splits, config: dict[str, Any], seed: int, checkpoint: Path) 
         *(" and ".join(f"data.{name}={each[name]}" for name in changed) for each in (then, now)),
     )
     return old
-
-
-def _is_same_data(data: Splits, config: dict[str, Any], stored: RunRecord, then: dict[str, Any], location: str) -> bool:
-    """Whether `data` has the fingerprint `then`. That reads no training sample, so old data at hand is compared too."""
-
-    def matches(data: Splits, config: dict[str, Any]) -> bool:
-        return from_rank_zero(lambda: not data_changes(then, fingerprint(data, config["data"].get("path"))))
-
-    if not matches(data, config):
-        return False
-    roots = [str(each["data"].get(location)) for each in (config, stored.config)]
-    is_there = [expanded(root).exists() for root in roots]
-    is_vouched_for = data.fingerprint is not None and location != "root"  # by a data set that declares both
-    if is_vouched_for or from_rank_zero(lambda: is_there == [True, False]):
-        return True
-    old_config = config | {"data": config["data"] | {location: stored.config["data"][location]}}
-    try:
-        old = build_data(old_config, stored.seed)
-    except Exception as error:  # noqa: BLE001 (what is left there can make the user's code raise anything)
-        log.debug("There is no data in %s any more: %r", roots[1], error)
-        return True
-    return not matches(old, old_config) or from_rank_zero(lambda: have_same_samples(data, old))

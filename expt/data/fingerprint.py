@@ -2,11 +2,8 @@
 
 import contextlib
 import hashlib
-import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,6 @@ from torch.utils.data import Dataset
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.trees import members
 from expt.data.batches import named_fields
-from expt.data.files import file_stamps
 from expt.data.protocol import has_own_reader
 from expt.data.samples import describe_sample, is_packing
 from expt.data.splits import Splits, Transforms, is_stream, length_of, naming_sample, role_of
@@ -28,9 +24,7 @@ _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not 
 _BYTES = 2**26  # of each array
 _PROBES = 4  # held-out samples
 _TABLE_ROWS, _TABLE_CELLS, _TABLE_BYTES = 2**16, 2**18, 2**22  # of each table or list
-_FILE_BYTES = 2**20  # at the start of each file of a stream
 _MEMBERS = 256  # of a container in which tables are looked for
-_COMPARED_SAMPLES, _COMPARED_BYTES = 4096, 2**28  # of each split
 
 
 def _spaced(items: Any, most: int) -> Any:
@@ -91,29 +85,12 @@ def _without_folders(rows: Any) -> bytes:
     return re.sub(r"'[^']*/(?=[^'/]*\.\w{1,5}')", "'", ascii(rows)).encode()
 
 
-def _streamed(value: Any, seen: set[int]) -> Iterator[bytes]:
-    """The tables and local files behind one of Hugging Face's streams, which is a chain of wrappers around them."""
-    if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (it takes any text)
-        with Path(value).open("rb") as file:
-            yield b"%d %b" % (os.fstat(file.fileno()).st_size, file.read(_FILE_BYTES))
-    elif isinstance(value, Mapping | list | tuple):
-        for _, item in members(value, _MEMBERS):
-            yield from _streamed(item, seen)
-    elif type(value).__module__ == "datasets.iterable_dataset" and id(value) not in seen:
-        seen.add(id(value))
-        yield from _streamed(vars(value), seen)
-    elif hasattr(value, "num_rows"):
-        yield from _values(value, None)
-
-
 def _values(value: Any, length: int | None, depth: int = 0) -> Iterator[bytes]:
     """What `_content` passes over: tables, and lists with a member for each of a data set's `length` samples."""
     library = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
     if "datasets" in library and hasattr(value, "num_rows") and not isinstance(value, Mapping):  # Hugging Face's
         rows = _spaced(range(len(value)), min(_TABLE_ROWS, _TABLE_BYTES * len(value.data) // max(1, value.data.nbytes)))
         yield _without_folders(value.with_format("arrow")[rows].to_pydict() if rows else {})
-    elif "datasets" in library and is_stream(value):
-        yield from _streamed(vars(value), set())
     elif "pandas" in library and hasattr(value, "iloc"):
         table = _spaced(value, _TABLE_CELLS * len(value) // max(1, value.size))
         yield _without_folders(_plain(table.to_numpy().tolist()))
@@ -145,16 +122,8 @@ def _probe(split: str, dataset: Any) -> tuple[str, str]:
     return first[0] if first[0] == second[0] else "", first[1] if first[1] == second[1] else ""
 
 
-def _files(path: Path) -> Iterator[bytes]:
-    if not path.is_dir():
-        yield str(path.stat().st_size).encode()
-        return
-    for name, (size, *_) in file_stamps(path).items():
-        yield f"{name} {size}".encode(errors="backslashreplace")
-
-
-def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
-    """Summarise the data without reading a training sample. `path` is the config's data.path, if it has one."""
+def fingerprint(data: Splits) -> dict[str, Any]:
+    """Summarise the data that is in memory, without reading a training sample. Files count in the run's manifest."""
     summary: dict[str, Any] = {"classes": data.class_names}
     for split, dataset in data.datasets.items():
         summary[f"{split} size"] = length_of(dataset)
@@ -166,8 +135,6 @@ def fingerprint(data: Splits, path: Any = None) -> dict[str, Any]:
     for split in data.named("val"):
         if not is_stream(data.datasets[split]):
             summary[f"{split} samples"], summary[f"{split} samples' values"] = _probe(split, data.datasets[split])
-    if isinstance(path, str) and Path(path).exists():
-        summary["files in data.path"] = _digest(_files(Path(path)))
     return summary
 
 
@@ -186,35 +153,9 @@ def comparable(summary: dict[str, Any], is_drawn: bool | None) -> dict[str, Any]
     Data that the seed draws is another for each seed, but its `outline` stays the same.
     """
     total = sum(value or 0 for key, value in summary.items() if key.endswith("size"))
-    outline = summary["classes"], total, summary.get("files in data.path")
+    outline = summary["classes"], total, None
     digests = {"whole": _digest([ascii(summary).encode()]), "outline": _digest([ascii(outline).encode()])}
     return digests | {"is_drawn": is_drawn}
-
-
-def have_same_samples(first: Splits, second: Splits) -> bool:
-    """Compare data whose fingerprints are equal: a small split whole, and a large one at random places."""
-
-    def samples(dataset: Any) -> Iterator[Any]:
-        if is_stream(dataset):
-            seed_globals(0)
-            yield from dataset
-            return
-        for index in np.random.default_rng(0).permutation(len(dataset))[:_COMPARED_SAMPLES].tolist():
-            seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))
-            yield dataset[index]
-
-    def digest(dataset: Any) -> str:
-        found, size = hashlib.sha256(), 0
-        for sample in itertools.islice(samples(dataset), _COMPARED_SAMPLES):
-            fields = list((named_fields(sample) or {"": sample}).values())
-            for part in (*_content(fields, 1), _without_folders(_plain(fields))):
-                found.update(part)
-                size += len(part)
-            if size > _COMPARED_BYTES:
-                break
-        return found.hexdigest()
-
-    return all(digest(dataset) == digest(second.datasets[split]) for split, dataset in first.datasets.items())
 
 
 def describe_inputs(data: Splits, transforms: Transforms) -> dict[str, Any]:

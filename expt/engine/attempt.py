@@ -33,7 +33,6 @@ from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError
 from expt.log.messages import messages_to_file
 from expt.log.reporter import Reporter
-from expt.runs.finding import data_writes
 from expt.runs.folder import RunFolder
 from expt.runs.records import Monitored
 
@@ -44,7 +43,7 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
     """Restore the run, record that it has begun, and return its loop. What this opens, `stack` closes."""
     data, components, timeline = experiment.data, experiment.components, experiment.timeline
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, components.ckpt.keep)))
-    data_summary = from_rank_zero(lambda: fingerprint(data, run.spec.config["data"].get("path")))
+    data_summary = from_rank_zero(lambda: fingerprint(data))
     resume = from_rank_zero(lambda: find_resume(run, store, components.ckpt.continues, data_summary, timeline))
     initial, base = _load_base(experiment, resume)
     facts = _checkpoint_facts(experiment, run, resume, data_summary)
@@ -160,8 +159,6 @@ def _abort(run: RunFolder) -> None:
 
 def _record_attempt(experiment: Experiment, run: RunFolder, data_summary: dict[str, Any]) -> None:
     data = comparable(data_summary, experiment.data_is_drawn)
-    if experiment.data_is_drawn and rank() == 0:  # each seed has its own fingerprint, so only this can show a change
-        data["written"] = max((time for _, time in data_writes(run.spec, run.path)), default=0)
     run.begin_attempt(
         describe_hardware(experiment.components.device),
         total_steps=experiment.timeline.total_steps,

@@ -5,8 +5,8 @@ import inspect
 import logging
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,15 +14,12 @@ from torch import nn
 
 from expt._base.constructors import constructor_of
 from expt._base.masking import masked
-from expt._base.seeding import own_random_state
 from expt._base.validation import Seed, check_value
 from expt.accepting import Names, accepting, checked_names
 from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, weights_of
 from expt.ckpt.pretrained.loading import with_base
-from expt.ckpt.resume import stored_fingerprint
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import ModelState, TrainState
-from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.splits import Splits, Transforms
 from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
@@ -33,11 +30,12 @@ from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested
 from expt.engine.modules import trained_part
+from expt.engine.objects import known_objects
 from expt.engine.optimizers import ExtraOptim, OptimizerFactory
 from expt.engine.param_groups import ParamGroups
 from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
-from expt.errors import ConfigError, Failure, Interrupted, suggest
+from expt.errors import ConfigError, Interrupted, suggest
 from expt.log.console import show_result, usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, rank_zero_console
 from expt.log.reporter import Log
@@ -45,9 +43,10 @@ from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
 from expt.runs.finding import Neighbours, find_run
 from expt.runs.folder import Result, RunFolder
-from expt.runs.identity import RunSpec
+from expt.runs.identity import RunSpec, named_paths
 from expt.runs.opening import open_run, record_death
 from expt.runs.pruning import Pruning
+from expt.runs.watching import Watch
 from expt.sched import Schedule
 from expt.tasks.protocols import Task
 
@@ -61,7 +60,7 @@ class RunPlan:
     components: Components
     open_folder: Callable[[], AbstractContextManager[RunFolder]]
     build: Callable[[RunFolder], Experiment]
-    data_to_check: Callable[[RunFolder], Splits | None]  # of a finished run, unless it cannot have changed
+    watch: Watch | None = None  # of the files, if it has begun while the components were built
     model: nn.Module | None = None  # the caller's own, which ends with the best weights in any case
     pruning: Pruning | None = None
     accept: Names = None
@@ -143,21 +142,32 @@ class Engine:
             )
         config = {"seed": describe(seed), "model": describe(model), **components.as_config()}
 
-        def open_folder() -> AbstractContextManager[RunFolder]:
-            constructors = masked({"model": constructor_of(model), "data": constructor_of(data)})
-            spec = RunSpec(
-                masked(config), constructors=constructors, weights=components.ckpt.digests(), real_config=config
-            )
+        data_keys_outside_id = [f"data.{name}" for name in data.arguments_outside_id]
+
+        @contextmanager
+        def open_folder() -> Iterator[RunFolder]:
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-            found = find_run(spec, lambda _: Path(folder or fresh).absolute(), Neighbours())
-            for warning in found.warnings:
-                logging.getLogger(__name__).warning("%s", warning)
-            return open_run(found.folder, found.spec, components.ckpt.resume)
+            path = Path(folder or fresh).absolute()
+            constructors = masked({"model": constructor_of(model), "data": constructor_of(data)})
+            with known_objects(model, data, components, path) as objects:
+                spec = RunSpec(
+                    masked(config),
+                    constructors=constructors,
+                    weights=components.ckpt.digests(),
+                    places=named_paths(buildable_config(config, constructors), data_keys_outside_id),
+                    objects=objects,
+                    real_config=config,
+                )
+                found = find_run(spec, lambda _: path, Neighbours())
+                for warning in found.warnings:
+                    logging.getLogger(__name__).warning("%s", warning)
+                with open_run(found.folder, found.spec, components.ckpt.resume) as run:
+                    yield run
 
         def build(run: RunFolder) -> Experiment:
             return Experiment(model, data, components, run.seed)
 
-        self._plan = RunPlan(components, open_folder, build, lambda _: data, model, accept=checked_names(accept))
+        self._plan = RunPlan(components, open_folder, build, model=model, accept=checked_names(accept))
 
     @classmethod
     def from_plan(cls, plan: RunPlan) -> Self:
@@ -207,12 +217,11 @@ class Engine:
         show_result(run.result, "This run had already finished")
         again = "add ckpt.resume=never" if plan.model is None else 'pass ckpt=expt.Checkpoints(resume="never")'
         log.info("To train it again, %s.", again)
-        _mention_changed_data(plan, run)
 
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:
             remember_as_own(buildable_config(run.spec.config, run.spec.constructors))
-        with usable_breakpoints(), ExitStack() as stack:
+        with (self._plan.watch or Watch(Path.cwd())).on(), usable_breakpoints(), ExitStack() as stack:
             experiment = self._plan.build(run)
             stack.enter_context(backend_settings(experiment.components.device, experiment.settings))
             with explaining_faults(run, experiment.settings):
@@ -230,21 +239,6 @@ def _own_weights(path: Path) -> dict[str, Any]:
     return weights_of(checkpoint)
 
 
-def _mention_changed_data(plan: RunPlan, run: RunFolder) -> None:
-    """Say if a finished run's data has changed. Its result stands, but for the data as it was."""
-    try:
-        data = plan.data_to_check(run)
-        if rank() or data is None or (then := stored_fingerprint(run.path)) is None:
-            return
-        with own_random_state():
-            changes = data_changes(then, fingerprint(data, run.spec.config["data"].get("path")))
-    except Exception as error:  # noqa: BLE001 (whatever has become of the data, the result can be shown)
-        log.warning("The data can no longer be read as it was for this run: %s", Failure.of(error).summary)
-        return
-    if changes:
-        log.warning("The data has changed since (%s). This result is for the old data.", ", ".join(changes.values()))
-
-
 def _train_and_test(loop: Loop, run: RunFolder) -> None:
     progress = loop.progress
     run.position = progress.position
@@ -252,6 +246,7 @@ def _train_and_test(loop: Loop, run: RunFolder) -> None:
         with loop.reporter:
             loop.train()
             metrics = loop.test()
+            loop.record_inputs(is_last=True)
             barrier()  # a rank can still fail in its last callback
     except Pruned as verdict:
         loop.saver.wait()

@@ -15,7 +15,7 @@ from expt.ckpt.state import Progress, Stateful
 from expt.ckpt.store import Saver
 from expt.data.loader import Batch, Loader
 from expt.data.workers import ReadAbandoned
-from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero
+from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero, gather_on_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
 from expt.engine.callbacks import Run, scores_of
@@ -27,6 +27,7 @@ from expt.errors import ConfigError, TrainingError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
 from expt.runs.pruning import Pruning
+from expt.runs.watching import current_watch
 
 log = logging.getLogger(__name__)
 
@@ -326,10 +327,17 @@ class Loop:
         self._count_step()
         self.saver.wait()  # or flushing the small file below would wait for the large one
         self.run.raise_if_lost()
+        self.record_inputs()
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)
         self.module.mention_unfrozen()
         with self.module.giving_result():
             self.saver.save(self.reporter.flush_to_disk)
+
+    def record_inputs(self, is_last: bool = False) -> None:
+        """Add the files that any rank has used to the run's manifest."""
+        watch = current_watch()
+        accesses = [access for of_rank in gather_on_rank_zero(watch.take()) for access in of_rank]
+        from_rank_zero(lambda: self.run.record_inputs(accesses, watch.began, is_last))
 
     def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> bool:
         """Call a hook of the callbacks, and return whether they changed which parameters train."""

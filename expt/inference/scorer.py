@@ -264,8 +264,7 @@ class Scorer:
     def load_data(self) -> tuple[Splits, dict[str, Any]]:
         """The data, and the data sets to score by the names of their splits."""
         stored, data = self.stored, self.stored.data()
-        path = stored.config["data"].get("path")
-        changes = from_rank_zero(lambda: data_changes(stored.checkpoint["data"], fingerprint(data, path)))
+        changes = from_rank_zero(lambda: data_changes(stored.checkpoint["data"], fingerprint(data)))
         data = data.as_scored()
         if changes:
             return splits_of_changed_data(stored, data, changes, self._options.split, self._overrides)

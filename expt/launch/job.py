@@ -31,12 +31,13 @@ from expt.engine.experiment import Experiment
 from expt.errors import Failure, TrainingError
 from expt.log.messages import rank_zero_console
 from expt.runs.attempt import resume_command
-from expt.runs.finding import shorter_run, touched_data
+from expt.runs.finding import shorter_run
 from expt.runs.folder import RunFolder
-from expt.runs.identity import RunSpec, changed_sources
+from expt.runs.identity import RunSpec
 from expt.runs.lock import InUse, state_of
 from expt.runs.opening import open_run
 from expt.runs.records import read_record
+from expt.runs.watching import Watch, watching_imports
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +74,10 @@ def join_ranks(job: Job) -> Job:
 
 
 def plan_run(job: Job) -> RunPlan:
-    with no_timeout():  # the user's modules are imported here
+    with no_timeout(), watching_imports(job.placement.working_folder):  # the user's modules are imported here
         config, placement = checked(job.config, job.new_keys), job.placement
     with accepting(config["accept"]):
-        with no_timeout():
+        with no_timeout(), (watch := Watch(placement.working_folder)).on():
             components = build_components(config, config["seed"] or 0)
         found = (locator := Locator()).locate(job, config, components.ckpt)
     if job.stage is not None:  # its folder is known only now
@@ -101,15 +102,7 @@ def plan_run(job: Job) -> RunPlan:
         start = components.ckpt.continues if begun is None else last_checkpoint(begun)
         return data if start is None else as_begun(data, config, run.seed, start)
 
-    def data_if_touched(run: RunFolder) -> Splits | None:
-        if not from_rank_zero(lambda: touched_data(run.spec, run.record)):
-            return None
-        with no_timeout():
-            return data_of(run)
-
     def build_experiment(run: RunFolder) -> Experiment:
-        if job.sources is not None and (edited := changed_sources(job.sources, found.spec.sources)):
-            log.warning("Code outside the project was edited after the launch: %s. This job runs the new code.", edited)
         if not run.has_checkpoints and rank() == 0:
             components.ckpt.check_files()
         with no_timeout():
@@ -126,9 +119,7 @@ def plan_run(job: Job) -> RunPlan:
             _mention_shorter_run(run, shorter_run(found, experiment.timeline.total_steps, locator.neighbours))
         return experiment
 
-    return RunPlan(
-        components, open_folder, build_experiment, data_if_touched, pruning=job.pruning, accept=config["accept"]
-    )
+    return RunPlan(components, open_folder, build_experiment, watch, pruning=job.pruning, accept=config["accept"])
 
 
 @contextlib.contextmanager
@@ -147,24 +138,16 @@ def _open_when_free(folder: Path, spec: RunSpec, resume: str, in_sweep: bool) ->
 
 
 def _check_stage(run: RunFolder, ckpt: Checkpoints) -> None:
-    """Refuse to begin from a stage that has not finished, and say if it has been trained anew since this run began."""
-    folder, has_begun = Path(str(ckpt.init.path)), run.finished or run.has_checkpoints
-    while (stage := read_record(folder)) and not has_begun and state_of(stage) == "running":
+    """Refuse to begin from a stage that has not finished, and note which version of it this run begins from."""
+    if run.finished or run.has_checkpoints:
+        return
+    folder = Path(str(ckpt.init.path))
+    while (stage := read_record(folder)) and state_of(stage) == "running":
         time.sleep(0.5)  # another command is training it
-    stage = read_record(folder)
-    began = stage.attempts[0].started if stage and stage.attempts else None
-    if has_begun:
-        if began is not None and run.record.stage_began not in (None, began):
-            log.warning(
-                "%s has been trained anew since this run started from it. To start from its new weights, add "
-                "ckpt.resume=never.",
-                short_path(folder),
-            )
-    elif stage and stage.status == "finished":
-        run.note(stage_began=began)
-    else:
+    if stage is None or stage.status != "finished":
         cause = f"has failed: {stage.error}" if stage and stage.error else "has not finished."
         raise TrainingError(f"The run that this one starts from, {short_path(folder)}, {cause}")
+    run.note(stage_began=stage.attempts[0].started)
 
 
 def _mention_shorter_run(run: RunFolder, shorter: Path | None) -> None:

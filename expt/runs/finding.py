@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.files import expanded, last_change, last_relink
-from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
 from expt.runs.attempt import was_requeued
 from expt.runs.identity import LENGTH_KEYS, RunSpec, environment_in_id, is_path, outline_of
+from expt.runs.inputs import manifest_for
 from expt.runs.records import RunRecord, read_record
 
 _ABSENT = object()
@@ -31,7 +31,6 @@ class Found:
     folder: Path
     spec: RunSpec
     warnings: list[str] = field(default_factory=list)
-    elsewhere: list[RunRecord] = field(default_factory=list)  # which are this run too, if their data is the same
     implied: dict[str, Any] = field(default_factory=dict)  # of the stored run that it was found to be
 
     def adopt(self, record: RunRecord, warnings: list[str]) -> "Found":
@@ -134,6 +133,16 @@ def _has_same_length(stored: dict[str, Any], settings: dict[str, Any]) -> bool:
     return continues_too and all(stored.get(key) == settings.get(key) for key in LENGTH_KEYS if not is_path(key))
 
 
+def _has_same_files(record: RunRecord, spec: RunSpec, key: str) -> bool:
+    """Whether the path of `key` holds the files that a stored run had at another."""
+    if key not in spec.places or not Path(place := spec.places[key]).exists():
+        return False
+    manifest = manifest_for(record, spec)
+    return (
+        manifest is not None and key in manifest.places and any(manifest.files(place)) and not manifest.changes(place)
+    )
+
+
 def find_run(
     spec: RunSpec, folder_of: Callable[[str], Path], neighbours: Neighbours, movable: str | None = None
 ) -> Found:
@@ -160,8 +169,12 @@ def find_run(
             found.warnings = [
                 f"{settings[changed[0]]} has changed since {record.folder.name} began, so this is another run."
             ]
-        elif others == [movable] and not changed and record.step:
-            found.elsewhere.append(record)
+        elif others == [movable] and not changed and _has_same_files(record, spec, others[0]):
+            notice = (
+                f"{settings[others[0]]} holds the same files as {stored[others[0]]} did, so this is the run "
+                f"{record.folder.name}. For a run of its own, add name=LABEL."
+            )
+            return found.adopt(record, [notice])
     return found
 
 
@@ -174,19 +187,3 @@ def shorter_run(found: Found, total_steps: int, neighbours: Neighbours) -> Path 
         if not differing and _has_same_environment(record, spec) and record.step < total_steps and last.exists():
             return last
     return None
-
-
-def data_writes(
-    spec: RunSpec, folder: Path, changed_at: Callable[..., float] = last_change
-) -> Iterator[tuple[str, float]]:
-    """Each text in the data's config, with when something was last written at that path; 0 if it is none."""
-    data = {name: value for name, value in spec.config["data"].items() if f"data.{name}" not in spec.outside_id}
-    for _, path in dotted_texts(data, passing_over=("_target_", "transforms")):
-        if path and "\0" not in path:
-            yield path, max(changed_at(_place(path), folder.parent), last_relink(expanded(path)))
-
-
-def touched_data(spec: RunSpec, record: RunRecord, changed_at: Callable[..., float] = last_change) -> str | None:
-    """A path in the data's config under which something was written since the run was last started."""
-    writes = data_writes(spec, record.folder, changed_at)
-    return next((path for path, time in writes if time > record.last_start), None)

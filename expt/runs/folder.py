@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,14 +20,18 @@ from expt.errors import Failure, TrainingError
 from expt.runs.attempt import describe_attempt, remember_as_own
 from expt.runs.code import CODE_FOLDER
 from expt.runs.identity import RunSpec, outline_of
+from expt.runs.inputs import manifest_for
 from expt.runs.lock import LOCK_FILE, is_same_file
 from expt.runs.previous import set_aside
+from expt.runs.recording import Recorder
 from expt.runs.records import CONFIG_FILE, RESULT_FILE, SPLITS_FILE, Attempt, RunRecord, config_text, read_record
-from expt.runs.sources import current_hashes, imported_hashes, keep_sources, library_versions
+from expt.runs.sources import current_hashes, imported_hashes, keep_sources, library_versions, texts_in
+from expt.runs.watching import Access
 from expt.upgrades import FORMAT
 
 log = logging.getLogger(__name__)
 _recording = threading.RLock()  # another rank's failure is recorded from another thread
+_SECONDS_OF_HASHING, _SECONDS_OF_LAST_HASHING = 5, 60  # a checkpoint may be due within a grace time
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,8 @@ class RunFolder:
         self.position: Callable[[], dict[str, int]] = dict  # how far training has come
         self._began = self._failed = False
         self._modules_seen, self._kept_code = 0, dict[str, Any]()
-        self.code_changed = False  # and the run goes on all the same
+        self.takes_changes_as_harmless = False
+        self._recorder: Recorder | None = None
         self.links_latest = False  # whether `latest`, beside the folder, is to point at it
         self.notices: list[str] = []  # said just before the first step, below the config, where they are seen
         self.record = self._as_of_this_command(read_record(path) or self._new_record())
@@ -80,6 +86,7 @@ class RunFolder:
             metrics={},
             seed=secrets.randbits(32) if seed is None else seed,
             sources=spec.sources,
+            objects=spec.objects,
             weights=spec.weights,
             stage_settings=spec.stage_settings,
             environment=spec.environment,
@@ -93,6 +100,10 @@ class RunFolder:
         attempts = [replace(each, command=hidden(each.command)) for each in record.attempts]
         record = replace(record, attempts=attempts)
         return replace(record, format=FORMAT, outline=outline, outside_id=list(self.spec.outside_id), implied={})
+
+    def reread(self) -> "RunFolder":
+        """The same folder, after another attempt has taken the place of the one that it held."""
+        return RunFolder(self.path, self.spec, self._lock)
 
     @property
     def seed(self) -> int:
@@ -126,16 +137,45 @@ class RunFolder:
         self._began = True
         attempt = Attempt(hardware=hardware) if self.read_only else describe_attempt(hardware)
         if not self.has_checkpoints:
-            self.note(weights=self.spec.weights, stage_settings=self.spec.stage_settings)
+            self.note(weights=self.spec.weights, stage_settings=self.spec.stage_settings, files=None)
         self._announce(
             status="running",
             error=None,
             attempts=[*self.record.attempts, attempt],
-            sources=self.spec.sources,
-            imported=current_hashes(self.record.imported, self.spec),
             environment=self.spec.environment,
+            **self._present_code(),
             **facts,
         )
+
+    def _present_code(self) -> dict[str, Any]:
+        imported = current_hashes(self.record.imported, self.spec)
+        return {"sources": self.spec.sources, "imported": imported, "objects": self.record.objects | self.spec.objects}
+
+    def declare_harmless(self, changes: str) -> None:
+        """Take today's inputs for the run's own, and record that. An unfinished run writes it once it has begun."""
+        log.warning("Going by ckpt.resume=always, these changes are harmless: %s.", changes)
+        self.note(harmless=[*self.record.harmless, f"at step {self.record.step}: {changes}"])
+        if self.spec.stage and (stage := read_record(self.spec.stage[0])) and stage.attempts:
+            self.note(stage_declared=stage.attempts[0].started)
+        if self.finished:
+            self.note(**self._present_code())
+            self.record_inputs([], time.time_ns(), is_last=True)
+            self._keep_code()
+            self._announce()
+
+    def record_inputs(self, accesses: list[Access], since: int, is_last: bool = False) -> None:
+        """Add to the manifest what all ranks have been seen to use `since` a time. It must precede each checkpoint."""
+        if not self._is_writable:
+            return
+        if self._recorder is None:
+            earlier = manifest_for(self.record, self.spec) if self.record.files else None
+            self._recorder = Recorder(earlier, self.spec, self.path, since)
+        if executed := [each.path for each in accesses if each.kind == "run"]:
+            self.note(imported=imported_hashes(self.spec, self.record.imported, executed))
+        texts = texts_in(self.spec.sources.values())
+        if self._recorder.record(accesses, texts, _SECONDS_OF_LAST_HASHING if is_last else _SECONDS_OF_HASHING):
+            self._recorder.manifest.write(self.path)
+            self.note(files=self._recorder.manifest.digest)
 
     @property
     def _is_writable(self) -> bool:
@@ -163,7 +203,11 @@ class RunFolder:
 
     def _keep_code(self) -> None:
         """Keep copies of the user's files, for `expt rerun`."""
-        if self._began and self.spec.project and (code := self.record.code) != self._kept_code:
+        if (
+            (self._began or self.record.harmless)
+            and self.spec.project
+            and (code := self.record.code) != self._kept_code
+        ):
             keep_sources(code["files"].values(), self.path.parent / CODE_FOLDER)
             if code["files"] or code["environment"]:
                 remember_as_own(code)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from expt._base.files import expanded
 from expt._base.masking import anonymous, is_secret, masked
+from expt._base.trees import dotted_texts
 
 # Keys, with everything below them, that can change neither weights nor scores.
 OUTSIDE_ID = (
@@ -69,6 +72,16 @@ def is_location(key: str) -> bool:
 
 def is_path(key: str) -> bool:
     return is_location(key) or key in WEIGHTS_KEYS
+
+
+def named_paths(config: Mapping[str, Any], outside_id: Collection[str] = ()) -> dict[str, str]:
+    """Each text of a config that may name an input, as an absolute path, by its key."""
+    groups = {group: config.get(group) for group in ("data", "model", "task", "optim", "sched", "callbacks")}
+    return {
+        key: os.path.abspath(expanded(text))  # noqa: PTH100 (it also drops "..")
+        for key, text in dotted_texts(groups, passing_over=("_target_",))
+        if text and key not in outside_id and "\0" not in text and "://" not in text
+    }
 
 
 def environment_in_id(variables: Mapping[str, str]) -> dict[str, str]:
@@ -132,11 +145,6 @@ def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> dic
     return {key: f"{was} -> {now}" for key, (was, now) in shown.items() if was != now}
 
 
-def changed_sources(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    """The names of the files that differ, as text."""
-    return ", ".join(sorted(name for name in {*old, *new} if old.get(name) != new.get(name)))
-
-
 @dataclass(frozen=True)
 class RunSpec:
     """What a run is made from: its resolved config, and hashes of the user's source files by name."""
@@ -148,6 +156,9 @@ class RunSpec:
     outside_id: tuple[str, ...] = ()  # the keys of the data's `arguments_outside_id`
     weights: dict[str, str] = field(default_factory=dict)  # for WEIGHTS_KEYS, their files' digests or a stage's id
     stage_settings: str | None = None  # the stage's `id_without_seed`
+    stage: "tuple[Path, RunSpec] | None" = None  # its folder, and what it is made from today
+    places: dict[str, str] = field(default_factory=dict)  # see `named_paths`
+    objects: dict[str, str] = field(default_factory=dict)  # of a run made from Python: see `engine/objects.py`
     environment: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the folder of the user's code. That of a run made from Python is not watched
     stored_id: str | None = None  # of the stored run that this one was found to be

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from expt.errors import ConfigError, Failure
 from expt.runs.attempt import submission, was_requeued
+from expt.runs.changes import changed_inputs, listed, unchecked_inputs
 from expt.runs.folder import RunFolder
 from expt.runs.identity import RunSpec, changed_settings
 from expt.runs.lock import RunLock
-from expt.runs.previous import CONTENTS, finish_moving, set_aside, with_same_code
+from expt.runs.previous import CONTENTS, finish_moving, set_aside, with_same_inputs
 from expt.runs.records import RunRecord, end_record, read_record, status_of
-from expt.runs.sources import edited_code
 
 log = logging.getLogger(__name__)
 
@@ -39,40 +39,43 @@ def refuse_other_run(path: Path, spec: RunSpec) -> None:
         raise ConfigError(f"{path} holds {foreign[0]} but no record of this run. Choose another folder.")
 
 
-def _restore_if_code_is_back(path: Path, spec: RunSpec) -> None:
-    if (record := read_record(path)) and edited_code(record, spec) and (number := with_same_code(path, spec)):
-        aside = set_aside(path, restoring=number).relative_to(path)
-        log.info("The code is as it was for previous/%d, so that is this run again. The other is in %s.", number, aside)
-
-
-def _settle_earlier_attempt(run: RunFolder, resume: str, in_sweep: bool) -> None:
-    requeued = was_requeued()
+def _settle_earlier_attempt(run: RunFolder, resume: str) -> RunFolder:
+    """The one rule: a result of other inputs is never this command's, and no run goes on with other inputs unasked."""
     if not run.record.attempts:
-        return
+        return run
     # A job can be requeued before it has begun, and then has yet to start afresh.
-    if resume == "never" and not (requeued and run.record.attempts[-1].submission == submission()):
+    if resume == "never" and not (was_requeued() and run.record.attempts[-1].submission == submission()):
         log.info("Starting afresh.")
         run.begin_anew()
-        return
-    changed = edited_code(run.record, run.spec)
-    if not changed or not (run.finished or run.has_checkpoints):
-        return
-    if resume == "always" or requeued or (in_sweep and run.finished):
-        outcome = "Keeping its result" if run.finished else "Going on with the new code"
-        log.warning("Code has changed since this run was last started: %s. %s.", changed, outcome)
-        run.code_changed = True
-    elif run.finished:
+        return run
+    run.takes_changes_as_harmless = resume == "always"
+    changes = changed_inputs(run.record, run.spec)
+    if changes and resume != "always" and (number := with_same_inputs(run.path, run.spec)):
+        aside = set_aside(run.path, restoring=number).relative_to(run.path)
+        log.info(
+            "The inputs are as they were for previous/%d, so that is this run again. The other is in %s.", number, aside
+        )
+        return run.reread()
+    if not (run.finished or run.has_checkpoints):
+        return run
+    if not changes:
+        for sentence in unchecked_inputs(run.record, run.spec):
+            log.warning("%s", sentence)
+    elif resume == "always":
+        run.declare_harmless(listed(changes))
+    elif run.record.status in ("finished", "pruned"):
         log.warning(
-            "Code has changed since this run finished: %s. Training again; the old run stays until the first step.",
-            changed,
+            "Inputs have changed since this run ended: %s. Training again; the old run stays until the first step.",
+            listed(changes),
         )
         run.begin_anew()
     else:
         raise ConfigError(
-            f"Code has changed since the unfinished run in {run.path} was last started: {changed}.\n"
-            "Add ckpt.resume=never to start afresh (the old attempt is kept), "
-            "or ckpt.resume=always to go on with the new code."
+            f"Inputs have changed since the unfinished run in {run.path} was last started: {listed(changes)}.\n"
+            "Undo that to resume it. Or add ckpt.resume=never to start afresh (the old attempt is kept), "
+            "or ckpt.resume=always to declare the change harmless and go on."
         )
+    return run
 
 
 def _take_lock(path: Path, spec: RunSpec, resume: str) -> RunLock | None:
@@ -83,7 +86,7 @@ def _take_lock(path: Path, spec: RunSpec, resume: str) -> RunLock | None:
     except OSError as error:
         with contextlib.suppress(OSError):
             record = read_record(path)
-            if record and record.status == "finished" and resume != "never" and not edited_code(record, spec):
+            if record and record.status == "finished" and resume != "never" and not changed_inputs(record, spec):
                 return None
         raise ConfigError(
             f"Cannot use {path} as the run folder: {error.strerror}. Mend that, or choose another with hydra.run.dir."
@@ -100,10 +103,7 @@ def open_run(path: Path, spec: RunSpec, resume: str, in_sweep: bool = False) -> 
     try:
         finish_moving(path)
         refuse_other_run(path, spec)
-        if resume not in ("never", "always") and not was_requeued():
-            _restore_if_code_is_back(path, spec)
-        run = RunFolder(path, spec, lock.status)
-        _settle_earlier_attempt(run, resume, in_sweep)
+        run = _settle_earlier_attempt(RunFolder(path, spec, lock.status), resume)
         run.records_refusals = in_sweep and not run.record.attempts
         yield run
     finally:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from expt._base.files import write_atomically
 from expt.errors import ConfigError
+from expt.runs.changes import changed_inputs
 from expt.runs.identity import RunSpec
-from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_record
-from expt.runs.sources import edited_code
+from expt.runs.records import CONFIG_FILE, INPUTS_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_record
 
 # In the order in which they are set aside: while result.json remains, the folder is still this run's.
 CONTENTS = (
     *("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs"),
-    *(SPLITS_FILE, CONFIG_FILE, RESULT_FILE),
+    *(SPLITS_FILE, INPUTS_FILE, CONFIG_FILE, RESULT_FILE),
 )
 _JOURNAL = ".moving"  # the moves that are still to be made, so that no kill leaves an attempt in two places
 
@@ -49,8 +49,8 @@ def set_aside(folder: Path, restoring: int | None = None) -> Path:
     return _attempt(folder, number)
 
 
-def with_same_code(folder: Path, spec: RunSpec) -> int | None:
-    """The number of the newest earlier attempt that ran today's code and saved something."""
+def with_same_inputs(folder: Path, spec: RunSpec) -> int | None:
+    """The number of the newest earlier attempt that had today's inputs and saved something."""
     for number in _numbers(folder):
         with contextlib.suppress(ConfigError):  # a damaged one stays where it is
             record = read_record(aside := _attempt(folder, number))
@@ -58,7 +58,7 @@ def with_same_code(folder: Path, spec: RunSpec) -> int | None:
                 record
                 and record.id == spec.id
                 and any(aside.glob("checkpoints/*.pt"))
-                and not edited_code(record, spec)
+                and not changed_inputs(record, spec)
             ):
                 return number
     return None

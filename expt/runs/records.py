@@ -22,6 +22,7 @@ from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_run
 
 CONFIG_FILE = "config.yaml"
 SPLITS_FILE = "splits.json"
+INPUTS_FILE = "inputs.json"
 RESULT_FILE = "result.json"
 METRICS_FILE = "metrics.jsonl"
 Status = Literal["running", "interrupted", "failed", "pruned", "finished"]
@@ -93,10 +94,14 @@ class RunRecord:
     implied: dict[str, Any] = field(default_factory=dict)  # settings that came later, with the values that the run had
     sources: dict[str, str]  # hashes of the files that its targets lead to
     imported: dict[str, str] = field(default_factory=dict)  # and of the user's other files that it imported
+    objects: dict[str, str] = field(default_factory=dict)  # digests of what a script gave its Engine
+    files: str | None = None  # the digest of its manifest; None if it has none
+    harmless: list[str] = field(default_factory=list)  # the changes of its inputs that ckpt.resume=always let pass
     data: dict[str, Any] = field(default_factory=dict)  # digests of what it trained on
     weights: dict[str, str] = field(default_factory=dict)
     stage_settings: str | None = None
-    stage_began: float | None = None
+    stage_began: float | None = None  # which tells the version of the stage that it started from
+    stage_declared: float | None = None  # and a later one that was declared to be as good
     environment: dict[str, str] | None = None  # None if unknown
     attempts: list[Attempt]
 

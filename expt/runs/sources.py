@@ -1,36 +1,34 @@
 """The code that a run depends on: hashes of the user's files, and the versions of installed libraries.
 
 Before a run, import statements lead from its targets to its files. While it runs, `sys.modules` shows the rest: what
-`get_class` or `import_module` found, and what lies deep in a large library that is installed as editable. A class or
-a function that has no file, as in a notebook, is hashed as it is in memory.
+`get_class` or `import_module` found, and what lies deep in a large library that is installed as editable. Where two
+hashes of a file differ, the syntax trees of the stored copies decide.
 """
 
 import ast
 import contextlib
-import dis
 import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
-import inspect
 import os
-import site
 import sys
-import sysconfig
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from expt.runs.code import find_below, hash_of, keep_copies, source_at
+from expt.runs.code import CODE_FOLDER, find_below, hash_of, keep_copies, kept_source, source_at
 from expt.runs.identity import RunSpec
 from expt.runs.records import RunRecord
+from expt.runs.watching import installed_folders, present_stamp, read_on_import
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
-_hashed_sources: dict[tuple[Path, str], bytes] = {}
+_hashed_sources: dict[str, tuple[Path, bytes]] = {}  # by their hashes
+_syntax_digests: dict[str, str] = {}
 _PARSED_BYTES = 2**19  # about half a second's worth
-_NOT_OF_THE_CODE = "__firstlineno__", "__slotnames__", "__annotations__"  # Python adds the last two on first use
+_WITH_DOCSTRING = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
 
 def is_watched(module: str) -> bool:
@@ -56,12 +54,16 @@ def _files_of(module: str) -> Iterator[tuple[str, Path]]:
         spec = find_below(name, list(spec.submodule_search_locations))
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+def _parsed(source: bytes) -> ast.Module | None:
     try:
-        tree = ast.parse(source)
-    except SyntaxError:  # in a file that is imported later or never, which will say so itself
-        return
-    for node in ast.walk(tree):
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):  # in a file that is imported later or never, which will say so
+        return None
+
+
+def _imports(source: bytes, package: str) -> Iterator[str]:
+    for node in ast.walk(_parsed(source) or ast.Pass()):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -70,15 +72,9 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return tuple(f"{Path(folder)}{os.sep}" for folder in folders)
-
-
 def is_installed(path: Path | str) -> bool:
     """Whether a file is of an installed package, also in a folder that a cluster's modules add to the path."""
-    return str(path).startswith(_installed_folders()) or f"{os.sep}site-packages{os.sep}" in str(path)
+    return str(path).startswith(installed_folders()) or f"{os.sep}site-packages{os.sep}" in str(path)
 
 
 def _name_of(module: str, path: Path) -> str:
@@ -87,14 +83,21 @@ def _name_of(module: str, path: Path) -> str:
 
 def _hash(path: Path, source: bytes) -> str:
     if not is_installed(path):
-        _hashed_sources[path, hash_of(source)] = source
+        _hashed_sources[hash_of(source)] = path, source
     return hash_of(source)
 
 
 def keep_sources(hashes: Iterable[str], store: Path) -> None:
     """Keep copies of the user's own files, as they were when this process hashed them."""
-    wanted = set(hashes)
-    keep_copies(store, {path: source for (path, digest), source in _hashed_sources.items() if digest in wanted})
+    keep_copies(store, dict(_hashed_sources[digest] for digest in hashes if digest in _hashed_sources))
+
+
+def texts_in(hashes: Iterable[str]) -> Iterator[str]:
+    """The string literals of the user's own files, which this process has hashed."""
+    for digest in hashes:
+        if digest in _hashed_sources and (tree := _parsed(_hashed_sources[digest][1])):
+            constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+            yield from (each for each in constants if isinstance(each, str) and "\0" not in each)
 
 
 def source_hashes(modules: Iterable[str]) -> dict[str, str]:
@@ -121,19 +124,26 @@ def _loaded_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
             yield name, file, members
 
 
-def imported_hashes(spec: RunSpec, known: Mapping[str, str]) -> dict[str, str]:
-    """Add to `known` the hashes of the user's other files that this process has imported."""
+def imported_hashes(spec: RunSpec, known: Mapping[str, str], executed: Iterable[str] = ()) -> dict[str, str]:
+    """Add to `known` the hashes of the user's other files that this process has imported, or that were `executed`."""
     hashes = dict(known)
     if spec.project is None:
         return hashes
-    for module, file, _ in _loaded_modules():
+    modules = dict.fromkeys(executed, "") | {file: module for module, file, _ in _loaded_modules()}
+    for file, module in modules.items():
         if file.endswith(".py") and not is_installed(file) and is_watched(module):
             path = Path(file).absolute()
-            name = str(path.relative_to(spec.project)) if path.is_relative_to(spec.project) else _name_of(module, path)
-            is_known = name in hashes or _name_of(module, path) in spec.sources
-            if not is_known and (source := source_at(path)) is not None:
+            imported_as = _name_of(module, path) if module else _name_on_path(path)
+            name = str(path.relative_to(spec.project)) if path.is_relative_to(spec.project) else imported_as
+            if not (name in hashes or imported_as in spec.sources) and (source := source_at(path)) is not None:
                 hashes[name] = _hash(path, source)
     return hashes
+
+
+def _name_on_path(path: Path) -> str:
+    """A file's path below the nearest import root, or else its whole path."""
+    roots = [root for root in (Path(each).absolute() for each in sys.path) if root in path.parents]
+    return str(path.relative_to(max(roots, key=lambda root: len(root.parts))) if roots else path)
 
 
 def paths_of(name: str, project: Path) -> Iterator[Path]:
@@ -166,9 +176,12 @@ def forget_edited_modules(project: Path, since: float) -> None:
     edited = [
         path for path in own.values() if (path.stat().st_ctime > since if path.exists() else project in path.parents)
     ]
+    if any(present_stamp(path) != access.stamp for path, access in read_on_import.get(project, {}).items()):
+        edited.append(project / "__init__.py")  # a file that a module has read stands for that module
     if all(project in path.parents for path in edited):
         own = {name: path for name, path in own.items() if project in path.parents}
     if edited:
+        read_on_import.pop(project, None)
         for name, path in own.items():
             del sys.modules[name]
             with contextlib.suppress(OSError):  # Python would trust it after an edit within the same second
@@ -176,15 +189,63 @@ def forget_edited_modules(project: Path, since: float) -> None:
     importlib.invalidate_caches()
 
 
-def edited_code(record: RunRecord, spec: RunSpec) -> str:
-    """The names of the files that are not as they were for the run of `record`, as text.
+def syntax_digest(source: bytes) -> str:
+    """A digest of a file that comments, formatting and docstrings do not change, unless it reads a docstring."""
+    if (tree := _parsed(source)) is None:
+        return hash_of(source)
+    if b"__doc__" not in source and b"getdoc" not in source:
+        for node in ast.walk(tree):
+            if isinstance(node, _WITH_DOCSTRING) and ast.get_docstring(node) is not None:
+                del node.body[0]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant):
+            node.kind = None  # the u of u"text"
+    return hash_of(ast.dump(tree).encode(errors="backslashreplace"))
+
+
+def stored_source(digest: str, *runs: Path) -> bytes | None:
+    """The file with this hash, from the copies above any of these run folders or from this process."""
+    if digest in _hashed_sources:
+        return _hashed_sources[digest][1]
+    copies = (kept_source(parent / CODE_FOLDER, digest) for run in runs for parent in run.resolve().parents)
+    return next((each for each in copies if each is not None), None)
+
+
+def syntax_of(digest: str, *runs: Path) -> str:
+    """The `syntax_digest` of the file with this hash. Without a copy of the file, it is the hash itself."""
+    if digest not in _syntax_digests and (source := stored_source(digest, *runs)) is not None:
+        _syntax_digests[digest] = syntax_digest(source)
+    return _syntax_digests.get(digest, digest)
+
+
+def _is_same_code(first: str | None, second: str | None, *runs: Path) -> bool:
+    if first is None or second is None or first == second:
+        return first == second
+    return syntax_of(first, *runs) == syntax_of(second, *runs)
+
+
+def edited_code(record: RunRecord, spec: RunSpec) -> list[str]:
+    """The names of the files and the objects that are not as they were for the run of `record`.
 
     A file that was only seen in `sys.modules` may be missing without harm, as a debugger's is.
     """
-    sources, imported = record.sources, record.imported
-    now = current_hashes((sources | imported).keys() - spec.sources.keys(), spec) | spec.sources
-    then = imported | sources
-    return ", ".join(sorted(name for name in {*sources, *now} if then.get(name) != now.get(name)))
+    then = record.imported | record.sources
+    now = current_hashes(then.keys() - spec.sources.keys(), spec) | spec.sources
+    files = [
+        name for name in {*record.sources, *now} if not _is_same_code(then.get(name), now.get(name), record.folder)
+    ]
+    return sorted(files) + [name for name, digest in spec.objects.items() if record.objects.get(name, digest) != digest]
+
+
+def differing_code(first: RunRecord, second: RunRecord) -> list[str]:
+    """The names of the files and the objects that two runs both had, in different versions.
+
+    A script's data and weights are left out, as its seed may draw them.
+    """
+    ours, theirs, runs = first.code["files"], second.code["files"], (first.folder, second.folder)
+    files = [name for name in ours if name in theirs and not _is_same_code(ours[name], theirs[name], *runs)]
+    objects = [name for name, digest in first.objects.items() if second.objects.get(name, digest) != digest]
+    return files + [name for name in objects if not name.startswith(("the data", "the first weights", "the seed"))]
 
 
 @functools.cache
@@ -204,58 +265,3 @@ def library_versions() -> dict[str, str | None]:
             if version := str(own) if isinstance(own, str) else _distribution_version(name):
                 versions[name] = version
     return versions
-
-
-def _is_users(module: Any) -> bool:
-    if not isinstance(module, str):
-        return False
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module == "__main__" or (is_watched(module) and not is_installed(file))
-
-
-def definition_hash(target: Any) -> str:
-    """Hash a class or a function as it is in memory, with what it uses of the user's files, which may have changed."""
-    seen: dict[int, Any] = {}
-
-    def of_all(values: Iterable[Any]) -> Iterator[Any]:
-        return (part for each in values for part in parts(each))
-
-    def of_code(code: CodeType, names: Mapping[str, Any]) -> Iterator[Any]:
-        yield code.co_code, code.co_names
-        for constant in code.co_consts:
-            yield from of_code(constant, names) if isinstance(constant, CodeType) else parts(constant)
-        loads = (each for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        for value in (names.get(each.argval) for each in loads):
-            yield from parts(value)
-            if isinstance(value, ModuleType) and _is_users(value.__name__):
-                yield from of_all(vars(value)[name] for name in code.co_names if name in vars(value))
-
-    def parts(value: Any) -> Iterator[Any]:
-        if isinstance(value, int | float | str | bytes | None):
-            yield repr(value)
-        elif isinstance(value, set | frozenset):
-            yield sorted(repr(list(parts(each))) for each in value)
-        elif isinstance(value, tuple):
-            yield list(of_all(value))
-        elif isinstance(value, ModuleType):
-            yield value.__name__
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            yield from of_object(value)
-
-    def of_object(value: Any) -> Iterator[Any]:
-        if isinstance(value, list | dict):
-            yield list(of_all(value.items() if isinstance(value, dict) else value))
-        elif isinstance(value, staticmethod | classmethod | property):
-            yield from parts(value.fget if isinstance(value, property) else value.__func__)
-        elif not _is_users(module := getattr(value, "__module__", None)):
-            yield (module, value.__name__) if isinstance(value, type) or inspect.isroutine(value) else None
-        elif isinstance(value, type):
-            yield from of_all([*value.__bases__, *(v for k, v in vars(value).items() if k not in _NOT_OF_THE_CODE)])
-        elif isinstance(function := inspect.unwrap(value), FunctionType):
-            yield from of_code(function.__code__, function.__globals__)
-            yield from of_all([function.__defaults__, function.__kwdefaults__])
-        else:
-            yield from of_all([type(value), getattr(value, "__dict__", None)])
-
-    return hash_of(repr(list(parts(target))).encode())

@@ -27,7 +27,6 @@ HOLDERS = {
     "hugging face": hugging_face,
     "hugging face, for torch": lambda rows: hugging_face(rows).with_format("torch"),
     "hugging face, within a data set": lambda rows: Table(hugging_face(rows)),
-    "hugging face, as a stream": lambda rows: hugging_face(rows).to_iterable_dataset(),
     "pandas": lambda rows: Table(pd.DataFrame(rows)),
     "list": Table,
 }
@@ -54,18 +53,3 @@ def test_another_order_or_selection_of_hugging_face_rows_shows():
     whole = hugging_face(rows())
     views = whole.select(range(100)), whole.select(range(1, 101)), whole.shuffle(seed=0).select(range(100))
     assert len({repr(fingerprint(expt.Splits(view))) for view in views}) == 3
-
-
-def test_a_changed_file_of_a_hugging_face_stream_shows_and_reading_it_does_not(tmp_path):
-    import datasets
-
-    def stream(folder, **changed):
-        folder.mkdir(exist_ok=True)
-        pd.DataFrame(rows(**changed)).to_json(folder / "rows.jsonl", orient="records", lines=True)
-        files = {"data_files": str(folder / "rows.jsonl"), "cache_dir": str(tmp_path / "cache")}
-        return datasets.load_dataset("json", split="train", streaming=True, **files).shuffle(seed=0).map(dict)
-
-    first = fingerprint(expt.Splits(read := stream(tmp_path / "a")))
-    next(iter(read))
-    assert first == fingerprint(expt.Splits(read)) == fingerprint(expt.Splits(stream(tmp_path / "moved")))
-    assert first != fingerprint(expt.Splits(stream(tmp_path / "a", label=0)))

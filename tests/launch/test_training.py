@@ -9,7 +9,7 @@ import pytest
 
 import expt
 from benchmarks.run_comparison import differences
-from expt.runs.sources import definition_hash
+from expt.engine.objects import definition_hash
 from tests.harness import _as_a_new_process, result
 
 RUN = "experiment=mine"

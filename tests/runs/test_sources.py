@@ -32,6 +32,23 @@ def test_an_edit_to_code_that_no_import_statement_names_is_noticed(project, call
     assert "far/act.py. Training again" in project.run(*RUN, "model._target_=indirect.build").err
 
 
+@pytest.mark.parametrize(
+    ("edited", "is_same"),
+    [
+        (b"# a remark\r\ndef f( x ):\r\n\t'Other words.'\r\n\treturn (x+ u'a')  # why\r\n", True),
+        (b"def f(x):\n    return x + 'b'", False),
+        (b"def f(x):\n    return x + 'a' +", False),
+    ],
+)
+def test_code_counts_by_its_syntax_tree(edited, is_same):
+    first = b'def f(x):\n    """Words."""\n    return x + "a"\n'
+    assert (sources.syntax_digest(first) == sources.syntax_digest(edited)) == is_same
+
+
+def test_a_docstring_counts_in_a_file_that_reads_one():
+    assert len({sources.syntax_digest(b"'%b'\nprompt = __doc__" % text) for text in (b"Ask", b"Tell")}) == 2
+
+
 def test_a_large_editable_library_is_watched_without_being_parsed_whole(project, tmp_path, monkeypatch):
     (library := tmp_path / "editable" / "large").mkdir(parents=True)
     for number in range(60):

@@ -18,12 +18,13 @@ from expt.accepting import accepting
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
 from expt.launch.supervisor import CONTEXT, preload_modules
+from expt.runs.changes import changed_inputs
 from expt.runs.identity import RunSpec
 from expt.runs.lock import state_of
 from expt.runs.opening import refuse_other_run
 from expt.runs.pruning import Pruning
 from expt.runs.records import RunRecord, read_record
-from expt.runs.sources import edited_code
+from expt.runs.watching import watching_imports
 
 if TYPE_CHECKING:
     from expt.config.locating import Locator
@@ -72,6 +73,7 @@ class Entry:
     higher_is_better: bool
     gpus: int  # how many this machine has for it
     warnings: list[str] = field(default_factory=list)  # about how its run was found
+    changes: list[str] = field(default_factory=list)  # the inputs that are not as they were for its stored run
     state: str = "new"
     failure: Failure | None = None
     twins: list[str] = field(default_factory=list)  # the labels of further jobs that are the same run
@@ -80,19 +82,17 @@ class Entry:
 
     @property
     def job(self) -> Job:
-        settled: dict[str, Any] = {"sources": self.spec.sources, "run": (self.folder, self.spec.id)}
-        return dataclasses.replace(
-            self.request.job, **settled, stage=self.stage.job if self.stage else None, pruning=self.pruning
-        )
+        run, stage = (self.folder, self.spec.id), self.stage.job if self.stage else None
+        return dataclasses.replace(self.request.job, run=run, stage=stage, pruning=self.pruning)
 
     @property
     def needs_stage(self) -> bool:
         """Whether the run has a stage, and may have to load that one's weights."""
         if self.stage is None:
             return False
-        if self.resume == "never" or not any(self.folder.glob("checkpoints/*.pt")) or not (record := self.record):
+        if self.resume == "never" or not any(self.folder.glob("checkpoints/*.pt")) or not self.record:
             return True
-        return not self.spec.config["ckpt"].get("save_frozen", True) or bool(edited_code(record, self.spec))
+        return not self.spec.config["ckpt"].get("save_frozen", True) or bool(self.changes)
 
     @property
     def name(self) -> str:
@@ -122,7 +122,8 @@ class Entry:
 
     @property
     def is_done(self) -> bool:
-        return (self.state == "finished" or (self.state == "pruned" and bool(self.pruning))) and self.resume != "never"
+        has_ended = self.state == "finished" or (self.state == "pruned" and bool(self.pruning))
+        return has_ended and self.resume != "never" and not self.changes
 
     @property
     def resume(self) -> str:
@@ -143,7 +144,8 @@ def entry_of(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
         except ConfigError as error:
             raise ConfigError(f"In the run that ckpt.init.run names ({label}): {error}") from error
     request.job.enter()
-    config = checked(request.job.config, request.job.new_keys)
+    with watching_imports(request.job.placement.working_folder):
+        config = checked(request.job.config, request.job.new_keys)
     # A login node has neither the GPUs nor, perhaps, the compiler of the nodes.
     elsewhere = {"dist": config["dist"] | {"device": "cpu"}, "engine": config["engine"] | {"compile": False}}
     components = build_components(config if runs_here else config | elsewhere, config["seed"] or 0)
@@ -155,16 +157,19 @@ def entry_of(request: JobRequest, runs_here: bool, locator: "Locator") -> Entry:
     # Paths are spelt out now, since outputs/latest, for one, moves with each job.
     request.job = dataclasses.replace(request.job, config=request.job.config | {"ckpt": config["ckpt"]})
     gpus = torch.cuda.device_count() if components.device.type == "cuda" else 0
-    return Entry(
+    entry = Entry(
         request, found.spec, found.folder, components.monitor.higher_is_better, gpus, found.warnings, stage=stage
     )
+    if entry.resume != "never" and (record := entry.record) and record.id == entry.spec.id and record.step:
+        entry.changes = changed_inputs(record, entry.spec, locator.check_files)
+    return entry
 
 
 def _check_all(requests: Sequence[JobRequest], runs_here: bool, answer: Connection, parent_pid: int) -> None:
     init_worker_process(parent_pid)
     from expt.config.locating import Locator
 
-    locator = Locator(has_data=runs_here)
+    locator = Locator()
     found: list[Entry | Failure] = []
     for request in requests:
         try:

@@ -1,24 +1,21 @@
 """What a sweep says and records as its jobs start and end."""
 
 import contextlib
-import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from expt._base import files
 from expt._base.files import short_path
 from expt._base.terminal import aligned, print_line, print_problem, printable
 from expt.dist.environment import rank
 from expt.errors import ConfigError, Failure
 from expt.launch.sweep.plan import Entry, SweepSettings
+from expt.runs.changes import listed
 from expt.runs.compare.formats import as_table
 from expt.runs.compare.reading import read_runs
 from expt.runs.compare.rows import compare
-from expt.runs.finding import touched_data
 from expt.runs.opening import open_run, record_death
 from expt.runs.records import status_of
-from expt.runs.sources import edited_code
 
 
 def say(text: str, is_problem: bool = False) -> None:
@@ -53,8 +50,13 @@ class SweepStatus:
         return first
 
     def show_plan(self, entries: list[Entry]) -> None:
-        rows = [[entry.name, entry.state, str(short_path(entry.folder))] for entry in entries]
+        rows = [[e.name, e.state + (", outdated" if e.changes else ""), str(short_path(e.folder))] for e in entries]
         say(aligned(["job", "state", "run"], rows))
+        outdated = [e for e in entries if e.changes and e.state in ("finished", "pruned") and e.resume != "always"]
+        if outdated:
+            names = listed(list(dict.fromkeys(name for entry in outdated for name in entry.changes)))
+            count = "1 finished run trains" if len(outdated) == 1 else f"{len(outdated)} finished runs train"
+            say(printable(f"{count} again, as inputs have changed: {names}. The old results are kept."), True)
         for entry in entries:
             for warning in entry.warnings:
                 say(printable(f"Warning: {entry.name}: {warning}"), is_problem=True)
@@ -97,24 +99,6 @@ class SweepStatus:
         for entry in self.failed:
             cause = entry.failure.summary.splitlines()[0] if entry.failure else ""
             say(printable(f"  {entry.name}: {cause}"), is_problem=True)
-        self._mention_changed_inputs()
-
-    def _mention_changed_inputs(self) -> None:
-        touched: dict[str, list[str]] = {}
-        last_change = functools.cache(files.last_change)
-        for entry in self.entries.values():
-            if entry.state != "finished" or (record := entry.record) is None:
-                continue
-            if edited := edited_code(record, entry.spec):
-                warning = f"Warning: {entry.name} ran other code than there was at this launch: {edited}."
-                say(printable(f"{warning} Keeping its result."), is_problem=True)
-            if path := touched_data(entry.spec, record, last_change):
-                touched.setdefault(path, []).append(entry.name)
-        for path, names in touched.items():
-            warning = (
-                f"Warning: files in {path} were written after {len(names)} of these runs began, such as {names[0]}."
-            )
-            say(printable(f"{warning} Run that one alone to learn whether its data has changed."), is_problem=True)
 
 
 def record_failure(entry: Entry, failure: Failure) -> None:

@@ -22,9 +22,7 @@ from expt.launch.sweep.submissions import refresh_states, submitting
 from expt.log.messages import messages_to_console
 from expt.runs.attempt import resume_command
 from expt.runs.opening import open_run
-from expt.runs.previous import with_same_code
 from expt.runs.pruning import Pruning
-from expt.runs.sources import edited_code
 
 
 def divide_machine(cores: Sequence[int], gpus: Sequence[str], slots: int, ranks: int) -> list[Slot]:
@@ -201,17 +199,17 @@ class Sweep:
 
     def _settle(self, entry: Entry) -> bool:
         """Decide whether an entry runs. An earlier attempt is set aside or refused now, before the queue."""
-        if entry.state in ("new", "running") or entry.resume == "always":
+        if entry.is_done or entry.state in ("new", "running"):
             return not entry.is_done
-        is_edited = entry.is_done and (record := entry.record) and edited_code(record, entry.spec)
-        if entry.is_done and not (is_edited and with_same_code(entry.folder, entry.spec)):
-            return False
+        if entry.resume != "never" and not entry.changes:
+            return True
         try:
             with messages_to_console(), open_run(entry.folder, entry.spec, entry.resume, in_sweep=True) as run:
                 run.take_over()  # or an interrupted sweep would take the jobs that it has not begun as finished
         except ConfigError as error:
             self.status.ended(entry, Failure.of(error), is_shown=False)
             return False
+        entry.changes = []
         entry.look()
         return not entry.is_done
 
