@@ -220,7 +220,7 @@ def _digests_of(model: nn.Module, data: Splits, components: Components) -> dict[
         "the transforms": _Walk().digest(components.transforms.pipelines),
         "the optimizer": _Walk().digest(optimizers),
         "the schedule": _Walk().digest(components.sched),
-        "the callbacks": _Walk(with_values=False).digest(tuple(components.callbacks.values())),
+        "the callbacks": _Walk(with_values=False).digest(tuple(map(type, components.callbacks.values()))),
         "the data's code": _Walk(with_arrays=False).digest([*data.datasets.values(), data.collate]),
     }
     draws = sample_digest(torch.get_rng_state())[:8]

@@ -28,7 +28,7 @@ def test_the_stage_is_trained_once_found_by_its_config_and_part_of_the_id(projec
     spelt = *TUNE[:2], "optim.lr=0", "ckpt.init.run=['name=stage','optim.lr=2e-2','experiment=mine']"
     assert ("Finished after" in project.run(*spelt).out, project.latest) == (False, tuned)
     project.run(*STAGE, "ckpt.resume=never")
-    assert "has been trained anew since this run started from it" in project.run(*spelt).err
+    assert f"the weights of outputs/{stage.name}. Training again" in project.run(*spelt).err
     recipe = project.folder / "conf" / "model" / "mine.yaml"
     recipe.write_text(recipe.read_text().replace("16", "12"))
     out = project.run("-m", *spelt, "model.width=16", "sweep.dry_run=true").out

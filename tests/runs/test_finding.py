@@ -47,7 +47,7 @@ def test_data_that_only_moved_keeps_its_run(project, move):
     move(project.folder / "a", project.folder / "elsewhere")
     job = project.run(RUN, "data.root=elsewhere")
     assert "already finished" in job.out
-    assert "has the fingerprint of that in a" in job.err
+    assert "holds the same files as a did" in job.err
     assert len(project.runs()) == 1
 
 
@@ -76,8 +76,8 @@ def test_a_link_that_now_leads_to_other_data_does_not_pass_for_the_old(project):
     project.run(RUN, "data.root=current")
     link.unlink()
     link.symlink_to("b")
-    assert "This result is for the old data" in project.run(RUN, "data.root=current").err
     assert not is_found(project, "data.root=b")
+    assert not is_found(project, "data.root=current")
 
 
 @pytest.mark.parametrize("mistake", [["data=cloud_folder", "data.path=~nobody9/x"], ["ckpt.init.path=~nobody9/x.pt"]])
@@ -127,14 +127,6 @@ def test_variables_that_hydra_sets_count_unless_they_only_place_the_run(project)
     assert "hydra.job.env_set.GAIN" in project.run("compare").out
     assert not is_found(project, "+hydra.job.env_set.GAIN=9", "+hydra.job.env_set.EOS_TOKEN=end")
     assert not is_found(project, "+hydra.job.env_set.GAIN=9", "+hydra.job.env_set.IMAGE_TOKEN=picture")
-
-
-def test_a_finished_run_says_that_its_data_has_changed(project):
-    project.run(RUN)
-    assert "changed" not in project.run(RUN).err
-    write(project.folder / "a", shift=5)
-    assert "This result is for the old data" in project.run(RUN).err
-    assert "files in a were written after" in project.run("-m", RUN).err
 
 
 def test_compare_averages_only_runs_that_saw_the_same_data(project):

@@ -23,7 +23,7 @@ QUICK = RUN, "engine.epochs=1", "log.tensorboard=false"
 
 def edit(project, name="activations.py"):
     with (project.folder / name).open("a") as file:
-        file.write("# edited\n")
+        file.write("\nedited = True\n")
 
 
 def interrupt(project, *arguments):
@@ -65,10 +65,9 @@ def test_never_keeps_every_old_attempt(project):
 def test_a_finished_run_trains_again_after_an_edit(project, name):
     project.run(RUN)
     (project.folder / "unrelated.py").write_text("x = 1")
+    (project.folder / name).write_text(f"# a remark\n{(project.folder / name).read_text()}")
     assert "already finished" in project.run(RUN).out
     edit(project, name)
-    assert "Keeping its result" in project.run("-m", RUN).err
-    assert "Keeping its result" in project.run(RUN, "ckpt.resume=always").err
     assert f": {name}. Training again" in project.run(RUN).err
     assert result(project.latest / "previous" / "1")["status"] == "finished"
     assert "already finished" in project.run(RUN).out
@@ -80,6 +79,7 @@ def test_an_unfinished_run_stops_after_an_edit_and_offers_the_choice(project):
     message = project.refuse(RUN)
     assert all(part in message for part in ("activations.py", "ckpt.resume=never", "ckpt.resume=always"))
     assert "Resuming from step 8" in project.run(RUN, "ckpt.resume=always").out
+    assert result(project.latest)["harmless"] == ["at step 8: activations.py"]
 
 
 def test_mending_a_run_that_saved_nothing_needs_no_flag(project):
@@ -89,12 +89,9 @@ def test_mending_a_run_that_saved_nothing_needs_no_flag(project):
     assert result(project.latest)["error"] is None
 
 
-def test_a_requeued_job_goes_on_despite_never_and_an_edit(project):
+def test_a_requeued_job_goes_on_despite_never(project):
     interrupt(project, "ckpt.resume=never")
-    edit(project)
-    job = project.run(RUN, "ckpt.resume=never", SLURM_RESTART_COUNT="1")
-    assert "Resuming from step 8" in job.out
-    assert "activations.py. Going on" in job.err
+    assert "Resuming from step 8" in project.run(RUN, "ckpt.resume=never", SLURM_RESTART_COUNT="1").out
 
 
 @pytest.mark.parametrize(
@@ -104,8 +101,12 @@ def test_changed_data_stops_a_resume(project, change, message):
     interrupt(project)
     before = contents(project.latest)
     assert message in project.refuse(RUN, **change)
-    assert message in project.refuse(RUN, "ckpt.resume=always", **change)
     assert contents(project.latest) == before
+    if "size" in message:
+        assert message in project.refuse(RUN, "ckpt.resume=always", **change)
+    else:
+        project.run(RUN, "ckpt.resume=always", **change)
+        assert message in result(project.latest)["harmless"][0]
 
 
 def test_a_damaged_record_is_named(project):

@@ -1,0 +1,88 @@
+"""An Engine knows its objects by their code and structure."""
+
+import argparse
+
+import pytest
+import torch
+from torch import nn
+
+import expt
+from tests.small import fit, splits
+
+OPTIONS = argparse.Namespace(gain=1.0, folder="first")
+
+
+class Gained(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * OPTIONS.gain
+
+
+class Distil(expt.tasks.Classification):
+    def __init__(self, teacher):
+        super().__init__()
+        self._teacher = teacher.eval()
+
+
+def layer(value=None):
+    made = Gained(splits().datasets["train"][0][0].numel(), 4)
+    for each in made.parameters() if value is not None else ():
+        nn.init.constant_(each, value)
+    return made
+
+
+def seeded(seed, make):
+    torch.manual_seed(seed)
+    return make()
+
+
+CHANGES = {
+    "activation": ("the model", lambda new: {"model": nn.Sequential(layer(), nn.Tanh() if new else nn.ReLU())}),
+    "argument": ("the model", lambda new: {"model": nn.Sequential(layer(), nn.Dropout(0.1 + new / 10))}),
+    "frozen": (
+        "the frozen weights",
+        lambda new: {"model": nn.Sequential(layer(new).requires_grad_(False), nn.Linear(4, 4))},
+    ),
+    "teacher": ("the frozen weights", lambda new: {"task": Distil(layer(new))}),
+    "loaded": ("the first weights", lambda new: {"model": seeded(0, lambda: layer(new))}),
+    "seed": ("the seed of torch", lambda new: {"model": seeded(new, layer)}),
+}
+
+
+@pytest.mark.parametrize(("name", "objects"), CHANGES.values(), ids=CHANGES)
+def test_other_objects_train_again_and_the_same_ones_do_not(tmp_path, caplog, name, objects):
+    for _ in range(2):
+        fit(tmp_path, **objects(0))
+    assert not (tmp_path / "previous").exists()
+    fit(tmp_path, **objects(1))
+    assert name in caplog.text.partition("Inputs have changed")[2].partition("Training again")[0]
+    assert (tmp_path / "previous/1").exists()
+
+
+def test_only_the_options_that_the_code_names_count(tmp_path, monkeypatch):
+    fit(tmp_path, model=layer())
+    monkeypatch.setattr(OPTIONS, "folder", "second")
+    fit(tmp_path, model=layer())
+    assert not (tmp_path / "previous").exists()
+    monkeypatch.setattr(OPTIONS, "gain", 2.0)
+    fit(tmp_path, model=layer())
+    assert (tmp_path / "previous").exists()
+
+
+def test_other_data_in_memory_trains_again(tmp_path):
+    fit(tmp_path)
+    (data := splits()).datasets["train"][3][0].zero_()
+    fit(tmp_path, data=data)
+    assert (tmp_path / "previous").exists()
+
+
+def test_a_second_fit_of_the_objects_that_the_first_has_trained_is_the_same_run(tmp_path):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    model = Counting(layer().in_features, 4)
+    assert fit(tmp_path, model=model) == fit(tmp_path, model=model)
+    assert not (tmp_path / "previous").exists()
