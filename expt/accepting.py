@@ -11,6 +11,12 @@ log = logging.getLogger(__name__)
 
 # Each name, with what a user who accepts it puts up with.
 REFUSALS = {
+    "left_out_files": "data without those of its files that were not read",
+    "merged_parts": "one class for the parts of several categories that have one number",
+    "partial_benchmark": "scores that are not those of the whole benchmark in its own split",
+    "predicted_labels": "labels that are a model's predictions",
+    "untrained_class": "held-out classes that have no training sample",
+    "void_label": "a class made of a label that seems to mean no label",
     "inexact_export": "an exported file whose output differs from the model's",
     "other_model": "a run's weights in another model than they were trained in",
     "lost_weights": "pretrained layers that lack some of the file's weights",
@@ -25,6 +31,7 @@ Names = str | Sequence[str] | None
 class _Leave:
     given: frozenset[str] = frozenset()
     used: set[str] = field(default_factory=set)
+    postponed: dict[str, str] | None = None
 
 
 _leaves = [_Leave()]  # the last is in force, in all threads and in forked workers
@@ -51,6 +58,17 @@ def accepting(names: Names) -> Iterator[None]:
             _leaves[-1].used |= used
 
 
+@contextlib.contextmanager
+def postponing() -> Iterator[dict[str, str]]:
+    """Collect a block's refusals for later, if it is outside any run or command and so cannot know what is accepted."""
+    postponed: dict[str, str] = {}
+    _leaves.append(_Leave(postponed=postponed) if len(_leaves) == 1 else _leaves[-1])
+    try:
+        yield postponed
+    finally:
+        _leaves.pop()
+
+
 def accepted() -> list[str]:
     """The names to store with a result: those that were given, and those that `all` has stood for."""
     return sorted(_leaves[-1].given | _leaves[-1].used)
@@ -59,6 +77,10 @@ def accepted() -> list[str]:
 def refuse(name: str, message: str, kind: type[ExptError] = DataError) -> None:
     """Raise an error with `message`, which names cause and remedy, unless the user has accepted `name`."""
     leave, put_up_with = _leaves[-1], REFUSALS[name]
+    if leave.postponed is not None:
+        leave.postponed[name] = message
+        log.warning("%s", message)
+        return
     if not leave.given & {name, "all"}:
         raise kind(
             f"{message}\nTo go on all the same, add accept=[{name}] "

@@ -21,10 +21,11 @@ from expt.data.protocol import FileReader
 from expt.data.splits import Splits, Transforms
 from expt.datasets.arguments import Axis
 from expt.datasets.features import may_be_named
-from expt.datasets.folders import label_file, point_labels
-from expt.datasets.labels import Classes
+from expt.datasets.folders import point_labels
+from expt.datasets.labels import Classes, label_file
 from expt.datasets.sample_readers import CloudReader, NumpyReader, PartsReader, Reading, SampleReader
 from expt.errors import ConfigError
+from expt.formats.geometry import NamedLabels
 from expt.formats.tree import FileTree
 from expt.inference.exporting import open_trained
 from expt.inference.passes import as_array
@@ -52,7 +53,7 @@ class PredictedPoints:
     confidence: NDArray[np.float32] | None  # the probability of the predicted class
 
 
-def _chunks_with_fields(reader: CloudReader, path: Path) -> Iterator[Chunk]:
+def _chunks_with_fields(reader: CloudReader, path: Path, classes: Sequence[str]) -> Iterator[Chunk]:
     """A file's upright points, with every field that has one number for each, and with their labels."""
     with contextlib.closing(reader.shapes_in(path)) as shapes:
         names = [*reader.named, *filter(may_be_named, next(shapes).unused)]
@@ -62,8 +63,9 @@ def _chunks_with_fields(reader: CloudReader, path: Path) -> Iterator[Chunk]:
         fields = {name: found[name][:, 0] for name in names if name in found and found[name].shape[1] == 1}
         if "colour" in found:
             fields["colour"] = found["colour"]
-        has_labels = "label" in found or label_file(tree, path.name)
-        yield reader.upright(shape.vertices), fields, point_labels(tree, path.name, shape) if has_labels else None
+        has_labels = isinstance(shape.fields.get("label"), np.ndarray | NamedLabels) or label_file(tree, path.name)
+        labels = point_labels(tree, path.name, shape, classes) if has_labels else None
+        yield reader.upright(shape.vertices), fields, labels
 
 
 class Predictor(BasePredictor):
@@ -258,7 +260,7 @@ class Predictor(BasePredictor):
 
     def _chunks(self, path: Path) -> Iterable[Chunk]:
         if isinstance(self.reader, CloudReader):
-            return _chunks_with_fields(self.reader, path)
+            return _chunks_with_fields(self.reader, path, self.class_names)
         fields, _ = split_fields(self._sample(self._opened(path)))
         pos, labels = fields.pop("pos")[:, :3], fields.pop("y", None)
         return [(pos, {name: each for name, each in fields.items() if each.ndim == 1 or name == "colour"}, labels)]

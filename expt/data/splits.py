@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, default_collate
@@ -115,6 +116,8 @@ class Splits:
     published_splits: Collection[str] = ()  # those of a benchmark's own, which are scored whole or not at all
     class_counts: list[int] | None = None  # of the training labels, if they are known without reading the samples
     untrainable: DataError | None = None  # why, of data that will do for an evaluation
+    objections: Mapping[str, str] = MappingProxyType({})  # to training on it, each by the name that accepts it
+    postponed: Mapping[str, str] = MappingProxyType({})  # the same to any use, from a script that made it before a run
     if_unstackable = "End the transforms with a step that gives all samples one size, or give expt.Splits a collate."
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 

@@ -1,12 +1,14 @@
 """The arguments that the built-in data sets share: their types, and their text in each class's docstring."""
 
+import functools
 import inspect
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from expt._base.constructors import records_arguments
 from expt._base.validation import PositiveFloat, Range
+from expt.accepting import postponing
 from expt.data.splits import Splits
 
 DataSet = TypeVar("DataSet", bound=type[Splits])
@@ -61,4 +63,13 @@ def built_in(cls: DataSet) -> DataSet:
         described = "".join(f"    {name}: {texts[name]}\n" for name in inspect.signature(cls).parameters)
         cls.__doc__ = f"{head}{title}{described}\n{tail}"
     cls.preprocessing_arguments = _PREPROCESSING
+    init = cls.__init__
+
+    @functools.wraps(init)
+    def keeping_refusals(self: Splits, *positional: Any, **named: Any) -> None:
+        with postponing() as postponed:
+            init(self, *positional, **named)
+        self.postponed = postponed
+
+    cls.__init__ = keeping_refusals  # type: ignore[method-assign]
     return records_arguments(cls)

@@ -6,6 +6,7 @@ import functools
 import logging
 import re
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, Literal
@@ -15,22 +16,35 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from expt._base.validation import FractionBelowOne, check_value
+from expt.accepting import refuse
 from expt.data.files import SPLIT_NAMES
 from expt.data.folds import FoldCount, Folds, Rows
 from expt.data.samples import pack_clouds
 from expt.data.splits import Splits
 from expt.datasets.arguments import Axis, Features, Normalisation, PointCount, Scales, built_in
 from expt.datasets.features import USUAL, gap_remarks, unused_remarks
-from expt.datasets.labels import Classes, LabelMap, balanced_sampler, check_labels, numbered_classes
+from expt.datasets.labels import (
+    LABEL_SUFFIX,
+    Classes,
+    ClassNames,
+    LabelMap,
+    as_names,
+    balanced_sampler,
+    check_labels,
+    label_file,
+    numbered_classes,
+    numbers_of_names,
+    void_label,
+)
 from expt.datasets.sample_readers import CloudReader, Fit, ImageReader, ImageSize, PartsReader, PixelRange
 from expt.datasets.scale import CloudSplits, points_by_class
 from expt.datasets.splitting import Splitter
 from expt.datasets.store import Contents, Listing, Place, Samples, Store, StoredSamples, one_of_each_kind, suffix_of
 from expt.errors import ConfigError, DataError, amended
-from expt.formats import LAS_SUFFIXES
+from expt.formats import EXPORT_SUFFIXES, LAS_SUFFIXES
 from expt.formats.arrays import HDF5_SUFFIXES, POINTS_FILE, from_array, read_hdf5
 from expt.formats.fields import NO_LABEL, Columns, how_to_name, labels as as_labels, override, to_shape
-from expt.formats.geometry import Shape
+from expt.formats.geometry import NamedLabels, Shape, is_name
 from expt.formats.image import extent_of, fitting_range, read_image, remarks_on
 from expt.formats.limits import check_size
 from expt.formats.ply import COLOURS_ARE_LABELS, LABEL_MESH, SCAN_MESH
@@ -38,7 +52,9 @@ from expt.formats.text import read_labels
 from expt.formats.tree import FileTree
 
 log = logging.getLogger(__name__)
-LABEL_SUFFIX = ".seg"
+# What cameras and scanners write, and expt does not read. A .tsv file may be a table of anything.
+_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jfif", ".jpe", ".jp2", ".jxl", ".dcm", ".dng")
+_OTHER_CLOUDS = {".e57", ".ptx", ".glb", ".gltf", ".fbx", ".dae", ".vtk", *EXPORT_SUFFIXES} - {".tsv"}
 _MOST_USUAL_CLASSES = 64  # in one cloud
 
 
@@ -73,13 +89,24 @@ def _labelled_splits(
         datasets = {split: StoredSamples(store, members) for split, members in rows.items()}
         return datasets | {"fingerprint": store.fingerprint(*rows.values())}
     rows = splitter.rows(splits, labels, files)
-    if untrained := [classes[label] for label in np.setdiff1d(labels, labels[rows["train"]])]:
-        log.warning("These classes have no training sample; is one spelled in two ways? %s", ", ".join(untrained))
     return {
         **{split: StoredSamples(store, members, {"y": labels.tolist()}) for split, members in rows.items()},
         "class_names": classes,
         "sampler": balanced_sampler(labels[rows["train"], None]) if balanced else None,
         "fingerprint": store.fingerprint(labels, *rows.values()),
+    }
+
+
+def _untrained_classes(data: Splits, store: Store, places: Mapping[str, Place]) -> dict[str, str]:
+    """Object to training if only held-out folders have a class."""
+    folders = [places[file].class_name for file in store.files]
+    classes = [data.class_names[label] for label in store.labels] if len(store.labels) else folders
+    trained = {name for name, file in zip(classes, store.files, strict=True) if places[file].split in (None, "train")}
+    if not (untrained := sorted(filter(None, set(classes) - trained))):
+        return {}
+    return {
+        "untrained_class": f"These classes have held-out samples but no training sample, so they would only be scored "
+        f"as errors: {', '.join(untrained[:20])}. If one is spelled in two ways, rename its folder."
     }
 
 
@@ -158,7 +185,7 @@ class CloudFolder(CloudSplits):
         columns: Columns | None = None,
         val_fraction: FractionBelowOne = 0.1,
         test_fraction: FractionBelowOne = 0.1,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
         balanced: bool = False,
@@ -172,6 +199,8 @@ class CloudFolder(CloudSplits):
         splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
         listing = Listing(path, (*reader.suffixes, *HDF5_SUFFIXES), pattern)
         listing.leave_out_exports()
+        listing.refuse_left_out(_OTHER_CLOUDS)
+        class_names = as_names(class_names)
         if many := [name for name in listing.files if suffix_of(name) in HDF5_SUFFIXES]:
             if not labelled:
                 raise ConfigError("HDF5 files hold their labels, which a task need not use. Drop data.labelled.")
@@ -188,6 +217,7 @@ class CloudFolder(CloudSplits):
         collate = default_collate if num_points else pack_clouds
         super().__init__(**arguments, collate=collate, description=_describe(listing, reader, store))
         self.settings, self.untrainable = store.settings(reader.named), listing.title_error(store.labels)
+        self.objections = _untrained_classes(self, store, places)
 
 
 def _read_image(reader: ImageReader, tree: FileTree, name: str) -> Contents:
@@ -229,7 +259,7 @@ class ImageFolder(Splits):
         fit: Fit = "crop",
         val_fraction: FractionBelowOne = 0.1,
         test_fraction: FractionBelowOne = 0.1,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
         balanced: bool = False,
@@ -241,7 +271,8 @@ class ImageFolder(Splits):
     ) -> None:
         reader = ImageReader(size, channels, fit, pixel_range)
         listing = Listing(path, reader.suffixes, pattern)
-        places = listing.keep_files_in_classes(labelled)
+        places, class_names = listing.keep_files_in_classes(labelled), as_names(class_names)
+        listing.refuse_left_out(_OTHER_IMAGES)
         splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
         store = listing.prepared(_read_image, [reader], skip_bad_files)
         arguments = _labelled_splits(listing, store, places, class_names, splitter, balanced)
@@ -255,21 +286,26 @@ class ImageFolder(Splits):
         store.report(listing.tree)
         super().__init__(**arguments, description=f"images from {listing.tree.path}")
         self.settings = {"pixel_range": reader.range and list(reader.range)}
+        self.objections = _untrained_classes(self, store, places)
 
 
-def label_file(tree: FileTree, name: str) -> str | None:
-    """Find the label file beside a cloud or, as in ShapeNet's parts, in points_label beside points."""
-    path = PurePosixPath(name)
-    stems = [] if path.suffix.lower() in LAS_SUFFIXES else [str(path.with_suffix("")), name]
-    if stems and path.parent.name == "points":
-        stems.append(str(path.parent.with_name("points_label") / path.stem))
-    names = (stem + end for stem in stems for end in (LABEL_SUFFIX, LABEL_SUFFIX.upper()))
-    return next(filter(tree.holds, names), None)
+def _words_of(error: NamedLabels, names: Sequence[str] | None) -> NDArray[np.str_]:
+    """The labels as names. Words among numbers are spoiled numbers, unless all are the `names` of classes."""
+    distinct = set(np.unique(error.words).tolist()) - {""}
+    if 2 * sum(map(is_name, distinct)) <= len(distinct) and not distinct <= set(names or ()):
+        raise error
+    return error.words
 
 
-def _labels_from(tree: FileTree, file: str, shape: Shape) -> NDArray[np.int64]:
+def _labels_from(tree: FileTree, file: str, shape: Shape, names: Sequence[str] | None) -> NDArray[Any]:
+    labels: NDArray[Any]
     with amended(f"{PurePosixPath(file).name}: "):
-        labels = read_labels(tree.read(file))
+        try:
+            labels = read_labels(tree.read(file))
+        except NamedLabels as error:
+            labels = _words_of(error, names)
+            has_title = len(labels) == 1 + len(shape.vertices if shape.kept is None else shape.kept)
+            labels = labels[int(has_title) :]
     if shape.kept is not None and len(labels) == len(shape.kept):
         return labels[shape.kept]
     if len(labels) != len(shape.vertices):
@@ -286,17 +322,28 @@ def _if_no_label(shape: Shape, name: str) -> str:
     return f"; if {shape.label_name} is no label, add {columns} and put {file} beside it"
 
 
-def point_labels(tree: FileTree, name: str, shape: Shape) -> NDArray[np.int64]:
-    """Read the label of each point, with NO_LABEL for one that is missing."""
+def _written_labels(tree: FileTree, name: str, shape: Shape, names: Sequence[str] | None) -> NDArray[Any]:
+    """Read the label of each point as the file has it, a number or a name."""
     if file := label_file(tree, name):
-        return _labels_from(tree, file, shape)
+        return _labels_from(tree, file, shape, names)
     with amended("", _if_no_label(shape, name)):
-        labels = shape.labels()
+        try:
+            labels = shape.labels()
+        except NamedLabels as error:
+            return _words_of(error, names)
     if labels is None:
         path = PurePosixPath(name)
         file = "segment.npy" if path.name == POINTS_FILE else path.stem + LABEL_SUFFIX
         raise DataError(f"it has no labels, and no {file} lies beside it: {how_to_name(shape, 'label')}")
     return labels
+
+
+def point_labels(tree: FileTree, name: str, shape: Shape, names: Sequence[str] | None = None) -> NDArray[np.int64]:
+    """Read the label of each point, with NO_LABEL for one that is missing. A name becomes its place in `names`."""
+    labels = _written_labels(tree, name, shape, names)
+    if labels.dtype.kind == "U" and not names:
+        raise DataError(f"its labels are names, such as {max(labels[:1000].tolist())!r}; list them in a classes.txt")
+    return numbers_of_names(labels, names or ()) if labels.dtype.kind == "U" else labels
 
 
 def _read_parts(
@@ -307,7 +354,11 @@ def _read_parts(
         shape = shape.with_field("colour", DataError(COLOURS_ARE_LABELS))
     if name.endswith(SCAN_MESH) and not (file or "label" in shape.fields):
         raise DataError("it is a mesh of ScanNet, whose labels are in another file; use data=scannet")
-    labels = point_labels(tree, name, shape)
+    labels = _written_labels(tree, name, shape, names)
+    if labels.dtype.kind == "U":
+        if not names:
+            return Contents([], label_names=list(filter(None, np.unique(labels).tolist())))
+        labels, codes = numbers_of_names(labels, names), None
     labels = Classes(codes).numbers(labels, ignored) if codes else np.where(labels == NO_LABEL, ignored, labels)
     distinct, doubt = np.setdiff1d(labels, [ignored]), "" if file else _if_no_label(shape, name)
     check_labels(distinct, names, f"; if it marks points without a label, set task.ignore_index to it{doubt}")
@@ -319,15 +370,23 @@ def _read_parts(
     return Contents([reader.sample(shape) | {"y": labels}], distinct.tolist(), _remarks(reader, shape, not file))
 
 
-def _mention_categories(files: Sequence[str], tree: FileTree) -> None:
-    paths = (path for path in map(PurePosixPath, files) if path.parent.name == "points" and len(path.parts) > 2)
-    categories = {path.parts[-3]: path for path in paths if path.parts[-3].lower() not in SPLIT_NAMES}
-    if len(categories) > 1:
-        first = min(categories)
-        log.warning(
-            "%s has %d categories. ShapeNet numbers the parts of each from 1, but here one number is one class in all "
-            "of them. To train on one category, add %s",
-            *(tree.path, len(categories), shlex.quote(f'data.pattern="*{first}/points/*"')),
+def _refuse_merged_parts(store: Store, tree: FileTree, are_named: bool) -> None:
+    """Refuse ShapeNet's layout with several categories, each of which numbers its own parts."""
+    labels: dict[str, set[int]] = {}
+    for row, path in enumerate(map(PurePosixPath, store.files)):
+        folders = [part for part in path.parts[:-1] if part.lower() not in SPLIT_NAMES]
+        synset = next((part for part in folders if re.fullmatch(r"0\d{7}", part)), None)
+        if category := synset or (folders[-2] if folders[1:][-1:] == ["points"] and not are_named else None):
+            labels.setdefault(category, set()).update(np.unique(store.field("y", row)).tolist())
+    counted = set(store.labels.tolist())
+    counts = Counter(label for each in labels.values() for label in each & counted)
+    if shared := sorted(label for label, count in counts.items() if count > 1):
+        one = shlex.quote(f'data.pattern="*{min(labels)}/*"')
+        refuse(
+            "merged_parts",
+            f"{tree.path} has {len(labels)} categories, and the label {shared[0]} is in several. ShapeNet numbers the "
+            "parts of each category anew, but here one number is one class in all of them. Use data=shapenet_part, or "
+            f"train on one category with {one}",
         )
 
 
@@ -389,7 +448,7 @@ class Parts(LabelledClouds):
         ignore_index: int = -1,
         val_fraction: FractionBelowOne = 0.1,
         test_fraction: FractionBelowOne = 0.1,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames | None = None,
         pattern: str = "*",
         skip_bad_files: bool = False,
         balanced: bool = False,
@@ -407,22 +466,26 @@ class Parts(LabelledClouds):
         reader = PartsReader(None, features, normalise, up, columns)
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         listing.leave_out_exports()
-        names, places = class_names or listing.listed_classes(), listing.places()
-        store = listing.stored(_read_parts, [reader, names, ignore_index, label_map], skip_bad_files)
+        listing.refuse_left_out(_OTHER_CLOUDS)
+        names, places = as_names(class_names) or listing.listed_classes(), listing.places()
+        store = listing.prepared(_read_parts, [reader, names, ignore_index, label_map], skip_bad_files)
+        if store.label_names:
+            if len(store.labels):
+                raise DataError(
+                    f"In {listing.tree.path}, the labels of {store.files[0]} are numbers, and those of others names "
+                    f"such as {store.label_names[0]!r}. List the names in the order of the numbers in a classes.txt."
+                )
+            names = store.label_names
+            store = listing.prepared(_read_parts, [reader, names, ignore_index, label_map], skip_bad_files)
+        store.report(listing.tree)
         if not len(store.labels):
             raise DataError(f"Every point in {listing.tree.path} has the ignored label. Check task.ignore_index.")
-        if not names and len(used := np.unique(store.labels)) < used[-1]:
-            log.warning(
-                "The labels run to %d, so there are %d classes, of which only %d have points. If one label marks "
-                "points that are not to count, set task.ignore_index to it.",
-                *(used[-1], used[-1] + 1, len(used)),
-            )
         splits = {file: places[file].split for file in store.files}
         listing.check_splits(splits)
         splitter = Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by))
         rows = splitter.rows(list(splits.values()), files=store.files)
         store.standardise(feature_scales, rows["train"])
-        _mention_categories(store.files, listing.tree)
+        _refuse_merged_parts(store, listing.tree, bool(names))
         if any(suffix_of(file) in LAS_SUFFIXES for file in store.files):
             log.warning("Here each LAS file is one sample. To learn from all of a survey, by windows, use data=lidar.")
         labels = (store[row]["y"] for row in rows["train"])
@@ -436,6 +499,7 @@ class Parts(LabelledClouds):
         )
         self.folder, self.settings = listing.tree.path, store.settings(reader.named)
         self.untrainable = listing.title_error(store.labels, ignore_index)
+        self.objections = {} if names else void_label(np.unique(store.labels), listing.tree.path)
         self._store, self._training_rows, self._ignored = store, rows["train"], ignore_index
 
     def summary_lines(self) -> dict[str, str]:

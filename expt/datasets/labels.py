@@ -1,16 +1,21 @@
 """From the labels that files have to classes: their names, their numbers and their weights."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import WeightedRandomSampler
 
-from expt.errors import ConfigError, DataError
+from expt.errors import ConfigError, DataError, suggest
+from expt.formats import LAS_SUFFIXES
 from expt.formats.fields import NO_LABEL
 from expt.formats.limits import MOST_CLASSES
+from expt.formats.tree import FileTree
 
+LABEL_SUFFIX = ".seg"
+ClassNames = Sequence[str | float]  # a name may be a number
 # For each class's name, its code or codes. A map that has a name is replaced by an override, not merged with it.
 LabelMap = str | Mapping[Any, Any]
 _NAMED = {"land_cover": {"ground": [2], "low_vegetation": [3, 4], "high_vegetation": [5], "building": [6]}}
@@ -31,6 +36,40 @@ _ASPRS = {
     22: "temporal_exclusion",
 }
 _NO_CLASSES = (0, 7, 12, 18)  # never classified, low noise, overlap, high noise
+
+
+def label_file(tree: FileTree, name: str) -> str | None:
+    """Find the label file beside a cloud or, as in ShapeNet's parts, in points_label beside points."""
+    path = PurePosixPath(name)
+    stems = [] if path.suffix.lower() in LAS_SUFFIXES else [str(path.with_suffix("")), name]
+    if stems and path.parent.name == "points":
+        stems.append(str(path.parent.with_name("points_label") / path.stem))
+    names = (stem + end for stem in stems for end in (LABEL_SUFFIX, LABEL_SUFFIX.upper()))
+    return next(filter(tree.holds, names), None)
+
+
+def as_names(class_names: ClassNames | None) -> list[str] | None:
+    return None if class_names is None else list(map(str, class_names))
+
+
+def numbers_of_names(words: NDArray[np.str_], names: Sequence[str]) -> NDArray[np.int64]:
+    """Turn labels that are written as names into class numbers. An empty one is no label."""
+    distinct, inverse = np.unique(words, return_inverse=True)
+    numbers = {"": NO_LABEL} | {name: number for number, name in enumerate(names)}
+    if unknown := [word for word in distinct.tolist() if word not in numbers]:
+        raise DataError(f"its label {unknown[0]!r} is none of the classes. {suggest(unknown[0], names)}".rstrip("."))
+    return np.array([numbers[word] for word in distinct.tolist()], np.int64)[inverse]
+
+
+def void_label(used: NDArray[np.int64], path: object) -> dict[str, str]:
+    """Object to training if the highest of the distinct labels stands far apart, as 255 does for unlabelled points."""
+    if len(used) < 2 or used[-1] < 99 or 2 * used[-2] >= used[-1]:
+        return {}
+    return {
+        "void_label": f"The labels in {path} run to {used[-2]}, apart from {used[-1]}, which would be learned and "
+        f"scored as a class. If it marks points without a label, add task.ignore_index={used[-1]}. Otherwise name the "
+        "classes with data.label_map."
+    }
 
 
 def asprs_classes(codes: Iterable[int]) -> dict[str, list[int]]:

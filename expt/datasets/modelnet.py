@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,7 @@ from expt.data.splits import Splits
 from expt.datasets.arguments import PointCount, built_in
 from expt.datasets.cache import cached_folder, data_root, reading, refuse_bad_files
 from expt.datasets.download import Archive, download
+from expt.datasets.published import check_whole
 from expt.datasets.sample_readers import CloudReader
 from expt.datasets.splitting import LabelledRows, Splitter
 from expt.datasets.store import check_folder_names
@@ -33,7 +35,6 @@ log = logging.getLogger(__name__)
 SPLITS = ("train", "test")
 _CACHE_VERSION = 2  # raise it whenever the same files would give other points
 _SIZES = {40: (9843, 2468), 10: (3991, 908)}  # of the training and the test split, by the number of classes
-_TRAIN_SIZE_IN_HDF5 = 9840  # the packaging that papers use lacks three shapes
 # In ModelNet40 these classes hold exactly the shapes of ModelNet10, in the same splits.
 _TEN_CLASSES = ["bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet"]
 _OTHER_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
@@ -252,19 +253,6 @@ def _prepared_folder(tree: FileTree, packaging: str, classes: int, num_points: i
     return cached_folder(name, [_CACHE_VERSION, str(tree.path.resolve()), num_points], stamps, build)
 
 
-def _warn_unless_whole(tree: FileTree, packaging: str, classes: int, counts: tuple[int, int, int]) -> None:
-    """Compare the numbers of classes, training shapes and test shapes with the published ones."""
-    train_size, test_size = _SIZES[classes]
-    lacks_three = packaging == "hdf5" and classes == 40 and counts[1] == _TRAIN_SIZE_IN_HDF5
-    official = classes, _TRAIN_SIZE_IN_HDF5 if lacks_three else train_size, test_size
-    if counts != official:
-        log.warning(
-            "%s has %d classes, %d training and %d test shapes, where the whole ModelNet%d has %d, %d and %d. "
-            "Scores are not comparable with published ones.",
-            *(tree.path, *counts, classes, *official),
-        )
-
-
 @built_in
 class ModelNet(Splits):
     """ModelNet40 or ModelNet10, as clouds in the unit sphere with z up. This is `data=modelnet`.
@@ -318,7 +306,8 @@ class ModelNet(Splits):
             raise DataError(f"{tree.path} has {len(names)} classes, so it is not ModelNet{classes}. Check data.root.")
         labels = np.searchsorted(names, row_classes).astype(np.int64)
         splits = np.where(wanted, index["splits"], "unused").tolist()
-        _warn_unless_whole(tree, found, classes, (len(names), splits.count("train"), splits.count("test")))
+        sizes = dict(zip(SPLITS, _SIZES[classes], strict=True))
+        self.objections = check_whole(tree.path, f"ModelNet{classes}", Counter(splits), sizes)
         rows = Splitter(0 if select_on_test else val_fraction, 0, folding).rows(splits, labels)
         if select_on_test:
             rows["val"] = rows["test"]

@@ -22,15 +22,18 @@ from numpy.typing import NDArray
 from expt._base.files import expanded
 from expt._base.text import is_garbled
 from expt._base.validation import check_value
+from expt.accepting import refuse
 from expt.data.files import SPLIT_NAMES
 from expt.data.folds import Rows
 from expt.datasets.arguments import Scales
 from expt.datasets.cache import cached_folder, reading, refuse_bad_files
 from expt.datasets.features import USUAL, moments_of, scales_from, standardised
+from expt.datasets.predictions import is_prediction, refuse_predictions
 from expt.datasets.splitting import from_bytes
-from expt.errors import DataError, amended
+from expt.errors import ConfigError, DataError, amended
 from expt.formats import EXPORT_SUFFIXES
 from expt.formats.arrays import field_files
+from expt.formats.fields import OWN_COLUMNS_WIN
 from expt.formats.image import Extent
 from expt.formats.text import numbers_its_names, read_names
 from expt.formats.tree import FileTree
@@ -40,7 +43,7 @@ _CLASS_LISTS = ("classes.txt", "shape_names.txt")
 _NOTES = re.compile(
     r"(readme|licen[cs]e|classes|shape_names|synsetoffset2category|(train|val|test)_files)\.txt", re.IGNORECASE
 )
-_CACHE_VERSION = 5  # raise it whenever the same files would give other samples
+_CACHE_VERSION = 6  # raise it whenever the same files would give other samples
 _INDEX_FILE = "index.json"
 _PARTICULARS = re.compile(r"(?<![\w.])(?<!column )-?\d[\d.e+-]*|(?<=: )'.*?'")  # which do not make it another remark
 _MOST_REMARKS = 20
@@ -97,14 +100,35 @@ class Listing(FileList):
             name: stamp for name, stamp in self._stamps.items() if suffix_of(name) in (*suffixes, *companions)
         }
         fields = set(field_files(self._stamps)) - {only}
+        predicted = (name for name in self._stamps if name.endswith(".labels.ply"))
+        fields |= {name.removesuffix(".ply") + ".txt" for name in predicted}  # which has the labels alone
         names = [name for name in self._stamps if name not in fields and not _NOTES.fullmatch(PurePosixPath(name).name)]
         names = [name for name in names if name == only or (only is None and fnmatch.fnmatchcase(name, pattern))]
         self.files = sorted((name for name in names if suffix_of(name) in suffixes), key=_composed)
         if not self.files:
             matching = "" if pattern == "*" else f" and matches data.pattern={pattern}"
             raise DataError(f"{root} holds no file that ends in {', '.join(suffixes)}{matching}. Check data.path.")
+        self._matching = names
         if others := [name for name in names if name not in self.stamps]:
             log.warning("Left out %d file(s) of other kinds, such as %s", len(others), _composed(others[0]))
+
+    def refuse_left_out(self, kinds: Collection[str]) -> None:
+        """Refuse files of these kinds that lie among the samples unread, unless one that is read has their name."""
+        if not (others := [name for name in self._matching if suffix_of(name) in kinds]):
+            return
+        stems, depths = {_stem(name) for name in self.files}, {name.count("/") for name in self.files}
+        if lost := [name for name in others if _stem(name) not in stems and name.count("/") in depths]:
+            is_readable = suffix_of(lost[0]) in EXPORT_SUFFIXES
+            remedy = (
+                "To use them too, add 'data.pattern=\"*.*\"'"
+                if is_readable
+                else "Convert them to a format of the others"
+            )
+            refuse(
+                "left_out_files",
+                f"{len(lost)} file(s) in {self.tree.path}, such as {_composed(lost[0])}, seem to be samples, but would "
+                f"be left out. {remedy}. If they are no samples, choose the others with data.pattern.",
+            )
 
     def leave_out_exports(self) -> None:
         """Leave out likely copies of the clouds in other formats, unless all files are asked for."""
@@ -210,6 +234,10 @@ def check_folder_names(tree: FileTree, names: Iterable[str]) -> None:
         raise DataError(f"In {tree.path}, the name of the class folder {shown!r} is not UTF-8. {remedy}.")
 
 
+def _stem(name: str) -> str:
+    return PurePosixPath(name).name.lower().removesuffix(suffix_of(name)).removesuffix(".copc")
+
+
 def suffix_of(name: str) -> str:
     return PurePosixPath(name).suffix.lower()
 
@@ -222,6 +250,7 @@ class Contents:
     labels: Sequence[int] = ()  # of the samples, or the distinct ones of their points, if the file tells
     remarks: Sequence[str] = ()
     extent: Extent | None = None  # of a deep image
+    label_names: Sequence[str] = ()  # its labels, in place of samples, if they are names whose numbers are not known
 
 
 def one_of_each_kind(remarks: Iterable[str]) -> list[str]:
@@ -251,6 +280,7 @@ class _Field:
 
 def _write(listing: FileList, read: Callable[[FileTree, str], Contents], skip_bad_files: bool, folder: Path) -> None:
     index: dict[str, Any] = {"files": [], "sizes": [], "labels": [], "skipped": [], "extents": {}}
+    label_names: set[str] = set()
     remarks: dict[str, list[Any]] = {}  # of each kind: the first file, its remark, and how many files have it
     fields: dict[str, _Field] = {}
     kinds: dict[frozenset[str], str] = {}  # each set of fields that occurs, with a file that has it
@@ -264,6 +294,7 @@ def _write(listing: FileList, read: Callable[[FileTree, str], Contents], skip_ba
             if contents.extent:
                 index["extents"][file] = contents.extent
             index["labels"] += contents.labels
+            label_names.update(contents.label_names)
             for sample in contents.samples:
                 index["files"].append(file)
                 index["sizes"].append(len(next(iter(sample.values()))))
@@ -277,7 +308,10 @@ def _write(listing: FileList, read: Callable[[FileTree, str], Contents], skip_ba
                             f"{index['files'][0]} and in {file}. Save both with the same fields."
                         )
                     fields[name].append(values)
-    refuse_bad_files(listing.tree, index["skipped"], bool(index["files"]), skip_bad_files)
+    refuse_bad_files(listing.tree, index["skipped"], bool(index["files"] or label_names), skip_bad_files)
+    index["label_names"] = sorted(label_names)
+    clouds = [] if "pixels" in fields else dict.fromkeys(index["files"])
+    index["predicted"] = [file for file in clouds if is_prediction(listing.tree, file)]
     index["remarks"] = list(remarks.values())
     index["partial"] = {name: file for kind, file in kinds.items() for name in fields.keys() - kind}
     for name in index["partial"]:
@@ -347,6 +381,8 @@ class Store(Samples):
         index = json.loads((folder / _INDEX_FILE).read_text())
         self.files, self.labels = index["files"], np.array(index["labels"], np.int64)
         self.skipped: list[str] = index["skipped"]
+        self.label_names: list[str] = index["label_names"]
+        self._predicted: list[str] = index["predicted"]
         self.remarks: list[tuple[str, str, int]] = index["remarks"]
         self.extents = {file: Extent(*extent) for file, extent in index["extents"].items()}
         self.partial: dict[str, str] = index["partial"]  # fields that were dropped, each with a file that lacks it
@@ -368,7 +404,12 @@ class Store(Samples):
         return self.fields[name][self._starts[row] : self._starts[row + 1]]
 
     def report(self, tree: FileTree) -> None:
-        """Warn of what is odd about the files. That is done at each start, as they are not read again."""
+        """Refuse or warn of what is odd about the files. That is done at each start, as they are not read again."""
+        refuse_predictions(tree, self._predicted)
+        for file, remark, count in self.remarks:
+            if OWN_COLUMNS_WIN in remark and count == len(set(self.files)):
+                message = f"data.columns has no effect on any file. {file}: {remark}. Remove it, or mend the files."
+                refuse("unused_setting", message, ConfigError)
         warn_of_files(tree, self.skipped, self.remarks)
         for name, file in sorted(self.partial.items()):
             log.warning("Only some files have usable %ss (%s has not), so none are used.", name, file)

@@ -14,6 +14,7 @@ from torch import nn
 
 from expt._base.timeline import Timeline
 from expt._base.validation import check_value
+from expt.accepting import refuse
 from expt.ckpt.pretrained.loading import freeze
 from expt.ckpt.settings import USUAL_MONITOR, Checkpoints, as_list
 from expt.data.loader import Batch, Loader, usual_workers
@@ -178,6 +179,8 @@ class Experiment:
     def __init__(self, model: nn.Module, data: Splits, components: Components, seed: int) -> None:
         if data.untrainable is not None:
             raise data.untrainable
+        for name, message in {**data.objections, **data.postponed}.items():
+            refuse(name, message)
         self.model, self.data, self.components, self.seed = model, data, components, seed
         self.settings = settings = components.settings
         components.device = components.dist.pick_device(model)

@@ -11,13 +11,14 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from expt.errors import DataError, amended
-from expt.formats.fields import AXES, Load, Parsed, check_not_transposed, finite
+from expt.errors import DataError
+from expt.formats.fields import AXES, LABEL_NAMES, Load, Parsed, check_not_transposed, finite
+from expt.formats.geometry import NamedLabels
 from expt.formats.limits import MOST_COLUMNS, check_count, check_ratio, check_size
 from expt.formats.meshes import triangles_of
 from expt.formats.tree import ZIP_ERRORS, FileTree, unpack
@@ -40,12 +41,20 @@ def array_of(content: bytes) -> NDArray[Any]:
     kinds = {dtype[name].kind for name in dtype.names} if dtype.names else {dtype.kind}
     if dtype.hasobject:
         raise DataError(f"expected an array of numbers, found {dtype}, which is never unpickled; save plain arrays")
-    if not kinds & set("fiub") or not shape or min(shape) < 1:
-        raise DataError(f"expected an array of numbers, found {dtype} of shape {shape}")
+    no_numbers = DataError(f"expected an array of numbers, found {dtype} of shape {shape}")
+    if not kinds & set("fiubSU") or not shape or min(shape) < 1 or not dtype.itemsize:
+        raise no_numbers
     if (promised := math.prod(shape) * dtype.itemsize) > len(content) - file.tell():
         raise DataError(f"it is cut off: the header promises an array of shape {shape}")
     check_size(promised, "an array in it has")
-    return np.frombuffer(file.read(promised), dtype).reshape(shape, order="F" if by_column else "C")
+    array = np.frombuffer(file.read(promised), dtype).reshape(shape, order="F" if by_column else "C")
+    if not kinds & set("fiub"):
+        raise no_numbers if dtype.names else NamedLabels.of(_words(array), no_numbers)
+    return array
+
+
+def _words(array: NDArray[Any]) -> NDArray[np.str_]:
+    return np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
 
 
 def from_array(array: NDArray[Any]) -> Parsed:
@@ -70,7 +79,13 @@ def _from_records(records: NDArray[Any], all_titles: Sequence[str]) -> Parsed:
     if not set(AXES) <= set(names):
         raise DataError(f"expected the fields x, y and z, found {', '.join(all_titles)[:60]}")
     check_count(len(records))
-    return Parsed(lambda which: np.column_stack([records[titles[each]] for each in which]), len(names), names)
+    parsed = Parsed(lambda which: np.column_stack([records[titles[each]] for each in which]), len(names), names)
+    texts = [title for title in all_titles if records.dtype[title].kind in "SU" and title.lower() in LABEL_NAMES]
+
+    def as_names(title: str) -> NoReturn:
+        raise NamedLabels.of(_words(records[title]), DataError(f"its {title} is text, and not a class number"))
+
+    return dataclasses.replace(parsed, arrays={title.lower(): functools.partial(as_names, title) for title in texts})
 
 
 def read_npy(content: bytes) -> Parsed:
@@ -100,6 +115,7 @@ def _from_arrays(named: Mapping[str, Load]) -> Parsed:
         parsed = from_array(_joined([arrays.pop(axis)() for axis in AXES]))
     else:
         parsed = from_array(arrays.pop(_points_key(arrays))())
+        arrays = {**parsed.arrays, **arrays}
     if "faces" not in arrays:
         return dataclasses.replace(parsed, arrays=arrays)
     faces = arrays.pop("faces")()
@@ -147,8 +163,11 @@ def field_files(names: Iterable[str]) -> list[str]:
 
 
 def _array_file(tree: FileTree, name: str) -> NDArray[Any]:
-    with amended(f"{PurePosixPath(name).name}: "):
+    try:
         return array_of(tree.read(name))
+    except DataError as error:  # which keeps its kind
+        error.args = (f"{PurePosixPath(name).name}: {error}",)
+        raise
 
 
 def read_array_folder(tree: FileTree, name: str) -> Parsed | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from expt._base.text import if_garbled, is_garbled
 from expt.errors import ConfigError, DataError
-from expt.formats.geometry import Coordinates, Indices, Shape
+from expt.formats.geometry import Coordinates, Indices, NamedLabels, Shape
 
 ReadColumns = Callable[[Sequence[int]], NDArray[Any]]
 # A name for each column; or for some names, what the file calls that field.
@@ -39,6 +39,7 @@ _ARRAY_NAMES = {
     "colour": ("colours", "colors", "colour", "color", "rgb"),
     "label": (*LABEL_NAMES, "y"),
 }
+OWN_COLUMNS_WIN = "which go before data.columns"
 _FEW_FIELDS = 4
 _WIDTHS = {"normal": (3, 4), "colour": (3, 4), "label": (1,)}
 # Taken only where no name of LABEL_NAMES is there, and then only if there is just one.
@@ -280,6 +281,7 @@ class Parsed:
     presumed: Sequence[str] | None = None  # what the format makes of columns whose values leave a doubt
     is_scan: bool = False  # then one coordinate that is not finite marks a point as empty
     error: Callable[[int, str], DataError] = _point_error  # says where a point stands in the file
+    words: Callable[[int], Sequence[str]] | None = None  # reads a column as text, if the format may have text
 
 
 def _guessed_names(parsed: Parsed) -> tuple[list[str], DataError | None]:
@@ -308,7 +310,7 @@ def _names(parsed: Parsed, columns: Columns | None, remarks: list[str]) -> tuple
         return names, None
     names, is_followed = _renamed(parsed.names, columns)
     if not is_followed:
-        remarks.append(f"it names its own columns ({', '.join(parsed.names)[:80]}), which go before data.columns")
+        remarks.append(f"it names its own columns ({', '.join(parsed.names)[:80]}), {OWN_COLUMNS_WIN}")
     return names, None
 
 
@@ -328,7 +330,7 @@ class _Sources:
     """The file's fields by name, of which each is handed out once."""
 
     def __init__(self, parsed: Parsed, names: Sequence[str]) -> None:
-        self._read, self._arrays = parsed.read, dict(parsed.arrays)
+        self._read, self._words, self._arrays = parsed.read, parsed.words, dict(parsed.arrays)
         self._columns: dict[str, int] = {}
         for at, name in enumerate(names):
             if name != "_":
@@ -343,6 +345,20 @@ class _Sources:
         if titles[0] in self._arrays:
             return self._arrays.pop(titles[0])
         return functools.partial(self._read, [self._columns.pop(title) for title in titles])
+
+    def take_labels(self, title: str) -> Load:
+        """Take a field that may hold names, which are then given as text."""
+        column, load = self._columns.get(title), self.take(title)
+
+        def numbers_or_words() -> NDArray[Any]:
+            try:
+                return load()
+            except DataError as error:
+                if column is None or self._words is None:
+                    raise
+                raise NamedLabels.of(self._words(column), error) from None
+
+        return numbers_or_words
 
     def called(self, name: str) -> str | None:
         readable = (title for title in self.left() if not is_garbled(title))
@@ -377,6 +393,12 @@ def _field(name: str, title: str, load: Load, count: int, kept: NDArray[np.bool_
     return _CONVERSIONS[name](values) if name in _CONVERSIONS else floats(values), missing
 
 
+def _of_kept(error: NamedLabels, title: str, count: int, kept: NDArray[np.bool_] | None) -> DataError:
+    if len(error.words) != count:
+        return DataError(f"{title!r} has {len(error.words)} values, but there are {count} points")
+    return error if kept is None else NamedLabels.of(error.words[kept], error)
+
+
 def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collection[str] = ()) -> Shape:
     """Keep the points that have a position, and read their usual fields and any of `features` that the file has."""
     remarks: list[str] = []
@@ -395,8 +417,11 @@ def to_shape(parsed: Parsed, columns: Columns | None = None, features: Collectio
             titles = [title] if (title := sources.called(chosen.get(name, name))) else []
         if titles:
             label_name = titles[0] if name == "label" else label_name
+            load = sources.take_labels(titles[0]) if name == "label" else sources.take(*titles)
             try:
-                fields[name], missing = _field(name, titles[0], sources.take(*titles), len(vertices), kept)
+                fields[name], missing = _field(name, titles[0], load, len(vertices), kept)
+            except NamedLabels as error:
+                fields[name], missing = _of_kept(error, titles[0], len(vertices), kept), 0
             except DataError as error:
                 fields[name], missing = error, 0
             if missing:

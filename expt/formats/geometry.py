@@ -1,6 +1,7 @@
 """From meshes and raw clouds to clouds of a set size in the unit sphere."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,10 +10,33 @@ import mapbox_earcut
 import numpy as np
 from numpy.typing import NDArray
 
+from expt._base.text import is_garbled
 from expt.errors import DataError
 
 Coordinates = NDArray[np.float64]
 Indices = NDArray[np.int64]
+_NO_NAMES = ("NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "-")
+
+
+class NamedLabels(DataError):
+    """Labels are names where numbers were expected. A data set that knows its classes takes the `words`."""
+
+    words: NDArray[np.str_]  # one for each point, and empty where it has no label
+
+    @classmethod
+    def of(cls, words: Sequence[str] | NDArray[Any], cause: DataError) -> DataError:
+        """Make the error for labels that are no numbers. It stays `cause` unless some of them are names."""
+        texts = np.char.strip(np.asarray(words, str).reshape(-1), " \"'")
+        texts = np.where(np.isin(texts, _NO_NAMES), "", texts)
+        if not any(is_name(word) and not is_garbled(word) for word in np.unique(texts).tolist()):
+            return cause
+        error = cls(str(cause))
+        error.words = texts
+        return error
+
+
+def is_name(word: str) -> bool:
+    return bool(re.search(r"[^\W\d]", word)) and not re.fullmatch(r"(?i)[-+]?([\d.]+e[-+]?\d+|inf(inity)?)", word)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ _LIKE_AXES = [
     re.compile(rf"{_POSITION}[ _.:]?[{axis}{at}]|{axis}([ _-]?(coord|pos)\w*|_\w?m)?|{own}")
     for at, axis, own in [(0, "x", "e|east(ing)?"), (1, "y", "n|north(ing)?"), (2, "z", r"h|height|(elev|alt)\w*")]
 ]
+_FILLERS = {"of", "by", "from", "in", "the", "with", "for", "and", "my", "cloud", "points", "scan", "data", "file"}
 _POINT_NAME = re.compile(r"[^\W\d]+[-_ ]?\d+")
 _NUMBERED = "no header names x, y and z, and its first column seems to number the points"
 _PLAIN_NUMBERS = "numbers for x, y and z, written like -1234.5"
@@ -234,24 +235,39 @@ def _names(lines: Lines, rows: _Rows, delimiter: str | None, columns: Sequence[s
     usual = next((names for names in conventions if len(names) == filled), [])
     if columns is not None and not usual:
         raise misfit_error(columns, filled)
+    if columns is None:
+        _check_no_other_header(lines, rows, delimiter, filled)
     return usual
+
+
+def _is_sentence(words: Sequence[str]) -> bool:
+    """Whether words among spaces read as a title, such as `Scan of room 4`, and not as the names of columns."""
+    starts_alone_in_capital = words[0].istitle() and len(words[0]) > 1 and words[1].islower()
+    has_number_or_colon = any(_NUMBER.match(word) or word.endswith((":", ".")) for word in words)
+    return starts_alone_in_capital or has_number_or_colon or not _FILLERS.isdisjoint(words)
+
+
+def _check_no_other_header(lines: Lines, rows: _Rows, delimiter: str | None, width: int) -> None:
+    """Refuse a table above which a title or a comment names its columns, but none of them x, y and z."""
+    candidates = [lines.texts[row] for row in rows.titles[:-3:-1]]  # a row of units may follow the header
+    for line in [*candidates, lines.above(rows.points[0])]:
+        text = re.sub(r"\s*[(\[][^,;|]*?[)\]]", "", line.lstrip("#/% "))
+        parting = delimiter or ("\t" if text.count("\t") >= 2 else "," if text.count(",") >= 2 else None)
+        titles = [title.strip() for title in _cells_of(text, parting) if title.strip()]
+        count = len(titles) + bool(parting and text.startswith(parting))  # an index has no title
+        if count < 3 or text.startswith("0,1,2") or _is_data(text) or (parting is None and _is_sentence(titles)):
+            continue
+        if count == width or (parting and all(title.isidentifier() for title in titles)):
+            raise _unnamed_error(width, f"its header row ({line[:80]}) names no x, y and z{if_garbled(line)}")
 
 
 def _check_starts_with_position(lines: Lines, rows: _Rows, delimiter: str | None, width: int) -> None:
     """Refuse a table without names if anything speaks against its first three columns being x, y and z."""
     check_not_transposed((len(rows.points), width))
-    if width <= 3:
-        return
     above = lines.texts[rows.titles[-1]] if rows.titles else ""
     first = _cells_of(lines.texts[rows.points[0]], delimiter)[0].strip("\"' ")
-    if _POINT_NAME.fullmatch(first) or above.startswith(",0,1,2"):  # as pandas writes a frame without names
+    if width > 3 and (_POINT_NAME.fullmatch(first) or above.startswith(",0,1,2")):  # as pandas writes a bare frame
         raise _unnamed_error(width, _NUMBERED)
-    if delimiter and not above:  # among spaces, a comment with as many words is no evidence
-        above = lines.above(rows.points[0]).lstrip("# ")
-    titles = [title for title in _cells_of(above, delimiter) if title.strip()]
-    has_index = above.startswith(delimiter or " ")
-    if len(titles) + has_index == width and not above.startswith("0,1,2"):
-        raise _unnamed_error(width, f"its header row ({above[:80]}) names no x, y and z{if_garbled(above)}")
 
 
 def _even_out(lines: Lines, rows: list[int], delimiter: str | None, axes: list[int]) -> bool:
@@ -346,6 +362,8 @@ def _starts_with_numbering(parsed: Parsed, vertices: Coordinates) -> bool:
 
 
 def _unnamed_error(width: int, cause: str) -> DataError:
+    if width <= 3:
+        return DataError(f"{cause}; name the columns in their order, such as with {override('columns', AXES)}")
     further = ["_"] * min(width - 4, 30)
     return DataError(
         f"{cause}; name the columns, such as with {override('columns', ['_', *AXES, *further])} or "
@@ -387,6 +405,7 @@ def read_table(content: bytes, columns: Columns | None = None, suffix: str = "")
         remarks=remarks,
         presumed=[*_PTS, *NORMAL][:width] if rows.is_counted or suffix == ".pts" else None,
         error=lambda index, cause: lines.error(points[index], cause),
+        words=lambda column: ["".join(_cells_of(lines.texts[row], delimiter)[column : column + 1]) for row in points],
     )
     if not names and _starts_with_numbering(parsed, vertices):
         raise _unnamed_error(width, _NUMBERED)

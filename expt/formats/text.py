@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from expt._base.text import decode, if_garbled, is_garbled
 from expt.errors import DataError
 from expt.formats.fields import labels
+from expt.formats.geometry import NamedLabels
 from expt.formats.limits import MOST_POINTS, check_count
 
 # A spreadsheet's #N/A and Windows' 1.#INF are spoiled numbers, not comments.
@@ -22,7 +23,10 @@ _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?
 _MISSING = re.compile(r"|-|#?n/?a|null|none|[-+]?(?:nan\(\w*\)|1\.#(?:ind|[qs]nan)0*)", re.IGNORECASE)
 _FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
 _TITLE = re.compile(r"""(?!(?:nan|inf|n/?a|null|none)$)["']?(?:[^\W\d]|\ufffd+\D|\ufffd$)""", re.IGNORECASE)
-_NUMBERED_NAME = re.compile(r'"?([0-9]{1,9})"? *[,;:=\t] *"?([^\d\s"].*?)"?')
+_CLASS_NUMBER, _CLASS_NAME = r'"?(?P<number>[0-9]{1,9})"?', r"""["']?(?P<name>[^\s"'].*?)["']?"""
+# Rows such as `0,floor` and `floor: 0`, and then those such as `0 floor`, which may also be names as they stand.
+_PARTED_ROWS = (rf"{_CLASS_NUMBER} *[,;:=|\t] *{_CLASS_NAME}", rf"{_CLASS_NAME} *[,;:=|\t] *{_CLASS_NUMBER}")
+_SPACED_ROWS = (rf"{_CLASS_NUMBER}(?:[.)]| -+>?)? +{_CLASS_NAME}", rf"{_CLASS_NAME} +{_CLASS_NUMBER}")
 _START, _LONGEST_HEADER = 2**16, 2**20
 _WIDEST_AT_ONCE = 16  # of a wider table, most columns are never needed
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
@@ -207,8 +211,7 @@ def count(lines: Lines, index: int, word: str) -> int:
     return int(word)
 
 
-def read_labels(content: bytes) -> NDArray[np.int64]:
-    lines = Lines(content)
+def _numbered_labels(lines: Lines) -> NDArray[np.int64]:
     rows = range(len(lines.texts))
     while rows and _TITLE.match(lines.texts[rows[0]]):  # one taken wrongly would show in the count
         rows = rows[1:]
@@ -220,15 +223,36 @@ def read_labels(content: bytes) -> NDArray[np.int64]:
     return labels(lines.numbers(rows, [0], np.float64, "a class number", value="a label"))
 
 
+def read_labels(content: bytes) -> NDArray[np.int64]:
+    """Read one label a line. If they are names, the error has them."""
+    try:
+        return _numbered_labels(Lines(content))
+    except DataError as error:
+        raise NamedLabels.of(Lines(content, spaced=False).texts, error) from None
+
+
+def _numbered_rows(lines: list[str], form: str) -> list[tuple[int, str]]:
+    """The numbers and names of lines that all have this form, but for a title and a header. Otherwise none."""
+    rows = list(itertools.dropwhile(lambda row: row is None, (re.fullmatch(form, line) for line in lines)))
+    if len(rows) < max(2, len(lines) - 2) or not all(rows):
+        return []
+    return sorted((int(row["number"]), row["name"]) for row in rows if row)
+
+
 def _in_order_of_numbers(lines: list[str]) -> list[str]:
     """Take the names from lines like `0,floor`, which may have a header. Other lines are names as they stand."""
-    rows = [_NUMBERED_NAME.fullmatch(line) for line in lines]
-    if len(rows) < 2 or not all(rows[1:]) or not (rows[0] or re.search("[,;:=\t]", lines[0])):
-        return lines
-    numbered = sorted((int(row[1]), row[2]) for row in rows if row)
-    if [number for number, _ in numbered] != list(range(len(numbered))):
+    is_numbered = False
+    for form in (*_PARTED_ROWS, *_SPACED_ROWS):
+        rows = _numbered_rows(lines, form)
+        numbers, names = [number for number, _ in rows], [name for _, name in rows]
+        if form in _SPACED_ROWS and (len(set(names)) < len(names) or 0 not in numbers):
+            continue  # such as `Level 0` and `Level 1`, or `1 star` and `2 stars`
+        if rows and numbers == list(range(len(rows))):
+            return names
+        is_numbered = is_numbered or any(not name[0].isdigit() for name in names)  # unlike `1:100` and `1:50`
+    if is_numbered:
         raise DataError("its lines are numbered, but not from 0 without a gap; name every class, the unused ones too")
-    return [name for _, name in numbered]
+    return lines
 
 
 def _named_lines(content: bytes) -> list[str]:
@@ -248,8 +272,8 @@ def read_names(content: bytes) -> list[str]:
     if garbled := next(filter(is_garbled, names), None):
         raise DataError(f"it has the name {garbled!r}{if_garbled(garbled)}")
     names = _in_order_of_numbers(names)
-    if all(re.search(r"[,;\t]\S", name) for name in names):  # whose header would pass for a class
-        raise DataError(f"it is a table, with rows such as {names[0][:60]!r}")
+    if all(re.search(r"[,;\t]\S", name) for name in names[len(names) > 2 :]):  # whose header would pass for a class
+        raise DataError(f"it is a table, with rows such as {names[-1][:60]!r}")
     if len(set(names)) < len(names):
         raise DataError(f"it names {next(name for name in names if names.count(name) > 1)!r} twice")
     return names

@@ -24,7 +24,7 @@ from expt._base.processes import usable_cores
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.terminal import progress
 from expt._base.validation import Checked, Seed, Votes, check_value
-from expt.accepting import accepted, accepting
+from expt.accepting import accepted, accepting, refuse
 from expt.ckpt.state import Stateful
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
@@ -266,6 +266,9 @@ class Scorer:
         stored, data = self.stored, self.stored.data()
         changes = from_rank_zero(lambda: data_changes(stored.checkpoint["data"], fingerprint(data)))
         data = data.as_scored()
+        with accepting(None if changes else stored.accepted()):
+            for name, message in data.postponed.items():
+                refuse(name, message)
         if changes:
             return splits_of_changed_data(stored, data, changes, self._options.split, self._overrides)
         with accepting(stored.accepted(for_same_samples=True)):

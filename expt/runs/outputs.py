@@ -69,6 +69,12 @@ def is_output(path: Path) -> bool:
         return False
 
 
+def was_noted_before(path: Path) -> bool:
+    """Whether an output's content was noted before this file came to its place, so that it may be a copy of that."""
+    page = _page_of(f"{path.stat().st_size}/{_digest_of(path)}")
+    return not page.exists() or page.stat().st_mtime_ns <= path.stat().st_ctime_ns
+
+
 @contextlib.contextmanager
 def output_writer(path: Path) -> Iterator[BinaryIO]:
     """An `atomic_writer` whose file is noted as an output."""

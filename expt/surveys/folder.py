@@ -18,8 +18,17 @@ from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Axis, Scales, built_in
 from expt.datasets.cache import CacheError, is_cached, reading, refuse_bad_files
 from expt.datasets.features import gap_remarks, scales_from, standardised
-from expt.datasets.folders import LABEL_SUFFIX, point_labels
-from expt.datasets.labels import Classes, LabelMap, asprs_classes, check_labels, numbered_classes
+from expt.datasets.folders import point_labels
+from expt.datasets.labels import (
+    LABEL_SUFFIX,
+    Classes,
+    LabelMap,
+    asprs_classes,
+    check_labels,
+    numbered_classes,
+    void_label,
+)
+from expt.datasets.predictions import is_prediction, refuse_predictions
 from expt.datasets.sample_readers import PartsReader, Reading
 from expt.datasets.splitting import Splitter
 from expt.datasets.store import Listing, suffix_of, warn_of_files
@@ -29,7 +38,6 @@ from expt.formats.fields import NO_LABEL, Columns, field_name, to_shape
 from expt.formats.geometry import Coordinates, Shape
 from expt.formats.limits import NoPoints
 from expt.formats.tree import FileTree
-from expt.runs.outputs import is_output
 from expt.surveys.splits import Chunk, Labelling, NamedCloud, PreparedCloud, SplitsOfWindows, cache_entry, prepared
 from expt.surveys.windows import Windows
 
@@ -90,9 +98,19 @@ class SurveyReader(PartsReader):
         return np.ascontiguousarray(upright, np.float64)
 
 
+@dataclass(frozen=True, repr=False)
+class _LabelReader(SurveyReader):
+    """Also knows the classes for labels that are written as names, which no LAS file has."""
+
+    names: Sequence[str] | None = None
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} {self.names}"
+
+
 def _chunks(reader: SurveyReader, tree: FileTree, name: str) -> Iterator[Chunk]:
     for shape in reader.shapes(tree, name):
-        fields = reader.sample(shape) | {"y": point_labels(tree, name, shape)}
+        fields = reader.sample(shape) | {"y": point_labels(tree, name, shape, getattr(reader, "names", None))}
         remarks = [*reader.remarks(shape), *gap_remarks(shape, ["label"])]
         yield Chunk(fields, remarks, [*shape.unused, *shape.passed_over])
 
@@ -140,12 +158,7 @@ def _usable_clouds(listing: Listing, reader: SurveyReader, skip_bad_files: bool)
     if (empty := [name for name, result in found.items() if isinstance(result, NoPoints)]) and clouds:
         log.warning("Left out %d file(s) without points, such as %s", len(empty), empty[0])
         found = {name: result for name, result in found.items() if not isinstance(result, NoPoints)}
-    if predicted := [name for name in clouds if is_output(listing.tree.path / name)]:
-        log.warning(
-            "%d file(s), such as %s, were written by expt predict, so their classes are a model's and scores on them "
-            "mean little. Unless you want that, move them out of %s.",
-            *(len(predicted), predicted[0], listing.tree.path),
-        )
+    refuse_predictions(listing.tree, [name for name in clouds if is_prediction(listing.tree, name)])
     bad = [f"{name}: {error}" for name, error in found.items() if name not in clouds]
     refuse_bad_files(listing.tree, bad, bool(clouds), skip_bad_files)
     remarks = [(remark, name) for name, cloud in clouds.items() for remark in cloud.remarks]
@@ -245,6 +258,9 @@ class Survey(SplitsOfWindows):
         classes = None if label_map == "auto" else Classes(label_map).leaving_free(ignore_index)
         listing = Listing(path, reader.suffixes, pattern, companions=[LABEL_SUFFIX])
         _choose_files(listing)
+        are_las = all(suffix_of(name) in LAS_SUFFIXES for name in listing.files)
+        if not are_las and (names := listing.listed_classes()):
+            reader = _LabelReader(**vars(reader), names=names)
         found = [NamedCloud(*each) for each in _usable_clouds(listing, reader, skip_bad_files).items()]
         clouds = _by_split(listing, found, Splitter(val_fraction, test_fraction, Folds(folds, fold, group_by)))
         if "train" not in clouds and (classes is None or (reader.named and feature_scales == "auto")):
@@ -264,6 +280,8 @@ class Survey(SplitsOfWindows):
         super().__init__(clouds, windows, Labelling(ignore_index, classes.numbers), classes.names, description, scales)
         codes = np.concatenate([each.cloud.codes for each in found])
         self.folder, self.untrainable = listing.tree.path, self.untrainable or listing.title_error(codes, ignore_index)
+        if label_map == "auto" and not (are_las or listing.listed_classes()):
+            self.objections = void_label(np.setdiff1d(codes, [ignore_index, NO_LABEL]), listing.tree.path)
         del self.settings["windows"]  # the config has them
         self.settings["label_map"] = classes.codes
         if scales:

@@ -92,8 +92,8 @@ def test_group_by_holds_for_drawn_rooms_and_for_given_folders(tmp_path):
     assert (len(train), len(val), train & val) == (4, 1, set())
     for split in ("train", "val"):
         subjects(tmp_path / "given" / split)
-    with pytest.raises(expt.DataError, match=r"40 held-out sample.s., such as val/a/s0_take0.xyz, are of a group"):
-        expt.data.CloudFolder(str(tmp_path / "given"), num_points=8, group_by="prefix")
+    data = expt.data.CloudFolder(str(tmp_path / "given"), num_points=8, group_by="prefix")
+    assert "40 held-out sample(s), such as val/a/s0_take0.xyz, are of a group" in data.postponed["trained_on"]
 
 
 @pytest.mark.parametrize("name", ["GeneratedShapes", "ModelNet", "Survey", "S3DIS", "ScanNet", "ShapeNetPart"])

@@ -98,11 +98,11 @@ def test_scannet_has_the_official_split_the_20_classes_and_the_true_colours(tmp_
     assert (data.num_classes, data.class_names[12]) == (20, "desk")
 
 
-def test_scannet_without_its_lists_is_split_by_scene(tmp_path, caplog):
+def test_scannet_without_its_lists_is_split_by_scene(tmp_path):
     data = ScanNet(str(written.scannet(tmp_path, lists=False)))
     train, val = ({file.split("/")[1][:9] for file in files(data, split)} for split in ("train", "val"))
     assert (len(train), len(val), train & val) == (4, 1, set())
-    assert "cannot be compared with published ones" in caplog.text
+    assert "held out in place of the official ones" in data.postponed["partial_benchmark"]
     (tmp_path / "scannetv2_val.txt").write_text("scene0011_00")
     with pytest.raises(expt.DataError, match=r"Add scannetv2_train\.txt"):
         ScanNet(str(tmp_path))

@@ -196,12 +196,6 @@ def test_labels_that_do_not_fit(tmp_path):
     assert (data.class_names, data.datasets["train"][0]["y"].tolist()) == (["leg", "top"], [1, 255])
 
 
-def test_a_label_far_above_the_others_is_mentioned(tmp_path, caplog):
-    put(tmp_path, "a.xyz", b"0 0 0 1\n1 1 1 255")
-    assert (Parts(str(tmp_path), ignore_index=255).num_classes, caplog.text.count("ignore_index")) == (2, 0)
-    assert (Parts(str(tmp_path)).num_classes, caplog.text.count("ignore_index")) == (256, 1)
-
-
 def test_a_scene_keeps_its_metres_far_from_the_origin(tmp_path):
     points = np.random.RandomState(0).rand(50, 3) * 30
     put(tmp_path, "a.npz", writers.npz(points=points + np.array([5e5, 5e6, 300]), labels=np.ones(50)))

@@ -71,7 +71,7 @@ def test_a_stratified_part_of_the_training_set_is_held_out(tmp_path, caplog):
     (train, _), (val, labels), (test, _) = map(arrays, load(tmp_path, val_fraction=0.2).datasets.values())
     assert labels == [0, 0, 1, 1, 2, 2]
     assert len({cloud.tobytes() for cloud in (*train, *val, *test)}) == 36
-    assert "not comparable with published ones" in caplog.text
+    assert "where ModelNet40 has 2,468" in caplog.text
 
 
 def caches():
@@ -107,6 +107,7 @@ def test_runs_that_start_together_prepare_once(project, tmp_path):
         "data.download=false",
         "model=pointnet_small",
         "experiment=smoke",
+        "accept=[partial_benchmark]",
     )
     jobs = [project.start(*arguments, f"seed={seed}") for seed in range(3)]
     assert [job.wait().status for job in jobs] == [0, 0, 0]
@@ -171,6 +172,7 @@ def test_the_real_resampled_clouds_lie_on_the_real_upright_ones(real_data, tmp_p
 def test_learning_from_the_real_meshes(real_data, project):
     project.run(
         "data=modelnet10",
+        "accept=[partial_benchmark]",
         "data.download=false",
         "model=pointnet_small",
         "data.num_points=256",
@@ -188,8 +190,8 @@ def test_selecting_on_the_test_set_holds_nothing_out_and_says_so(tmp_path, caplo
     assert "The val split is the test set" in caplog.text
 
 
-@pytest.mark.parametrize(("train", "warns"), [(9840, False), (9839, True)])
-def test_the_usual_hdf5_packaging_is_whole_with_three_shapes_fewer(tmp_path, caplog, train, warns):
+@pytest.mark.parametrize(("train", "is_partial"), [(9840, False), (9000, True)])
+def test_the_usual_hdf5_packaging_is_whole_with_three_shapes_fewer(tmp_path, train, is_partial):
     (folder := tmp_path / "modelnet40_ply_hdf5_2048").mkdir()
     (folder / "shape_names.txt").write_text("\n".join(f"class{number}" for number in range(40)))
     for split, size in {"train": train, "test": 2468}.items():
@@ -197,5 +199,5 @@ def test_the_usual_hdf5_packaging_is_whole_with_three_shapes_fewer(tmp_path, cap
             file["data"] = np.random.RandomState(0).rand(size, 2, 3).astype("f4")
             file["label"] = np.arange(size)[:, None] % 40
         (folder / f"{split}_files.txt").write_text(f"data/{folder.name}/ply_data_{split}0.h5\n")
-    expt.data.ModelNet(root=str(tmp_path), num_points=2, download=False)
-    assert ("not comparable with published ones" in caplog.text) == warns
+    data = expt.data.ModelNet(root=str(tmp_path), num_points=2, download=False)
+    assert ("partial_benchmark" in data.objections, data.postponed) == (is_partial, {})

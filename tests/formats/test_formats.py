@@ -385,7 +385,18 @@ def test_class_lists(habit):
 
 @pytest.mark.parametrize(
     "content",
-    ["id,name\n0,floor\n1,low wall", "1: low wall\n0: floor", 'sep=,\n"floor"\n""\n"low wall"', "floor;\nlow wall;"],
+    [
+        "class\n0,floor\n1,low wall",
+        "id name\n0 floor\n1 low wall",
+        "name;id\nlow wall;1\nfloor;0",
+        "0. floor\n1. low wall",
+        "names:\n  0: 'floor'\n  1: low wall",
+        "name id\nfloor 0\nlow wall 1",
+        "id,name\n0,floor\n1,low wall",
+        "1: low wall\n0: floor",
+        'sep=,\n"floor"\n""\n"low wall"',
+        "floor;\nlow wall;",
+    ],
 )
 def test_class_lists_from_a_spreadsheet(content):
     assert read_names(content.encode()) == ["floor", "low wall"]

@@ -13,12 +13,14 @@ from tests.harness import result
 from tests.surveys import tiles
 
 SMALL = "model.width=8", "model.stages=2", "engine.max_steps=2", "engine.batch_size=2", "log.tensorboard=false"
+SMALL += ("accept=[partial_benchmark]",)
+PARTIAL = "--accept", "partial_benchmark"
 
 
 def scored(project, *arguments, run="outputs/latest"):
     """The files of each split, the scores and the warnings."""
     shutil.rmtree(out := project.folder / "scores", ignore_errors=True)
-    job = project.run("evaluate", run, "--out", out, "--format", "json", *arguments)
+    job = project.run("evaluate", run, "--out", out, "--format", "json", *arguments, *PARTIAL)
     tables = {path.name.removesuffix("-predictions.csv"): path.read_text() for path in out.glob("*-predictions.csv")}
     files = {split: [row["file"] for row in csv.DictReader(text.splitlines())] for split, text in tables.items()}
     return files, json.loads(job.out)["metrics"], job.err
@@ -84,7 +86,7 @@ def test_a_run_on_s3dis_is_tested_only_on_the_area_that_it_held_out(project):
     assert set(scored(project, "data.val_fraction=0.9")[0]["val"]) <= set(own["val"])
     shutil.copy(project.latest / "checkpoints/last.pt", project.folder)
     for run, path in (("outputs/latest", "raw"), ("outputs/latest", "prepared"), ("last.pt", "prepared")):
-        assert "trained on Area_3" in project.refuse("evaluate", run, f"data.path={path}", "data.test_area=3")
+        assert "trained on Area_3" in project.refuse("evaluate", run, f"data.path={path}", "data.test_area=3", *PARTIAL)
     assert len(scored(project, "data.test_area=3", "--split", "all")[0]["all"]) == 12
     assert "no training samples" in project.refuse("data=s3dis", "data.path=five", *SMALL)
 
@@ -103,7 +105,7 @@ def test_the_rooms_that_scenes_trained_on_stay_out_of_a_wider_folders_scores(pro
     files, _, _ = scored(project, "data=s3dis", "data.path=all", "data.val_fraction=0.75")
     assert areas(files["test"]) == {"Area_5"}
     assert trained.isdisjoint(file.split("/")[1] for file in files["val"])
-    refusal = project.refuse("evaluate", "outputs/latest", "data=s3dis", "data.path=all", "data.test_area=1")
+    refusal = project.refuse("evaluate", "outputs/latest", "data=s3dis", "data.path=all", "data.test_area=1", *PARTIAL)
     assert "trained on 2 of the 4 samples" in refusal
 
 

@@ -222,7 +222,9 @@ def test_a_model_of_the_modelnet10_meshes_predicts_on_pcd_files(real_data, proje
     training = "model=pointnet_small", "data.num_points=512", "engine.epochs=10", "optim.lr=0.005"
     right = []
     for seed in range(3):  # there are too few files to judge by one model
-        project.run("data=modelnet10", f"data.root={real_data}", *training, f"seed={seed}")
+        project.run(
+            "data=modelnet10", "accept=[partial_benchmark]", f"data.root={real_data}", *training, f"seed={seed}"
+        )
         rows = predictions(project, project.latest, real_data / "formats" / "pcd")
         assert len(rows) == 9
         right.append(sum(Path(row["file"]).name.startswith(row["class"]) for row in rows))

@@ -109,7 +109,7 @@ def test_another_file_is_replaced_only_if_it_is_an_earlier_prediction_or_when_as
     predicted(home, *command, "--overwrite")
     predicted(home, *command, "--confidence")
     expt.data.Survey(str(truth.parent))
-    assert "a.laz, were written by expt predict" in caplog.text
+    assert "a.laz, or their labels were written by expt predict" in caplog.text
     corrected = loaded(truth)
     corrected.classification[0] = 9
     saved(corrected, truth)

@@ -60,6 +60,8 @@ def shortened(words):
         added.append(f"engine.max_steps={4 if continues else 2}")
     if not continues:
         added.append("ckpt.resume=never")
+    if re.search(r"modelnet|learning3d|s3dis|scannet|semantickitti|shapenet_part", line):  # whose stand-ins are small
+        added.append("accept=[partial_benchmark]")
     if "hydra/sweeper=" in line:
         added.append("hydra.sweeper.n_trials=2")
     if "dist=slurm" in line:

@@ -183,7 +183,7 @@ def test_a_survey_is_shown_with_its_codes_as_classes_and_its_fields(view, home, 
 def test_the_held_out_rooms_of_s3dis_are_shown(view, home, tmp_path):
     benchmarks.s3dis(tmp_path / "rooms", areas=[1, 5])
     small = "model.width=8", "model.stages=2", "engine.max_steps=1", "engine.batch_size=1"
-    view(trained(home, "data=s3dis", f"data.path={tmp_path / 'rooms'}", *small))
+    view(trained(home, "data=s3dis", "accept=[partial_benchmark]", f"data.path={tmp_path / 'rooms'}", *small))
     room = Page(tmp_path / "view.html").clouds[-1]
     assert (room["name"], sum(room["counts"]["label"][1:])) == ("Area_5/office_2/office_2.txt (test)", room["total"])
 

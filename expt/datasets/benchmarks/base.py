@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
@@ -18,6 +19,7 @@ from expt.data.folds import Folds, Rows
 from expt.data.splits import Splits
 from expt.datasets.arguments import Scales
 from expt.datasets.folders import LabelledClouds
+from expt.datasets.published import check_whole
 from expt.datasets.sample_readers import PartsReader
 from expt.datasets.store import Contents, FileList, Samples
 from expt.errors import DataError, amended
@@ -55,6 +57,7 @@ class BenchmarkFiles(FileList):
         self.tree, self.selection = FileTree(root), layout.title
         self.all_names = list(stamps := self.tree.stamps())
         self.files, self.stamps = [], {}  # a file for each sample that is used, once those are known
+        self.listed: Mapping[str, int] = {}  # how many samples the split lists name, if there are any
         self.members: dict[tuple[str, ...], list[str]] = {}
         for name, stamp in stamps.items():
             if found := layout.files.search(f"{root.as_posix()}/{name}"):
@@ -80,11 +83,7 @@ class BenchmarkFiles(FileList):
             raise DataError(f"The split lists in {self.tree.path} name none of its samples. Fetch the lists again.")
         if unlisted := [file for file in found.values() if file not in splits]:
             log.warning("Left out %d sample(s) that no split list names, such as %s", len(unlisted), unlisted[0])
-        if missing := [name for name in listed if name not in found]:
-            log.warning(
-                "%d of the %d samples in the split lists are missing, such as %s, so this is not the whole benchmark.",
-                *(len(missing), len(listed), missing[0]),
-            )
+        self.listed = Counter(listed.values())
         return splits
 
 
@@ -179,7 +178,10 @@ class _NoTrainingSamples:
 
 
 class Benchmark(LabelledClouds):
-    """The data of a benchmark. `splits` has each used file's split, and those in `drawn` are not its own."""
+    """The data of a benchmark. `splits` has each used file's split, and those in `drawn` are not its own.
+
+    `published` are the sizes of its own splits, for a copy that has no split lists.
+    """
 
     layout: ClassVar[Layout]
     is_cached: ClassVar[bool] = True
@@ -194,12 +196,15 @@ class Benchmark(LabelledClouds):
         skip_bad_files: bool,
         folding: Folds,
         drawn: Collection[str] = (),
+        published: Mapping[str, int] | None = None,
     ) -> None:
         if not splits:
             raise DataError(f"{listing.tree.path} holds no sample of {self.layout.title} with labels. Check data.path.")
         listing.files, settings = sorted(splits), (reader, ignore_index)
         store = listing.stored(_read, settings, skip_bad_files) if self.is_cached else _OnDemand(listing, *settings)
         names = np.array([splits[file] for file in store.files])
+        found = Counter("train" if split in drawn else split for split in names.tolist())
+        self.objections = check_whole(listing.tree.path, self.layout.title, found, listing.listed or published or {})
         rows = {split: np.flatnonzero(names == split) for split in _SPLITS if split in names}
         if folding.folds and "train" in rows:
             if "val" in rows and "val" not in drawn and "test" not in rows:  # it is what the benchmark reports

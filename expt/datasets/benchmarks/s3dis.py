@@ -1,6 +1,5 @@
 """S3DIS (Armeni et al., CVPR 2016): the rooms of six areas, of which one is held out."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,12 +21,12 @@ from expt.formats.geometry import Shape
 from expt.formats.text import Lines
 from expt.formats.tree import FileTree
 
-log = logging.getLogger(__name__)
 Area = Annotated[int, Range(at_least=1, at_most=6)]
 CLASSES = (
     *("ceiling", "floor", "wall", "beam", "column", "window", "door"),
     *("table", "chair", "sofa", "bookcase", "board", "clutter"),
 )
+_ROOMS = {1: 44, 2: 40, 3: 23, 4: 49, 5: 68, 6: 48}  # of each area
 _OBJECTS = "Annotations"
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _POINT = re.compile(r"\s+".join([r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"] * 6), re.ASCII)
@@ -173,8 +172,6 @@ class S3DIS(Benchmark):
                 f"{listing.tree.path} has no rooms of Area_{test_area}, which data.test_area holds out. It has those "
                 f"of the area(s) {', '.join(map(str, found))}. Name the folder of all areas, or change data.test_area."
             )
-        if 1 < len(found) < 6:
-            log.warning("%s has only %d of the 6 areas, so this is not the whole benchmark.", path, len(found))
         folding = Folds(folds, fold, group_by)
         others = {room: area for room, area in areas.items() if area != test_area}
         groups = folding.groups_of(list(others))
@@ -182,7 +179,8 @@ class S3DIS(Benchmark):
         strata = np.array(list(others.values())) if groups is None else np.zeros(len(others), np.int64)
         is_val = dict(zip(others, stratified_holdout(strata, val_fraction, groups), strict=True))
         splits = {room: "test" if room not in others else "val" if is_val[room] else "train" for room in areas}
-        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn=["val"])
+        sizes = {"train": sum(_ROOMS.values()) - _ROOMS[test_area], "test": _ROOMS[test_area]}
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, ["val"], sizes)
         self.test_area, self.description = test_area, f"{self.description}, tested on Area_{test_area}"
 
     def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from expt._base.validation import FractionBelowOne, check_value
+from expt.accepting import refuse
 from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
@@ -49,6 +50,7 @@ CLASSES = {
     "otherfurniture": 39,
 }
 _LISTS = {"train": "scannetv2_train.txt", "val": "scannetv2_val.txt"}
+_SIZES = {"train": 1_201, "val": 312}
 _FIRST_TEST_SCAN = "scene0707_00"
 
 
@@ -142,10 +144,10 @@ def _official_splits(listing: BenchmarkFiles, scans: Mapping[str, str]) -> dict[
     trained = {_scene(scan) for scan, file in scans.items() if splits.get(file) == "train"}
     held_out = [scan for scan, file in scans.items() if splits.get(file, "train") != "train"]
     if seen := [scan for scan in held_out if _scene(scan) in trained]:
-        log.warning(
-            "%d held-out scan(s), such as %s, show a scene that is trained on, so the scores are too high. "
-            "The official split has no such scans.",
-            *(len(seen), seen[0]),
+        refuse(
+            "trained_on",
+            f"{len(seen)} held-out scan(s) in {listing.tree.path}, such as {seen[0]}, show a scene that is trained on, "
+            "so the scores would be too high. Use the official split, which has no such scans.",
         )
     return splits
 
@@ -156,10 +158,10 @@ def _drawn_splits(
     files = dict(sorted((_scene(scan), file) for scan, file in scans.items()))  # one scan stands for its scene
     scenes, groups = list(files), folding.groups_of(list(files.values()))
     held = set(np.array(scenes)[stratified_holdout(np.zeros(len(scenes), np.int64), val_fraction, groups)])
-    log.warning(
-        "%s lacks %s, so %d of its %d scenes are held out, each with all its scans. The scores cannot be compared "
-        "with published ones. For the official split, add those lists from Tasks/Benchmark of ScanNet's code.",
-        *(listing.tree.path, " and ".join(_LISTS.values()), len(held), len(scenes)),
+    refuse(
+        "partial_benchmark",
+        f"{listing.tree.path} lacks {' and '.join(_LISTS.values())}, so some of its scenes would be held out in place "
+        "of the official ones. Add those lists, from Tasks/Benchmark of ScanNet's code.",
     )
     return {file: "val" if _scene(scan) in held else "train" for scan, file in scans.items()}
 
@@ -216,4 +218,4 @@ class ScanNet(Benchmark):
         folding = Folds(folds, fold, group_by or (r"scene\d+" if folds else None))
         splits = _drawn_splits(listing, scans, val_fraction, folding) if official is None else official
         drawn = ["val"] if official is None else []
-        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn)
+        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, drawn, _SIZES)

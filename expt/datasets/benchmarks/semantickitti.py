@@ -44,6 +44,7 @@ CLASSES = {
 }
 _IGNORED_CODES = (0, 1, 52, 99)
 _SPLITS = {f"{sequence:02}": "val" if sequence == 8 else "train" for sequence in range(11)}
+_SIZES = {"train": 19_130, "val": 4_071}
 _COLUMNS = ("x", "y", "z", "remission")
 _POINT_BYTES, _LABEL_BYTES, _MOST_LISTED = 16, 4, 20
 
@@ -161,8 +162,8 @@ class SemanticKITTI(Benchmark):
         splits = {name: _SPLITS[sequence] for name, sequence in scans.items() if sequence in _SPLITS}
         if len(splits) < len(scans):
             log.info("Left out %d scan(s) of the sequences from 11 on, which have no labels.", len(scans) - len(splits))
-        if splits and (missing := sorted(_SPLITS.keys() - set(scans.values()))):
-            log.warning("%s lacks the sequence(s) %s, so this is not the whole benchmark.", path, ", ".join(missing))
         splits = _usable(listing, splits, skip_bad_files)
         folding = Folds(folds, fold, group_by or (r"(\d+)/velodyne/" if folds else None))
-        super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding)
+        super().__init__(
+            listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, published=_SIZES
+        )
