@@ -43,7 +43,8 @@ def run(build, folder):
     """The time of a step, and that from making the data set to the end of the first step."""
     clock, start = Clock(), time.perf_counter()
     with tempfile.TemporaryDirectory(dir=folder) as out, contextlib.redirect_stdout(io.StringIO()):
-        settings = {"max_steps": STEPS, "batch_size": 8, "eval_batches": 1, "dist": expt.Dist(device="cpu")}
+        settings = {"max_steps": STEPS, "batch_size": 8, "dist": expt.Dist(device="cpu")}
+        settings |= {"eval_batches": 1, "final_eval_batches": 1}
         expt.Engine(*build(), folder=out, callbacks={"clock": clock}, **settings).fit()
     return statistics.median(b - a for a, b in pairwise(clock.times)), clock.times[0] - start
 

@@ -22,7 +22,7 @@ accept: []  # refusals to overrule, by the names that they give; or all
 
 engine:
   epochs: 10
-  max_steps: null  # wins over epochs
+  max_steps: null  # in place of epochs
   batch_size: 32  # samples in one optimizer step
   micro_batch: null  # samples in one forward pass
   drop_last: false  # leave out an epoch's last batch if it is short
@@ -33,8 +33,9 @@ engine:
   ema_end: null  # the decay goes to this by the last step, along half a cosine
   ema_warmup: true
   eval_every_epochs: 1  # the last step is always evaluated
-  eval_every_steps: null  # wins over eval_every_epochs
-  eval_batches: null  # score only the first few batches of a split
+  eval_every_steps: null  # in place of eval_every_epochs
+  eval_batches: null  # during training, score only the first few batches of a split
+  final_eval_batches: null  # the same for the final scores, which are then marked as cut
   max_bad_steps: 10  # non-finite steps in a row that fail the run
   create_graph: false  # for second-order optimizers
   deterministic: false  # deterministic algorithms instead of cuDNN autotuning

@@ -60,7 +60,7 @@ class Constant(Checked):
 
     Args:
         warmup_epochs: For how many epochs the rate rises in a line to its peak, `optim.lr`. It may be a fraction.
-        warmup_steps: The length of the warm-up in steps. It wins over `warmup_epochs`.
+        warmup_steps: The length of the warm-up in steps, in place of `warmup_epochs`.
         warmup_start_lr: The rate of the warm-up's first step. With 0 it starts one increment above zero.
     """
 

@@ -67,10 +67,12 @@ _GAINED_BY_FILES: dict[str, tuple[str, Plain]] = {
     "expt.tasks.PartSegmentation": (f"{_OF_A_TASK} focal_gamma", {"extra_metrics": None, "lovasz_weight": 0.0}),
 }
 _GAINED_BY_ALL: Plain = {
+    "ckpt.higher_is_better": None,
     "ckpt.save_frozen": True,
     "dist.sync_batchnorm": False,
     "engine.drop_last": False,
     "engine.ema_end": None,
+    "engine.final_eval_batches": None,
     "engine.overfit_batch": False,
     "optim.extra": {},
     "optim.groups.backbones": [],
@@ -89,12 +91,27 @@ def _parent_of(config: Plain, key: str) -> Plain:
     return node
 
 
+def _gained_by_all(name: Any, eval_batches: Any) -> Plain:
+    """The keys that every command has gained. Only `experiment=smoke` still limits its final scores."""
+    return _GAINED_BY_ALL | {"engine.final_eval_batches": eval_batches if name == "smoke" else None}
+
+
+def _marked_4(scores: Plain, config: Plain) -> Plain:
+    """Scores with the marks of `engine.eval_batches`, which cut them all, unless the split was that short."""
+    engine = _parent_of(config, "engine.eval_batches")
+    if not engine.get("eval_batches"):
+        return scores
+    cut = engine["eval_batches"] * (engine.get("micro_batch") or engine["batch_size"])
+    roles = {name.partition("/")[0] for name in scores} - {"batch"}
+    return scores | {f"{role}/cut_at": cut for role in sorted(roles)}
+
+
 def _gained_keys(config: Plain, by_inheritance: bool) -> Iterator[tuple[str, Any]]:
     """The keys that the same command has in format 4 and `config` lacks, with their old values.
 
     A user's own target may have them `by_inheritance`, if it has all the other keys of a built-in file.
     """
-    gained = dict(_GAINED_BY_ALL)
+    gained = _gained_by_all(config.get("name"), _parent_of(config, "engine.eval_batches").get("eval_batches"))
     for target, (had, values) in _GAINED_BY_FILES.items():
         group = "data" if target.startswith("expt.data.") else "task"
         node = _parent_of(config, f"{group}._target_")
@@ -131,6 +148,7 @@ def _config_4(config: Plain) -> Plain:
 
 def _record_4(record: Plain, config: Plain) -> Plain:
     record = {"environment": None, **record}  # the first release did not record it
+    record["metrics"] = _marked_4(record["metrics"], config)
     record["implied"] = dict(_gained_keys(_without_modules(config) if _is_from_python(config) else config, True))
     record["outside_id"] = _OUTSIDE_ID.get(str(_parent_of(config, "data._target_").get("_target_")), [])
     data = _parent_of(config, "data._target_")
@@ -170,13 +188,14 @@ def _checkpoint_4(checkpoint: Plain) -> Plain:
     if "progress" in checkpoint:  # a user may have kept only what predictions need
         progress = checkpoint["progress"] = dict(checkpoint["progress"])
         progress["is_mid_step"] = not progress.pop("reviewed")
+        progress |= {key: _marked_4(progress[key], checkpoint["config"]) for key in ("best_scores", "latest_scores")}
     return checkpoint
 
 
 def _settings_3(settings: Plain) -> Plain:
     """A command's settings as format 3 hashed them."""
     data, task = (str(settings.get(f"{group}._target_")) for group in ("data", "task"))
-    gained = dict(_GAINED_BY_ALL)
+    gained = _gained_by_all(settings.get("name"), settings.get("engine.eval_batches"))
     for group, target in (("data", data), ("task", task)):
         gained |= {f"{group}.{name}": value for name, value in _GAINED_BY_FILES.get(target, ("", {}))[1].items()}
     left_out = {key for key, value in gained.items() if settings.get(key) == value} | set(_OUTSIDE_ID.get(data, ()))
@@ -224,6 +243,17 @@ def upgraded_checkpoint(checkpoint: Plain) -> Plain:
     for step in _steps_from(checkpoint["format"]):
         checkpoint = step.checkpoint(checkpoint) | {"config": step.config(checkpoint["config"])}
     return checkpoint | {"format": FORMAT}
+
+
+def upgraded_evaluation(facts: Plain, config: Plain) -> Plain:
+    """The content of an evaluation's `scores.json` in today's form. `config` is that of its run."""
+    if "limit" in facts:
+        return facts
+    engine = dict(config["engine"])
+    for line in facts["overrides"]:
+        if own := re.fullmatch(r"\+*engine\.(eval_batches|batch_size|micro_batch)=(\d+|null)", str(line)):
+            engine[own[1]] = int(own[2]) if own[2].isdecimal() else None
+    return facts if "probe" in facts else facts | {"metrics": _marked_4(facts["metrics"], {"engine": engine})}
 
 
 def settings_of_each_format(settings: Plain) -> Iterator[Plain]:

@@ -34,6 +34,8 @@ def sgd(lr=0.1, **arguments):
 
 def fit(folder, model=None, data=None, **arguments):
     defaults = {"optim": sgd(), "epochs": 2, "batch_size": 8, "precision": "fp32", "log": expt.Log(every_steps=1)}
+    if arguments.get("max_steps") or arguments.get("overfit_batch"):
+        del defaults["epochs"]
     defaults["dist"] = expt.Dist(device="cpu")
     return expt.Engine(model or mlp(), data or splits(), folder=folder, **defaults | arguments).fit()
 

@@ -1,5 +1,6 @@
 _target_: expt.Checkpoints
-monitor: ${expt.monitor:${oc.select:task._target_}}  # picks best.pt: val/acc, or a built-in task's own
+monitor: ${expt.monitor:${oc.select:task._target_}}  # picks best.pt: val/acc, a built-in task's own, or a lone loss
+higher_is_better: null  # the monitor's direction, where neither a metric nor a callback tells it
 resume: auto  # never, always, or a checkpoint to continue as a new run
 every_steps: null
 every_epochs: 1

@@ -4,5 +4,6 @@ name: smoke
 engine:
   max_steps: 3
   eval_batches: 2
+  final_eval_batches: ${.eval_batches}
 log:
   every_steps: 1

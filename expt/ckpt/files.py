@@ -27,7 +27,7 @@ from expt.ckpt.frozen import LEFT_OUT
 from expt.ckpt.sharded import SHARDS, DamagedCheckpoint, is_index, verify_shards, with_tensors
 from expt.ckpt.unpickling import load_as_data
 from expt.errors import ConfigError, DataError
-from expt.runs.records import read_record, to_json
+from expt.runs.records import cut_of, read_record, to_json
 from expt.upgrades import FORMAT, check_format, upgraded_checkpoint
 
 log = logging.getLogger(__name__)
@@ -202,7 +202,8 @@ def why_stale(checkpoint: Mapping[str, Any], step: int | None, best_scores: Mapp
     if checkpoint.get("step") != step:
         return f"is of step {checkpoint.get('step')!s:.20}, where {f'step {step}' if step else 'no file'} is expected"
     theirs = checkpoint.get("progress", {}).get("best_scores", {})
-    loss = next((name for name in theirs if name.endswith("/loss") and name in best_scores), None)
+    losses = (name for name in theirs if name.endswith("/loss") and name in best_scores)
+    loss = next((name for name in losses if cut_of(name, theirs) == cut_of(name, best_scores)), None)
     return "is of another attempt" if loss and to_json(theirs[loss]) != to_json(best_scores[loss]) else None
 
 

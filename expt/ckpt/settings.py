@@ -144,7 +144,9 @@ class Checkpoints(Checked):
 
     Args:
         monitor: The validation score that picks `best.pt`, such as `val/loss`. Unless you give one, a built-in task's
-            own choice is taken, such as `val/mae` for regression.
+            own choice is taken, such as `val/mae` for regression. With only a loss it is `val/loss`.
+        higher_is_better: The monitor's direction. With it, any `val/` number that the task or a callback logs can be
+            monitored. None takes what the metric or the callback declares.
         resume: `auto` resumes the run if it has a checkpoint. `never` starts afresh. `always` resumes even if your code
             has changed. The path of another run or checkpoint continues that as a new run.
         every_steps: Save every so many steps. None switches this off.
@@ -162,6 +164,7 @@ class Checkpoints(Checked):
 
     monitor: str = USUAL_MONITOR
     _: KW_ONLY
+    higher_is_better: bool | None = None
     resume: str = "auto"
     every_steps: PositiveInt | None = None
     every_epochs: PositiveInt | None = 1
@@ -186,6 +189,7 @@ class Checkpoints(Checked):
 
     def resolve_paths(self, config: dict[str, Any]) -> None:
         """Put absolute paths in the `ckpt` config, which hold from any folder and after `outputs/latest` has moved."""
+        config["monitor"] = str(self.monitor)  # as the task has settled it
         if self.continues:
             config["resume"] = str(self.continues)
         if self.init.file and not self.init.run:

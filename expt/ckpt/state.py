@@ -54,6 +54,7 @@ class Progress:
     best_scores: dict[str, float] = field(default_factory=dict)
     latest_scores: dict[str, float] = field(default_factory=dict)
     logged: dict[str, Tensor | float] = field(default_factory=dict)  # by callbacks, not yet recorded
+    scorers: list[str] = field(default_factory=list)  # the callbacks that give scores, by name
     stop_reason: str | None = None
     media: list[tuple[str, Media]] = field(default_factory=list)  # by callbacks, not yet written
 

@@ -5,6 +5,7 @@ and lets an exception in the user's constructor through as it is.
 """
 
 import copy
+import dataclasses
 import functools
 import inspect
 import re
@@ -18,10 +19,12 @@ from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.trees import dotted_keys, members
 from expt._base.validation import Amount, Range, Seed, check_value
 from expt.accepting import checked_names
+from expt.ckpt.settings import USUAL_MONITOR
 from expt.config.targets import SPECIAL_KEYS, inherited_defaults, locate, parameters_of, takes_any_key, target_nodes
 from expt.data.protocol import adopt_members
 from expt.data.splits import Splits, Transforms
 from expt.engine.experiment import Components
+from expt.engine.monitor import usual_monitor
 from expt.engine.optimizers import ExtraOptim
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
@@ -285,14 +288,19 @@ def _extra_optim(node: dict[str, Any], key: str) -> ExtraOptim:
 def build_components(config: dict[str, Any], seed: int) -> Components:
     seed_globals(derive_seed(seed, Draw.COMPONENTS))
     extra = config["optim"].get("extra", {})
+    transforms = Transforms(**build(config["data"]["transforms"], "data.transforms"))
+    callbacks = {name: each for name, each in build(config["callbacks"], "callbacks").items() if each is not None}
+    groups = {group: build(config[group], group) for group in ("task", "sched", "dist", "ckpt", "log")}
+    if config["ckpt"].get("monitor") == USUAL_MONITOR:  # which stands in the config before a user's task is known
+        groups["ckpt"] = dataclasses.replace(groups["ckpt"], monitor=usual_monitor(groups["task"], callbacks))
     return Components(
         settings=Settings(**config["engine"]),
-        transforms=Transforms(**build(config["data"]["transforms"], "data.transforms")),
+        transforms=transforms,
         optim=build(_without(config["optim"], "groups", "extra") | {"_partial_": True}, "optim"),
         extra_optim={name: _extra_optim(node, f"optim.extra.{name}") for name, node in extra.items() if node},
         groups=ParamGroups(**config["optim"]["groups"]),
-        callbacks={name: each for name, each in build(config["callbacks"], "callbacks").items() if each is not None},
-        **{group: build(config[group], group) for group in ("task", "sched", "dist", "ckpt", "log")},
+        callbacks=callbacks,
+        **groups,
     )
 
 

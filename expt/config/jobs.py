@@ -47,16 +47,24 @@ def _experiment_keys(loader: ConfigLoader, root: str, choices: tuple[str, ...]) 
     return [key for key in keys if key != "defaults"]
 
 
-def changed_and_new_keys(config: Mapping[str, Any], choices: Mapping[str, str]) -> tuple[list[str], list[str]]:
-    """Compare the job that HydraConfig is set to with the defaults.
+def _typed_values(typed: TypedOverrides, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The resolved values of the keys that were typed, and for a typed group the target that its own file names."""
+    values, given = dict(dotted_values(config)), typed.typed()
+    found = {key: values.get(key, value) for key, value in given.items() if not key.startswith("hydra.")}
+    for group, _, option in (line.lstrip("+").partition("=") for line in typed.choices):
+        sources = GlobalHydra.instance().config_loader().get_sources()
+        if f"{group}._target_" in values.keys() - given.keys():
+            source = next((each for each in sources if each.is_config(f"{group}/{option}")), None)
+            own = _values(source.load_config(f"{group}/{option}").config) if source else {}
+            target = own.get("_target_", own.get(f"{group}._target_"))
+            if isinstance(target, str) and "${" not in target:
+                found[group] = target
+    return found
 
-    Returns:
-        The groups with an unusual option, and the keys to which the experiment or the command gives an unusual value.
-        And the keys that the command adds without a +, which are for `check_new_keys`.
-    """
-    loader, hydra = GlobalHydra.instance().config_loader(), HydraConfig.get()
-    lines = [line for part in (hydra.overrides.hydra, hydra.overrides.task) for line in _lines(part)]
-    typed = TypedOverrides(loader, root := str(hydra.job.config_name), lines)
+
+def _changed_keys(typed: TypedOverrides, config: Mapping[str, Any], choices: Mapping[str, str]) -> list[str]:
+    """The groups with an unusual option, and the keys to which the experiment or the command gives an unusual value."""
+    loader, root = GlobalHydra.instance().config_loader(), str(HydraConfig.get().job.config_name)
     usual = merged_files(loader, ROOT_CONFIG, (), mode=RunMode.RUN)
     groups = [group for group, option in choices.items() if option != usual.hydra.runtime.choices.get(group)]
     usual_values = {key: value for key, value in _values(usual).items() if key.partition(".")[0] not in groups}
@@ -69,7 +77,7 @@ def changed_and_new_keys(config: Mapping[str, Any], choices: Mapping[str, str]) 
         changed += [name for name in within if values[name] != usual_values.get(name, _ABSENT)]
         if not (within or key.startswith(("hydra", "sweep"))):  # it has been removed
             changed.append(key)
-    return [*groups, *changed], typed.new_keys()
+    return [*groups, *changed]
 
 
 def _lines(overrides: Any) -> list[str]:
@@ -118,6 +126,7 @@ class Job:
     repeats: Path | None = None  # in a rerun, the stored run's folder
     changed_keys: Sequence[str] = ()  # those that the experiment or the command line sets
     new_keys: Sequence[str] = ()  # those that the command adds without a +
+    typed: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the command's own settings, by their keys
     stand_ins: dict[str, str] = field(default_factory=dict)  # what is stored for the texts that hold a secret variable
 
     @classmethod
@@ -160,14 +169,16 @@ def freeze(composed: DictConfig) -> Job:
     number = hydra.job.num if hydra.mode == RunMode.MULTIRUN else 0
     directory = Path(hydra.runtime.output_dir) if hydra.job.chdir else None
     placement = current_placement()
-    changed, new = changed_and_new_keys(config, placement.choices)
+    lines = [line for part in (hydra.overrides.hydra, hydra.overrides.task) for line in _lines(part)]
+    typed = TypedOverrides(GlobalHydra.instance().config_loader(), str(hydra.job.config_name), lines)
     return Job(
         config,
         placement,
         number,
         environment=environment,
         directory=directory,
-        changed_keys=changed,
-        new_keys=new,
+        changed_keys=_changed_keys(typed, config, placement.choices),
+        new_keys=typed.new_keys(),
+        typed=_typed_values(typed, config),
         stand_ins=stand_ins,
     )

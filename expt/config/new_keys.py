@@ -14,18 +14,27 @@ from typing import Any, cast
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from expt._base.compat import unwrapped, wrap_method
 from expt._base.masking import hidden_arguments
-from expt._base.trees import dotted_keys
+from expt._base.trees import dotted_keys, dotted_values, prefixes
 from expt.errors import ConfigError, suggest
 
 # Mappings without a target, whose keys are checked all the same. The first is the top level.
 _CHECKED = re.compile(r"|engine|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
 _WHOLE_ENTRY = {"_target_", "match", "rename", "drop"}  # an object or a rule has one of these
 _TYPO_LIKENESS = 0.8
+# Keys that say one thing in two ways. Where the first is typed, a file's value for the second gives way.
+_RIVALS = {
+    "engine.epochs": "engine.max_steps",
+    "engine.eval_every_epochs": "engine.eval_every_steps",
+    "sched.warmup_epochs": "sched.warmup_steps",
+    "ckpt.init.path": "ckpt.init.run",
+    "ckpt.init.run": "ckpt.init.path",
+}
 
 
 @functools.lru_cache(128)  # the jobs of a sweep mostly share their files
@@ -66,9 +75,25 @@ class TypedOverrides:
     def files(self) -> DictConfig:
         return self._merge(self.choices)
 
+    def typed(self) -> dict[str, Any]:
+        """The values that the command gives, by their keys. Of a key that is typed twice, the last counts."""
+        own = (each for each in self.values if not (each.is_delete() or each.is_sweep_override()))
+        return dict(item for each in own for item in dotted_values({each.key_or_group: each.value()}))
+
+    def _giving_way(self) -> Iterator[str]:
+        """Overrides that remove a file's value where it would overrule a typed one, unless it is computed from that."""
+        given = {part for key, value in self.typed().items() if value is not None for part in prefixes(key)}
+        for key in given & _RIVALS.keys():
+            parent, _, name = _RIVALS[key].rpartition(".")
+            node = OmegaConf.select(self.files, parent, throw_on_resolution_failure=False)
+            of_file = cast(Any, OmegaConf.to_container(node)).get(name) if isinstance(node, DictConfig) else None
+            is_derived = isinstance(of_file, str) and re.search(rf"\.{key.rpartition('.')[2]}\b[^{{]*}}", of_file)
+            if of_file is not None and not is_derived:
+                yield f"++{_RIVALS[key]}=null"
+
     def for_hydra(self) -> list[str]:
         """Spell the overrides so that Hydra takes each, whether its key is new or not."""
-        lines = list(self.choices)
+        lines = [*self.choices, *self._giving_way()]
         for override in self.values:
             key, line = override.key_or_group, str(override.input_line)
             if not (override.is_delete() or override.is_sweep_override()):
@@ -149,7 +174,13 @@ def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
         if not any(source.path == str(built_in) for source in loader.get_sources()):
             return stock(loader, config_name, overrides, run_mode, **options)
         typed = TypedOverrides(loader, config_name, overrides, run_mode)
-        config = stock(loader, config_name, typed.for_hydra(), run_mode, **options)
+        try:
+            config = stock(loader, config_name, typed.for_hydra(), run_mode, **options)
+        except ConfigCompositionException as error:
+            if not (missing := re.search(r"Could not delete from config. '(.*)' does not exist", str(error))):
+                raise
+            hint = suggest(missing[1], dotted_keys(cast(dict[str, Any], OmegaConf.to_container(typed.files))), "~")
+            raise ConfigError(f"{missing[1]} is not in the config, so it cannot be removed. {hint}") from None
         _record_as_typed(config, typed.all)
         # The jobs of a sweep may choose other files, and are composed in their turn.
         keys = typed.new_keys("" if run_mode == RunMode.RUN else "hydra.")

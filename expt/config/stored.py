@@ -4,6 +4,7 @@ That config stays plain data: it never passes through OmegaConf, which would res
 """
 
 import copy
+import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ from expt.errors import ConfigError, suggest
 
 _GROUPS = ("data", "data/transforms", "task")
 _SECTIONS = ("data", "model", "task", "engine", "dist")
-_BATCH_KEYS = ("batch_size", "micro_batch", "eval_batches", "workers")
+_BATCH_KEYS = ("batch_size", "micro_batch", "eval_batches", "final_eval_batches", "workers")
 _ENGINE_KEYS = (*_BATCH_KEYS, "precision", "compile", "deterministic", "keep_freed_memory")
 
 
@@ -113,10 +114,14 @@ def _check(override: Override) -> None:
     if key in ("split", "weights", "votes", "seed", "out", "trust", "code", "accept"):
         raise ConfigError(f"{key} is an option here, not a config key. Did you mean --{line}?")
     if key not in _GROUPS and not (section in _SECTIONS and name):
+        near = difflib.get_close_matches(section, _SECTIONS if name else _GROUPS, 1, cutoff=0.7)
         raise ConfigError(
             f"{line} cannot change a stored run's evaluation. Choose a group ({', '.join(_GROUPS)}), "
             f"or set a key under {', '.join(_SECTIONS)}."
+            + (f" Did you mean {str(line).replace(section, near[0], 1)}?" if near else "")
         )
+    if f"{key}.".startswith(("data.transforms.train.", "data.transforms.batch.")):
+        raise ConfigError(f"{key} has no effect on evaluation, which takes the val and test steps. Change those.")
     if section == "engine" and name not in _ENGINE_KEYS:
         raise ConfigError(f"{key} has no effect on evaluation. {suggest(name, _ENGINE_KEYS, 'engine.')}")
     if override.is_sweep_override():

@@ -26,7 +26,7 @@ from expt.data.order import Batching, Order, Share, own_share
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.streams import Stream, unpacked
 from expt.data.workers import HangWatch, Workers
-from expt.dist.collectives import broadcast
+from expt.dist.collectives import all_reduce_max, broadcast
 from expt.dist.environment import environment, rank, world_size
 from expt.dist.group import cores_for_each
 from expt.errors import ConfigError, DataError
@@ -152,6 +152,7 @@ class Loader:
                     f"{key} mixes the samples of a batch. Raise engine.batch_size; engine.micro_batch may be 1."
                 )
         self._data, self._batching, self._watch = data, batching, HangWatch()
+        self._cuts: dict[str, int | None] = {}
         # Every run is scored on the same draws, whatever its seed.
         seeds = dict.fromkeys(data.datasets, 0) | {"train": seed}
         self.streams = {
@@ -184,22 +185,29 @@ class Loader:
             own = zip(share.own, fetched, strict=True)
             yield Batch(share.indices, len(share.groups), [MicroBatch(n, share.groups[n], data) for n, data in own])
 
-    def evaluation(self, split: str, limit: int | None = None) -> Iterator[MicroBatch | None]:
-        """Yield this rank's micro-batches: over the ranks, every sample once, unless `engine.eval_batches` limits them.
+    def evaluation(self, split: str, limit: int | None = None, first: int | None = None) -> Iterator[MicroBatch | None]:
+        """Yield this rank's micro-batches: over the ranks, every sample once, or only the `first` so many.
 
         `limit` takes that many instead: the first of a stream, else a fixed random choice. Where the ranks go through
         the same global batches, one that has no share of a batch gets None for it.
         """
         if split in self.streams:
-            shares = self.streams[split].evaluation(limit or self._batching.evaluation_limit)
+            shares = self.streams[split].evaluation(limit or first)
         else:
             size = len(self._data.datasets[split])
-            indices: Sequence[int] = range(size)[: self._batching.evaluation_limit]
+            indices: Sequence[int] = range(size)[:first]
+            self._cuts[split] = first if len(indices) < size else None
             if limit is not None:
                 indices = np.sort(np.random.RandomState(0).permutation(size)[:limit]).tolist()
             shares = _evaluation_shares(indices, self._batching)
         for share, fetched in self._evaluation[split].read(shares):
             yield MicroBatch(share.number, share.groups[share.own[0]], fetched[0]) if fetched else None
+
+    def cut_at(self, split: str) -> int | None:
+        """Where the last evaluation of a split stopped, if that left samples out. All ranks must call it."""
+        if split not in self.streams:
+            return self._cuts[split]
+        return all_reduce_max([self.streams[split].cut_at or 0])[0] or None
 
 
 def _evaluation_shares(indices: Sequence[int], batching: Batching) -> Iterator[Share]:

@@ -23,7 +23,6 @@ class Batching:
 
     batch_size: int
     micro_batch: int | None = None
-    eval_batches: int | None = None
     drop_last: bool = False
     whole: bool = False
 
@@ -40,11 +39,6 @@ class Batching:
     @property
     def samples_per_pass(self) -> int:
         return self.micro_batch or -(-self.batch_size // world_size())
-
-    @property
-    def evaluation_limit(self) -> int | None:
-        """How many samples `eval_batches` allows, which is the same at any world size."""
-        return self.eval_batches and self.eval_batches * (self.micro_batch or self.batch_size)
 
     def kept(self, samples: int) -> int:
         """How many of an epoch's `samples` are trained on."""

@@ -29,6 +29,7 @@ from expt.errors import DataError
 
 log = logging.getLogger(__name__)
 _END = object()
+_MOST_SCORED = 100_000  # samples without a limit, after which a stream is taken to be endless
 _BEFORE, _AFTER = range(8), range(8, 24)  # the positions at which a stream's state is tried
 
 
@@ -187,6 +188,7 @@ class Stream:
         self._split_among: int | None = None  # ranks; 1 if it does not split itself
         self._loaded: dict[str, Any] = {}
         self.trained_state: Any = None  # of a worker, which reads ahead, after the batch of the last step
+        self.cut_at: int | None = None  # where the last evaluation stopped, if this rank's stream had more
 
     def _call(self, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         return (answer for _, (answer,) in self.process.read(calls))
@@ -235,6 +237,8 @@ class Stream:
 
     def evaluation(self, limit: int | None) -> Iterator[Share]:
         """Yield the shares of one pass, in rounds that give each rank a micro-batch at most."""
+        # A length may be one rank's share, or an estimate.
+        end, self.cut_at = limit or max(_MOST_SCORED, 2 * world_size() * (length_of(self._dataset) or 0)), None
         splits_itself = self._splits_itself(0, repeats=False, first=[("restart",)])
         size = self._batching.samples_per_pass
         is_whole = self._batching.whole and not splits_itself
@@ -242,7 +246,7 @@ class Stream:
 
         def plan() -> Iterator[tuple[range, range]]:
             for start in itertools.count(0, in_round):
-                everyone = range(start, start + in_round if limit is None else min(start + in_round, limit))
+                everyone = range(start, min(start + in_round, end))
                 own = everyone if is_whole else everyone[rank() * size : (rank() + 1) * size]
                 if not (read := own if splits_itself else everyone):
                     return
@@ -258,6 +262,8 @@ class Stream:
             index = rank() if is_whole else 0
             own_numbers = [index] if index < len(groups) and groups[index] else []
             yield Share(found, groups, own_numbers, samples=samples, number=number * world_size() + rank())
+        if list(self._call([("peek", end, False)])) != [None]:
+            self.cut_at = end
 
     def stateful(self) -> dict[str, Any]:
         """The stream's parts of a checkpoint, by their keys. What they load takes effect in `seek`."""

@@ -381,6 +381,16 @@ def on_failure(listener: Callable[[Failure], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+@contextlib.contextmanager
+def before_forced_exit(listener: Callable[[Failure], None]) -> Iterator[None]:
+    """Tell `listener`, after all others, of a failure that ends this process without leaving the block."""
+    _listeners.insert(0, listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
 def exit_now(failure: Failure) -> NoReturn:
     """Show and record a failure and exit, from another thread, when the main one will never come back."""
     try:

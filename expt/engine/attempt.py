@@ -75,7 +75,7 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
     reporter = Reporter(timeline, data.class_names, components.device)
-    stack.callback(lambda: reporter.close(run.record.status in ("finished", "pruned")))  # once the end is recorded
+    stack.enter_context(reporter.closing(run))
     begin_records = functools.partial(_begin_records, experiment, run, open_log, reporter, recorded_step)
     if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
         begin_records()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,11 +73,19 @@ class Run:
             value: A number, or a tensor of one element.
 
         Raises:
-            ConfigError: The name is `step`, `epoch`, `time` or `lr`, which the engine logs itself.
+            ConfigError: The name is `step`, `epoch`, `time` or `lr`, which the engine logs itself; or the value is
+                not one number.
         """
         if name in ("step", "epoch", "time", "lr"):
             raise ConfigError(f"A callback logged {name!r}, which the engine logs itself. Choose another name.")
-        self._progress.logged[name] = value.detach().clone() if isinstance(value, Tensor) else float(value)
+        try:
+            number = value.detach().reshape(()).clone() if isinstance(value, Tensor) else float(np.reshape(value, ()))
+        except (RuntimeError, TypeError, ValueError):
+            kind = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"as a {type(value).__name__}"
+            raise ConfigError(
+                f"A callback logged {name!r} {kind}. Log one number, such as a mean, or use run.log_histogram."
+            ) from None
+        self._progress.logged[name] = number
 
     def log_image(self, name: str, image: Any) -> None:
         """Show an image in every tracker.
@@ -143,8 +152,9 @@ class Callback:
 
     Any object with some of these methods will do. One that is `Stateful` is saved with the run.
 
-    A callback can give scores of its own. It declares them, as `higher_is_better = {"val/knn": True}`, and logs them in
-    `on_evaluation` or `on_end`. They join the run's scores, and `ckpt.monitor` can follow them.
+    What it logs as `val/NAME` or `test/NAME` in `on_evaluation` or `on_end` joins the run's scores. `ckpt.monitor` can
+    follow one whose direction is declared, as by `higher_is_better = {"val/knn": True}`. With `engine.ema`, a copy of
+    such a callback is called on the averaged weights too, which gives `val_ema/NAME`.
 
     Example:
         class WeightNorm(expt.Callback):

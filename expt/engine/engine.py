@@ -46,6 +46,7 @@ from expt.runs.folder import Result, RunFolder
 from expt.runs.identity import RunSpec, named_paths
 from expt.runs.opening import open_run, record_death
 from expt.runs.pruning import Pruning
+from expt.runs.unused import refuse_unused, unused_in_config
 from expt.runs.watching import Watch
 from expt.sched import Schedule
 from expt.tasks.protocols import Task
@@ -165,6 +166,8 @@ class Engine:
                     yield run
 
         def build(run: RunFolder) -> Experiment:
+            if not run.record.attempts:
+                refuse_unused(unused_in_config(components.typed(settings), config))
             return Experiment(model, data, components, run.seed)
 
         self._plan = RunPlan(components, open_folder, build, model=model, accept=checked_names(accept))

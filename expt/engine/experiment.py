@@ -17,21 +17,24 @@ from expt._base.validation import check_value
 from expt.accepting import refuse
 from expt.ckpt.pretrained.loading import freeze
 from expt.ckpt.settings import USUAL_MONITOR, Checkpoints, as_list
+from expt.data.files import splits_in_path
 from expt.data.loader import Batch, Loader, usual_workers
 from expt.data.order import order_of
-from expt.data.splits import Splits, Transforms, is_stream, length_of
+from expt.data.splits import Splits, Transforms, files_of, is_stream, length_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
 from expt.engine.callbacks import HOOKS, EarlyStopping, scores_of
 from expt.engine.modules import refuse_hidden_optimizer, trained_part
+from expt.engine.monitor import find_monitor, may_be_of_callback, usual_monitor
 from expt.engine.optimizers import ExtraOptim, OptimizerFactory, key_of, needs_closure, try_optimizer
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, suggest
 from expt.log.reporter import Log
 from expt.runs.describe import describe
+from expt.runs.unused import Unused, typed_in_python
 from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification, count_classes, needs_class_counts
 from expt.tasks.protocols import Monitor, Task, phases_of, wants_whole_batch
@@ -59,9 +62,9 @@ class Components:
         self._check_kinds()
         for name, callback in self.callbacks.items():
             _check_callback(name, callback)
-        monitor = self.ckpt.monitor
-        monitor = getattr(self.task, "default_monitor", monitor) if monitor is USUAL_MONITOR else monitor
-        self.ckpt = replace(self.ckpt, monitor=str(monitor))
+        if self.ckpt.monitor is USUAL_MONITOR:
+            monitor = getattr(self.task, "default_monitor", None) or usual_monitor(self.task, self.callbacks)
+            self.ckpt = replace(self.ckpt, monitor=monitor)
         self.monitor = self.find_monitor()
         self.device = self.dist.pick_device()
         self.optimizers, self.phases = self._optimizers(), phases_of(self.task)
@@ -92,8 +95,12 @@ class Components:
             )
 
     def find_monitor(self, sets: Sequence[str] | None = None) -> Monitor:
-        of_callbacks = {name: higher for each in self.callbacks.values() for name, higher in scores_of(each).items()}
-        return Monitor.find(self.ckpt.monitor, self.task, self.settings.ema is not None, of_callbacks, sets)
+        return find_monitor(self.ckpt, self.task, self.callbacks, self.settings.ema is not None, sets)
+
+    def insist_on_monitor(self, typed: str | None) -> None:
+        """Refuse a typed monitor that the task lacks. In a config, the usual one looks like the default."""
+        if typed not in (None, self.ckpt.monitor):
+            find_monitor(replace(self.ckpt, monitor=str(typed)), self.task, self.callbacks, has_ema=False)
 
     def _optimizers(self) -> dict[str, ExtraOptim]:
         """The main optimizer and the extra ones, each with its own schedule."""
@@ -149,6 +156,11 @@ class Components:
             **config,
         }
 
+    def typed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """What the caller of an Engine has set, by config keys."""
+        parts = {"sched": self.sched, "optim.groups": self.groups, "task": self.task, "dist": self.dist}
+        return typed_in_python(settings, parts | {"ckpt.init": self.ckpt.init})
+
     def _check_kinds(self) -> None:
         kinds = {"transforms": Transforms, "groups": ParamGroups, "dist": Dist, "ckpt": Checkpoints, "log": Log}
         for name, kind in kinds.items():
@@ -190,7 +202,7 @@ class Experiment:
         self.order = None if is_stream(data.datasets["train"]) else order_of(data, self.batching, seed)
         self.timeline = self._plan_timeline(size)
         self._check_whole_batch()
-        scored_by_callback = any(self.monitor.name in scores_of(each) for each in components.callbacks.values())
+        scored_by_callback = may_be_of_callback(components.ckpt, components.callbacks)
         self.is_validated = bool(data.named("val") or scored_by_callback) and not settings.overfit_batch
         stops_early = any(isinstance(callback, EarlyStopping) for callback in components.callbacks.values())
         has_plateau = any(follows_monitor(each.sched) for each in components.optimizers.values())
@@ -221,6 +233,16 @@ class Experiment:
                 "The task's loss compares the samples of a whole batch, so it cannot be added up from micro-batches. "
                 "Set engine.micro_batch=null; if memory is short, use more ranks or a lower engine.batch_size."
             )
+
+    def unused(self, typed: Mapping[str, Any]) -> Iterator[Unused]:
+        """Find the typed settings that the data turns out to overrule."""
+        if self.data.draws_splits and typed.keys() & {"data.val_fraction", "data.test_fraction"}:
+            files = (file for dataset in self.data.datasets.values() for file in files_of(dataset) or ())
+            folders = {name for file in files for name in splits_in_path(file)}
+            if typed.get("data.val_fraction") and "val" in folders:
+                yield Unused("data.val_fraction", "the data has a val folder. Leave it out")
+            if typed.get("data.test_fraction") and folders:
+                yield Unused("data.test_fraction", "the data has split folders. Put test files into one called test")
 
     def weigh_classes(self, stored: list[int] | None = None) -> list[int] | None:
         """Give the task the counts of the training labels, if its weights follow from them, and return those."""

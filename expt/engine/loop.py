@@ -10,23 +10,24 @@ from typing import Any
 
 from torch import nn
 
-from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.ckpt.state import Progress, Stateful
 from expt.ckpt.store import Saver
 from expt.data.loader import Batch, Loader
 from expt.data.workers import ReadAbandoned
-from expt.dist.collectives import Averages, all_reduce_max, broadcast, from_rank_zero, gather_on_rank_zero
+from expt.dist.collectives import Averages, all_reduce_max, from_rank_zero, gather_on_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.signals import StopSignals
-from expt.engine.callbacks import Run, scores_of
-from expt.engine.evaluation import Scores, collect, evaluate
+from expt.engine.callbacks import EarlyStopping, Run, scores_of
+from expt.engine.evaluation import Scores, evaluate
 from expt.engine.experiment import Experiment
 from expt.engine.modules import is_frozen, mention_woken, unchanged_buffers
+from expt.engine.scoring import Scoring
 from expt.engine.train_module import StepResult, TrainModule
 from expt.errors import ConfigError, TrainingError
 from expt.log.reporter import Reporter
 from expt.runs.folder import RunFolder
 from expt.runs.pruning import Pruning
+from expt.runs.records import CUT_AT
 from expt.runs.watching import current_watch
 
 log = logging.getLogger(__name__)
@@ -82,8 +83,13 @@ class Loop:
             _collect=self._collect,
         )
         self._uncounted: tuple[int, Sequence[int], StepResult] | None = None
-        self._scorers = [callback for callback in self._components.callbacks.values() if scores_of(callback)]
-        self._observers = [callback for callback in self._components.callbacks.values() if not scores_of(callback)]
+        self._scoring = Scoring(self.module, self.loader, self.progress, self._settings.samples_to_score(False))
+        callbacks = self._components.callbacks
+        declaring = [name for name, callback in callbacks.items() if scores_of(callback)]
+        self.progress.scorers = sorted({*self.progress.scorers, *declaring})
+        # Those that declare scores come first, so that the others see those. Early stopping sees them all.
+        self._stoppers = {name: each for name, each in callbacks.items() if isinstance(each, EarlyStopping)}
+        self._observers = {name: callbacks[name] for name in (*declaring, *callbacks) if name not in self._stoppers}
 
     def close(self) -> None:
         """Drop the callbacks' view, whose cycle would keep the model and the data until a garbage collection."""
@@ -207,7 +213,7 @@ class Loop:
                 task.load_state_dict(task_state)  # the resume evaluates from the start
             self._save()
             raise
-        scores.values |= self._scores_of_callbacks("on_evaluation", scores.values)
+        scores.values |= self._observe("on_evaluation", self._observers, scores.values)
         if monitor.name not in scores.values and monitor.name.rpartition("/")[0] in scores.unlabelled:
             log.warning(
                 "Without %s no best checkpoint can be picked, so the last one is tested, and neither early stopping "
@@ -219,7 +225,7 @@ class Loop:
         if monitor.name not in scores.values:
             raise ConfigError(
                 f"ckpt.monitor is {monitor.name}, but evaluation gave only {', '.join(scores.values) or 'nothing'}. "
-                "A callback's score must be logged in each on_evaluation, and a metric must give one number."
+                "Name one of those. A callback's score must be logged in each on_evaluation."
             )
         progress.latest_scores, value = scores.values, scores.values[monitor.name]
         if monitor.improves(value, progress.best_scores.get(monitor.name)):
@@ -227,7 +233,7 @@ class Loop:
         for optimizer in self.module.optimizers.values():
             if hasattr(optimizer.schedule, "observe"):
                 optimizer.schedule.observe(monitor, value)
-        self._observe("on_evaluation", self._observers, scores.values)
+        scores.values |= self._observe("on_evaluation", self._stoppers, scores.values)
         self._sync_flags()
         return scores
 
@@ -242,13 +248,29 @@ class Loop:
             optimizer.end_training()
         self.saver.load_best(with_task=isinstance(self.module.task, nn.Module))
         self.saver.make_plain()
+        self._scoring.limit, self._scoring.is_final = self._settings.samples_to_score(True), True
+        again = self._validate_again()
+        validated = again or progress.scores
         scores = self._evaluate("batch" if self._settings.overfit_batch else "test")
-        scores.values |= self._scores_of_callbacks("on_end", progress.scores | scores.values)
-        self._observe("on_end", self._observers, progress.scores | scores.values)
-        values = scores.values | progress.take_logged()
+        scores.values |= self._observe("on_end", self._observers | self._stoppers, validated | scores.values)
+        # The last step's line has that step's own val/ scores.
+        values = {f"final/{name}": value for name, value in again.items()} | scores.values | progress.take_logged()
         self.run.raise_if_lost()
         self.reporter.record_final(progress.step, values, scores.matrices, progress.take_media())
-        return progress.scores | scores.values
+        return validated | scores.values
+
+    def _validate_again(self) -> dict[str, float]:
+        """Score the best checkpoint on more of the val split than training did, if there is more to score."""
+        limit, progress = self._scoring.limit, self.progress
+        cuts = [value for name, value in progress.scores.items() if name.endswith(f"/{CUT_AT}")]
+        if not any(limit is None or cut < limit for cut in cuts):
+            return {}
+        values = self._evaluate("val").values
+        scorers = {name: callback for name, callback in self._observers.items() if name in progress.scorers}
+        logged = dict(progress.logged)
+        values |= self._observe("on_evaluation", scorers, values)
+        progress.logged = logged  # what else they log would replace the last step's
+        return values
 
     def _evaluate(self, role: str) -> Scores:
         """Score every set that is `val`, or `test`; or the `batch` that the run overfits."""
@@ -259,7 +281,7 @@ class Loop:
                 raise StopRequested(signal)
 
         scores = Scores()
-        sets: dict[str, Any] = {split: partial(self.loader.evaluation, split) for split in self._data.named(role)}
+        sets: dict[str, Any] = {split: partial(self._scoring.batches, split) for split in self._data.named(role)}
         if role == "batch":
             sets[role] = lambda: iter(next(self._batches).micro_batches)
         for split, batches in sets.items():
@@ -268,35 +290,38 @@ class Loop:
                     scores |= evaluate(self.module, batches, split, self._data.class_names, after_batch)
             except ReadAbandoned as stop:
                 raise _after_hang(stop) from None
+            if role != "batch":
+                scores.values |= self._scoring.marks(split, scores.values)
         return scores
 
     def _collect(self, function: Callable[[nn.Module, Any], Any], split: str, limit: int | None) -> Any:
         self.saver.wait()  # before workers are forked
-        with self.module.evaluating(), unchanged_buffers(self.module.model):
-            return collect(self.module, self.loader.evaluation(split, limit), function)
+        return self._scoring.collect(function, split, limit)
 
-    def _scores_of_callbacks(self, hook: str, metrics: dict[str, float]) -> dict[str, float]:
-        """Call the callbacks that give scores, and return rank 0's. They come first, so that the others see those."""
-        if not self._scorers:
-            return {}
-        seed_globals(derive_seed(0, Draw.EVAL_FORWARD), self.module.device)
-        self._observe(hook, self._scorers, metrics)
-        logged, names = self.progress.logged, [name for callback in self._scorers for name in scores_of(callback)]
-        return broadcast({name: float(logged.pop(name)) for name in names if name in logged})
+    def _observe(self, hook: str, callbacks: dict[str, Any], metrics: dict[str, float]) -> dict[str, float]:
+        """Call callbacks in evaluation mode, and return their scores.
 
-    def _observe(self, hook: str, callbacks: list[Any], metrics: dict[str, float]) -> None:
-        """Call callbacks in evaluation mode. A switch to training mode lasts only if they also unfreeze a part."""
-        if not callbacks:
-            return
+        A switch to training mode lasts only if they also unfreeze a part.
+        """
+        scores: dict[str, float] = {}
+
+        def call(name: str) -> None:
+            if own := self._scoring.of_callback(callbacks[name], hook, self._view, metrics | scores):
+                scores.update(own)
+                self.progress.scorers = sorted({*self.progress.scorers, name})
+
+        if not (calls := [partial(call, name) for name, callback in callbacks.items() if hasattr(callback, hook)]):
+            return scores
         with self.module.evaluating():
             resting = self.module.freezing.resting_norms()
-            if not self._call_back(hook, dict(metrics), callbacks=callbacks):
-                return
+            if not self._call_each(hook, calls):
+                return scores
             frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
             training = [part for part in self.module.model.modules() if part.training]
         for part in training:
             part.training = True
         mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
+        return scores
 
     def _signal_to_any_rank(self) -> Signals | None:
         [number] = all_reduce_max([self.signals.received or 0])
@@ -339,15 +364,17 @@ class Loop:
         accesses = [access for of_rank in gather_on_rank_zero(watch.take()) for access in of_rank]
         from_rank_zero(lambda: self.run.record_inputs(accesses, watch.began, is_last))
 
-    def _call_back(self, hook: str, *arguments: Any, callbacks: list[Any] | None = None) -> bool:
-        """Call a hook of the callbacks, and return whether they changed which parameters train."""
-        everyone = callbacks or self._components.callbacks.values()
-        if not (methods := [getattr(callback, hook) for callback in everyone if hasattr(callback, hook)]):
-            return False
+    def _call_back(self, hook: str) -> None:
+        callbacks = self._components.callbacks.values()
+        if calls := [partial(getattr(callback, hook), self._view) for callback in callbacks if hasattr(callback, hook)]:
+            self._call_each(hook, calls)
+
+    def _call_each(self, hook: str, calls: Sequence[Callable[[], None]]) -> bool:
+        """Make the calls of a hook, and return whether they changed which parameters train."""
         flags = self.module.freezing.flags()
         resting = self.module.freezing.resting_norms() if hook in ("on_start", "on_step") else {}
-        for method in methods:
-            method(self._view, *arguments)
+        for call in calls:
+            call()
         mention_woken(
             {name: norm for name, norm in resting.items() if norm.training and is_frozen(norm)},
             "A callback has called train(), which reaches frozen parts too. To probe the model, use run.collect.",

@@ -17,7 +17,7 @@ class Settings(Checked):
 
     Args:
         epochs: How many passes over the training data the run has.
-        max_steps: The run's length in optimizer steps. It wins over `epochs`.
+        max_steps: The run's length in optimizer steps, in place of `epochs`.
         batch_size: The samples in one optimizer step, over all ranks.
         micro_batch: The samples in one forward pass, whose gradients are accumulated. None is a rank's whole share.
         drop_last: Whether to leave out an epoch's last batch if it is short.
@@ -29,8 +29,10 @@ class Settings(Checked):
         ema_end: The decay goes to this value by the last step, along half a cosine.
         ema_warmup: Whether update n of the average uses a decay of at most (1 + n) / (10 + n).
         eval_every_epochs: Evaluate every so many epochs. The last step is always evaluated.
-        eval_every_steps: Evaluate every so many steps. It wins over `eval_every_epochs`.
-        eval_batches: Score only this many batches of a split. None scores all.
+        eval_every_steps: Evaluate every so many steps, in place of `eval_every_epochs`.
+        eval_batches: During training, score only the first so many batches of a split, each of `batch_size` samples.
+        final_eval_batches: The same limit for the final scores, for a trial or an endless stream. They are then marked
+            as cut. It also stands in for an `eval_batches` of None. None scores the whole of each split.
         max_bad_steps: How many steps in a row with a loss or gradients that are not finite fail the run.
         create_graph: Whether the backward pass keeps its own graph, for second-order optimizers.
         deterministic: Whether to use deterministic algorithms in place of cuDNN's autotuning.
@@ -55,6 +57,7 @@ class Settings(Checked):
     eval_every_epochs: PositiveInt | None = 1
     eval_every_steps: PositiveInt | None = None
     eval_batches: PositiveInt | None = None
+    final_eval_batches: PositiveInt | None = None
     max_bad_steps: PositiveInt = 10
     create_graph: bool = False
     deterministic: bool = False
@@ -78,4 +81,9 @@ class Settings(Checked):
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.batch_size, self.micro_batch, self.eval_batches, self.drop_last)
+        return Batching(self.batch_size, self.micro_batch, self.drop_last)
+
+    def samples_to_score(self, is_final: bool) -> int | None:
+        """How many samples of a split are scored at most, whatever the micro-batch and the ranks."""
+        batches = self.final_eval_batches if is_final else self.eval_batches or self.final_eval_batches
+        return batches and batches * self.batch_size

@@ -79,7 +79,7 @@ def show_summary(
     _warn(experiment)
     if resume:
         _mention_other_machine(experiment, run, resume)
-    show_initial(components.ckpt.init, initial)
+    show_initial(initial)
     for notice in run.notices + ([resume.notice] if resume else []):
         log.info("%s", notice)
 
@@ -111,7 +111,7 @@ def _warn(experiment: Experiment) -> None:
             passes,
             world_size(),
         )
-    sched, is_trial = components.sched, experiment.settings.eval_batches is not None
+    sched, is_trial = components.sched, experiment.settings.final_eval_batches is not None
     if isinstance(sched, Constant) and sched.warmup_length(timeline) >= timeline.total_steps and not is_trial:
         log.warning(
             "The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs and "

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +93,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
         folder = _folder_for(scorer.stored, options)
         from_rank_zero(lambda: check_files(folder, chosen, scorer.stored.path, options.out is None))
         splits = scorer.score(data, chosen)
+        scorer.add_scores_of_callbacks(data, splits, folder)
         evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
     from_rank_zero(lambda: write_files(evaluation))
     return evaluation
@@ -111,6 +112,7 @@ def evaluate(
     data: Splits | None = None,
     task: Task | None = None,
     transforms: Transforms | None = None,
+    callbacks: Mapping[str, Any] | None = None,
     accept: Names = None,
 ) -> Evaluation:
     """Score a trained run, on its own data or on other data, as the command `expt evaluate` does.
@@ -128,6 +130,7 @@ def evaluate(
         data: A `Splits` that takes the place of the run's own data.
         task: A task that takes the place of the run's own.
         transforms: A `Transforms` that takes the place of the run's own.
+        callbacks: Callbacks by name, whose scores are computed in place of those of the run's own.
         accept: The refusals to overrule, by the names that they give.
 
     Returns:
@@ -143,7 +146,8 @@ def evaluate(
     """
     given = Given(model, data, task, transforms)
     with messages_to_console("warning"):
-        return run_evaluation(EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given, accept))
+        options = EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given, accept)
+        return run_evaluation(dataclasses.replace(options, callbacks=callbacks))
 
 
 class _Probed(ModelWrapper):

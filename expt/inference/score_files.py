@@ -17,11 +17,11 @@ from torch import Tensor
 from expt._base.files import short_path
 from expt._base.terminal import aligned, write_csv
 from expt.errors import ConfigError
-from expt.log.console import number
+from expt.log.console import shown_scores
 from expt.log.media import confusion_picture
 from expt.log.reporter import class_labels
 from expt.runs.outputs import OutputGuard, output_writer
-from expt.runs.records import is_summary, to_json
+from expt.runs.records import to_json
 from expt.tasks.classification import Classification
 from expt.tasks.metrics import class_counts, confusion_cells, sparse_confusion
 from expt.tasks.protocols import Output, Task
@@ -167,8 +167,7 @@ class Evaluation:
                 cells = ([as_cell(row[key]) for key in ("file", "points", "acc", "miou")] for row in rows)
                 parts.append(aligned([f"{name}: file", "points", "acc", "miou"], cells))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
-        metrics = self.metrics
-        scores = [f"  {name} {number(value)}" for name, value in metrics.items() if is_summary(name, metrics)]
+        scores = [f"  {name} {text}" for name, text in shown_scores(self.metrics).items()]
         parts.append("\n".join([f"Scores on {counts}:", *scores, f"Files: {short_path(self.folder)}"]))
         return "\n\n".join(parts)
 

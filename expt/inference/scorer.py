@@ -9,6 +9,7 @@ import dataclasses
 import logging
 import math
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,6 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from expt._base.masking import hidden_arguments
 from expt._base.processes import usable_cores
@@ -25,11 +25,11 @@ from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.terminal import progress
 from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.accepting import accepted, accepting, refuse
-from expt.ckpt.state import Stateful
+from expt.ckpt.state import Progress, Stateful
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
-from expt.data.splits import Splits, Transforms, files_of, is_stream, length_of, role_of
+from expt.data.splits import Splits, Transforms, files_of, length_of, role_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import world_size
 from expt.dist.settings import Dist
@@ -37,8 +37,10 @@ from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision, backend_settings, check_can_compile, choose_precision
 from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
 from expt.engine.modules import trained_part
+from expt.engine.scoring import Scoring, as_averaged
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, DataError, suggest
+from expt.inference.callback_scores import scores_of_callbacks, scoring_callbacks
 from expt.inference.held_out import choose_splits, splits_of_changed_data
 from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
@@ -149,6 +151,7 @@ class EvaluationOptions(Checked):
     out: str | Path | None = None
     trust: bool = False
     given: Given = dataclasses.field(default_factory=Given)
+    callbacks: Mapping[str, Any] | None = dataclasses.field(default=None, kw_only=True)  # in place of the run's own
     accept: Any = None
 
     def __post_init__(self) -> None:
@@ -156,6 +159,8 @@ class EvaluationOptions(Checked):
         check_value("split", self.split and role_of(self.split), Literal["train", "val", "test", "all"] | None)
         if self.seed and self.votes is None:
             raise ConfigError("--seed is that of the votes. Add --votes N, or drop it.")
+        if self.votes is None and any(line.lstrip("+~").startswith("data.transforms.vote") for line in self.overrides):
+            raise ConfigError("The steps of data.transforms.vote are for votes. Add --votes N, or drop the override.")
 
     @property
     def dist(self) -> dict[str, Any]:
@@ -197,13 +202,15 @@ def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | 
         raise ConfigError(f"{cause} Upgrade expt to use it.")
     if not overrides.sets("engine.precision"):
         engine["precision"] = stored.checkpoint["precision"]
+    if overrides.sets("engine.eval_batches") and not overrides.sets("engine.final_eval_batches"):
+        engine["final_eval_batches"] = engine["eval_batches"]  # there is only one evaluation here to limit
+    limit = Settings(**engine | {"micro_batch": None}).samples_to_score(is_final=True)
     if overrides.sets("engine.batch_size") != overrides.sets("engine.micro_batch"):  # either sets a pass's size
         size = engine["batch_size" if overrides.sets("engine.batch_size") else "micro_batch"] or engine["batch_size"]
         engine |= {"batch_size": size, "micro_batch": size}
     settings = Settings(**engine)
     in_a_pass = settings.micro_batch or -(-settings.batch_size // stored.checkpoint["scored_with"]["ranks"])
-    limit = settings.batching.evaluation_limit
-    changes: dict[str, Any] = {"micro_batch": in_a_pass, "eval_batches": limit and -(-limit // in_a_pass)}
+    changes: dict[str, Any] = {"micro_batch": in_a_pass}
     changes["workers"] = settings.workers if settings.workers == "auto" else min(settings.workers, usable_cores())
     return dataclasses.replace(settings, **changes), limit
 
@@ -255,6 +262,7 @@ class Scorer:
             "step": stored.checkpoint["step"],
             "weights": stored.weights,
             "precision": self.precision.name,
+            "limit": self._limit,
             "overrides": hidden_arguments(options.overrides),
         }
         if accepted():
@@ -276,13 +284,43 @@ class Scorer:
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
-            log.warning("Only the first %d samples count. To score all, add engine.eval_batches=null.", self._limit)
+            log.info("At most %d samples count. To score all, add engine.final_eval_batches=null.", self._limit)
         for split in sorted(chosen.keys() - {"train"}):
             data.warn_of_copies(split, chosen[split], self.stored.data_settings)
-        threads = _threads_as_in_training(self.stored.checkpoint["scored_with"]["threads"])
-        as_in_training = accepting(self.stored.accepted() if self.stored.has_own_data else None)
-        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads, as_in_training:
+        self._are_own_splits = "train" not in chosen and all(chosen[key] is data.datasets.get(key) for key in chosen)
+        with self._as_in_training():
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}
+
+    @contextlib.contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        threads = _threads_as_in_training(self.stored.checkpoint["scored_with"]["threads"])
+        accepted = accepting(self.stored.accepted() if self.stored.has_own_data else None)
+        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads, accepted:
+            yield
+
+    def add_scores_of_callbacks(self, data: Splits, splits: dict[str, SplitScores], folder: Path) -> None:
+        """Give the splits the scores of the run's callbacks too, if those would read what has been scored."""
+        stored, settings = self.stored, self._settings
+        if not (callbacks := scoring_callbacks(stored, self._options.callbacks)):
+            return
+        is_as_in_training = self._are_own_splits and not class_numbers(data.class_names, stored.class_names)
+        if self._options.votes or not is_as_in_training:
+            log.info("The callbacks' scores are left out: they take no votes, and only the data's val and test splits.")
+            return
+        is_averaged = stored.weights == "ema"
+        metrics = {name: value for split in splits.values() for name, value in split.metrics.items()}
+        metrics = {name.replace("_ema", "", int(is_averaged)): value for name, value in metrics.items()}
+        module = EvalModule(self.model, self._task, self._module.strategy, self.precision, settings.compile)
+        batching = dataclasses.replace(settings.batching, whole=module.whole_batch)
+        workers = usual_workers(data, self.device) if settings.workers == "auto" else settings.workers
+        seed, timeout = stored.checkpoint["seed"], self._dist.timeout
+        loader = Loader(data, self._transforms, batching, seed, workers, self.device, timeout)
+        with contextlib.closing(loader), self._as_in_training():
+            scoring = Scoring(module, loader, Progress(stored.checkpoint["step"]), self._limit, is_final=True)
+            scores = scores_of_callbacks(callbacks, stored, scoring, data, metrics, folder)
+        for name, value in scores.items():
+            owner = next((split for split in splits if role_of(split) == role_of(name)), next(iter(splits)))
+            splits[owner].metrics.update(as_averaged({name: value}) if is_averaged else {name: value})
 
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
         options, settings = self._options, self._settings
@@ -297,16 +335,15 @@ class Scorer:
     def batches(self, data: Splits, split: str) -> Generator[MicroBatch, None, None]:
         """This rank's batches as they are scored, each with a list of views as its data."""
         with contextlib.closing(self._loader(data, split, data.datasets[split])) as loader:
-            yield from filter(None, loader.evaluation(split))
+            yield from filter(None, loader.evaluation(split, first=self._limit))
 
     def _score(self, data: Splits, split: str, dataset: Any) -> SplitScores:
         names, files = self.stored.class_names or data.class_names, files_of(dataset)
-        if self._limit and not is_stream(dataset):
-            dataset = Subset(dataset, range(min(self._limit, len(dataset))))
+        count = min(length_of(dataset) or 0, self._limit or sys.maxsize)
         own_rows: dict[int, Row] = {}
         with (
             contextlib.closing(self._loader(data, split, dataset)) as loader,
-            progress(f"Scoring {split}", -(-(length_of(dataset) or 0) // world_size())) as advance,
+            progress(f"Scoring {split}", -(-count // world_size())) as advance,
         ):
 
             def on_output(batch: MicroBatch, output: Output) -> None:
@@ -314,7 +351,9 @@ class Scorer:
                 own_rows.update(zip(batch.indices, rows, strict=True))
                 advance(len(rows))
 
-            scores = evaluate(self._module, lambda: loader.evaluation(split), split, names, lambda *_: None, on_output)
+            scoring = Scoring(self._module, loader, Progress(), self._limit, is_final=True)
+            scores = evaluate(self._module, lambda: scoring.batches(split), split, names, lambda *_: None, on_output)
+            scores.values |= scoring.marks(split, scores.values)
         rows = dict(item for each in all_gather_objects(own_rows) for item in each.items())
         prefix = ema_prefix(split) if self.stored.weights == "ema" else split
         return SplitScores(

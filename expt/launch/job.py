@@ -37,6 +37,7 @@ from expt.runs.identity import RunSpec
 from expt.runs.lock import InUse, state_of
 from expt.runs.opening import open_run
 from expt.runs.records import read_record
+from expt.runs.unused import refuse_unused, unused_in_config
 from expt.runs.watching import Watch, watching_imports
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ def plan_run(job: Job) -> RunPlan:
     with accepting(config["accept"]):
         with no_timeout(), (watch := Watch(placement.working_folder)).on():
             components = build_components(config, config["seed"] or 0)
+        components.insist_on_monitor(job.typed.get("ckpt.monitor"))
         found = (locator := Locator()).locate(job, config, components.ckpt)
     if job.stage is not None:  # its folder is known only now
         components.ckpt = dataclasses.replace(components.ckpt, init=build(config["ckpt"]["init"], "ckpt.init"))
@@ -105,12 +107,16 @@ def plan_run(job: Job) -> RunPlan:
     def build_experiment(run: RunFolder) -> Experiment:
         if not run.has_checkpoints and rank() == 0:
             components.ckpt.check_files()
+        typed = {} if run.record.attempts else job.typed  # a run that has begun goes on as it began
+        if not placement.in_sweep:  # which has looked at all its jobs together
+            refuse_unused(unused_in_config(typed, job.config))
         with no_timeout():
             seeded = components if config["seed"] is not None else build_components(config, run.seed)  # drawn since
             data = data_of(run)
             is_drawn = has_drawn_since(derive_seed(run.seed, Draw.DATA))
             model = build_model(config, data, seeded.transforms, run.seed)
         experiment = Experiment(model, data, seeded, run.seed)
+        refuse_unused(experiment.unused(typed))
         experiment.data_is_drawn = is_drawn
         keys = job.changed_keys
         experiment.changes = None if job.repeats else describe_changes(found.spec.config, keys, placement.choices)

@@ -10,7 +10,7 @@ import resource
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ from expt.dist.group import no_timeout
 from expt.errors import TrainingError
 from expt.log.messages import FILE_ONLY
 from expt.runs.folder import Result
-from expt.runs.records import is_summary
+from expt.runs.records import CUT_AT, cut_of, is_summary
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +79,19 @@ def number(value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e5 else f"{value:.3g}"
 
 
+def shown_scores(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The scores of whole splits as text, by name. One that covers only a part of its split says so."""
+    shown = {}
+    for name, value in scores.items():
+        if is_summary(name, scores) and not name.endswith(f"/{CUT_AT}"):
+            shown[name] = number(value) + (f" (cut at {cut:,} samples)" if (cut := cut_of(name, scores)) else "")
+    return shown
+
+
 def show_result(result: Result, heading: str) -> None:
     scored = "the last step" if result.best_step is None else f"best.pt (step {result.best_step})"
     heading = f"{heading} after {result.step} steps." + (f" Scores of {scored}:" if result.metrics else "")
-    scores = {key: number(value) for key, value in result.metrics.items() if is_summary(key, result.metrics)}
+    scores = shown_scores(result.metrics)
     lines = "\n".join([heading, *(f"  {key} {value}" for key, value in scores.items())])
     log.info("%s", lines, extra=FILE_ONLY)
     if rank():

@@ -27,7 +27,7 @@ from expt._base.validation import Checked
 from expt.errors import ConfigError, require
 from expt.log.media import Media, picture_of
 from expt.runs.folder import RunFolder
-from expt.runs.records import MetricsFile
+from expt.runs.records import MetricsFile, Status
 
 log = logging.getLogger(__name__)
 _SECONDS_TO_RETRY, _SECONDS_TO_FINISH = 30, 60
@@ -185,10 +185,10 @@ class MLflowRun:
     def flush_to_disk(self) -> None:
         """Do nothing: what a power cut keeps from being sent, the next attempt sends."""
 
-    def close(self, finished: bool) -> None:
-        self._end = "FINISHED" if finished else "KILLED"
+    def close(self, status: Status) -> None:
+        self._end = {"failed": "FAILED", "interrupted": "KILLED"}.get(status, "FINISHED")
         self._wake.set()
-        self._thread.join(seconds := _SECONDS_TO_FINISH if finished else _SECONDS_TO_STOP)
+        self._thread.join(seconds := _SECONDS_TO_STOP if status == "interrupted" else _SECONDS_TO_FINISH)
         if self._thread.is_alive():
             raise TimeoutError(f"it has not taken the last values in {seconds} seconds")
         if self._error is not None:

@@ -1,9 +1,10 @@
 """Sends a run's values to the console, `metrics.jsonl` and the trackers."""
 
+import contextlib
 import logging
 import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self
 
@@ -16,14 +17,16 @@ from expt._base.terminal import is_interactive
 from expt._base.timeline import Timeline
 from expt._base.validation import Checked, PositiveAmount, PositiveInt
 from expt.data.loader import Batch
-from expt.log.console import Bar, Throughput, number
+from expt.dist.group import before_forced_exit
+from expt.errors import Failure
+from expt.log.console import Bar, Throughput, shown_scores
 from expt.log.media import Media, confusion_picture, samples_picture
 from expt.log.messages import FILE_ONLY
 from expt.log.mlflow import MLflow, MLflowRun
 from expt.log.tensorboard import EventFile
 from expt.log.wandb import WandB, WandBRun
 from expt.runs.folder import RunFolder
-from expt.runs.records import MetricsFile, is_summary
+from expt.runs.records import MetricsFile, Status
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +64,7 @@ class Tracker(Protocol):
 
     def flush_to_disk(self) -> None: ...
 
-    def close(self, finished: bool) -> None: ...
+    def close(self, status: Status) -> None: ...
 
 
 class Trackers:
@@ -128,8 +131,24 @@ class Reporter:
         if self._bar:
             self._bar.hide()
 
-    def close(self, finished: bool) -> None:
-        self._trackers.each(lambda tracker: tracker.close(finished))
+    @contextlib.contextmanager
+    def closing(self, run: RunFolder) -> Iterator[None]:
+        """Tell the trackers how the block ends, also where another rank's failure ends the process."""
+
+        def close(failure: Failure | None = None) -> None:
+            status = run.record.status
+            if failure is not None and status == "running":
+                status = "interrupted" if failure.is_interruption else "failed"
+            trackers, self._trackers = self._trackers, Trackers()
+            trackers.each(lambda tracker: tracker.close(status))
+
+        with before_forced_exit(close):
+            try:
+                yield
+            except BaseException as error:
+                close(Failure.of(error))
+                raise
+            close()
 
     def _position(self, step: int) -> str:
         timeline = self._timeline
@@ -173,7 +192,7 @@ class Reporter:
     def record(self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor]) -> None:
         if self._metrics:
             self._metrics.append(self._row(step, values, matrices))
-        shown = {key: f"{key} {number(value)}" for key, value in values.items() if is_summary(key, values)}
+        shown = {key: f"{key} {text}" for key, text in shown_scores(values).items()}
         scores = [shown.pop(key) for key in list(shown) if key.startswith(("val/", "val_ema/"))]
         line = [self._position(step), *shown.values(), *self.throughput.describe(self._timeline.total_steps - step)]
         log.info("%s", "  ".join(line), extra=FILE_ONLY if self._bar else None)

@@ -102,5 +102,5 @@ class EventFile:
     def flush_to_disk(self) -> None:
         flush_to_disk(self.path)
 
-    def close(self, finished: bool) -> None:
+    def close(self, status: str) -> None:
         """Do nothing, as no file is held open."""

@@ -18,9 +18,11 @@ from expt.errors import ConfigError
 from expt.log.media import Media, picture_of
 from expt.runs.folder import RunFolder
 from expt.runs.identity import RunSpec
+from expt.runs.records import Status
 
 _SECONDS_TO_CONNECT, _SECONDS_TO_FINISH = 30, 120
 _SECONDS_TO_STOP = 8  # a requeue may be waiting
+_EXIT_CODES = {"failed": 1, "interrupted": 255}  # as W&B's own hooks report an exception and Ctrl-C
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +129,12 @@ class WandBRun:
     def flush_to_disk(self) -> None:
         """Do nothing, as W&B's own process flushes."""
 
-    def close(self, finished: bool) -> None:
-        self._calls.put(lambda: self._run.finish(exit_code=int(not finished)))
+    def close(self, status: Status) -> None:
+        self._calls.put(lambda: self._run.finish(exit_code=_EXIT_CODES.get(status, 0)))
         # A forked job never reaches the exit handler that would end W&B's process.
         self._calls.put(lambda: None if self._wandb.run else self._wandb.teardown())
         self._calls.put(None)
-        self._thread.join(seconds := _SECONDS_TO_FINISH if finished else _SECONDS_TO_STOP)
+        self._thread.join(seconds := _SECONDS_TO_STOP if status == "interrupted" else _SECONDS_TO_FINISH)
         self._raise_if_failed()
         if self._thread.is_alive():
             raise TimeoutError(f"it has not finished in {seconds} seconds; `wandb sync` can send the rest")

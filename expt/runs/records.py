@@ -25,6 +25,7 @@ SPLITS_FILE = "splits.json"
 INPUTS_FILE = "inputs.json"
 RESULT_FILE = "result.json"
 METRICS_FILE = "metrics.jsonl"
+CUT_AT = "cut_at"  # `test/cut_at` stands beside the `test/` scores if they cover only that many samples of the split
 Status = Literal["running", "interrupted", "failed", "pruned", "finished"]
 
 
@@ -48,6 +49,13 @@ def config_text(config: dict[str, Any]) -> str:
 def is_summary(name: str, names: Container[str]) -> bool:
     """Whether a score is of a whole split, as `val/clean/loss` is, and not of one class, as `val/iou/chair` is."""
     return name.count("/") < 2 or f"{name.rpartition('/')[0]}/loss" in names
+
+
+def cut_of(name: str, scores: Mapping[str, Any]) -> int | None:
+    """How many samples a score covers, if that is less than its split."""
+    while name and not scores.get(f"{name}/{CUT_AT}"):
+        name = name.rpartition("/")[0]
+    return int(scores[f"{name}/{CUT_AT}"]) if name else None
 
 
 @dataclass(frozen=True, kw_only=True)

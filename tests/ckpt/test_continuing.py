@@ -51,7 +51,7 @@ def test_changed_settings_are_applied(project):
         ("optim=adam", "other optimizer"),
         ("engine.batch_size=4", "position in the data"),
         ("data.train.size=50", "train size 43 -> 50"),
-        ("engine.max_steps=18", "18 are done"),
+        ("engine.epochs=3", "18 are done"),
     ],
 )
 def test_what_cannot_be_applied_is_refused(project, change, message):

@@ -39,7 +39,7 @@ def test_the_monitor_and_early_stopping_follow_a_callbacks_score(tmp_path, data)
 
 
 def test_a_score_must_be_declared_and_logged(tmp_path):
-    with pytest.raises(expt.ConfigError, match=r"higher_is_better = \{'val/knn': True\}"):
+    with pytest.raises(expt.ConfigError, match="higher_is_better=true"):
         fit(tmp_path, callbacks={"probe": Probe()}, ckpt=expt.Checkpoints("val/knn"))
     with pytest.raises(expt.ConfigError, match="must be logged in each on_evaluation"):
         fit(tmp_path, callbacks={"probe": Probe()}, ckpt=expt.Checkpoints("test/probe"))

@@ -18,7 +18,7 @@ def evaluated(folder):
     [
         ({"epochs": 3}, [5, 10, 15]),
         ({"epochs": 5, "eval_every_epochs": 2}, [10, 20, 25]),
-        ({"epochs": 1, "max_steps": 12}, [5, 10, 12]),
+        ({"max_steps": 12}, [5, 10, 12]),
         ({"max_steps": 8, "eval_every_steps": 3}, [3, 6, 8]),
         ({"eval_every_epochs": None}, [10]),
     ],

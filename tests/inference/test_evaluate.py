@@ -40,7 +40,7 @@ def test_the_scores_of_training_are_reproduced_on_any_world_size(name, request, 
 
 @pytest.mark.parametrize("limit", ["null", "2"])
 def test_a_run_of_several_ranks_is_reproduced_in_one_process(project, limit):
-    project.run("experiment=mine", "dist.nproc=2", "engine.batch_size=7", f"engine.eval_batches={limit}")
+    project.run("experiment=mine", "dist.nproc=2", "engine.batch_size=7", f"engine.final_eval_batches={limit}")
     found = scores(project, project.latest)
     assert found["metrics"] == recorded(project.latest, "val", "test")
     assert found["samples"] == ({"val": 21, "test": 18} if limit == "null" else {"val": 14, "test": 14})

@@ -41,6 +41,15 @@ def test_one_run_has_each_step_once_through_an_outage_and_a_kill(project):
     assert len(stored(project)[1]) == 2
 
 
+@pytest.mark.parametrize(
+    ("ranks", "fault", "exit_status", "status"),
+    [(1, "raise", 1, "FAILED"), (2, "raise", 1, "FAILED"), (1, "SIGTERM", 143, "KILLED")],
+)
+def test_the_store_knows_how_a_run_has_ended(project, ranks, fault, exit_status, status):
+    project.run(*RUN, f"dist.nproc={ranks}", FAULT=f"train:3:{fault}", FAULT_RANK=str(ranks - 1), expect=exit_status)
+    assert [run.info.status for run in stored(project)[1]] == [status]
+
+
 def test_a_kill_while_the_store_is_made_leaves_no_half_of_it(project):
     job = project.start(*RUN, FAULT="train:3:hang", TMPDIR=str(project.folder))
     wait_until(lambda: any(path.stat().st_size > 50_000 for path in project.folder.rglob("*.db")))

@@ -20,7 +20,7 @@ template: |
 
     data/transforms=none            a nested group takes a slash
     data.root=DIR                   where standard data sets live (or set EXPT_DATA)
-    engine.epochs=3                 the length; engine.max_steps wins over it
+    engine.epochs=3                 the length; or engine.max_steps
     engine.batch_size=64            samples in one optimizer step
     engine.micro_batch=16           samples in one forward pass
     engine.precision=bf16           auto, fp32, tf32, bf16 or fp16

@@ -337,14 +337,10 @@ def with_base(checkpoint: dict[str, Any], model: nn.Module, settings: InitialWei
     return whole
 
 
-def show_initial(settings: InitialWeights, loaded: Loaded | None) -> None:
+def show_initial(loaded: Loaded | None) -> None:
     if loaded is not None:
         _show_report(loaded.report)
         if loaded.optimizer_states:
             log.info("The optimizer goes on with the file's state for %d tensors.", len(loaded.optimizer_states))
         if loaded.finished_epochs:
             log.info("Counting %d epochs as done, the run begins with the next.", loaded.finished_epochs)
-    elif settings.path is None:
-        defaults = dataclasses.asdict(InitialWeights(freeze=settings.freeze))
-        if idle := [name for name, value in dataclasses.asdict(settings).items() if value and value != defaults[name]]:
-            log.warning("ckpt.init.%s has no effect without ckpt.init.path.", idle[0])

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+from expt.accepting import accepting
 from expt.config.jobs import Job
 from expt.dist.environment import environment
 from expt.errors import ConfigError, ExptError, Failure, Interrupted, TrainingError
@@ -23,6 +24,7 @@ from expt.log.messages import messages_to_console
 from expt.runs.attempt import resume_command
 from expt.runs.opening import open_run
 from expt.runs.pruning import Pruning
+from expt.runs.unused import refuse_unused, unused_in_config
 
 
 def divide_machine(cores: Sequence[int], gpus: Sequence[str], slots: int, ranks: int) -> list[Slot]:
@@ -74,6 +76,7 @@ def run_here(entries: Sequence[Entry], status: SweepStatus, log_folder: Path) ->
 def train_stages(job: Job) -> None:
     """Train the stages that a single run needs, each in a process of its own, once all their configs are checked."""
     [entry] = plan([JobRequest(job, "", {})], runs_here=True)
+    _check_typed([entry], SweepSettings(), searches=False)
     for stage in entry.stages_to_train():
         say(f"== {stage.name}")
         if failure := run_apart(stage.job):
@@ -110,11 +113,24 @@ def _check_direction(entries: Sequence[Entry], direction: str | None) -> None:
             )
 
 
+def _check_typed(entries: Sequence[Entry], settings: SweepSettings, searches: bool) -> None:
+    """Refuse a typed setting that does nothing in any job. A search may yet draw another value for the key to blame."""
+    jobs = [entry.request.job for entry in entries]
+    found = [list(unused_in_config(job.typed, job.config | {"sweep": vars(settings)})) for job in jobs]
+    if any(entry.record for entry in entries):  # a sweep that has begun goes on as it began
+        return
+    drawn = {word.partition("=")[0].lstrip("+") for word in entries[0].request.label.split()} if searches else set()
+    everywhere = set.intersection(*({each.key for each in own if each.cause not in drawn} for own in found))
+    with accepting(jobs[0].config.get("accept")):
+        refuse_unused(each for each in found[0] if each.key in everywhere)
+
+
 def _cohort_of(entry: Entry) -> str:
     """Name the runs that compete: those of one seed, fold and metric. Pruning unlucky seeds would flatter a mean."""
     config = entry.spec.config
     alike = config["seed"], config["data"].get("fold"), config["data"].get("test_area"), config["ckpt"].get("monitor")
-    return hashlib.sha256(repr(alike).encode()).hexdigest()[:10]
+    scored = entry.higher_is_better, config["engine"].get("eval_batches")
+    return hashlib.sha256(repr((alike, scored)).encode()).hexdigest()[:10]
 
 
 class Sweep:
@@ -130,6 +146,7 @@ class Sweep:
         _check_settings(settings, cluster, searches)
         planned = plan(requests, runs_here=cluster is None)
         _check_direction(planned, direction)
+        _check_typed(planned, settings, searches)
         if settings.prune:
             for entry in planned:
                 board = folder / self._board / _cohort_of(entry)

@@ -47,7 +47,7 @@ def test_frozen_weights_stay_through_a_resume_that_needs_no_file(project, foreig
 def test_a_refusal_leaves_no_run(project, foreign):
     assert "Nothing in theirs.pth fits" in project.refuse(*RUN, "ckpt.init.path=theirs.pth")
     assert project.runs() == []
-    assert "strict has no effect without ckpt.init.path" in project.run(*RUN, "ckpt.init.strict=true").err
+    assert "it needs ckpt.init.path" in project.refuse(*RUN, "ckpt.init.strict=true")
 
 
 @pytest.mark.parametrize("ranks", [[], slow(["dist.nproc=2", "dist.strategy=fsdp"])])

@@ -36,7 +36,8 @@ def test_fine_tuning_resnet18_beats_training_from_scratch(project):
     need_fashion_mnist()
 
     def accuracy(path):
-        fewer_passes = "engine.eval_every_epochs=null", "engine.eval_batches=24", "ckpt.every_epochs=null"
+        fewer_passes = "engine.eval_every_epochs=null", "ckpt.every_epochs=null"
+        fewer_passes += "engine.eval_batches=24", "engine.final_eval_batches=24"
         job = project.start("experiment=fine_tune", f"ckpt.init.path={path}", *fewer_passes).wait(900)
         assert job.status == 0, job.err
         return result(project.latest)["metrics"]["val/acc"]
