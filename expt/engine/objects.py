@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import ConcatDataset, Subset
 
 from expt._base.constructors import is_expts, public_name
 from expt._base.seeding import own_random_state
@@ -206,6 +207,14 @@ def definition_hash(target: Any) -> str:
     )
 
 
+def _classes_of(datasets: Iterable[Any]) -> Iterator[type]:
+    """The classes of data sets and of those within them. Unlike their attributes, these are the same for every seed."""
+    for each in datasets:
+        yield type(each)
+        if isinstance(each, Subset | ConcatDataset):
+            yield from _classes_of([each.dataset] if isinstance(each, Subset) else each.datasets)
+
+
 def _digests_of(model: nn.Module, data: Splits, components: Components) -> dict[str, str]:
     """The digests of an Engine's objects, by the names under which a change is reported.
 
@@ -221,6 +230,9 @@ def _digests_of(model: nn.Module, data: Splits, components: Components) -> dict[
         "the optimizer": _Walk().digest(optimizers),
         "the schedule": _Walk().digest(components.sched),
         "the callbacks": _Walk(with_values=False).digest(tuple(map(type, components.callbacks.values()))),
+        "the class of a data set": _Walk(with_values=False).digest(
+            tuple(dict.fromkeys(_classes_of(data.datasets.values())))
+        ),
         "the data's code": _Walk(with_arrays=False).digest([*data.datasets.values(), data.collate]),
     }
     draws = sample_digest(torch.get_rng_state())[:8]

@@ -38,7 +38,7 @@ _DOOMED = ".deleting-"  # renamed first, so that a kill leaves no half of a run
 _CHECKPOINT = r"(best|last|step-\d{8,}|epoch-\d{4,})\.pt"
 _SPARE = rf"checkpoints/(step-\d{{8,}}\.pt|{_CHECKPOINT}(\.\d+)?\.damaged|\.{_CHECKPOINT}\.partial)"
 _CHECKPOINTS = rf"{_SPARE}|checkpoints/({_CHECKPOINT}|shards/step-\d+-\w{{8}}/(\.metadata(\.tmp)?|__\d+_\d+\.distcp))"
-_RECORDS = r"\.?(result\.json|config\.yaml|metrics\.jsonl|splits\.json)(\.partial)?"
+_RECORDS = r"\.?(result\.json|config\.yaml|metrics\.jsonl|splits\.json|inputs\.json)(\.partial)?"
 _REPORTS = (
     r"logs/rank\d+\.log(\.1)?|profile/rank\d+\.json|tensorboard/events\.out\.tfevents\.\d+\.expt-\d+"
     r"|evaluations/step-[^/]+/(scores\.json|(train|val|test)[^/]*-(predictions\.csv|classes\.csv|confusion\.png))"

@@ -237,15 +237,23 @@ def edited_code(record: RunRecord, spec: RunSpec) -> list[str]:
     return sorted(files) + [name for name, digest in spec.objects.items() if record.objects.get(name, digest) != digest]
 
 
-def differing_code(first: RunRecord, second: RunRecord) -> list[str]:
-    """The names of the files and the objects that two runs both had, in different versions.
+def _objects_of_code(record: RunRecord) -> dict[str, str]:
+    """The digests of a script's objects, without its data and weights, as its seed may draw them."""
+    drawn = "the data", "the first weights", "the frozen weights", "the seed"
+    return {name: digest for name, digest in record.objects.items() if not name.startswith(drawn)}
 
-    A script's data and weights are left out, as its seed may draw them.
-    """
+
+def code_digests(record: RunRecord) -> dict[str, str]:
+    """All that `differing_code` goes by."""
+    return record.code["files"] | _objects_of_code(record)
+
+
+def differing_code(first: RunRecord, second: RunRecord) -> list[str]:
+    """The names of the files and the objects that two runs both had, in different versions."""
     ours, theirs, runs = first.code["files"], second.code["files"], (first.folder, second.folder)
     files = [name for name in ours if name in theirs and not _is_same_code(ours[name], theirs[name], *runs)]
-    objects = [name for name, digest in first.objects.items() if second.objects.get(name, digest) != digest]
-    return files + [name for name in objects if not name.startswith(("the data", "the first weights", "the seed"))]
+    objects = _objects_of_code(first).items()
+    return files + [name for name, digest in objects if second.objects.get(name, digest) != digest]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Other data, weights or variables make another run; the same ones under another name do not."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -151,7 +152,10 @@ def test_compare_averages_drawn_splits_only_of_the_same_files(project):
         "    parts = torch.utils.data.random_split(tables.load(root).datasets['train'], [6, 2])\n"
         "    return expt.Splits(*parts, num_classes=2)\n"
     )
-    for seed in range(2):
-        write(project.folder / "a")
+    for seed in range(4):
+        write(project.folder / "a", shift=seed // 2)
         project.run(RUN, "data._target_=drawn.load", f"seed={seed}")
-    assert [row["n"] for row in json.loads(project.run("compare", "--format", "json").out)] == [2]
+    rows = json.loads(project.run("compare", "--format", "json").out)
+    assert sorted([run["seed"] for run in row["runs"]] for row in rows) == [[0, 1], [2, 3]]
+    first, second = (row["runs"][0]["folder"] for row in rows)
+    assert re.search(r"^  a/\S+ differs$", project.run("diff", first, second).out, re.MULTILINE)

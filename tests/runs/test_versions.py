@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+import torch
 
 import expt
 from expt._base.masking import MASK, hidden_in_source
@@ -26,6 +27,8 @@ def seeds_of(rows):
 def test_earlier_versions_are_shown_on_request_and_never_averaged_with_other_code(project, monkeypatch):
     for seed in (0, 1):
         project.run(*RUN, f"seed={seed}")
+        with (project.folder / "activations.py").open("a") as file:
+            file.write("# a comment\n")
     (project.folder / "activations.py").write_text(SIGMOID)
     project.run(*RUN, "seed=1")
     assert (seeds_of(rows_of(project)), "--versions" in project.run("compare").err) == ([[0], [1]], True)
@@ -78,6 +81,40 @@ def test_what_was_accepted_is_shown_in_every_format(project):
     assert expt.load_runs(project.latest)[0]["accepted"] == ["trained_on"]
 
 
+def test_a_change_that_was_declared_harmless_is_shown(project):
+    project.run(*RUN)
+    (project.folder / "activations.py").write_text(SIGMOID)
+    project.run(*RUN, "ckpt.resume=always")
+    assert (
+        rows_of(project)[0]["harmless"]
+        == expt.load_runs(project.latest)[0]["harmless"]
+        == ["at step 6: activations.py"]
+    )
+
+
+def test_a_scripts_seeds_share_a_row_unless_its_objects_differ(project):
+    class Rows(torch.utils.data.TensorDataset):
+        pass
+
+    class Scaled(Rows):
+        def __getitem__(self, index):
+            return self.tensors[0][index] * 2, self.tensors[1][index]
+
+    def fit(seed, activation=torch.nn.ReLU, kind=Rows, frozen=1.0):
+        torch.manual_seed(seed)
+        data = expt.Splits(
+            *torch.utils.data.random_split(kind(torch.randn(8, 2), torch.arange(8) % 2), [6, 2]), num_classes=2
+        )
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), activation())
+        model[0].bias.requires_grad_(False).fill_(frozen)
+        expt.Engine(model, data, epochs=1, seed=seed, folder=project.folder / "outputs" / str(seed)).fit()
+
+    fit(0), fit(1), fit(2, activation=torch.nn.Tanh), fit(3, kind=Scaled), fit(4, frozen=2.0)
+    assert seeds_of(rows_of(project)) == [[0, 1], [2], [3], [4]]
+    assert "Code:\n  the model differs" in project.run("diff", "outputs/0", "outputs/2").out
+    assert "Weights:\n  the frozen weights differ" in project.run("diff", "outputs/0", "outputs/4").out
+
+
 def test_diff_shows_settings_and_lines_but_no_secret_or_control_code(project):
     project.run(*RUN)
     first = project.latest
@@ -88,7 +125,8 @@ def test_diff_shows_settings_and_lines_but_no_secret_or_control_code(project):
         assert re.search(f"^  {line}$", shown, re.MULTILINE)
     assert (f'+API_KEY = "{MASK}"' in shown, "a1b2" in shown, "mine.py" in shown) == (True, False, False)
     assert "do not differ" in project.run("diff", first, first).out
-    shutil.rmtree(first.with_name(".code"))
+    (record := result(first))["sources"]["activations.py"] = "lost"
+    (first / "result.json").write_text(json.dumps(record))
     assert f"activations.py differs, but outputs/{first.name} has no" in project.run("diff", first, project.latest).out
     assert "outputs holds no run" in project.refuse("diff", first, "outputs")
     assert "has no earlier version" in project.refuse("diff", first)

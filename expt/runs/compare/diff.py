@@ -9,11 +9,13 @@ from expt._base.files import short_path
 from expt._base.masking import hidden, hidden_in_source
 from expt._base.terminal import printable
 from expt.errors import ConfigError
-from expt.runs.code import CODE_FOLDER, hash_of, kept_source
-from expt.runs.compare.inputs import STAGE, code_differences
+from expt.runs.code import hash_of
+from expt.runs.compare.inputs import STAGE, script_weights
 from expt.runs.compare.reading import ComparedRun, read_runs
 from expt.runs.identity import changed_settings
+from expt.runs.inputs import read_manifest
 from expt.runs.records import RESULT_FILE, RunRecord
+from expt.runs.sources import differing_code, stored_source
 from expt.runs.versions import earlier_versions
 
 MOST_FILES = 30
@@ -45,8 +47,7 @@ def _settings(first: ComparedRun, second: ComparedRun) -> Iterator[str]:
 def _source(record: RunRecord, name: str) -> str | None:
     """A run's file, from the copies beside the run or above it, or else from the working folder if it is unchanged."""
     digest = record.code["files"][name]
-    copies = (kept_source(parent / CODE_FOLDER, digest) for parent in record.folder.parents)
-    source = next((each for each in copies if each is not None), None)
+    source = stored_source(digest, record.folder)
     if source is None and Path(name).is_file() and hash_of(present := Path(name).read_bytes()) == digest:
         source = present
     try:
@@ -59,14 +60,15 @@ def _changed_lines(first: RunRecord, second: RunRecord, name: str) -> list[str]:
     before, after = _source(first, name), _source(second, name)
     if before is None or after is None:
         lacking = short_path((first if before is None else second).folder)
-        return [f"{name} differs" + (f", but {lacking} has no copy of it" if name.endswith(".py") else "")]
+        return [f"{name} differs, but {lacking} has no copy of it"]
     texts = (text.expandtabs().removesuffix("\n").split("\n") for text in (before, after))
     lines = difflib.unified_diff(next(texts), next(texts), f"a/{name}", f"b/{name}", lineterm="")
     return hidden_in_source("\n".join(lines), f"{before}\n{after}").split("\n")
 
 
 def _code(first: RunRecord, second: RunRecord) -> Iterator[str]:
-    before, after, changed = first.code["files"], second.code["files"], code_differences(first, second)
+    before, after, changed = first.code["files"], second.code["files"], differing_code(first, second)
+    yield from (f"{name} differs" for name in changed if name not in before)  # an Engine's objects
     for name in sorted(before | after):
         if name in changed:
             yield from _changed_lines(first, second, name)
@@ -77,7 +79,8 @@ def _code(first: RunRecord, second: RunRecord) -> Iterator[str]:
 
 
 def _data(first: RunRecord, second: RunRecord, most_files: int | None) -> Iterator[str]:
-    files: list[str] = []
+    own, other = read_manifest(first.folder), read_manifest(second.folder)
+    files = own.differences(other) if own and other else []
     yield from files[:most_files]
     if most_files and (more := len(files[most_files:])):
         yield f"and {more:,} more files, which --all lists"
@@ -105,6 +108,8 @@ def _weights(first: ComparedRun, second: ComparedRun, most_files: int | None) ->
     for key in sorted(before.weights.keys() & after.weights.keys()):
         if before.weights[key] != after.weights[key] and not (key == STAGE and first.stage and second.stage):
             yield f"{key} has other weights: {before.weights[key]} -> {after.weights[key]}"
+    own, other = script_weights(before), script_weights(after)
+    yield from (f"{key[0].partition(' (')[0]} differ" for key in own if other.get(key, own[key]) != own[key])
 
 
 def _libraries(first: RunRecord, second: RunRecord) -> Iterator[str]:
@@ -130,4 +135,7 @@ def _sections(first: ComparedRun, second: ComparedRun, most_files: int | None) -
 def describe_differences(first: ComparedRun, second: ComparedRun, most_files: int | None = MOST_FILES) -> str:
     lines = [f"First:  {short_path(first.folder)}", f"Second: {short_path(second.folder)}", ""]
     lines += list(_sections(first, second, most_files)) or ["They do not differ in settings, code, data or weights."]
+    for run in (first, second):
+        if run.record.files is None:
+            lines.append(f"{short_path(run.folder)} has no record of its files, so those were not compared.")
     return "\n".join(map(printable, hidden(lines)))

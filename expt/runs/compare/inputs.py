@@ -4,6 +4,7 @@ Only evidence counts. A seed may draw the data, a run may read only a part of it
 being alike is not transitive, and runs are sorted into sets of which no two members are known to differ.
 """
 
+import contextlib
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,10 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from expt.errors import ConfigError
 from expt.runs.compare.reading import ComparedRun
+from expt.runs.inputs import Manifest, read_manifest
 from expt.runs.records import RunRecord
+from expt.runs.sources import code_digests, differing_code
 
-CODE, DATA = "code (content)", "data (content)"
+CODE, DATA, WEIGHTS = "code (content)", "data (content)", "weights (content)"
 STAGE = "ckpt.init.path"
 
 
@@ -23,7 +27,7 @@ class _Alike:
     """Runs, with all that is known of one kind of their inputs."""
 
     runs: list[ComparedRun]
-    digests: dict[Hashable, Any] = field(default_factory=dict)  # which must be equal where two sets have the same key
+    digests: dict[Any, Any] = field(default_factory=dict)  # which must be equal where two sets have the same key
     examples: dict[Hashable, ComparedRun] = field(default_factory=dict)  # one of each sort, to be compared in detail
     label: str = field(init=False)
 
@@ -58,18 +62,12 @@ def _settings_of(run: ComparedRun, prefix: str) -> str:
     return repr(sorted(item for item in run.settings.items() if item[0].startswith(prefix)))
 
 
-def code_differences(first: RunRecord, second: RunRecord) -> list[str]:
-    """The files that both runs have, in other forms. One that only one has may be a debugger's, or another model's."""
-    both = first.code["files"].keys() & second.code["files"].keys()
-    return [name for name in both if first.code["files"][name] != second.code["files"][name]]
-
-
 def _differ_in_code(first: ComparedRun, second: ComparedRun) -> bool:
-    return bool(code_differences(first.record, second.record))
+    return bool(differing_code(first.record, second.record))
 
 
 def _by_code(runs: Sequence[ComparedRun]) -> list[_Alike]:
-    sets = (_Alike([run], examples={tuple(run.record.code["files"].items()): run}) for run in runs)
+    sets = (_Alike([run], examples={tuple(code_digests(run.record).items()): run}) for run in runs)
     return _joined(sets, _differ_in_code)
 
 
@@ -77,6 +75,21 @@ def _by_data(runs: Sequence[ComparedRun]) -> list[_Alike]:
     """Sort runs by their files and by their data in memory. Data that the seed draws is compared seed by seed."""
     seeds = Counter(whole for whole, _ in {(run.record.data.get("whole"), run.seed) for run in runs} if whole)
     is_shared = any(count > 1 for count in seeds.values())  # which shows that a script does not draw it
+    manifests: dict[str | None, Manifest | None] = {}
+
+    def manifest_of(record: RunRecord) -> Manifest | None:
+        if record.files not in manifests:
+            manifests[record.files] = None
+            with contextlib.suppress(ConfigError):
+                manifests[record.files] = read_manifest(record.folder)
+        return manifests[record.files]
+
+    def differ(first: ComparedRun, second: ComparedRun) -> bool:
+        own, other = manifest_of(first.record), manifest_of(second.record)
+        if own is None or other is None:  # lost or damaged, so only their digests speak
+            return True
+        is_other_place = own.places != other.places and first.settings != second.settings  # as with --over data.path
+        return not is_other_place and bool(own.differences(other))
 
     def known_of(run: ComparedRun) -> _Alike:
         data, settings = run.record.data, _settings_of(run, "data.")
@@ -84,9 +97,9 @@ def _by_data(runs: Sequence[ComparedRun]) -> list[_Alike]:
         if data:
             is_drawn = not is_shared if data.get("is_drawn") is None else data["is_drawn"]
             digests = {settings: data.get("outline"), (settings, run.seed if is_drawn else None): data.get("whole")}
-        return _Alike([run], digests)
+        return _Alike([run], digests, {run.record.files: run} if run.record.files else {})
 
-    return _joined(map(known_of, runs))
+    return _joined(map(known_of, runs), differ)
 
 
 def _by_weights(runs: Sequence[ComparedRun], key: str) -> list[_Alike]:
@@ -112,6 +125,15 @@ def _by_weights(runs: Sequence[ComparedRun], key: str) -> list[_Alike]:
     return _joined(map(known_of, runs))
 
 
+def script_weights(record: RunRecord) -> dict[tuple[str, int | None], str]:
+    """The digests of the weights that a script gave its Engine. Those that train are comparable only for one seed."""
+    return {
+        (name, None if name == "the frozen weights" else record.seed): digest
+        for name, digest in record.objects.items()
+        if " weights" in name
+    }
+
+
 def _started(run: ComparedRun) -> float:
     return run.record.last_start
 
@@ -135,6 +157,7 @@ def input_labels(groups: Iterable[Sequence[ComparedRun]]) -> dict[Path, dict[str
         by_code += _by_code(runs := sorted(group, key=_started))
         if len(runs) > 1:
             label(DATA, _by_data(runs))
+            label(WEIGHTS, _joined(_Alike([run], dict(script_weights(run.record))) for run in runs))
             for key in sorted({key for run in runs for key in run.weights}):
                 label(f"{key} (content)", _by_weights(runs, key))
     label(CODE, _joined(sorted(by_code, key=lambda each: _started(each.runs[0])), _differ_in_code))

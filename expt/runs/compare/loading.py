@@ -29,8 +29,8 @@ def load_runs(*folders: str | os.PathLike[str], versions: bool = False) -> list[
     Returns:
         For each run: its `folder`, `id`, `version`, `status` and `step`; the lists `accepted` and `harmless`; the
         option of each config group, such as `model`; every key of its config, such as `optim.lr`; and its scores, such
-        as `val/acc`. Runs that must not be averaged differ in `code (content)`, `data (content)` or
-        `ckpt.init.path (content)`. A damaged run is skipped, with a warning.
+        as `val/acc`. Runs that must not be averaged differ in a key such as `code (content)` or
+        `data (content)`. A damaged run is skipped, with a warning.
 
     Raises:
         ConfigError: One of `folders` is no folder.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from expt._base.masking import hidden_arguments
+from expt._base.masking import hidden, hidden_arguments
 from expt._base.terminal import read_csv
 from expt.errors import ConfigError
 from expt.runs.identity import settings_in_id
@@ -49,7 +49,10 @@ class ComparedRun:
     @property
     def marks(self) -> dict[str, list[str]]:
         """What the user has overruled for this run: refusals, and changes that `ckpt.resume=always` let pass."""
-        return {"accepted": self.record.accepted}
+        return {
+            "accepted": self.record.accepted,
+            "harmless": hidden(self.record.harmless) if self.record.harmless else [],
+        }
 
     @property
     def seed(self) -> int:
