@@ -87,7 +87,7 @@ class Splits:
         preprocessing_arguments: The arguments that say how a file becomes a sample. They keep the run's values when
             `expt evaluate` is given other data. By default they are those that `file_reader` takes.
         location_argument: The argument that says where the data lies, by default `root`. It may change while the run
-            stays the same, if the fingerprint is equal.
+            stays the same, if it leads to the same files.
         arguments_outside_id: The arguments that do not change the data, such as a mirror's address. They are no part
             of a run's id.
         draws_splits: True if the splits are drawn from the files of one folder, but for files in folders named after a
