@@ -18,10 +18,10 @@ from expt.launch.freezing import JOB_PREFIX, LAUNCH_PREFIX
 from expt.launch.sweep.submissions import waiting_in
 from expt.runs.code import CODE_FOLDER
 from expt.runs.compare.reading import distinct_runs, find_runs, read_runs
-from expt.runs.dependants import paths_named, runs_around
+from expt.runs.dependants import paths_needed, runs_around
 from expt.runs.lock import InUse, RunLock, is_any_held, is_held
 from expt.runs.previous import CONTENTS
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, config_as_written, read_record, status_of
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, read_record, status_of
 from expt.runs.versions import earlier_versions, run_of
 
 KINDS = {
@@ -99,11 +99,12 @@ def _may_be_finished(attempt: Path) -> bool:
 def _take_census(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[str], None]) -> _Census:
     census = _Census()
     starts: dict[Path, set[Path]] = {}
+    known: dict[str, set[Path]] = {}
     for stored in read_runs(runs, warn):
         census.records[stored.folder] = stored.record
     for run in (run for run in runs if (run / CONFIG_FILE).exists()):  # also one whose other files are damaged
         try:
-            starts[run] = paths_named(config_as_written(run), run)
+            starts[run] = paths_needed(run, known)
         except ConfigError:
             census.unreadable = run / CONFIG_FILE
     census.live = {run for run in runs if is_held(run)}

@@ -23,6 +23,7 @@ from expt.runs.attempt import is_own
 from expt.runs.code import CODE_FOLDER, FrozenCode, hash_of, kept_source, source_at
 from expt.runs.describe import is_described
 from expt.runs.identity import RESUME_MODES, differences, is_location
+from expt.runs.inputs import read_manifest
 from expt.runs.records import RunRecord, config_as_written, read_record, status_of
 from expt.runs.sources import is_installed, paths_of
 
@@ -150,6 +151,8 @@ def _other_inputs(old: RunRecord, new: RunRecord) -> Iterator[str]:
     yield from (f"the code in {name}" for name, digest in new.sources.items() if old.sources.get(name) != digest)
     if old.data and old.data.get("whole") != new.data.get("whole"):
         yield "the data"
+    if (before := read_manifest(old.folder)) and (after := read_manifest(new.folder)):
+        yield from before.differences(after)[:12]
     for key, digest in old.weights.items():
         if not digest.startswith("run:") and new.weights.get(key) != digest:
             yield f"the file of {key}"

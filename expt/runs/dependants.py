@@ -1,4 +1,4 @@
-"""Which files and folders stored runs depend on, under whatever key of their configs, and where those are today."""
+"""Which files and folders stored runs depend on, by their configs and their manifests, and where those are today."""
 
 import contextlib
 import itertools
@@ -12,9 +12,11 @@ from expt._base.files import expanded
 from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
 from expt.runs.compare.reading import find_runs
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, read_record
+from expt.runs.inputs import read_manifest
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, config_as_written, read_record
 
 _NO_INPUTS = ("name", "log")  # at the top of a config
+_MOST_SINGLE = 16  # files of one folder; more are a data set, which no command's output is part of
 _MOST_ENTRIES = 10_000  # that are looked at below the working folder, which may hold data
 
 
@@ -34,6 +36,21 @@ def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
         else:
             paths.update(filter(os.path.exists, (f"{start}/{path}" for start in starts)))
     return {path for path in map(Path, map(os.path.realpath, paths)) if not path.is_relative_to(run)}
+
+
+def paths_needed(run: Path, known: dict[str, set[Path]]) -> set[Path]:
+    """The real paths that a stored run names, and of the single files that it read, such as a teacher's weights.
+
+    `known` keeps those files by the manifest's digest, as many runs share one. A damaged config raises ConfigError.
+    """
+    named = paths_named(config_as_written(run), run)
+    with contextlib.suppress(ConfigError):  # its config still tells the most
+        if (record := read_record(run)) and record.files:
+            if record.files not in known and (manifest := read_manifest(run)):
+                few = {path: each.files for path, each in manifest.folders.items() if len(each.files) <= _MOST_SINGLE}
+                known[record.files] = {Path(path, name).resolve() for path, names in few.items() for name in names}
+            named |= known.get(record.files, set())
+    return named
 
 
 def places_today(named: str, near: Path) -> Iterator[Path]:

@@ -32,12 +32,16 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
 
 
-def content_digest(path: str) -> str | None:
+def content_digest(path: str, size: int) -> str | None:
+    """The digest of a file of about this size, or None if it cannot be read."""
+    digest = hashlib.sha256()
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than a small file)
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            while chunk := file.read(min(size + 1, 2**20)):
+                digest.update(chunk)
     except OSError:
         return None
+    return digest.hexdigest()[:16]
 
 
 def entries_of(folder: str) -> list[os.DirEntry[str]]:
@@ -173,7 +177,7 @@ class Manifest:
                 if any(map(is_folder, holders)) and not any(is_within(path, each) for each in missing):
                     changed.append(f"{self.short(path)} (gone)")
             elif list(stamp) != entry[:3]:
-                digest = content_digest(path) if entry[3] and stamp[0] == entry[0] else None
+                digest = content_digest(path, entry[0]) if entry[3] and stamp[0] == entry[0] else None
                 if not _is_same_file(entry, [*stamp, digest]):
                     changed.append(self.short(path))
         for path, folder in self.folders.items():

@@ -17,8 +17,8 @@ import platformdirs
 
 from expt._base.files import atomic_writer, short_path
 from expt.errors import ConfigError
-from expt.runs.dependants import paths_named, runs_around
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, config_as_written
+from expt.runs.dependants import paths_needed, runs_around
+from expt.runs.records import CONFIG_FILE, RESULT_FILE
 from expt.upgrades import EARLIER_OUTPUT_NOTES
 
 log = logging.getLogger(__name__)
@@ -98,9 +98,10 @@ class OutputGuard:
     def _named(self) -> dict[str, list[tuple[Path, Path]]]:
         """The paths that runs name, each with its run, by their last parts."""
         named: dict[str, list[tuple[Path, Path]]] = {}
+        known: dict[str, set[Path]] = {}
         for run in runs_around(self._source.absolute().parents[2:3] if self._source else ()):
             with contextlib.suppress(ConfigError):  # a run whose config is damaged cannot be taken up
-                for path in paths_named(config_as_written(run), run):
+                for path in paths_needed(run, known):
                     named.setdefault(path.name, []).append((path, run))
         return named
 

@@ -197,6 +197,10 @@ class Recorder:
         for path, entry in sorted(self.manifest.files(), key=lambda file: file[1][0]):
             if (room := room - entry[0]) < 0 or time.monotonic() > deadline:
                 break
-            if entry[3] is None and (digest := content_digest(path)) and list(present_stamp(path) or ()) == entry[:3]:
+            if (
+                entry[3] is None
+                and (digest := content_digest(path, entry[0]))
+                and list(present_stamp(path) or ()) == entry[:3]
+            ):
                 entry[3], has_hashed = digest, True
         return has_hashed

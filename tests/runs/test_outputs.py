@@ -77,6 +77,20 @@ def test_an_export_stays_once_a_run_starts_from_it(project, named):
     project.run(*export, "--trust")
 
 
+def test_an_export_stays_once_a_run_has_read_it_under_a_name_in_its_code(project):
+    run = "experiment=mine", "engine.epochs=1"
+    project.run(*run)
+    project.run("export", project.latest, "--out", "teacher.safetensors")
+    (project.folder / "taught.py").write_text(
+        "import mine, safetensors.torch\n"
+        "def build(num_classes, in_channels, **others):\n"
+        "    safetensors.torch.load_file('teacher.safetensors')\n"
+        "    return mine.Net(num_classes=num_classes, in_channels=in_channels)\n"
+    )
+    project.run(*run, "model._target_=taught.build")
+    assert project.latest.name in project.refuse("export", project.latest, "--out", "teacher.safetensors")
+
+
 def test_a_search_keeps_a_users_file_of_its_results_name(project):
     pytest.importorskip("optuna")
     (report := project.folder / "found" / "optimization_results.yaml").parent.mkdir()
