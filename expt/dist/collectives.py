@@ -262,6 +262,13 @@ class Averages:
     def add(self, name: str, total: Value, weight: Value = 1.0) -> None:
         self._terms[name].append((total, weight))
 
+    def add_mean(self, name: str, mean: Value, count: Value) -> None:
+        """Add a mean over `count` things. That of none, which is often NaN, adds nothing."""
+        if isinstance(count, Tensor):
+            self.add(name, torch.where(count != 0, mean * count, 0.0), count)
+        else:
+            self.add(name, mean * count if count else 0.0, count)
+
     def state_dict(self) -> dict[str, Any]:
         """The terms of all ranks, which must all call it. They are sorted: a sum must not depend on who held which."""
         own = {name: read_back(*zip(*terms, strict=True)) for name, terms in self._terms.items()}

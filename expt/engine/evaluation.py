@@ -1,8 +1,12 @@
 """A model's forward pass, which training shares, and scoring a split: sums over all samples and ranks, divided once."""
 
 import contextlib
+import itertools
 import logging
+import math
+import random
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,24 +15,32 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.hooks import reference_kernels
-from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
+from expt._base.transfers import Value
 from expt.data.batches import join_batches, on_cpu, tensors_in, to_device
 from expt.data.fingerprint import sample_digest
 from expt.data.loader import MicroBatch
+from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.workers import ReadAbandoned
-from expt.dist.collectives import Averages, all_gather_objects, all_reduce_max, all_sum, broadcast
+from expt.dist.collectives import Averages, all_gather_objects, all_reduce_max, all_sum, broadcast, from_rank_zero
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision
 from expt.engine.ema import Ema
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
-from expt.tasks.metrics import Accuracy, MetricTotals
-from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
+from expt.tasks.metrics import Accuracy
+from expt.tasks.model_loss import ModelLoss, needs_autocast
+from expt.tasks.protocols import Output, Task, counted_values, in_phase, metrics_of, wants_whole_batch
+from expt.tasks.totals import MetricTotals
 
 log = logging.getLogger(__name__)
 Batches = Iterator[MicroBatch | None]
 _WATCHED_BATCHES = 32
+_TRIED_SAMPLES = 16
+_MOST_PARTS = 4096  # of a score that is neither a vector nor a square matrix
+# What torch's losses warn of when one side is (N,) and the other (N, 1), for an N above 1.
+_COLUMN_AND_ROW = r"Using a target size .*?\[(?!1\b)(\d+)(, 1)?\]\)\) .*\[\1(, 1)?\]\)\)\. This will"
 
 
 class EvalModule:
@@ -36,6 +48,7 @@ class EvalModule:
 
     ema: Ema | None = None
     create_graph = False
+    absent_iou = math.nan  # as the data has it
 
     def __init__(self, model: nn.Module, task: Task, strategy: Strategy, precision: Precision, compile: bool) -> None:
         self.model, self.task, self.strategy, self.precision = model, task, strategy, precision
@@ -45,6 +58,22 @@ class EvalModule:
         self._roots = [model, *([task.to(self.device)] if isinstance(task, nn.Module) else [])]
         self._first_modes, self._is_evaluating = self._modes(), False
         self._first_shapes: list[tuple[torch.Size, ...]] = []
+
+    def meet_data(self, task: Task, data: Splits, datasets: Mapping[str, Any], transforms: Transforms) -> None:
+        """Take from the data what the scores need before the first batch. All ranks must call it."""
+        self.absent_iou = getattr(data, "absent_iou", math.nan)
+        if not isinstance(task, ModelLoss) or task.mean_over != "auto":
+            return
+        # Reading a training stream would move it on.
+        readable = {split: each for split, each in datasets.items() if not (split == "train" and is_stream(each))}
+        splits = from_rank_zero(lambda: [_some_samples(split, each, transforms) for split, each in readable.items()])
+
+        def within(function: Callable[[], Any]) -> Any:
+            with self.precision.autocast() if needs_autocast(self.model) else contextlib.nullcontext():
+                return self.strategy.forward(lambda: Output(torch.zeros(()), 0.0, function())).prediction
+
+        if splits := [samples for samples in splits if samples]:
+            task.try_on_samples(self.model, splits, lambda each: to_device(data.collate(each), self.device), within)
 
     def _modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for root in self._roots for module in root.modules()}
@@ -80,10 +109,19 @@ class EvalModule:
                 return self.strategy.forward(self._call_task, task, data, ranks)
         return self.strategy.forward(self._call_task, task, data, ranks)
 
+    def _watching_shapes(self) -> contextlib.AbstractContextManager[Any]:
+        return _raising(_COLUMN_AND_ROW) if len(self._first_shapes) == 1 else contextlib.nullcontext()
+
     def _call_task(self, task: Task, data: Any, ranks: Sequence[int]) -> Output:
         try:
-            with self.precision.autocast(), task_pass(ranks if self.whole_batch else None):
+            with self.precision.autocast(), task_pass(ranks if self.whole_batch else None), self._watching_shapes():
                 return _checked(task(self._called_model, to_device(data, self.device)))
+        except UserWarning as warning:
+            if not re.match(_COLUMN_AND_ROW, str(warning)):
+                raise
+            raise ConfigError(
+                f"The loss compares every prediction with every target. torch says: {warning} Use prediction[:, 0]."
+            ) from warning
         except RuntimeError as error:
             if re.search(r"\b[Dd]ouble", str(error)):
                 error.add_note("NumPy's and Python's numbers are float64 in a batch. Convert them with .float().")
@@ -97,17 +135,51 @@ class EvalModule:
             ) from error
 
 
+@contextlib.contextmanager
+def _raising(warning: str) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", warning, UserWarning)
+        yield
+
+
 def _checked(output: Any) -> Output:
     if not isinstance(output, Output) or not isinstance(output.loss, Tensor) or output.loss.ndim:
         raise ConfigError("A task must return expt.Output(loss, weight), with the loss summed to one number.")
-    output.values = values = dict(output.values)
-    for name, value in values.items():
+    values: dict[str, Any] = {}
+    for name, value in output.values.items():
         if name in ("loss", "grad_norm", "skipped_steps", "loss_scale"):
             raise ConfigError(f"The task logs {name!r}, which the engine logs itself. Choose another name.")
-        if isinstance(value, Tensor) and value.numel() != 1:
-            raise ConfigError(f"The task logs {name!r} with shape {tuple(value.shape)}. Log one number: its mean.")
-        values[name] = value.detach().float().reshape(()) if isinstance(value, Tensor) else float(value)
+        is_counted = isinstance(value, tuple) and len(value) == 2
+        values[name] = tuple(_number(name, each) for each in value) if is_counted else _number(name, value)
+    output.values, weight = values, output.weight
+    # A mean over no labels is NaN, and stays so when it is multiplied by their count.
+    if isinstance(weight, Tensor) and not weight.is_cpu:
+        output.loss = output.loss.masked_fill((weight.reshape(()) == 0) & output.loss.isnan(), 0.0)
+    elif not weight:
+        output.loss = output.loss.masked_fill(output.loss.isnan(), 0.0)
     return output
+
+
+def _number(name: str, value: Any) -> Value:
+    if isinstance(value, list | tuple) or math.prod(shape := getattr(value, "shape", ())) != 1:
+        found = f"{len(value)} members" if isinstance(value, list | tuple) else f"shape {tuple(shape)}"
+        raise ConfigError(f"The task logs {name!r} with {found}. Log one number: its mean, or else (mean, count).")
+    return value.detach().float().reshape(()) if isinstance(value, Tensor) else float(value)
+
+
+def _some_samples(split: str, dataset: Any, transforms: Transforms) -> list[Any]:
+    """A few samples from all over a split, or from the start of a stream."""
+    with own_random_state():
+        seed_globals(derive_seed(0, Draw.EVAL_SAMPLE))
+        if is_stream(dataset):
+            samples = list(itertools.islice(dataset, _TRIED_SAMPLES))
+        else:
+            samples = []
+            for index in sorted(random.sample(range(len(dataset)), min(_TRIED_SAMPLES, len(dataset)))):
+                with naming_sample(split, index):
+                    samples.append(dataset[index])
+        pipeline = role_of(split) if role_of(split) in ("train", "val") else "test"
+        return [transforms.apply(pipeline, each) for each in samples]
 
 
 @dataclass
@@ -127,6 +199,9 @@ class Scores:
             self.values |= {f"{name}/{label}": value for label, value in zip(labels, score.tolist(), strict=True)}
         elif score.ndim == 2 and score.shape[0] == score.shape[1]:
             self.matrices[name] = score
+        elif score.numel() <= _MOST_PARTS:  # such as a curve, or a matrix, for each class
+            for label, part in zip(class_labels(class_names, len(score)), score, strict=True):
+                self.add(f"{name}/{label}", part, ())
         else:
             raise ConfigError(
                 f"The score {name} has shape {tuple(score.shape)}. A metric must give one number, one for each class, "
@@ -169,8 +244,8 @@ def _outputs(
         yield (None, None) if batch.is_padding else (batch, output)
 
 
-def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[float, float, bool]:
-    """This rank's part of the loss and of its weight, and whether its predictions only repeat another rank's.
+def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[float, float, float, bool]:
+    """This rank's part of the loss and of its weight, its values' weight, and whether it repeats another's predictions.
 
     A task that gathers its batch may answer for its own rows or, on every rank alike, for all of them. Either way the
     batch counts with its mean loss, weighted by samples.
@@ -181,9 +256,11 @@ def _of_whole_batch(batch: MicroBatch | None, output: Output | None) -> tuple[fl
         rows = max((len(each) for each in pair if isinstance(each, Tensor) and each.ndim), default=0)
         own = rank(), len(batch.indices), float(output.loss), float(output.weight), (rows, sample_digest(pair))
     ranks, sizes, losses, weights, answers = zip(*filter(None, all_gather_objects(own)), strict=True)
+    share = own[3] / sum(weights) * sum(sizes) if own and sum(weights) else 0.0
     if rank() != ranks[0]:
-        return 0.0, 0.0, len(set(answers)) == 1 and answers[0][0] > 0 and answers[0][0] % sum(sizes) == 0
-    return (sum(losses) / sum(weights) * sum(sizes), sum(sizes), False) if sum(weights) else (0.0, 0.0, False)
+        return 0.0, 0.0, share, len(set(answers)) == 1 and answers[0][0] > 0 and answers[0][0] % sum(sizes) == 0
+    size = sum(sizes) if sum(weights) else 0.0
+    return sum(losses) / (sum(weights) or 1) * size, size, share, False
 
 
 def _has_no_labels(found: Mapping[str, Tensor], metrics: Mapping[str, Any]) -> bool:
@@ -207,10 +284,12 @@ def evaluate(
     scores, metrics = Scores(), metrics_of(module.task)
 
     def score(prefix: str) -> None:
-        averages, totals, samples = Averages(), MetricTotals(metrics, module.device), 0
+        averages, by_samples, samples = Averages(), Averages(), 0
+        totals = MetricTotals(metrics, module.device, module.absent_iou)
         weights: list[Tensor | float] = []
         for batch, output in _outputs(module, batches()):
-            loss, weight, repeats = _of_whole_batch(batch, output) if module.whole_batch else (None, None, False)
+            whole = _of_whole_batch(batch, output) if module.whole_batch else None
+            loss, weight, share, repeats = whole or (None, None, None, False)
             if batch is None or output is None:
                 totals.add(0, None)
             else:
@@ -219,17 +298,22 @@ def evaluate(
                 samples += (size := len(batch.indices))
                 averages.add("loss", output.loss if loss is None else loss, output.weight if weight is None else weight)
                 weights.append(output.weight)
-                for name, value in output.values.items():
-                    averages.add(name, value * size, size)
+                for name, (mean, count) in counted_values(output).items():
+                    if count is None:
+                        by_samples.add_mean(name, mean, size)
+                        count = output.weight if share is None else share
+                    averages.add_mean(name, mean, count)
                 totals.add(batch.number, None if repeats else (output.prediction, output.target))
                 if on_output is not None:
                     on_output(batch, output)
             after_batch(prefix, samples)
         if not all_sum(samples):
             raise DataError(f"The {split} split is a stream that gave no samples. Its __iter__ must start it anew.")
-        found = {name: torch.tensor(value, dtype=torch.float64) for name, value in averages.take().items()}
+        has_weight = bool(all_sum(float(sum(weights))))
+        means = averages.take() | ({} if has_weight else by_samples.take())  # a task may have values and no loss
+        found = {name: torch.tensor(value, dtype=torch.float64) for name, value in means.items()}
         found = broadcast(found | totals.scores())  # a user's metric may differ between ranks
-        if found["loss"].isnan() and not all_sum(float(sum(weights))) and _has_no_labels(found, metrics):
+        if found["loss"].isnan() and not has_weight and _has_no_labels(found, metrics):
             if prefix == split:
                 log.warning("The %s split has no labels, so it has no scores.", split)
             scores.unlabelled.append(prefix)

@@ -30,7 +30,7 @@ from expt.engine.experiment import Experiment
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
 from expt.errors import ConfigError
 from expt.tasks.classification import Classification
-from expt.tasks.protocols import Output, Task, in_phase
+from expt.tasks.protocols import Output, Task, counted_values, in_phase
 
 log = logging.getLogger(__name__)
 _NOTHING_HELD = contextlib.nullcontext()
@@ -75,15 +75,16 @@ class _Totals:
         self.of_all_ranks: list[Value] = []  # the loss, its weight, and NaN if a buffer has overflowed
         self.loss: Value = 0.0
         self.weight: Value = 0.0
-        self.means: list[Value] = []  # the task's values
-        self.counts: list[tuple[str, float]] = []  # the name and the number of samples of each
+        self.means: list[Value] = []  # the task's values, each followed by its count
+        self.names: list[tuple[str, bool]] = []  # of each, and whether it weighs as the loss does
         self._is_empty = True
 
-    def add(self, output: Output, samples: int) -> None:
+    def add(self, output: Output) -> None:
         loss, weight = output.loss.detach().float(), output.weight
         self.loss, self.weight = (loss, weight) if self._is_empty else (self.loss + loss, self.weight + weight)
-        self.means += output.values.values()
-        self.counts += [(name, float(samples)) for name in output.values]
+        for name, (mean, count) in counted_values(output).items():
+            self.means += mean, weight if count is None else count
+            self.names.append((name, count is None))
         self._is_empty = False
 
 
@@ -108,6 +109,9 @@ class TrainModule(EvalModule):
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
         super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
         self.optimizers = self._make_optimizers(keep_scales=resume is not None and resume.is_own)
+        data = experiment.data
+        first_splits = {split: data.datasets[split] for split in ("train", *data.named("val")[:1])}
+        self.meet_data(task, data, first_splits, components.transforms)
         self.phases, self.freezing = self._make_phases(), modules.Freezing(model, task)
         self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
         self._buffers = modules.BufferGuard(trained)
@@ -270,7 +274,7 @@ class TrainModule(EvalModule):
                 # The true divisor is known only after the last micro-batch; this one keeps fp16 in range.
                 self.backward(output.loss, 0.0 if micro_batch.is_padding else 1 / totals.batch_size)
             if not micro_batch.is_padding:
-                totals.add(output, len(micro_batch.indices))
+                totals.add(output)
             if self._watches_targets:
                 self._mention_rounded_targets(output.target)
         if not micro_batches:
@@ -331,10 +335,12 @@ class TrainModule(EvalModule):
         result.loss = loss / (weight if weight > 0 else 1.0)
         checked = {"the loss": loss, "a gradient": norm, "a buffer": buffers}
         result.not_finite = next((what for what, value in checked.items() if not math.isfinite(value)), None)
-        sums = [(name, mean * count, count) for (name, count), mean in zip(totals.counts, means, strict=True)]
+        # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
+        size, sums = totals.batch_size, []
+        for (name, is_as_loss), mean, count in zip(totals.names, means[::2], means[1::2], strict=True):
+            share = count * size / weight if self.whole_batch and is_as_loss and weight else count
+            sums.append((name, mean * share if share else 0.0, share))
         if rank() == 0:
-            # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
-            size = totals.batch_size
             own_loss = ("loss", result.loss * size, size) if self.whole_batch else ("loss", loss, weight)
             sums = [own_loss, *sums, ("grad_norm", norm, 1.0)]
             sums += [(f"grad_norm/{each.name}", n, 1.0) for each, n in zip(phase.optimizers[1:], others, strict=True)]

@@ -12,6 +12,7 @@ from expt._base.transfers import on_host
 from expt._base.validation import Fraction, PositiveAmount
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import call_model, one_tensor, shaped_like, target_of
+from expt.tasks.class_axis import with_classes_second
 from expt.tasks.metrics import Gathered, Mean, precise
 from expt.tasks.protocols import Output
 
@@ -126,8 +127,12 @@ class Binary:
         return weights.reshape(-1, *[1] * (logits.ndim - 2)).to(logits.device, non_blocking=logits.is_cuda)
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
-        output = one_tensor(call_model(model, batch), type(self).__name__)
-        logits, target = self._logits_and_target(output, target_of(batch))
+        output, target = one_tensor(call_model(model, batch), type(self).__name__), target_of(batch)
+        if self._has_labels:
+            output, target = with_classes_second(model, batch, *self._logits_and_target(output, target))
+        elif output.numel() == 2 * target.numel():
+            output, target = with_classes_second(model, batch, output, target)
+        logits, target = self._logits_and_target(output, target)
         seen, target = on_host(target).to(logits.dtype), target.to(logits.dtype)
         if len(wrong := seen[~((seen >= 0) & (seen <= 1))]):
             raise DataError(

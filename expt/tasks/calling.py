@@ -1,24 +1,22 @@
-"""How the built-in tasks find a batch's target and call a model on the rest, or leave the loss to the model."""
+"""How the built-in tasks find a batch's target and call a model on the rest."""
 
+import contextlib
 import functools
 import inspect
 import logging
 import weakref
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from expt._base.seeding import own_random_state
-from expt._base.validation import Label, check_value
 from expt.data.batches import is_graph, map_tensors, named_fields
 from expt.data.samples import further_fields, is_pair, model_arguments, target_name
 from expt.errors import ConfigError, DataError, ExptError
-from expt.tasks.protocols import Output
 
 log = logging.getLogger(__name__)
-MeanOver = Literal["auto", "samples", "tokens", "next_tokens"]
 Arguments = tuple[list[Any], dict[str, Any]]
 # What has been found out about each model.
 _takes_raw_inputs: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
@@ -33,9 +31,9 @@ class ModelWrapper(nn.Module):
         self.model, self.training = model, model.training
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     inner = model.model if isinstance(model, ModelWrapper) else dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else _unwrapped(inner)
+    return model if inner is None else unwrapped(inner)
 
 
 @functools.cache
@@ -50,7 +48,7 @@ def _parameters_of(kind: type[nn.Module]) -> dict[str, bool]:
 
 def parameters_of(model: nn.Module) -> dict[str, bool]:
     """Map each name that a model's `forward` takes to whether it is required."""
-    inner: Any = _unwrapped(model)
+    inner: Any = unwrapped(model)
     kind: type = type(inner)
     if not hasattr(kind, "get_base_model"):
         return _parameters_of(kind)
@@ -64,7 +62,7 @@ def _is_columns(value: Any) -> bool:
     return is_list and all(isinstance(each, Tensor) and each.shape == (len(value[0]),) for each in value)
 
 
-def _rows_of(value: Any) -> Any:
+def rows_of(value: Any) -> Any:
     return torch.stack(value, dim=1) if _is_columns(value) else value
 
 
@@ -74,7 +72,7 @@ def target_of(batch: Any) -> Tensor:
     else:
         fields = named_fields(batch) or {}
         target = fields.get(target_name(fields) or "y")
-    if not isinstance(target := _rows_of(target), Tensor):
+    if not isinstance(target := rows_of(target), Tensor):
         found = f"a target of {type(target[0]).__name__}" if isinstance(target, list | tuple) else "no target"
         raise DataError(
             "This task takes samples that are (x, y) pairs, or dicts with 'y' and the model's inputs, where y is a "
@@ -85,7 +83,7 @@ def target_of(batch: Any) -> Tensor:
 
 def _mention_unused(model: nn.Module, unused: Mapping[str, Any], remedy: str) -> None:
     names = [name for name, value in unused.items() if isinstance(value, Tensor)]
-    if names and model.training and (inner := _unwrapped(model)) not in _told_of_unused:
+    if names and model.training and (inner := unwrapped(model)) not in _told_of_unused:
         _told_of_unused.add(inner)
         log.info("The model is not given the samples' %s. %s", ", ".join(names), remedy)
 
@@ -122,7 +120,7 @@ def _arguments_from_fields(model: nn.Module, fields: Mapping[str, Any]) -> Argum
     if further:
         named |= {name: further.pop(name) for name in list(parameters_of(model))[len(positional) :] if name in further}
     if not positional and not named:
-        inputs = [value for value in further.values() if isinstance(_rows_of(value), Tensor)]
+        inputs = [value for value in further.values() if isinstance(rows_of(value), Tensor)]
         if len(inputs) != 1:
             raise DataError(
                 f"The samples' fields are {', '.join(map(str, fields))}, and the model's forward takes "
@@ -146,25 +144,37 @@ def _converted(model: nn.Module, arguments: Arguments) -> Arguments | None:
         is_changed |= dtype != tensor.dtype
         return tensor.to(dtype)
 
-    positional = [map_tensors(cast, _rows_of(value)) for value in positional]
-    named = {name: map_tensors(cast, _rows_of(value)) for name, value in named.items()}
+    positional = [map_tensors(cast, rows_of(value)) for value in positional]
+    named = {name: map_tensors(cast, rows_of(value)) for name, value in named.items()}
     return (positional, named) if is_changed else None
 
 
-def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
-    """Try whether a model runs on these arguments, leaving no trace."""
-    modes, (positional, named) = {each: each.training for each in model.modules()}, map_tensors(torch.clone, arguments)
+def device_of(model: nn.Module) -> torch.device | None:
+    return next((each.device for each in model.parameters()), None)
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Within the block, passes of the model change neither its statistics nor the run's random draws."""
+    modes = {each: each.training for each in model.modules()}
     try:
-        with torch.no_grad(), own_random_state(next((each.device for each in model.parameters()), None)):
+        with torch.no_grad(), own_random_state(device_of(model)):
             for module in modes:
                 module.training = False
-            model(*positional, **named)
-    except (RuntimeError, ValueError, TypeError, AttributeError, ExptError):
-        return False
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode
         torch.clear_autocast_cache()  # which would hold weights without gradients
+
+
+def _runs_on(model: nn.Module, arguments: Arguments) -> bool:
+    positional, named = map_tensors(torch.clone, arguments)
+    try:
+        with leaving_no_trace(model):
+            model(*positional, **named)
+    except (RuntimeError, ValueError, TypeError, AttributeError, ExptError):
+        return False
     return True
 
 
@@ -174,7 +184,7 @@ def fitted(model: nn.Module, arguments: Arguments) -> Arguments:
     are_usual = all(type(each) is Tensor and each.dtype != torch.float64 for each in given)
     if are_usual or (converted := _converted(model, arguments)) is None:
         return arguments
-    if (inner := _unwrapped(model)) not in _takes_raw_inputs:
+    if (inner := unwrapped(model)) not in _takes_raw_inputs:
         _takes_raw_inputs[inner] = _runs_on(inner, arguments)
     return arguments if _takes_raw_inputs[inner] else converted
 
@@ -215,7 +225,7 @@ def shaped_like(target: Tensor, output: Tensor, what: str) -> Tensor:
     return output.reshape(target.shape)
 
 
-def _call_by_name(model: nn.Module, batch: Any) -> Any:
+def call_by_name(model: nn.Module, batch: Any) -> Any:
     if (fields := named_fields(batch)) is None:
         raise DataError(
             f"task=model_loss calls model(**batch), but the batch is a {type(batch).__name__}. Make each sample a dict "
@@ -231,79 +241,4 @@ def predict_by_name(model: nn.Module, batch: Mapping[str, Any]) -> Any:
     """Compute the logits of a batch without labels, by calling `model(**batch)`."""
     if missing := [name for name, is_required in parameters_of(model).items() if is_required and name not in batch]:
         raise DataError(f"the model's forward needs {missing[0]}; give that a default, and return `logits` without it")
-    return logits_of(_call_by_name(model, batch))
-
-
-def _loss_of(output: Any, batch: Any) -> Tensor:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    loss = loss[0] if isinstance(loss, tuple | list) and loss else loss
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise ConfigError(
-            f"task=model_loss needs an output with a `loss` of one number, but the model's {type(output).__name__} has "
-            f"none. Hugging Face's models need `labels` for that; the batch has {', '.join(named_fields(batch) or ())}."
-        )
-    return loss.float().reshape(())
-
-
-def _count_samples(columns: list[Any]) -> int:
-    return next(len(each) for each in columns if isinstance(each, list | tuple) or len(getattr(each, "shape", ())))
-
-
-def _predicts_next_token(model: Any) -> bool:
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    return generates and not getattr(model.config, "is_encoder_decoder", False)
-
-
-class ModelLoss:
-    """The task for a model that computes its own loss, as Hugging Face's do.
-
-    It calls `model(**batch)` and takes the output's `loss`, which must be a mean.
-
-    Args:
-        mean_over: What that loss is the mean of, so that batches add up exactly. `tokens` are the `labels` other than
-            `ignore_index`, and `next_tokens` leaves out each row's first. `auto` takes `samples`, unless each sample
-            has a row of whole-number labels. Then it takes `next_tokens` for a Hugging Face decoder, and else `tokens`.
-        ignore_index: The label that does not count.
-        extra_metrics: Metrics by name, expt's or torchmetrics'. They get the output's `logits` and the `labels`, with a
-            row for each token that counts.
-    """
-
-    default_monitor = "val/loss"
-
-    def __init__(
-        self,
-        *,
-        mean_over: MeanOver = "auto",
-        ignore_index: Label = -100,
-        extra_metrics: Mapping[str, Any] | None = None,
-    ) -> None:
-        check_value("mean_over", mean_over, MeanOver)
-        self.mean_over, self.ignore_index, self.extra_metrics = mean_over, ignore_index, extra_metrics
-        self.metrics = dict(extra_metrics or {})
-
-    def _mean_over(self, model: nn.Module, labels: Any) -> MeanOver:
-        has_tokens = isinstance(labels, Tensor) and not labels.is_floating_point() and labels.shape[1:].numel() > 1
-        if self.mean_over == "auto":
-            if not has_tokens:
-                return "samples"
-            return "next_tokens" if _predicts_next_token(_unwrapped(model)) else "tokens"
-        if self.mean_over != "samples" and not isinstance(labels, Tensor):
-            raise ConfigError(f"task.mean_over={self.mean_over} counts the batch's `labels`, but it has none.")
-        return self.mean_over
-
-    def __call__(self, model: nn.Module, batch: Any) -> Output:
-        output = _call_by_name(model, batch)
-        loss, fields = _loss_of(output, batch), {k: _rows_of(v) for k, v in (named_fields(batch) or {}).items()}
-        labels, logits = fields.get(target_name(fields) or "labels"), logits_of(output)
-        logits = logits if isinstance(logits, Tensor) and logits.ndim else None
-        if (mean_over := self._mean_over(model, labels)) == "samples":
-            count = batch.num_graphs if is_graph(batch) else _count_samples([labels, *fields.values()])
-            return Output(loss * count, count, logits, labels)
-        assert labels is not None
-        skipped = int(mean_over == "next_tokens")
-        counted = (labels := labels[:, skipped:]) != self.ignore_index
-        tokens = counted.sum()
-        summed = torch.where(tokens > 0, loss, 0.0) * tokens  # the mean of nothing is NaN
-        if not self.metrics or logits is None or model.training:
-            return Output(summed, tokens)
-        return Output(summed, tokens, logits[:, : logits.shape[1] - skipped][counted].float(), labels[counted])
+    return logits_of(call_by_name(model, batch))

@@ -18,7 +18,8 @@ from expt.data.samples import fields_of, is_pair, target_name
 from expt.data.splits import Splits, is_stream, naming_sample
 from expt.errors import ConfigError, DataError
 from expt.tasks.calling import ModelWrapper, call_model, one_tensor, target_of
-from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, MeanClassAccuracy, MeanIoU
+from expt.tasks.class_axis import with_classes_second
+from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, Labelling, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
 Weighting = Literal["inverse", "inverse_sqrt", "inverse_log"]
@@ -166,21 +167,29 @@ class Classification:
         return one_tensor(call_model(model, batch), type(self).__name__), target
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
-        logits, target = self._scores_and_target(model, batch)
-        if target.ndim == logits.ndim > 1 and target.shape[1] == 1 and not target.is_floating_point():
-            target = target[:, 0]
+        logits, target = with_classes_second(model, batch, *self._scores_and_target(model, batch))
+        if target.ndim == logits.ndim > 1 and not target.is_floating_point():
+            target = target.squeeze(1 if target.shape[1] == 1 else -1)
         self._check_shapes(logits, target)
         self._fit_weights_to(logits)
         loss, weight = (self._soft_loss if target.is_floating_point() else self._loss)(logits, target)
-        return Output(loss, weight, logits, target, {"acc": self._accuracy(logits, target)} if model.training else {})
+        if model.training:
+            counted = self._accuracy(logits, target)  # class weights count in the loss's weight, and not in this
+            return Output(loss, weight, logits, target, {"acc": counted[0] if self.class_weights is None else counted})
+        return Output(loss, weight, logits, Labelling(self.ignore_index, self._sizes(batch)).attached_to(target))
 
-    def _accuracy(self, logits: Tensor, target: Tensor) -> Tensor | float:
+    def _sizes(self, batch: Any) -> Tensor | None:
+        """The number of labels of each sample, where the labels of several lie in one row."""
+        return None
+
+    def _accuracy(self, logits: Tensor, target: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """The accuracy, and the number of labels that it is of."""
         if _are_few(target) and not target.is_floating_point():
             pairs = zip(logits.argmax(1).tolist(), target.tolist(), strict=True)
             hits = [guess == label for guess, label in pairs if label != self.ignore_index]
-            return sum(hits) / max(1, len(hits))
+            return sum(hits) / max(1, len(hits)), len(hits)
         right, total = self.metrics["acc"].sums(logits, target)
-        return torch.div(right, total.clamp(min=1))
+        return torch.div(right, total.clamp(min=1)), total
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
         options: dict[str, Any] = {"ignore_index": self.ignore_index, "label_smoothing": self.label_smoothing}
@@ -301,5 +310,7 @@ class OrthogonalClassification(Classification):
         identity = torch.eye(matrices.shape[1], device=matrices.device)
         errors = (matrices @ matrices.mT - identity).square().sum(dim=(1, 2))
         output.loss = output.loss + self.penalty * errors.sum()
-        output.values = {**output.values, "orthogonality_error": errors.mean()}
+        weighs_samples = not isinstance(output.weight, Tensor) and output.weight == len(errors)
+        error = errors.mean() if weighs_samples else (errors.mean(), len(errors))
+        output.values = {**output.values, "orthogonality_error": error}
         return output

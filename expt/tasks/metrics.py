@@ -1,30 +1,80 @@
-"""Metrics, and how each kind is added up over batches and ranks so that every sample counts once."""
+"""The built-in metrics of classes, and those made from a function."""
 
-import copy
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from expt._base.validation import Checked, PositiveInt
-from expt.data.batches import join_batches, map_tensors, on_cpu, to_device
-from expt.dist.collectives import all_gather_objects, gather_on_rank_zero
-from expt.dist.environment import rank
+from expt.errors import ConfigError
 
-Pair = tuple[Any, Any]  # a prediction and a target
-_MOST_DENSE_CLASSES = 1024
+
+@dataclass(frozen=True)
+class Labelling:
+    """Says of a target that it has the labels of class scores (samples, classes, ...), and which of them count.
+
+    It travels on the target, as a metric gets only that and the prediction, also through a task of the user's.
+    """
+
+    ignore_index: int
+    sizes: Tensor | None = None  # the number of rows of each sample, where the samples lie one after another
+
+    @property
+    def cuts(self) -> list[int]:
+        return [] if self.sizes is None else self.sizes.cumsum(0)[:-1].tolist()
+
+    def attached_to(self, target: Tensor) -> Tensor:
+        vars(own := target.view_as(target))["labelling"] = self
+        return own
+
+    @staticmethod
+    def of(target: Any) -> "Labelling | None":
+        return vars(target).get("labelling") if isinstance(target, Tensor) else None
+
+    @classmethod
+    def fitting(cls, prediction: Any, target: Any) -> "Labelling | None":
+        """That of the target, if the prediction still is the class scores."""
+        if cls.of(target) is None or not (isinstance(prediction, Tensor) and prediction.is_floating_point()):
+            return None
+        return cls.of(target) if prediction.ndim > 1 and target.shape == _shape_of_target(prediction, target) else None
 
 
 def precise(values: Tensor) -> Tensor:
     return values.float() if values.device.type == "mps" else values.double()  # MPS has no float64
 
 
-def _labels(target: Tensor) -> Tensor:
-    """Turn targets into class numbers. A soft label counts as its most likely class."""
+def _shape_of_target(scores: Tensor, target: Tensor) -> tuple[int, ...]:
+    return scores.shape if target.is_floating_point() else scores.shape[:1] + scores.shape[2:]
+
+
+def labels_for(scores: Tensor, target: Tensor) -> Tensor:
+    """Turn the targets of class scores into class numbers. A soft label counts as its most likely class."""
+    if target.ndim == scores.ndim > 1 and target.shape[1] == 1 and not target.is_floating_point():
+        target = target[:, 0]
+    if scores.ndim < 2 or scores.shape[1] < 2 or target.shape != _shape_of_target(scores, target):
+        raise ConfigError(
+            f"A metric of classes got predictions of shape {tuple(scores.shape)} and {target.dtype} targets of shape "
+            f"{tuple(target.shape)}. It takes a score for each of two or more classes on the second axis, and whole "
+            "numbers as labels. If the classes are the last axis, give it prediction.movedim(-1, 1)."
+        )
     return target.argmax(dim=1) if target.is_floating_point() else target.long()
+
+
+def _refuse_broadcast(values: Tensor, prediction: Any, target: Any) -> None:
+    """Refuse values that pair every prediction with every target, as a column and a row do."""
+    if not (isinstance(prediction, Tensor) and isinstance(target, Tensor)) or values.numel() <= target.numel():
+        return
+    if prediction.squeeze().shape == target.squeeze().shape and prediction.shape != target.shape:
+        sizes = itertools.zip_longest(prediction.shape[::-1], target.shape[::-1], fillvalue=1)
+        if values.shape[::-1] == tuple(map(max, sizes)):
+            raise ConfigError(
+                f"A metric's function broadcasts predictions {tuple(prediction.shape)} against targets "
+                f"{tuple(target.shape)}, and so compares each with all. Give both the same shape in the task."
+            )
 
 
 @dataclass(frozen=True)
@@ -44,6 +94,7 @@ class Mean:
 
     def sums(self, prediction: Any, target: Any) -> Tensor:
         values = self.function(prediction, target).float()
+        _refuse_broadcast(values, prediction, target)
         return torch.stack([values.sum(), values.new_full((), values.numel())])
 
     def score(self, sums: Tensor) -> Tensor:
@@ -80,7 +131,7 @@ class Accuracy(Checked):
     higher_is_better: ClassVar[bool] = True
 
     def sums(self, prediction: Tensor, target: Tensor) -> Tensor:
-        labels = _labels(target)
+        labels = labels_for(prediction, target)
         if self.k == 1:
             hit = prediction.argmax(dim=1) == labels
         else:
@@ -107,7 +158,7 @@ class ConfusionMatrix:
     higher_is_better: ClassVar[bool | None] = None
 
     def sums(self, prediction: Tensor, target: Tensor) -> Tensor:
-        classes, labels = prediction.shape[1], _labels(target).flatten()
+        labels, classes = labels_for(prediction, target).flatten(), prediction.shape[1]
         counted = labels != self.ignore_index
         cells = (labels * classes + prediction.argmax(dim=1).flatten()) * counted
         # Unlike bincount and boolean indexing, this never waits for the device.
@@ -119,7 +170,7 @@ class ConfusionMatrix:
 
 def confusion_cells(prediction: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """Find the place in the flattened confusion matrix of each label that counts."""
-    labels = _labels(target).flatten()
+    labels = labels_for(prediction, target).flatten()
     return (labels * prediction.shape[1] + prediction.argmax(dim=1).flatten())[labels != ignore_index]
 
 
@@ -150,6 +201,34 @@ class MeanClassAccuracy(ConfusionMatrix):
         return (right / true).nanmean()
 
 
+@dataclass(frozen=True)
+class Overlap:
+    """The definition of IoU and mIoU, for a split, a file and a shape. Its methods take `class_counts`.
+
+    Attributes:
+        ignore_index: A class of this number has no IoU, and is left out of the mean.
+        absent: What a class that is neither present nor predicted adds to the mean. NaN leaves it out.
+        parts: For shapes, the number of parts of each category. Then the mean is over the parts of the category that
+            the labels are from, and an absent one adds 1.
+    """
+
+    ignore_index: int
+    absent: float = math.nan
+    parts: Sequence[int] = ()
+
+    def of_each_class(self, right: Tensor, true: Tensor, predicted: Tensor) -> Tensor:
+        ratios = right / (predicted + true - right)
+        return ratios.masked_fill(torch.arange(len(ratios)) == self.ignore_index, torch.nan)
+
+    def mean(self, right: Tensor, true: Tensor, predicted: Tensor) -> Tensor:
+        ratios, classes = self.of_each_class(right, true, predicted), torch.arange(len(true))
+        counted = (classes != self.ignore_index) & true.any()
+        if self.parts:
+            categories = torch.bucketize(classes, torch.tensor(self.parts).cumsum(0), right=True)
+            counted &= categories == categories[true.argmax()]
+        return ratios.nan_to_num(1.0 if self.parts else self.absent)[counted].nanmean()
+
+
 class IoU(ConfusionMatrix):
     """A metric: each class's intersection over union, as (classes,).
 
@@ -157,9 +236,7 @@ class IoU(ConfusionMatrix):
     """
 
     def score(self, sums: Tensor) -> Tensor:
-        right, true, predicted = class_counts(sums)
-        ratios = right / (predicted + true - right)
-        return ratios.masked_fill(torch.arange(len(ratios)) == self.ignore_index, torch.nan)
+        return Overlap(self.ignore_index).of_each_class(*class_counts(sums))
 
 
 class MeanIoU(IoU):
@@ -168,96 +245,9 @@ class MeanIoU(IoU):
     higher_is_better = True
 
     def score(self, sums: Tensor) -> Tensor:
-        return super().score(sums).nanmean()
+        return Overlap(self.ignore_index).mean(*class_counts(sums))
 
 
 def is_updated(metric: Any) -> bool:
     """Tell whether a metric keeps its own state, as torchmetrics' objects do."""
     return not hasattr(metric, "sums") and all(hasattr(metric, name) for name in ("update", "compute", "reset"))
-
-
-def _fresh(metric: Any, device: torch.device) -> Any:
-    """Copy and reset a metric, so that the task may use its own in training."""
-    metric = copy.deepcopy(metric)
-    metric.reset()
-    if isinstance(metric, nn.Module):
-        for part in metric.to(device).modules():
-            if hasattr(part, "distributed_available_fn"):  # it is fed on one rank, and must not wait for the others
-                vars(part)["distributed_available_fn"] = lambda: False
-    return metric
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def _counts_sparsely(metric: Any, prediction: Any) -> bool:
-    """Tell whether to keep a confusion matrix as cells. A user's subclass gets the dense one that it expects."""
-    is_built_in = type(metric) in (ConfusionMatrix, MeanClassAccuracy, IoU, MeanIoU)
-    return is_built_in and prediction.shape[1] > _MOST_DENSE_CLASSES
-
-
-@dataclass
-class _Cells:
-    """A confusion matrix as the cells that are not 0, so that its memory is not quadratic in the classes."""
-
-    classes: int
-    counts: Counter[int] = field(default_factory=Counter)
-
-    def add(self, prediction: Tensor, target: Tensor, ignore_index: int) -> None:
-        cells, counts = confusion_cells(prediction, target, ignore_index).unique(return_counts=True)
-        self.counts.update(dict(zip(cells.tolist(), counts.tolist(), strict=True)))
-
-
-def _added(parts: list[Any]) -> Tensor:
-    if not isinstance(parts[0], _Cells):
-        return torch.stack(parts).sum(dim=0)
-    pairs = torch.tensor([pair for part in parts for pair in part.counts.items()], dtype=torch.int64).view(-1, 2)
-    return sparse_confusion(pairs[:, 0], pairs[:, 1], parts[0].classes)
-
-
-class MetricTotals:
-    """The running totals of a task's metrics over one split."""
-
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device) -> None:
-        self._metrics, self._device = metrics, device
-        self._updated = {name: _fresh(metric, device) for name, metric in metrics.items() if is_updated(metric)}
-        self._gathers = any(isinstance(metric, Gathered) for metric in metrics.values())
-        self._sums: dict[str, Tensor] = {}
-        self._cells: dict[str, _Cells] = {}
-        self._kept: dict[int, Pair] = {}
-
-    def add(self, number: int, pair: Pair | None) -> None:
-        """Add the batch at place `number` of the split. All ranks call it equally often, with None for no batch."""
-        if self._updated:
-            for each in filter(None, gather_on_rank_zero(on_cpu(pair) if rank() else pair)):
-                for metric in self._updated.values():
-                    metric.update(*map_tensors(_widened, to_device(each, self._device)))
-        if pair is None:
-            return
-        if self._gathers:
-            self._kept[number] = on_cpu(pair)
-        for name, metric in self._metrics.items():
-            if _counts_sparsely(metric, pair[0]):
-                self._cells.setdefault(name, _Cells(pair[0].shape[1])).add(*pair, metric.ignore_index)
-            elif name not in self._updated and not isinstance(metric, Gathered):
-                part = metric.sums(*pair)
-                part = precise(part) if part.is_floating_point() else part
-                self._sums[name] = self._sums[name] + part if name in self._sums else part
-
-    def scores(self) -> dict[str, Tensor]:
-        """Compute the scores, one for each key where a metric gives a dict. All ranks call it, and rank 0's count."""
-        sums = all_gather_objects({name: total.cpu().double() for name, total in self._sums.items()} | self._cells)
-        kept = dict(item for each in all_gather_objects(self._kept) for item in each.items())
-        columns = [join_batches(column) for column in zip(*(kept[number] for number in sorted(kept)), strict=True)]
-        scores: dict[str, Tensor] = {}
-        for name, metric in self._metrics.items():
-            if name in self._updated:
-                score = {} if rank() else self._updated[name].compute()
-            elif isinstance(metric, Gathered):
-                score = metric.function(*columns)
-            else:
-                score = metric.score(_added([each[name] for each in sums if each]))
-            named = {f"{name}/{key}": each for key, each in score.items()} if isinstance(score, dict) else {name: score}
-            scores |= {key: torch.as_tensor(on_cpu(each), dtype=torch.float64) for key, each in named.items()}
-        return scores

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from expt._base.transfers import Value
 from expt.errors import ConfigError, suggest
 from expt.tasks.metrics import Gathered, is_updated
 
@@ -21,14 +22,20 @@ class Output:
         weight: What that sum is divided by, usually the number of samples.
         prediction: The first argument that the task's metrics are given.
         target: Their second argument.
-        values: Further means over the batch, by name. They are logged as `train/NAME` and `val/NAME`.
+        values: Further means over the batch, by name. They are logged as `train/NAME` and `val/NAME`, where each batch
+            weighs as in the loss. Give a mean over something else with its own count, as `(mean, count)`.
     """
 
     loss: Tensor
     weight: Tensor | float
     prediction: Any = None
     target: Any = None
-    values: Mapping[str, Tensor | float] = field(default_factory=dict)
+    values: Mapping[str, Value | tuple[Value, Value]] = field(default_factory=dict)
+
+
+def counted_values(output: Output) -> dict[str, tuple[Value, Value | None]]:
+    """Each of the output's `values` with its own count, or with None where it weighs as the loss does."""
+    return {name: value if isinstance(value, tuple) else (value, None) for name, value in output.values.items()}
 
 
 class Metric(Protocol):
@@ -93,6 +100,21 @@ class Task(Protocol):
         ...
 
 
+def _check_is_score(name: str, metric: nn.Module) -> None:
+    """Refuse the few objects of torchmetrics that give no score of a split."""
+    kind = type(metric).__name__ if type(metric).__module__.startswith("torchmetrics.") else ""
+    if kind in ("Running", "RunningMean", "RunningSum", "MinMaxMetric", "MetricTracker"):
+        raise ConfigError(
+            f"The task's metric {name} has a {kind}, which follows the last batches or earlier evaluations. Each "
+            "evaluation scores the whole split anew, and the run keeps all scores, so give the metric that it wraps."
+        )
+    if kind.endswith(("Curve", "ROC")) and not kind.endswith("AUROC") and getattr(metric, "thresholds", None) is None:
+        raise ConfigError(
+            f"The task's metric {name} is a curve with a point for each prediction, which cannot be logged as scores. "
+            "Give it a few thresholds, as with thresholds=11, or take its area."
+        )
+
+
 def metrics_of(task: Task) -> dict[str, Any]:
     metrics = dict(getattr(task, "metrics", {}).items())
     for name, metric in metrics.items():
@@ -101,6 +123,8 @@ def metrics_of(task: Task) -> dict[str, Any]:
                 f"The task's metric {name} is a {type(metric).__name__}. Give one of expt's or of torchmetrics', or "
                 "wrap a function in expt.tasks.Gathered."
             )
+        for part in metric.modules() if isinstance(metric, nn.Module) else ():
+            _check_is_score(name, part)
     return metrics
 
 

@@ -27,7 +27,7 @@ class MAE:
     def sums(self, prediction: Tensor, target: Tensor) -> Tensor:
         outputs = target.shape[1] if target.ndim == 2 else 1
         y = precise(target).reshape(-1, outputs)
-        errors = precise(prediction).reshape(y.shape) - y
+        errors = precise(shaped_like(target, prediction, "This metric needs one for each.")).reshape(y.shape) - y
         terms = [torch.ones_like(y), errors.abs(), errors.square(), y, y.square(), (y - y[:1]).abs()]
         return torch.stack(terms).sum(dim=1)
 

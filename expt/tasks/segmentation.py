@@ -12,8 +12,10 @@ from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, NonNegativeAmount, Size, check_value
 from expt.data.samples import fields_of
 from expt.errors import ConfigError, DataError
+from expt.tasks.calling import target_of
+from expt.tasks.class_axis import known_class_axis
 from expt.tasks.classification import Classification, ClassWeights, Report
-from expt.tasks.metrics import ConfusionMatrix, class_counts
+from expt.tasks.metrics import ConfusionMatrix, Overlap, class_counts
 from expt.tasks.protocols import Output
 
 Categories = Sequence[tuple[str, Size]] | None
@@ -22,6 +24,10 @@ DEFAULT_PARTS = {
     "airplane": 4, "bag": 2, "cap": 2, "car": 4, "chair": 4, "earphone": 3, "guitar": 3, "knife": 2,
     "lamp": 4, "laptop": 2, "motorbike": 6, "mug": 2, "pistol": 3, "rocket": 3, "skateboard": 3, "table": 3,
 }  # fmt: skip
+
+
+def part_counts(categories: Categories) -> tuple[int, ...]:
+    return tuple(DEFAULT_PARTS.values()) if categories is None else tuple(count for _, count in categories)
 
 
 def lovasz_softmax(logits: Tensor, labels: Tensor) -> Tensor:
@@ -47,27 +53,35 @@ def _jaccard_steps(is_member: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(is_member, 1, intersection / (union - 1)) / union
 
 
+def _cloud_sizes(batch: Any) -> Tensor | None:
+    """The number of scored points of each cloud of a batch, on the host. None if the batch does not tell."""
+    fields = fields_of(batch)
+    if "pos" in fields and fields["pos"].ndim > 2:
+        clouds, labels = len(fields["pos"]), fields["original_y"] if "original_y" in fields else target_of(batch)
+        return torch.full((clouds,), labels.numel() // clouds)
+    name = "original_offsets" if "original_y" in fields else "offsets"
+    ends = fields.get(name, fields["ptr"][1:] if "ptr" in fields else None)
+    return on_host(ends).diff(prepend=torch.zeros(1, dtype=ends.dtype)) if isinstance(ends, Tensor) else None
+
+
 def _each_sample(batch: Any, logits: Tensor, labels: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
     """Split a batch into the scores (points, classes) and the labels of each cloud or image."""
     if logits.ndim > 2:
         return zip(logits.flatten(2).mT, labels.flatten(1), strict=True)
-    fields = fields_of(batch)
-    if "pos" in fields and fields["pos"].ndim > 2:
-        return zip(logits.chunk(len(fields["pos"])), labels.chunk(len(fields["pos"])), strict=True)
-    name = "original_offsets" if "original_y" in fields else "offsets"
-    if (ends := fields.get(name, fields["ptr"][1:] if "ptr" in fields else None)) is None:
+    if (sizes := _cloud_sizes(batch)) is None:
+        name = "original_offsets" if "original_y" in fields_of(batch) else "offsets"
         raise DataError(
             f"This task takes each cloud on its own, but the batch has no {name!r} to say where each ends. "
             "Give expt.Splits collate=expt.data.pack_clouds."
         )
-    cuts = on_host(ends)[:-1].tolist()
+    cuts = sizes.cumsum(0)[:-1].tolist()
     return zip(logits.tensor_split(cuts), labels.tensor_split(cuts), strict=True)
 
 
 class Segmentation(Classification):
     """The task of choosing a class for each point or pixel, with the cross-entropy as its loss.
 
-    For clouds the classes are the last axis of the model's output, and for images its second. Where a batch has
+    For clouds the classes are the last axis of the model's output, and else its second or its last. Where a batch has
     `inverse`, the scores are carried back to the original points, and those are what counts.
 
     Args:
@@ -115,17 +129,22 @@ class Segmentation(Classification):
         logits, labels = super()._scores_and_target(model, batch)
         if labels.is_floating_point():
             raise DataError("Segmentation takes a whole number as each point's label, not probabilities.")
-        if "pos" not in (batch := fields_of(batch)):
+        if "pos" not in (fields := fields_of(batch)):
             return logits, labels
-        points = batch["pos"].shape[:-1]
-        if logits.shape[:-1] != points:
+        points = fields["pos"].shape[:-1]
+        is_square = logits.ndim == 3 and logits.shape[1] == logits.shape[2]
+        if logits.shape[:-1] != points or (is_square and known_class_axis(model, batch, logits) == 1):
             raise ConfigError(
                 f"Segmentation needs scores of shape {(*points, 'classes')}, a row for each point, but the model "
-                f"gives {tuple(logits.shape)}. Choose one that segments, such as model=pointnext_seg_s."
+                f"gives {tuple(logits.shape)}. Choose one that segments, such as model=pointnext_seg_s, or transpose "
+                "an output whose classes are its second axis."
             )
-        if "original_y" in batch:
-            logits, labels = logits.take_along_dim(batch["inverse"][..., None], dim=-2), batch["original_y"]
+        if "original_y" in fields:
+            logits, labels = logits.take_along_dim(fields["inverse"][..., None], dim=-2), fields["original_y"]
         return logits.flatten(0, -2), labels.flatten()
+
+    def _sizes(self, batch: Any) -> Tensor | None:
+        return _cloud_sizes(batch) if "pos" in fields_of(batch) else None
 
     def _summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if not self.focal_gamma:
@@ -147,18 +166,19 @@ class _CategoryIoU:
     """A metric: for each category, the mean over its shapes of the mean IoU of the category's parts."""
 
     names: Sequence[str]
-    ignore_index: int
+    overlap: Overlap
     higher_is_better: ClassVar[bool | None] = None
+
+    @property
+    def ignore_index(self) -> int:
+        return self.overlap.ignore_index
 
     def sums(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Add up the shapes' scores, and count the shapes, for each category."""
         sums = torch.zeros(2, len(self.names), dtype=torch.float64)
         for shape in vars(target)["shapes"]:
             confusion = ConfusionMatrix(self.ignore_index).sums(prediction[shape.rows], target[shape.rows])
-            right, true, predicted = class_counts(confusion.cpu().double())
-            ratios = (right / (true + predicted - right)).nan_to_num(1.0)  # a part that is in neither counts 1
-            parts = [part for part in range(len(ratios))[shape.parts] if part != self.ignore_index]
-            sums[0, shape.category] += ratios[parts].mean()
+            sums[0, shape.category] += self.overlap.mean(*class_counts(confusion.cpu().double()))
             sums[1, shape.category] += 1
         return sums
 
@@ -223,7 +243,8 @@ class PartSegmentation(Segmentation):
             extra_metrics=extra_metrics,
             lovasz_weight=lovasz_weight,
         )
-        self.metrics |= {name: metric(names, ignore_index) for name, metric in own.items()}
+        overlap = Overlap(ignore_index, parts=part_counts(categories))
+        self.metrics |= {name: metric(names, overlap) for name, metric in own.items()}
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
         output = super().__call__(model, batch)
@@ -240,7 +261,6 @@ class PartSegmentation(Segmentation):
                 output.prediction[shape.rows] = -torch.inf
                 output.prediction[shape.rows, shape.parts] = logits[shape.rows, shape.parts]
             # A metric is given only these two tensors, also after votes have been added up.
-            output.target = output.target.view(-1)
             vars(output.target)["shapes"] = shapes
         return output
 

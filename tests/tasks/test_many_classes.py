@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import expt
 from expt import tasks
 from expt.log.media import confusion_picture
-from expt.tasks.metrics import MetricTotals
+from expt.tasks.totals import MetricTotals
 from tests.harness import rows
 from tests.small import blobs, fit, splits
 
