@@ -139,3 +139,13 @@ def test_a_logged_value_that_is_not_one_number_is_refused_by_its_name(tmp_path, 
 
     with pytest.raises(expt.ConfigError, match="logged 'rows'"):
         fit(tmp_path, callbacks={"logs": Logs()})
+
+
+def test_compare_neither_averages_a_cut_score_nor_ranks_it_among_whole_ones(project):
+    for limit in ("1", "null"):
+        project.run("experiment=mine", "engine.epochs=1", f"engine.final_eval_batches={limit}")
+        project.run("evaluate", project.latest)
+    for order in ([], ["--reverse"]):
+        header, *_, whole, cut = project.run("compare", "--over", "engine.final_eval_batches", *order).out.splitlines()
+        assert ("(evaluate cut_at=8)" in header, "cut at" in whole, cut.count("(cut at 8)")) == (True, False, 2)
+    assert "test/cut_at" in project.run("compare", "--format", "csv", "--metric", "test/acc").out

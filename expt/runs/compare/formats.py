@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from expt._base import terminal
 from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
-from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread, setting_of
+from expt.runs.compare.rows import NOT_SET, Comparison, Row, setting_of
 from expt.runs.records import to_json
 
 
@@ -46,7 +46,10 @@ def metric_names(comparison: Comparison, patterns: Sequence[str], brief: bool) -
         if not any(_matches(name, pattern) for name in names):
             raise ConfigError(f"No run has a metric {pattern}. {suggest(pattern, names)}")
     patterns = patterns or [*_usual_patterns(comparison), *([] if brief else ["*"])]
-    return list(dict.fromkeys(name for pattern in patterns for name in names if _matches(name, pattern)))
+    chosen = [name for pattern in patterns for name in names if _matches(name, pattern)]
+    if not brief:  # a bare number cannot carry its mark
+        chosen += sorted({name for row in comparison.rows for name in row.runs[0].cuts})
+    return list(dict.fromkeys(chosen))
 
 
 def _progress(row: Row) -> str:
@@ -54,12 +57,14 @@ def _progress(row: Row) -> str:
     return "-".join(map(str, dict.fromkeys([steps[0], steps[-1]]))) + (f"/{total}" if total else "")
 
 
-def _score(spread: Spread | None, runs: int) -> str:
-    if spread is None:
+def _score(row: Row, name: str) -> str:
+    if (spread := row.metrics.get(name)) is None:
         return ""
     form = ".4f" if spread.mean == 0 or 0.01 <= abs(spread.mean) < 1e5 else ".3g"
     text = f"{spread.mean:{form}}" + ("" if spread.std is None else f" ± {spread.std:{form}}")
-    return text if spread.n == runs else f"{text} (n={spread.n})"
+    if cut := row.runs[0].cut_of(name):
+        text += f" (cut at {cut})"
+    return text if spread.n == len(row.runs) else f"{text} (n={spread.n})"
 
 
 def _marks(row: Row, names: Sequence[str]) -> list[str]:
@@ -79,7 +84,7 @@ def _cells(comparison: Comparison, patterns: Sequence[str]) -> tuple[list[str], 
             str(len(row.runs)),
             row.status,
             _progress(row),
-            *(_score(row.metrics.get(name), len(row.runs)) for name in metrics),
+            *(_score(row, name) for name in metrics),
             row.runs[0].name + (f" +{len(row.runs) - 1}" if row.runs[1:] else ""),
         ]
         for row in comparison.rows

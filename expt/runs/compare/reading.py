@@ -14,8 +14,9 @@ from expt._base.terminal import read_csv
 from expt.errors import ConfigError
 from expt.runs.identity import settings_in_id
 from expt.runs.lock import state_of
-from expt.runs.records import CONFIG_FILE, METRICS_FILE, RESULT_FILE, Monitored, RunRecord, read_record
+from expt.runs.records import CONFIG_FILE, CUT_AT, METRICS_FILE, RESULT_FILE, Monitored, RunRecord, cut_of, read_record
 from expt.runs.versions import earlier_versions, name_of, run_of, version_of
+from expt.upgrades import upgraded_evaluation
 
 _TAIL_BYTES = 2**16
 _DAMAGE = OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
@@ -63,6 +64,14 @@ class ComparedRun:
         return self.record.choices
 
     @property
+    def cuts(self) -> dict[str, float]:
+        """The marks of its own scores that cover only a part of their split. An evaluation's is in its label."""
+        return {name: value for name, value in self.metrics.items() if name.endswith(f"/{CUT_AT}")}
+
+    def cut_of(self, name: str) -> int | None:
+        return cut_of(name, self.cuts) if name in self.record.metrics else None
+
+    @property
     def monitor(self) -> Monitored:
         return self.record.monitor or Monitored(str(self.record.config["ckpt"].get("monitor")), higher_is_better=True)
 
@@ -104,7 +113,10 @@ def _evaluations(record: RunRecord) -> tuple[dict[str, Path], dict[str, Any]]:
         try:
             facts = json.loads(path.read_bytes())
             label = _label_of(facts, record, path.parent)
-            own = {f"{name} ({label})": value for name, value in facts["metrics"].items()}
+            own, metrics = {}, upgraded_evaluation(facts, record.config)["metrics"]
+            for name in (name for name in metrics if not name.endswith(f"/{CUT_AT}")):
+                mark = f" {CUT_AT}={cut}" if (cut := cut_of(name, metrics)) else ""
+                own[f"{name} ({label}{mark})"] = metrics[name]
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} cannot be read; delete its folder") from error
         folders |= dict.fromkeys(own, path.parent)

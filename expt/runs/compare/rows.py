@@ -176,7 +176,7 @@ def _rows(runs: Sequence[ComparedRun], each: bool, over: Sequence[str]) -> list[
     rows: dict[Any, Row] = {}
     copies: Counter[Any] = Counter()  # the same seed in another folder is no further sample
     for run in sorted(runs, key=lambda run: (run.seed, run.folder)):
-        key = _shared_settings(run, over), run.status, run.folder if each else None
+        key = _shared_settings(run, over), run.status, repr(run.cuts), run.folder if each else None
         copies[sample := (key, run.seed, _values_over(run, over))] += 1
         rows.setdefault((key, copies[sample]), Row([], over)).runs.append(run)
     return list(rows.values())
@@ -196,12 +196,13 @@ def value_of(run: ComparedRun, key: str) -> Any:
 
 
 def _sort(rows: list[Row], key: str, descending: bool) -> None:
-    """Sort the rows by a setting or a metric. Those without it come last."""
+    """Sort the rows by a setting or a metric. Those whose score is cut come later, and those without it last."""
 
-    def order(row: Row) -> tuple[bool, float, str]:
+    def order(row: Row) -> tuple[bool, bool, float, str]:
         value = row.metrics[key].mean if key in row.metrics else value_of(row.runs[0], key)
         is_number = isinstance(value, int | float)
-        return (value != NOT_SET) == descending, value if is_number else -math.inf, "" if is_number else as_typed(value)
+        first = (value != NOT_SET) == descending, (row.runs[0].cut_of(key) is None) == descending
+        return *first, value if is_number else -math.inf, "" if is_number else as_typed(value)
 
     rows.sort(key=order, reverse=descending)
 
