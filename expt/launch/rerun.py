@@ -26,6 +26,7 @@ from expt.runs.identity import RESUME_MODES, differences, is_location
 from expt.runs.inputs import read_manifest
 from expt.runs.records import RunRecord, config_as_written, read_record, status_of
 from expt.runs.sources import is_installed, paths_of
+from expt.runs.versions import name_of, run_of
 
 
 def _record_in(folder: Path) -> RunRecord:
@@ -82,8 +83,7 @@ def _stored_code(record: RunRecord) -> FrozenCode:
 
 def _new_folder(folder: Path) -> Path:
     """The folder for a rerun: the first that holds no finished one, so that an unfinished one goes on."""
-    run = folder.parent.parent if folder.parent.name == "previous" else folder
-    name = run.name + (f"-previous-{folder.name}" if run != folder else "")
+    run, name = run_of(folder), name_of(folder).replace("/", "-")
     folders = (run.with_name(f"{name}-rerun-{number}") for number in itertools.count(1))
     return next(each for each in folders if status_of(each) != "finished")
 

@@ -16,6 +16,7 @@ from expt.inference.predictor import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
 from expt.runs.outputs import OutputGuard, output_writer
+from expt.runs.versions import name_of
 from expt.viewer.page import SLACK, Cloud, fair_limit, write_page
 
 _MOST_HELD_OUT = 12
@@ -35,7 +36,7 @@ def _readable(text: str) -> str:
 
 def _title(stored: StoredRun) -> str:
     folder = stored.path.resolve().parent
-    name = _readable((folder.parent if folder.name == "checkpoints" else stored.path).name)
+    name = _readable(name_of(folder.parent) if folder.name == "checkpoints" else stored.path.name)
     if isinstance(stored, ExportedRun):
         return name
     return f"{name}, step {stored.checkpoint['step']:,}, {stored.weights} weights"
