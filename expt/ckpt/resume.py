@@ -133,7 +133,7 @@ def _drop_outdated_state(checkpoint: dict[str, Any], changes: dict[str, str]) ->
             owners += ["sched", f"optim.extra.{name.removeprefix('sched.')}.sched"]
         if any(f"{owner}._target_" in changes for owner in owners):
             del checkpoint[name]
-        elif watches_monitor and "ckpt.monitor" in changes:
+        elif watches_monitor and changes.keys() & {"ckpt.monitor", "ckpt.higher_is_better"}:
             checkpoint[name] |= {"best": None, "length": 0}
     if any(key.startswith(("callbacks.", "ckpt.init.freeze")) for key in changes):
         checkpoint.pop("freezing", None)

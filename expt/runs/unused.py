@@ -27,6 +27,11 @@ def _clips(values: Values) -> bool:
     return any(value for key, value in values.items() if key.endswith(".clip_norm"))
 
 
+def _decays(values: Values) -> bool:
+    decays = (value for key, value in values.items() if key.endswith((".weight_decay", ".weight_decay_end")))
+    return "optim.weight_decay" not in values or any(decays)  # an optimizer may have one by default
+
+
 def _warms_up(values: Values) -> bool:
     steps = values.get("sched.warmup_steps")
     return bool(values.get("sched.warmup_epochs", True) if steps is None else steps)
@@ -41,6 +46,7 @@ _OVERRULED_BY = {
     "engine.epochs": ("engine.max_steps", "engine.overfit_batch"),
     "engine.eval_every_epochs": ("engine.eval_every_steps",),
     "sched.warmup_epochs": ("sched.warmup_steps",),
+    "optim.lr": ("sched.scheduler.max_lr",),
     "data.val_fraction": ("data.folds", "data.select_on_test"),
 }
 _OF_WEIGHTS = "entry submodule into rule_sets rules heads input_layer strict optimizer epoch"
@@ -50,6 +56,7 @@ _NEEDS: dict[str, tuple[str, Callable[[Values], bool]]] = {
     "engine.ema_warmup": ("engine.ema", lambda values: values.get("engine.ema") is not None),
     "sched.warmup_start_lr": ("sched.warmup_epochs", _warms_up),
     "optim.groups.backbones": ("optim.groups.layer_decay", _is_on("optim.groups.layer_decay")),
+    "optim.groups.decay_norms_and_biases": ("optim.weight_decay", _decays),
     "task.huber_delta": ("task.loss=huber", lambda values: values.get("task.loss", "huber") == "huber"),
     "dist.shard_classes": ("dist.strategy=fsdp", lambda values: values.get("dist.strategy") == "fsdp"),
     "sweep.prune_factor": ("sweep.prune", _is_on("sweep.prune")),

@@ -2,14 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from expt._base.transfers import Value
-from expt.errors import ConfigError, suggest
+from expt.errors import ConfigError
 from expt.tasks.metrics import Gathered, is_updated
 
 
@@ -161,34 +161,6 @@ class Monitor:
 
     name: str
     higher_is_better: bool
-
-    @classmethod
-    def find(
-        cls, name: str, task: Task, has_ema: bool, of_callbacks: Mapping[str, bool], sets: Sequence[str] | None = None
-    ) -> "Monitor":
-        """Find the score of this name. `sets` names the validation sets, or is None while the data is not known."""
-        if name in of_callbacks:
-            return cls(name, of_callbacks[name])
-        metrics = {key: getattr(metric, "higher_is_better", None) for key, metric in metrics_of(task).items()}
-        directions = {key: higher for key, higher in ({"loss": False} | metrics).items() if higher is not None}
-        prefixes = ("val", "val_ema") if has_ema else ("val",)
-        prefix, _, key = name.partition("/")
-        if key in directions:
-            chosen = sets[0] if sets else ""
-        else:
-            chosen, _, key = key.partition("/")
-        if prefix in prefixes and key in directions and (sets is None or chosen in (sets or [""])):
-            return cls("/".join(filter(None, [prefix, chosen, key])), directions[key])
-        if prefix == "val_ema" and not has_ema:
-            raise ConfigError(f"ckpt.monitor={name} needs EMA weights. Set engine.ema, to 0.999 for example.")
-        places = [f"{each}/{own}" for each in prefixes for own in sets] if sets else prefixes
-        choices = [*(f"{place}/{key}" for place in places for key in directions), *of_callbacks]
-        hint = suggest(name if "/" in name else f"val/{name}", choices, "ckpt.monitor=")
-        raise ConfigError(
-            f"ckpt.monitor={name} is not a held-out score of this task, which has {', '.join(choices)}. "
-            + (hint if hint.endswith("?") else "Set ckpt.monitor to one of them.")
-            + f" A callback that logs it needs the attribute higher_is_better = {{{name!r}: True}}, or False."
-        )
 
     def improves(self, value: float, best: float | None, min_delta: float = 0.0) -> bool:
         """Tell whether a score beats the best so far.

@@ -32,6 +32,7 @@ def test_a_typed_key_beats_a_files_other_way_to_say_it(project):
         ("engine.clip_norm_type=1", "it needs engine.clip_norm"),
         ("sched.warmup_start_lr=0.1 sched.warmup_epochs=0", "it needs sched.warmup_epochs"),
         ("ckpt.init.rules.old={drop:head}", "it needs ckpt.init.path"),
+        ("optim.weight_decay=0 optim.groups.decay_norms_and_biases=true", "it needs optim.weight_decay"),
         ("~optim.weight_decy", "Did you mean ~optim.weight_decay?"),
         ("evaluate nowhere modle.x=1", "Did you mean model.x=1?"),
     ],

@@ -40,7 +40,7 @@ from expt.launch.sweep.status import say
 from expt.launch.sweep.trials import Trials, drawn_after
 from expt.runs.identity import settings_in_id, settings_with_secrets
 from expt.runs.outputs import OutputGuard, output_writer
-from expt.runs.records import status_of
+from expt.runs.records import CUT_AT, cut_of, read_record
 from expt.upgrades import settings_of_each_format
 
 Space = dict[str, BaseDistribution]
@@ -225,11 +225,13 @@ class Search(Sweeper):
         """Name the best of the trials that were not pruned."""
         scored = []
         for params, answer in done:
-            if answer.return_value is not None and status_of(Path(answer.working_dir or "")) != "pruned":
-                scored.append((answer.return_value, params))
+            record = None if answer.return_value is None else read_record(Path(answer.working_dir or ""))
+            if record and record.monitor and record.status != "pruned":
+                scored.append((answer.return_value, params, cut_of(record.monitor.name, record.metrics)))
         if scored:
-            value, params = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda pair: pair[0])
-            best = {"name": "optuna", "best_params": params, "best_value": value}
+            value, params, cut = (max if self._keys["direction"] == "maximize" else min)(scored, key=lambda row: row[0])
+            best = {"name": "optuna", "best_params": params, "best_value": value} | ({CUT_AT: cut} if cut else {})
             with output_writer(path) as file:
                 file.write(yaml.safe_dump(best, sort_keys=False).encode())
-            say(f"\nThe best trial, with {value:.4g}: {' '.join(self._as_overrides(params))}")
+            mark = f" (cut at {cut:,} samples)" if cut else ""
+            say(f"\nThe best trial, with {value:.4g}{mark}: {' '.join(self._as_overrides(params))}")

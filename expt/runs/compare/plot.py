@@ -17,7 +17,7 @@ from expt._base.trees import as_typed
 from expt.errors import ConfigError, suggest
 from expt.runs.compare.rows import NOT_SET, Comparison, Row, Spread
 from expt.runs.outputs import output_writer
-from expt.runs.records import MetricsFile
+from expt.runs.records import CUT_AT, MetricsFile
 from expt.runs.versions import CURRENT
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers; the dashes keep them apart in print.
@@ -71,10 +71,13 @@ def _curves(row: Row) -> Curves:
     }
 
 
-def _label(row: Row, settings: Sequence[str], names_seed: bool) -> str:
+def _label(row: Row, curves: Curves, settings: Sequence[str], names_seed: bool) -> str:
     parts = [f"{key}={as_typed(row.setting(key))}" for key in settings if row.setting(key) != NOT_SET]
     notes = [] if row.status == "finished" else [row.status]
     notes += [f"{name}: {', '.join(texts)}" for name, texts in row.marks.items() if texts not in ([], [CURRENT])]
+    cuts = {point.mean for name in curves if name.endswith(f"/{CUT_AT}") for point in curves[name].values()}
+    if cuts:
+        notes.append(f"cut at {min(cuts):.0f} samples")
     if len(row.runs) > 1:
         notes.insert(0, f"n={len(row.runs)}")
     elif names_seed:
@@ -112,7 +115,7 @@ def plot(comparison: Comparison, patterns: Sequence[str], path: Path) -> None:
                 edges = [[point.mean + side * (point.std or 0) for point in points.values()] for side in (-1, 1)]
                 axes.fill_between(steps, edges[0], edges[1], color=colour, alpha=0.18, lw=0)
         names_seed = len({run.seed for row in rows for run in row.runs}) > 1
-        labels = [_label(row, comparison.settings, names_seed) for row in rows]
+        labels = [_label(row, own, comparison.settings, names_seed) for row, own in zip(rows, curves, strict=True)]
         handles = [Line2D([], [], color=colour, ls=dashes) for colour, dashes in styles]
         columns = max(1, min(len(rows), 50 * across // (max(map(len, labels)) + 8)))
         figure.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=columns, frameon=False)
