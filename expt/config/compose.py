@@ -93,6 +93,36 @@ def _refuse_garbled_values(text: str, name: Path) -> None:
             )
 
 
+def _class_names(node: yaml.Node | None, key: Any = None) -> Iterator[yaml.Node]:
+    """The nodes that name classes: the items of a `class_names`, and the keys of a `label_map`."""
+    if isinstance(node, yaml.SequenceNode) and key == "class_names":
+        yield from node.value
+    elif isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            yield from [name] if key == "label_map" else _class_names(value, name.value)
+
+
+def _with_class_names_quoted(text: str) -> str:
+    """Keep the spelling of classes such as no, 007 or 1.10, which YAML takes for false, 7 and 1.1."""
+    if "class_names" not in text and "label_map" not in text:
+        return text
+    plain = {
+        node.end_mark.index: node for node in _class_names(yaml.compose(text)) if isinstance(node, yaml.ScalarNode)
+    }
+    for end, node in sorted(plain.items(), reverse=True):
+        if node.style is None and is_misspelt_by_parsing(node.value):
+            text = f"{text[: end - len(node.value)]}{_quoted(node.value)}{text[end:]}"
+    return text
+
+
+def is_misspelt_by_parsing(word: str) -> bool:
+    """Whether a word would be read as a truth value, as null, or as a number that is written otherwise."""
+    if re.fullmatch(r"(?i)yes|no|on|off|true|false|null", word):
+        return True
+    is_number = re.fullmatch(r"[-+]?\.?\d[\d_.:]*([eE][-+]?\d+)?", word)
+    return bool(is_number) and not re.fullmatch(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.(0|\d*[1-9])", word)
+
+
 @functools.lru_cache(256)  # a command composes several times
 def _text_of(content: bytes, name: Path) -> str:
     text = io.StringIO(decode(content), newline=None).read()
@@ -107,7 +137,10 @@ def _text_of(content: bytes, name: Path) -> str:
         raise _syntax_error(error, text, name) from error
     if is_garbled(text):
         _refuse_garbled_values(text, name)
-    return text
+    try:
+        return _with_class_names_quoted(text)
+    except yaml.YAMLError as error:
+        raise _syntax_error(error, text, name) from error
 
 
 def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:

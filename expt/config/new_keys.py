@@ -25,7 +25,7 @@ from expt.errors import ConfigError, suggest
 
 # Mappings without a target, whose keys are checked all the same. The first is the top level.
 _CHECKED = re.compile(r"|engine|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
-_WHOLE_ENTRY = {"_target_", "match", "rename", "drop"}  # an object or a rule has one of these
+_WHOLE_ENTRY = {"_target_", "match", "rename", "drop", "transpose", "as_is"}  # an object or a rule has one of these
 _TYPO_LIKENESS = 0.8
 # Keys that say one thing in two ways. Where the first is typed, a file's value for the second gives way.
 _RIVALS = {

@@ -18,7 +18,7 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from expt._base.limits import MOST_DEPTH
 from expt._base.masking import hidden_arguments
-from expt.config.compose import misplaced, own_hydra, unresolvable
+from expt.config.compose import is_misspelt_by_parsing, misplaced, own_hydra, unresolvable
 from expt.errors import ConfigError, suggest
 
 _KEY = r"[+~]{0,2}[A-Za-z_][\w./@$-]*"
@@ -69,6 +69,18 @@ def _with_words_quoted(argument: str) -> str:
     return f"{found[1]}{','.join(quoted)}{found[3]}"
 
 
+def _with_class_names_quoted(argument: str) -> str:
+    """Keep the spelling of classes such as true, 007 or 1.10 in a list of `class_names`."""
+    key, _, value = argument.partition("=")
+    if not key.endswith(".class_names"):
+        return argument
+
+    def quoted(found: re.Match[str]) -> str:
+        return in_quotes(found[1]) if found[1] and is_misspelt_by_parsing(found[1]) else found[0]
+
+    return key + "=" + re.sub(r"""'[^']*'|"[^"]*"|(?<=[\[,]) *([\w.+-]+)(?= *[],])""", quoted, value)
+
+
 def _check_size(argument: str) -> None:
     key, _, value = argument.partition("=")
     depth = deepest = key.count(".") + 1
@@ -85,7 +97,7 @@ def mend_overrides(overrides: Sequence[str]) -> list[str]:
     hidden_arguments(overrides)  # so that any message from here on is without their secrets
     for override in overrides:
         _check_size(override)
-    return [_with_words_quoted(each) for each in overrides]
+    return [_with_class_names_quoted(_with_words_quoted(each)) for each in overrides]
 
 
 def mend_arguments(arguments: Sequence[str]) -> list[str]:

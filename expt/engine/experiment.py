@@ -37,6 +37,7 @@ from expt.runs.describe import describe
 from expt.runs.unused import Unused, typed_in_python
 from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification, count_classes, needs_class_counts
+from expt.tasks.named_labels import numbering_labels
 from expt.tasks.protocols import Monitor, Task, phases_of, wants_whole_batch
 
 _STEPS_TO_OVERFIT = 200
@@ -266,7 +267,8 @@ class Experiment:
     def loader(self) -> Loader:
         components = self.components
         options = self.workers, components.device, components.dist.timeout
-        return Loader(self.data, components.transforms, self.batching, self.seed, *options)
+        transforms = numbering_labels(components.transforms, components.task, self.data, self.data.class_names)
+        return Loader(self.data, transforms, self.batching, self.seed, *options)
 
     def batches(self, loader: Loader, steps: range) -> Iterator[Batch]:
         if not self.settings.overfit_batch:

@@ -22,8 +22,8 @@ Columns = Sequence[str] | Mapping[str, str]
 
 AXES, NORMAL, COLOUR = ("x", "y", "z"), ("nx", "ny", "nz"), ("r", "g", "b")
 TRIPLES: dict[str, list[tuple[str, ...]]] = {
-    "normal": [NORMAL, ("normal_x", "normal_y", "normal_z")],
-    "colour": [COLOUR, ("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue")],
+    "normal": [NORMAL, ("normal_x", "normal_y", "normal_z"), ("normalx", "normaly", "normalz")],
+    "colour": [COLOUR, ("red", "green", "blue"), ("diffuse_red", "diffuse_green", "diffuse_blue"), ("rf", "gf", "bf")],
 }
 # In order of preference.
 LABEL_NAMES = ("label", "labels", "class", "classification", "seg", "segment", "part", "scalar_label")

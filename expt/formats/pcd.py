@@ -16,7 +16,7 @@ from expt.formats.fields import AXES, Load, Parsed, ReadColumns, as_declared, fl
 from expt.formats.limits import check_count, check_size
 from expt.formats.text import Lines, count, split_binary
 
-_TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f4", "f8"}
+_TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"f2", "f4", "f8", "b1"}
 _KEYS = ("version", "fields", "columns", "size", "type", "count", "width", "height", "viewpoint", "points", "data")
 _LZF_BEST_RATIO = 88  # three bytes repeat at most 264
 _ALPHA_OF_PCLS_SAMPLES = 0x4A  # as in 4.2108e+06, which some programs save again as 4210800
@@ -61,7 +61,7 @@ def _header(lines: Lines) -> _Header:
     points = numbers("points", [numbers("width", [0])[0] * height])[0]
     if not points:
         raise DataError("it has no points")
-    dtypes = [np.dtype(f"<{each}") for each in types]
+    dtypes = [np.dtype(f"<{each.replace('b', 'u')}") for each in types]
     return _Header(names, dtypes, counts, points, entries["data"][1][0], entries["data"][0] + 1)
 
 
@@ -117,7 +117,7 @@ def _binary_reader(data: memoryview, header: _Header) -> ReadColumns:
     return lambda which: np.hstack(list(map(field, which)))
 
 
-def _channels(packed: NDArray[Any]) -> NDArray[np.uint8]:
+def channels_of(packed: NDArray[Any]) -> NDArray[np.uint8]:
     """Unpack colours: blue, green and red are the low bytes of one number, which is often stored as a float."""
     if packed.itemsize != 4:
         raise DataError("its colours are not packed into four bytes")
@@ -135,15 +135,15 @@ def _text_colours(lines: Lines, header: _Header, read: ReadColumns, at: int) -> 
     words = (lines.texts[row].split()[column] for row in itertools.compress(rows, ~is_lost))
     are_whole = not is_float or all(word.lstrip("-").isdigit() for word in words)
     if are_whole and ((numbers == numbers.round()) & (numbers >= -(2**31)) & (numbers < 2**32)).all():
-        channels = _channels(numbers.astype(np.int64).astype(np.uint32))
+        channels = channels_of(numbers.astype(np.int64).astype(np.uint32))
         is_like_samples = (as_floats.view(np.uint32) >> 24 == _ALPHA_OF_PCLS_SAMPLES).all()
         if is_float and is_like_samples and len(np.unique(numbers)) <= 8:  # more floats would show decimals
             raise DataError(
-                f"its rgb has TYPE F but no decimals: {numbers[0]:.0f} is {_channels(as_floats)[0].tolist()} as a "
+                f"its rgb has TYPE F but no decimals: {numbers[0]:.0f} is {channels_of(as_floats)[0].tolist()} as a "
                 f"float, and {channels[0].tolist()} as a whole number; write a decimal point for the first, or TYPE U"
             )
     elif numbers.any():
-        channels = _channels(as_floats)
+        channels = channels_of(as_floats)
     else:
         raise DataError("its rgb is 0 everywhere, as when a packed float has too few decimals; save it as binary")
     return np.where(is_lost[:, None], np.nan, channels / 255) if is_lost.any() else channels
@@ -164,7 +164,7 @@ def read_pcd(content: bytes) -> Parsed:
         if header.counts[at] > 1:
             arrays["colour"] = functools.partial(read, [at])
         elif parts:
-            arrays["colour"] = lambda: _channels(read([at]))
+            arrays["colour"] = lambda: channels_of(read([at]))
         else:
             arrays["colour"] = functools.partial(_text_colours, lines, header, read, at)
     vertices = floats(read([names.index(axis) for axis in AXES]))

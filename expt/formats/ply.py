@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,20 @@ from expt.errors import DataError
 from expt.formats import meshes
 from expt.formats.fields import Parsed, ReadColumns, as_declared, finite, floats
 from expt.formats.limits import check_count
+from expt.formats.pcd import channels_of
 from expt.formats.text import Lines, count, split_binary
 
 _SIZED = {f"{name}{8 * size}": f"{name[0]}{size}" for name in ("int", "uint") for size in (1, 2, 4, 8)}
 _FLOATS = {"float": "f4", "double": "f8", "float16": "f2", "float32": "f4", "float64": "f8"}
-_TYPES = {"char": "i1", "uchar": "u1", "short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", **_SIZED, **_FLOATS}
+_WHOLE = {"char": 1, "short": 2, "int": 4, "long": 8, "longlong": 8}  # the format has no long, but PCL writes it
+_TYPES = {
+    **{name: f"i{size}" for name, size in _WHOLE.items()},
+    **{f"{sign}{name}": f"u{size}" for name, size in _WHOLE.items() for sign in ("u", "unsigned_")},
+    "bool": "u1",
+    "half": "f2",
+    **_SIZED,
+    **_FLOATS,
+}
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _KEYWORDS = ("format", "element", "property", "end_header")
 _CORNERS = ("vertex_indices", "vertex_index")
@@ -144,6 +154,13 @@ def _without_label_colours(parsed: Parsed, vertex: Element) -> Parsed:
     return dataclasses.replace(parsed, names=hidden, arrays={"colour": _refuse})
 
 
+def _packed_colours(read: ReadColumns, at: int, kind: np.dtype[Any]) -> NDArray[np.uint8]:
+    """Unpack the colours of a file that was converted from PCD field by field."""
+    if (values := read([at])).dtype != kind and not np.isfinite(values).all():
+        raise DataError("its packed colours were lost when they were written as text; save it as binary")
+    return channels_of(values.astype(kind.newbyteorder("<")))
+
+
 def _parsed(header: Header, read: ReadColumns, **found: Any) -> Parsed:
     vertex = next(each for each in header.elements if each.name == "vertex")
     passed_over = [
@@ -153,6 +170,10 @@ def _parsed(header: Header, read: ReadColumns, **found: Any) -> Parsed:
         and (names := [each.name for each in element.properties if each.length_type is None or element.name != "face"])
     ]
     parsed = Parsed(read, len(vertex.names), vertex.names, is_scan=header.is_grid, passed_over=passed_over, **found)
+    if packed := next((name for name in ("rgb", "rgba") if name in vertex.names and "red" not in vertex.names), None):
+        at, names = vertex.names.index(packed), ["_" if name == packed else name for name in vertex.names]
+        colours = functools.partial(_packed_colours, read, at, vertex.properties[at].type)
+        return dataclasses.replace(parsed, names=names, arrays={"colour": colours})
     return _without_label_colours(parsed, vertex)
 
 

@@ -46,6 +46,7 @@ from expt.inference.score_files import Row, SplitScores, sample_rows, scored_row
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
+from expt.tasks.named_labels import is_text, numbering_labels
 from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,8 @@ class _Views(Transforms):
         self._inner, self._numbers, self._votes, self._seed = inner, numbers, votes, seed
 
     def _renumbered(self, label: Any) -> Any:
+        if is_text(label):  # a name gets the model's number after the transforms
+            return label
         labels, numbers = np.asarray(label), np.array(self._numbers)
         if labels.dtype.kind not in "iu":
             raise DataError("The data's classes are not the model's, and only whole-number labels can be renumbered.")
@@ -314,7 +317,7 @@ class Scorer:
         batching = dataclasses.replace(settings.batching, whole=module.whole_batch)
         workers = usual_workers(data, self.device) if settings.workers == "auto" else settings.workers
         seed, timeout = stored.checkpoint["seed"], self._dist.timeout
-        loader = Loader(data, self._transforms, batching, seed, workers, self.device, timeout)
+        loader = Loader(data, self._transforms_for(data), batching, seed, workers, self.device, timeout)
         with contextlib.closing(loader), self._as_in_training():
             scoring = Scoring(module, loader, Progress(stored.checkpoint["step"]), self._limit, is_final=True)
             scores = scores_of_callbacks(callbacks, stored, scoring, data, metrics, folder)
@@ -322,12 +325,15 @@ class Scorer:
             owner = next((split for split in splits if role_of(split) == role_of(name)), next(iter(splits)))
             splits[owner].metrics.update(as_averaged({name: value}) if is_averaged else {name: value})
 
+    def _transforms_for(self, data: Splits) -> Transforms:
+        return numbering_labels(self._transforms, self._task, data, self.stored.class_names or data.class_names)
+
     def _loader(self, data: Splits, split: str, dataset: Any) -> Loader:
         options, settings = self._options, self._settings
         numbers = class_numbers(data.class_names, self.stored.class_names)
         viewed = copy.copy(data)
         viewed.datasets, viewed.collate = {split: dataset}, _CollateViews(data.collate)
-        views = _Views(self._transforms, numbers, options.votes, options.seed)
+        views = _Views(self._transforms_for(data), numbers, options.votes, options.seed)
         batching = dataclasses.replace(settings.batching, whole=self._module.whole_batch)
         workers = usual_workers(viewed, self.device) if settings.workers == "auto" else settings.workers
         return Loader(viewed, views, batching, 0, workers, self.device, self._dist.timeout)

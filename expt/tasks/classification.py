@@ -50,9 +50,11 @@ def weights_from_counts(weighting: str, counts: Sequence[int]) -> Tensor:
     return torch.where(is_present, weights / (weights * frequencies)[is_present].sum(), 1).float()
 
 
-def _labels_of(sample: Any) -> Any:
+def _labels_of(sample: Any, numbers: Mapping[str, int]) -> Any:
     fields = dict(zip("xy", sample, strict=False)) if is_pair(sample) else fields_of(sample)
     labels = np.asarray(fields.get(target_name(fields) or "y"))
+    if labels.dtype.kind == "U" and numbers.keys() >= set(words := labels.ravel().tolist()):
+        return np.array([numbers[word] for word in words], np.int64)
     if labels.dtype.kind not in "biu":
         raise DataError(f"Classes can be counted only where every sample has whole numbers as labels. {_GIVE_NUMBERS}")
     return labels.astype(np.int64, copy=False)
@@ -65,11 +67,12 @@ def count_classes(data: Splits, ignore_index: int) -> list[int]:
     if is_stream(train := data.datasets["train"]):
         raise ConfigError(f"The train split is a stream, whose classes cannot be counted ahead. {_GIVE_NUMBERS}")
     counts: Counter[int] = Counter()
+    by_name = {name: number for number, name in enumerate(data.class_names)}
     with own_random_state(), progress("Counting the training labels", len(train)) as advance:
         for index in range(len(train)):
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))  # a data set may crop at random
             with naming_sample("train", index):
-                labels, numbers = np.unique(_labels_of(train[index]), return_counts=True)
+                labels, numbers = np.unique(_labels_of(train[index], by_name), return_counts=True)
             counts.update(dict(zip(labels.tolist(), numbers.tolist(), strict=True)))
             advance(1)
     del counts[ignore_index]

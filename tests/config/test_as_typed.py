@@ -41,6 +41,15 @@ def test_text_that_can_mean_nothing_else_needs_no_quotes(value, expected):
     assert read(*mend_arguments([f"+a.b={value}"])) == expected
 
 
+def test_classes_keep_their_spelling():
+    names = ["no", "true", "007", "1.10", "null", "a, on", 90, 0.5, "wall"]
+    written = "[no, true,007,1.10,null,'a, on',90,0.5,wall]"
+    assert read(*mend_arguments([f"data.class_names={written}"])) == names
+    text = f"data:\n  class_names: {written}\n  balanced: no\n  label_map:\n    off: [0]\n    1: [1]"
+    data = OmegaConf.create(_text_of(text.encode(), "a.yaml")).data
+    assert data == {"class_names": names, "balanced": False, "label_map": {"off": [0], 1: [1]}}
+
+
 def test_the_flag_of_a_sweep_may_stand_anywhere():
     assert mend_arguments(["a=1", "-m", "b=1,2", "--cfg=job"]) == ["-m", "a=1", "b=1,2", "--cfg=job"]
     for arguments in (["--optim.lr=3"], ["--optim.lr", "3"]):

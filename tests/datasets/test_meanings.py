@@ -130,3 +130,16 @@ def test_columns_are_not_taken_by_position_under_another_header(name, header, wi
 @pytest.mark.parametrize("title", ["Scan of room", "# Exported by Faro", "my point cloud", "# Date: 2020 May"])
 def test_a_title_is_no_header(title):
     assert read_shape("a.xyz", title.encode() + b"\n" + CLOUD).vertices.tolist() == POINTS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("long", "<i8"), ("ulong", "<u8"), ("bool", "u1"), ("half", "<f2"), ("unsigned_short", "<u2")]
+)
+def test_property_types_beyond_the_ply_standard(kind, dtype):
+    rows = np.rec.fromarrays([*POINTS.T, [1, 0, 1], [0xFF0000, 0xFF00, 0xFF]], formats=[*["<f4"] * 3, dtype, "<u4"])
+    properties = "".join(
+        f"property {each}\n" for each in ("float x", "float y", "float z", f"{kind} label", "uint rgb")
+    )
+    header = f"ply\nformat binary_little_endian 1.0\nelement vertex 3\n{properties}end_header\n"
+    shape = read_shape("a.ply", header.encode() + rows.tobytes())
+    assert (shape.labels().tolist(), shape.fields["colour"].tolist()) == ([1, 0, 1], np.eye(3).tolist())
