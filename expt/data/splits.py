@@ -1,6 +1,7 @@
 """What the engine trains on: data sets by split, and their transforms."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -119,6 +120,7 @@ class Splits:
     objections: Mapping[str, str] = MappingProxyType({})  # to training on it, each by the name that accepts it
     postponed: Mapping[str, str] = MappingProxyType({})  # the same to any use, from a script that made it before a run
     if_unstackable = "End the transforms with a step that gives all samples one size, or give expt.Splits a collate."
+    absent_iou = math.nan  # what a class that is neither present nor predicted adds to the mIoU; NaN leaves it out
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 
     def __init__(

@@ -171,7 +171,7 @@ class _Trial:
         found = [
             _Divisor(name, ignored, skipped)
             for name in sorted(fields, key=lambda name: (name != labels, "mask" not in name))
-            for ignored in ((0,) if "mask" in name else dict.fromkeys((self._ignore_index, *_USUAL_PADDING)))
+            for ignored in ((0, 1) if "mask" in name else dict.fromkeys((self._ignore_index, *_USUAL_PADDING)))
             for skipped in ((shift, 1 - shift) if fields[name].ndim == 2 else (0,))
             if name == labels or ignored == self._ignore_index or not fields[name].is_floating_point() or "mask" in name
         ]

@@ -103,7 +103,7 @@ class Task(Protocol):
 def _check_is_score(name: str, metric: nn.Module) -> None:
     """Refuse the few objects of torchmetrics that give no score of a split."""
     kind = type(metric).__name__ if type(metric).__module__.startswith("torchmetrics.") else ""
-    if kind in ("Running", "RunningMean", "RunningSum", "MinMaxMetric", "MetricTracker"):
+    if kind in ("Running", "RunningMean", "RunningSum", "MetricTracker"):
         raise ConfigError(
             f"The task's metric {name} has a {kind}, which follows the last batches or earlier evaluations. Each "
             "evaluation scores the whole split anew, and the run keeps all scores, so give the metric that it wraps."

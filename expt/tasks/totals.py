@@ -1,5 +1,6 @@
 """Adding up a task's metrics over batches and ranks, so that each label counts once whatever the size of a batch."""
 
+import contextlib
 import copy
 import inspect
 import re
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt.data.batches import join_batches, map_tensors, on_cpu, to_device
 from expt.dist.collectives import all_gather_objects, gather_on_rank_zero
 from expt.dist.environment import rank
@@ -89,7 +91,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _family(metric: Any) -> str:
     """The part of torchmetrics that a metric or a base class of it is from, such as `classification`."""
-    found = (re.match(r"torchmetrics\.(\w+)\.", each.__module__) for each in type(metric).__mro__)
+    found = (re.match(r"torchmetrics\.(?!metric$|collections$)(\w+)", each.__module__) for each in type(metric).__mro__)
     return next((each[1] for each in found if each), "")
 
 
@@ -104,7 +106,7 @@ class _Fed:
         self._is_samplewise = getattr(self._core, "multidim_average", None) == "samplewise"
         self._held: list[tuple[Tensor, Tensor]] = []
         self._held_rows = 0
-        self.has_input = False
+        self.updates = 0
 
     def add(self, prediction: Any, target: Any, labelling: Labelling | None) -> None:
         for pair in [(prediction, target)] if labelling is None else self._of_classes(prediction, target, labelling):
@@ -117,10 +119,12 @@ class _Fed:
 
     def _of_classes(self, scores: Tensor, target: Tensor, labelling: Labelling) -> Iterator[Pair]:
         """Arrange the class scores (samples, classes, ...) of a built-in task for this metric."""
-        if self._family not in ("classification", "segmentation", "clustering", "text"):
+        if self._family not in ("classification", "segmentation", "clustering", "nominal", "text"):
             is_aware = getattr(self._core, "ignore_index", None) == labelling.ignore_index
             yield from [(scores, target)] if is_aware else _without_ignored(scores, target, labelling.ignore_index)
             return
+        if self._kind == "HausdorffDistance" and _has_ignored(target, labelling.ignore_index):
+            raise ConfigError("A HausdorffDistance is not defined where labels are ignored. Choose another metric.")
         if self._family == "segmentation" or self._is_samplewise or "ExactMatch" in self._kind:
             pairs = list(_each_sample(scores, target, labelling))
         else:
@@ -166,14 +170,23 @@ class _Fed:
             score = score.double().mean(dim=0)
         if isinstance(score, Tensor) and self._family and self._kind.endswith("StatScores"):
             return dict(zip(_COUNTS_OF_STAT_SCORES, score.unbind(-1), strict=True))
-        return score
+        # The least and the most of one evaluation are only its own score again.
+        return {"raw": score["raw"]} if type(self._metric).__name__ == "MinMaxMetric" else score
 
     def _update(self, prediction: Any, target: Any) -> None:
-        self.has_input = True
+        self.updates += 1
+        with own_random_state():
+            seed_globals(derive_seed(0, Draw.EVAL_FORWARD, self.updates, 1))  # for one that draws, as a bootstrap does
+            self._call(prediction, target)
+
+    def _call(self, prediction: Any, target: Any) -> None:
         names = list(inspect.signature(self._core.update).parameters) if self._family else []
         if names and isinstance(target, Mapping) and len(target) > 1 and target.keys() <= set(names[1:]):
             self._metric.update(prediction, **target)  # such as a retrieval metric's `target` and `indexes`
-        elif names and (target is None or len(names) == 1):
+        elif names[1:2] == ["real"] and not isinstance(target, bool):  # it compares two sets of images, as FID does
+            self._metric.update(prediction, real=False)
+            self._metric.update(target, real=True)
+        elif names and (target is None or len(names) == 1 or self._family == "aggregation"):
             self._metric.update(prediction)
         else:
             self._metric.update(prediction, target)
@@ -182,8 +195,8 @@ class _Fed:
 class _Updated:
     """A copy of a metric that keeps its own state, or of a collection of such, so that the task may use its own."""
 
-    def __init__(self, metric: Any, device: torch.device) -> None:
-        self._metric = copy.deepcopy(metric)
+    def __init__(self, name: str, metric: Any, device: torch.device) -> None:
+        self._name, self._metric = name, copy.deepcopy(metric)
         self._metric.reset()
         if isinstance(self._metric, nn.Module):
             for part in self._metric.to(device).modules():
@@ -194,15 +207,25 @@ class _Updated:
         self._members = {key: _Fed(member) for key, member in members}
 
     def add(self, prediction: Any, target: Any, labelling: Labelling | None) -> None:
-        for member in self._members.values():
-            member.add(prediction, target, labelling)
+        with self._naming():
+            for member in self._members.values():
+                member.add(prediction, target, labelling)
+
+    @contextlib.contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This happened in the task's metric {self._name}.")
+            raise
 
     def score(self) -> Any:
-        for member in self._members.values():
-            member.flush()
-        if not all(member.has_input for member in self._members.values()):
-            return torch.nan
-        score = self._metric.compute()
+        with self._naming():
+            for member in self._members.values():
+                member.flush()
+            if not all(member.updates for member in self._members.values()):
+                return torch.nan
+            score = self._metric.compute()
         if "" in self._members:
             return self._members[""].readable(score)
         return {key: self._members[key].readable(each) if key in self._members else each for key, each in score.items()}
@@ -264,7 +287,7 @@ class MetricTotals:
 
     def __init__(self, metrics: Mapping[str, Any], device: torch.device, absent_iou: float = torch.nan) -> None:
         self._metrics, self._device, self._absent_iou = metrics, device, absent_iou
-        self._updated = {name: _Updated(each, device) for name, each in metrics.items() if is_updated(each)}
+        self._updated = {name: _Updated(name, each, device) for name, each in metrics.items() if is_updated(each)}
         self._gathers = any(isinstance(metric, Gathered) for metric in metrics.values())
         self._ranks_classes = any(isinstance(metric, Accuracy | ConfusionMatrix) for metric in metrics.values())
         self._sums: dict[str, Tensor] = {}

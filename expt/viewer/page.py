@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from expt._base.terminal import printable
 from expt.clouds.outputs import palette
 from expt.clouds.predictor import PredictedPoints
-from expt.tasks.metrics import IoU
+from expt.tasks.metrics import Overlap, class_counts
 
 Key = TypeVar("Key", bound=Hashable)
 SLACK = 1.25  # how far a limit may be passed between two cuts, so that the cuts take linear time in all
@@ -156,15 +156,16 @@ class Cloud:
         }
         return {name: each.tolist() for name, each in counts.items() if each[1:].any()}
 
-    def scores(self, ignore_index: int) -> dict[str, Any] | None:
-        """The scores of the labelled points, as `expt evaluate` defines them."""
+    def scores(self, overlap: Overlap, classes: int) -> dict[str, Any] | None:
+        """The scores of the labelled points, for a model of so many `classes`."""
         confusion = torch.from_numpy(self._counts[1:, 1:]).double()
         if not confusion.any():
             return None
-        iou = IoU(ignore_index).score(confusion)
+        counts = [torch.nn.functional.pad(each, (0, max(0, classes - len(each)))) for each in class_counts(confusion)]
+        iou = overlap.of_each_class(*counts)[: len(confusion)]
         return {
             "accuracy": float(confusion.trace() / confusion.sum()),
-            "miou": float(iou.nanmean()),
+            "miou": float(overlap.mean(*counts)),
             "iou": [None if each.isnan() else float(each) for each in iou],
         }
 
@@ -231,7 +232,7 @@ def _local(values: NDArray[Any], origin: Any) -> NDArray[np.float32]:
         return np.asarray((values.astype(np.float64) - origin).clip(-_FLOAT32_MAX, _FLOAT32_MAX), "<f4")
 
 
-def _described(cloud: Cloud, ignore_index: int, store: Callable[[NDArray[Any]], str]) -> dict[str, Any]:
+def _described(cloud: Cloud, overlap: Overlap, classes: int, store: Callable[[NDArray[Any]], str]) -> dict[str, Any]:
     """What the page's scripts need of a cloud. `store` writes an array into the page, and returns its id."""
     columns, counts = cloud.kept.columns(), cloud.counts()
     own = {name: values for (kind, name), values in columns.items() if kind == "own"}
@@ -251,7 +252,7 @@ def _described(cloud: Cloud, ignore_index: int, store: Callable[[NDArray[Any]], 
         "total": cloud.total,
         "shown": len(cloud.kept),
         "counts": counts,
-        "scores": cloud.scores(ignore_index),
+        "scores": cloud.scores(overlap, classes),
         "verdict": cloud.verdict and {"name": printable(cloud.verdict[0]), "score": cloud.verdict[1]},
         "halfSize": (box[1] - origin).tolist(),
         "spacing": spacing(bulk),
@@ -274,7 +275,7 @@ def write_page(
     *,
     title: str,
     notes: Sequence[str] = (),
-    ignore_index: int = -1,
+    overlap: Overlap | None = None,
 ) -> None:
     """Write the page, with `notes` as sentences about the whole of it."""
     style, script = _static("page.css"), "\n".join(['"use strict";', *map(_static, _SCRIPTS)])
@@ -294,7 +295,7 @@ def write_page(
         "title": printable(title),
         "notes": list(map(printable, notes)),
         "classes": [{"name": printable(name), "colour": colours[at]} for at, name in enumerate(names)],
-        "clouds": [_described(cloud, ignore_index, store) for cloud in clouds],
+        "clouds": [_described(cloud, overlap or Overlap(-1), len(names), store) for cloud in clouds],
     }
     text = json.dumps(content, allow_nan=False).replace("<", "\\u003c")  # so that no name can end the element
     file.write(f'<script type="application/json" id="content">{text}</script>{tail}'.encode())

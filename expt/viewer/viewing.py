@@ -1,5 +1,6 @@
 """From a run and its files to the page."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun
 from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.versions import name_of
+from expt.tasks.metrics import Overlap
+from expt.tasks.segmentation import PartSegmentation, part_counts
 from expt.viewer.page import SLACK, Cloud, fair_limit, write_page
 
 _MOST_HELD_OUT = 12
@@ -136,6 +139,15 @@ def _clouds(predictor: Predictor, inputs: Sequence[Input], budget: int) -> tuple
     return clouds, bad
 
 
+def _overlap(stored: StoredRun) -> Overlap:
+    """The definition of mIoU that the run's task and data set have."""
+    node, task = stored.config["task"], stored.task_class()
+    data = stored.given.data or (stored.reader_class() and stored.data_target())
+    has_parts = isinstance(task, type) and issubclass(task, PartSegmentation)
+    parts = part_counts(node.get("categories")) if has_parts else ()
+    return Overlap(node.get("ignore_index", -1), getattr(data, "absent_iou", math.nan), parts)
+
+
 def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int) -> Viewed:
     """Writes the page of the files and folders `names`, or without any, of the run's held-out files.
 
@@ -160,9 +172,8 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
         return Viewed(f"No file could be shown, so {_readable(str(out))} was not written.", len(bad))
     if bad:
         notes.append(f"{len(bad):,} file(s) could not be shown: {', '.join(bad[:5])}{', ...' if len(bad) > 5 else ''}")
-    ignored = stored.config["task"].get("ignore_index", -1)
     with writing(out), output_writer(out) as file:
-        write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, ignore_index=ignored)
+        write_page(file, clouds, predictor.class_names, title=_title(stored), notes=notes, overlap=_overlap(stored))
 
     shown, total = sum(len(cloud.kept) for cloud in clouds), sum(cloud.total for cloud in clouds)
     points = f"all {total:,} points" if shown == total else f"{shown:,} of {total:,} points (see --max-points)"

@@ -8,6 +8,7 @@ import pytest
 from sklearn.metrics import jaccard_score
 
 from expt.clouds.outputs import palette
+from expt.tasks.metrics import Overlap
 from expt.viewer.page import Reservoir, class_colours, fair_limit, spacing, usual_range
 from tests.viewer.pages import AWKWARD, SURVEY, Page, chunk, cloud_of, written
 
@@ -79,7 +80,7 @@ def test_counts_and_scores_are_of_all_points(tmp_path):
     assert shown["scores"]["accuracy"] == pytest.approx((true == said).mean())
     assert shown["scores"]["iou"] == pytest.approx([*jaccard_score(true, said, average=None), None])
     assert shown["scores"]["miou"] == pytest.approx(jaccard_score(true, said, average="macro"))
-    assert cloud.scores(ignore_index=3)["miou"] == pytest.approx(np.mean(shown["scores"]["iou"][:3]))
+    assert cloud.scores(Overlap(ignore_index=3), 4)["miou"] == pytest.approx(np.mean(shown["scores"]["iou"][:3]))
 
 
 @pytest.mark.parametrize("labels", [None, np.full(4, -1)])

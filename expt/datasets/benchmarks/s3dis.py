@@ -141,6 +141,7 @@ class S3DIS(Benchmark):
     """
 
     file_reader = S3DISReader
+    absent_iou = 0.0  # the customary mean is over all 13 classes
     layout = Layout(
         "S3DIS",
         CLASSES,

@@ -132,6 +132,7 @@ class SemanticKITTI(Benchmark):
     """
 
     file_reader = SemanticKITTIReader
+    absent_iou = 0.0  # as in the benchmark's own script, whose mean is over all 19 classes
     is_cached = False
     layout = Layout(
         "SemanticKITTI",
