@@ -22,6 +22,7 @@ from expt.config.stages import with_stages
 from expt.config.stand_ins import hidden_from_hydra
 from expt.config.targets import import_from
 from expt.dist.environment import rank
+from expt.launch.finished import show_if_finished
 from expt.launch.freezing import as_first_started
 from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings, sweeping
@@ -34,6 +35,8 @@ def _launch(composed: DictConfig) -> float | None:
     with exit_on_error(rank() == 0), refusing_endless_configs():  # or Hydra would add a line of its own
         refuse_sweep_settings(composed)
         job = as_first_started(with_stages(freeze(composed), {}))
+        if job.code is None and show_if_finished(job):
+            return None
         if job.stage is not None:
             train_stages(job)
     return execute(job)

@@ -1,11 +1,12 @@
 """A job: a config as it was at launch, as plain data that can go to another process or machine."""
 
 import functools
+import hashlib
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from expt._base.files import write_atomically
+from expt._base.files import expanded, last_change, write_atomically
 from expt._base.limits import MOST_PROCESSES
 from expt._base.masking import masked
 from expt._base.trees import as_typed, dotted_values
@@ -26,6 +27,7 @@ from expt.config.stand_ins import refuse_stand_ins, trace_variables
 from expt.config.targets import import_from
 from expt.errors import Failure
 from expt.runs.code import FrozenCode
+from expt.runs.identity import RESUME_MODES, WEIGHTS_KEYS
 from expt.runs.pruning import Pruning
 
 _ABSENT = object()
@@ -128,6 +130,7 @@ class Job:
     new_keys: Sequence[str] = ()  # those that the command adds without a +
     typed: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the command's own settings, by their keys
     stand_ins: dict[str, str] = field(default_factory=dict)  # what is stored for the texts that hold a secret variable
+    request: str | None = None  # a digest of all that decides which run it is, known before anything is imported
 
     @classmethod
     def doing(cls, work: Callable[[], None], dist: dict[str, Any]) -> "Job":
@@ -171,7 +174,7 @@ def freeze(composed: DictConfig) -> Job:
     placement = current_placement()
     lines = [line for part in (hydra.overrides.hydra, hydra.overrides.task) for line in _lines(part)]
     typed = TypedOverrides(GlobalHydra.instance().config_loader(), str(hydra.job.config_name), lines)
-    return Job(
+    job = Job(
         config,
         placement,
         number,
@@ -182,3 +185,15 @@ def freeze(composed: DictConfig) -> Job:
         typed=_typed_values(typed, config),
         stand_ins=stand_ins,
     )
+    return replace(job, request=_request_of(job))
+
+
+def _request_of(job: Job) -> str | None:
+    """The digest of a job as it was composed, and of the state of its first weights, unless those lie elsewhere."""
+    ckpt = dict(dotted_values({"ckpt": job.config.get("ckpt")}))
+    texts = [str(ckpt[key]) for key in WEIGHTS_KEYS if ckpt.get(key) not in (None, *RESUME_MODES)]
+    if job.directory or not all(os.path.exists(expanded(text)) for text in texts):  # noqa: PTH110 (it takes any text)
+        return None
+    weights = [(path, last_change(path)) for path in (expanded(text).resolve() for text in texts)]
+    asked = masked([job.config, job.environment, job.typed], job.stand_ins), job.new_keys, weights
+    return hashlib.sha256(ascii(asked).encode()).hexdigest()[:16]

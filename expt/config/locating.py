@@ -66,6 +66,7 @@ class Locator:
             places=named_paths(config, outside_id),
             environment=masked(environment_in_id(job.environment), job.stand_ins),
             project=placement.working_folder,
+            request=job.request,
             real_config=config,
         )
         if job.run is not None:

@@ -36,9 +36,10 @@ from expt.engine.param_groups import ParamGroups
 from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
 from expt.errors import ConfigError, Interrupted, suggest
-from expt.log.console import show_result, usable_breakpoints
+from expt.log.console import usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, rank_zero_console
 from expt.log.reporter import Log
+from expt.log.results import show_earlier_result, show_result
 from expt.runs.attempt import remember_as_own, resume_command
 from expt.runs.describe import buildable_config, describe
 from expt.runs.finding import Neighbours, find_run
@@ -217,9 +218,10 @@ class Engine:
             if (of_task := trained_part(task := plan.components.task)) is not None:
                 TrainState({"task" if of_task is task else "task.parameters": of_task}).load_state_dict(weights)
         run.link_as_latest()
-        show_result(run.result, "This run had already finished")
-        again = "add ckpt.resume=never" if plan.model is None else 'pass ckpt=expt.Checkpoints(resume="never")'
-        log.info("To train it again, %s.", again)
+        if plan.model is None:
+            show_earlier_result(run.result)
+        else:
+            show_earlier_result(run.result, 'pass ckpt=expt.Checkpoints(resume="never")')
 
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:

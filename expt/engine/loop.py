@@ -82,6 +82,7 @@ class Loop:
             _progress=self.progress,
             _collect=self._collect,
         )
+        self._judged = 0  # the step of the last evaluation that pruning has seen
         self._uncounted: tuple[int, Sequence[int], StepResult] | None = None
         self._scoring = Scoring(self.module, self.loader, self.progress, self._settings.samples_to_score(False))
         callbacks = self._components.callbacks
@@ -193,12 +194,13 @@ class Loop:
             self._save()
         if evaluating:
             self._stop_if_pruned()
+            self._judged = step
 
     def _stop_if_pruned(self) -> None:
         run, step, pruning = self.run, self.progress.step, self.pruning
         if pruning is None or not step or self._is_last_step():
             return
-        if verdict := from_rank_zero(lambda: pruning.verdict(run.record, step)):
+        if verdict := from_rank_zero(lambda: pruning.verdict(run.record, step, self._judged)):
             self._save()
             raise Pruned(verdict)
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from expt._base.files import short_path
 from expt._base.terminal import aligned, write_csv
 from expt.errors import ConfigError
-from expt.log.console import shown_scores
 from expt.log.media import confusion_picture
 from expt.log.reporter import class_labels
+from expt.log.results import shown_scores
 from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.records import to_json
 from expt.tasks.classification import Classification

@@ -55,7 +55,7 @@ def _configs_of(job: Job | None) -> list[dict[str, Any]]:
 
 def _with_configs(job: Job, configs: list[dict[str, Any]]) -> Job:
     stage = _with_configs(job.stage, configs[1:]) if job.stage and configs[1:] else None
-    return dataclasses.replace(job, config=configs[0], stage=stage)
+    return dataclasses.replace(job, config=configs[0], stage=stage, request=None)
 
 
 def as_first_started(job: Job) -> Job:

@@ -1,4 +1,4 @@
-"""A run on the console: its progress bar, its speed, its result, and the prompt of `breakpoint()`."""
+"""A run on the console: its progress bar, its speed, and the prompt of `breakpoint()`."""
 
 import bdb
 import contextlib
@@ -10,26 +10,21 @@ import resource
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from rich import box
 from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from expt._base.files import short_path
 from expt._base.processes import usable_cores
-from expt._base.terminal import console, is_interactive, print_line
-from expt.dist.environment import environment, local_world_size, rank
+from expt._base.terminal import console
+from expt.dist.environment import environment, local_world_size
 from expt.dist.group import no_timeout
 from expt.errors import TrainingError
-from expt.log.messages import FILE_ONLY
-from expt.runs.folder import Result
-from expt.runs.records import CUT_AT, cut_of, is_summary
 
 log = logging.getLogger(__name__)
 
@@ -69,43 +64,6 @@ class Bar:
         top = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
         top.add_row(Text(title, "bold"), ProgressBar(self._total_steps, step), f"{step / self._total_steps:.0%}")
         self._live.update(Group(top, Text("  ".join(loss + details()))), refresh=True)
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "nan"
-    if isinstance(value, int):
-        return str(value)
-    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e5 else f"{value:.3g}"
-
-
-def shown_scores(scores: Mapping[str, Any]) -> dict[str, str]:
-    """The scores of whole splits as text, by name. One that covers only a part of its split says so."""
-    shown = {}
-    for name, value in scores.items():
-        if is_summary(name, scores) and not name.endswith(f"/{CUT_AT}"):
-            shown[name] = number(value) + (f" (cut at {cut:,} samples)" if (cut := cut_of(name, scores)) else "")
-    return shown
-
-
-def show_result(result: Result, heading: str) -> None:
-    scored = "the last step" if result.best_step is None else f"best.pt (step {result.best_step})"
-    heading = f"{heading} after {result.step} steps." + (f" Scores of {scored}:" if result.metrics else "")
-    scores = shown_scores(result.metrics)
-    lines = "\n".join([heading, *(f"  {key} {value}" for key, value in scores.items())])
-    log.info("%s", lines, extra=FILE_ONLY)
-    if rank():
-        return
-    if is_interactive() and scores:
-        splits, names = (list(dict.fromkeys(key.rpartition("/")[part] for key in scores)) for part in (0, 2))
-        table = Table("", *(Column(Text(split), justify="right") for split in splits), box=box.ROUNDED)
-        for name in names:
-            table.add_row(Text(name), *(scores.get(f"{split}/{name}", "") for split in splits))
-        print_line(heading)
-        console.print(table)
-    else:
-        print_line(lines)
-    print_line(f"Run folder: {short_path(result.folder)}")
 
 
 class Throughput:

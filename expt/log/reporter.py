@@ -19,10 +19,11 @@ from expt._base.validation import Checked, PositiveAmount, PositiveInt
 from expt.data.loader import Batch
 from expt.dist.group import before_forced_exit
 from expt.errors import Failure
-from expt.log.console import Bar, Throughput, shown_scores
+from expt.log.console import Bar, Throughput
 from expt.log.media import Media, confusion_picture, samples_picture
 from expt.log.messages import FILE_ONLY
 from expt.log.mlflow import MLflow, MLflowRun
+from expt.log.results import shown_scores
 from expt.log.tensorboard import EventFile
 from expt.log.wandb import WandB, WandBRun
 from expt.runs.folder import RunFolder

@@ -143,6 +143,7 @@ class RunFolder:
             error=None,
             attempts=[*self.record.attempts, attempt],
             environment=self.spec.environment,
+            request=self.spec.request,
             **self._present_code(),
             **facts,
         )
@@ -257,10 +258,15 @@ class RunFolder:
             self._announce()
 
     def link_as_latest(self) -> None:
-        latest, staged = self.path.with_name("latest"), self.path.with_name(f".latest-{secrets.token_hex(8)}")
-        if self.links_latest and not self.read_only and (latest.is_symlink() or not latest.exists()):
-            try:
-                staged.symlink_to(self.path.name)
-                staged.replace(latest)
-            except OSError as error:  # some file systems have no links
-                log.warning("Cannot point %s at this run: %s. Name the run by its own folder.", latest, error.strerror)
+        if self.links_latest and not self.read_only:
+            point_latest_at(self.path)
+
+
+def point_latest_at(run: Path) -> None:
+    latest, staged = run.with_name("latest"), run.with_name(f".latest-{secrets.token_hex(8)}")
+    if latest.is_symlink() or not latest.exists():
+        try:
+            staged.symlink_to(run.name)
+            staged.replace(latest)
+        except OSError as error:  # some file systems have no links
+            log.warning("Cannot point %s at this run: %s. Name the run by its own folder.", latest, error.strerror)

@@ -161,6 +161,7 @@ class RunSpec:
     objects: dict[str, str] = field(default_factory=dict)  # of a run made from Python: see `engine/objects.py`
     environment: dict[str, str] = field(default_factory=dict)
     project: Path | None = None  # the folder of the user's code. That of a run made from Python is not watched
+    request: str | None = None  # see `Job.request`
     stored_id: str | None = None  # of the stored run that this one was found to be
     real_config: dict[str, Any] | None = field(default=None, repr=False)  # with the secrets, for the user's code
 

@@ -5,6 +5,7 @@ that is among the best `1 / factor` of those posted. A post is an empty file nam
 jobs on many machines need no lock. A run's own metrics.jsonl gives its posts again for another launch.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,18 +22,21 @@ class Pruning:
     factor: int
     first_rung: float
 
+    def _rung_steps(self, total: int) -> list[int]:
+        shares = (self.first_rung * self.factor**rung for rung in itertools.count())
+        return [max(1, round(share * total)) for share in itertools.takewhile(lambda share: share < _LAST_RUNG, shares)]
+
     def _posts(self, record: RunRecord) -> Iterator[tuple[Path, int, float]]:
         """Yield the folder of each rung that a run has reached, with the run's step there and its lowest cost."""
         monitor, total = record.monitor, record.total_steps
         if monitor is None or total is None:
             return
-        rung, best = 0, math.inf
+        rungs, best = list(enumerate(self._rung_steps(total))), math.inf
         for row in (row for row in MetricsFile(record.folder).rows() if monitor.name in row and row["step"] < total):
             if (score := row[monitor.name]) is not None:
                 best = min(best, -score if monitor.higher_is_better else score)
-            while (share := self.first_rung * self.factor**rung) < _LAST_RUNG and row["step"] >= round(share * total):
-                yield self.board / f"rung-{rung}", row["step"], best
-                rung += 1
+            while rungs and row["step"] >= rungs[0][1]:
+                yield self.board / f"rung-{rungs.pop(0)[0]}", row["step"], best
 
     def post(self, record: RunRecord) -> list[tuple[Path, int, float]]:
         posts = list(self._posts(record))
@@ -41,8 +45,10 @@ class Pruning:
             (rung / f"{record.id}_{cost!r}").touch()
         return posts
 
-    def verdict(self, record: RunRecord, step: int) -> str | None:
-        """Why the run is to stop after `step`, if it is."""
+    def verdict(self, record: RunRecord, step: int, judged: int) -> str | None:
+        """Why the run is to stop after `step`, if it is. It was last `judged` at that step's evaluation, or at 0."""
+        if not any(judged < rung <= step for rung in self._rung_steps(record.total_steps or 0)):
+            return None
         for rung, _, cost in (post for post in self.post(record) if post[1] == step):
             costs = {run: float(text) for run, _, text in (each.name.partition("_") for each in rung.iterdir())}
             better = sum(other < cost for run, other in costs.items() if run != record.id)

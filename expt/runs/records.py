@@ -99,6 +99,7 @@ class RunRecord:
     choices: dict[str, str] = field(default_factory=dict)
     outside_id: list[str] = field(default_factory=list)
     outline: str | None = None  # see `identity.outline_of`; None if only the config can tell
+    request: str | None = None  # the digest of the command that last started it: see `Job.request`
     implied: dict[str, Any] = field(default_factory=dict)  # settings that came later, with the values that the run had
     sources: dict[str, str]  # hashes of the files that its targets lead to
     imported: dict[str, str] = field(default_factory=dict)  # and of the user's other files that it imported

@@ -2,9 +2,12 @@
 
 import pytest
 
+import expt
 from benchmarks.run_comparison import differences
+from expt.runs.pruning import Pruning
 from expt.runs.records import config_as_written
 from tests.harness import contents, result
+from tests.small import mlp, splits
 
 RUN = "experiment=mine", "engine.epochs=9", "ckpt.monitor=val/loss"
 SWEEP = "-m", *RUN, "sweep.prune=asha"
@@ -44,6 +47,15 @@ def test_a_mean_over_the_seeds_that_survived_gets_a_warning(project):
     assert "were pruned" not in project.run("compare").err
     project.run(*RUN, "optim.lr=1e-6", "seed=1")
     assert "leaves out runs of its settings that were pruned" in project.run("compare").err
+
+
+def test_the_history_is_read_only_at_the_rungs(tmp_path, monkeypatch):
+    posted, post = [], Pruning.post
+    monkeypatch.setattr(Pruning, "post", lambda self, record: posted.append(post(self, record)[-1][1]) or [])
+    engine = expt.Engine(mlp(), splits(), epochs=27, batch_size=40, folder=tmp_path / "run")
+    engine._plan.pruning = Pruning(tmp_path / "board", 3, 1 / 9)
+    engine.fit()
+    assert posted == [3, 9]
 
 
 def test_seeds_do_not_compete(project):

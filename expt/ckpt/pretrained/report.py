@@ -12,7 +12,7 @@ from rich.text import Text
 from expt._base.terminal import printable
 from expt._base.trees import prefixes
 from expt.ckpt.pretrained.keys import TOP
-from expt.log.console import number
+from expt.log.results import number
 
 _MOST_GROUPS = 16
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
