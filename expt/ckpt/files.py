@@ -73,7 +73,7 @@ def is_checkpoint(content: Any) -> bool:
 
 def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The part of a checkpoint that holds the model's and the task's weights."""
-    wanted = "model", "ema", "task", "task.parameters", LEFT_OUT, SHARDS
+    wanted = "model", "ema", "task", "task.parameters", "task.attributes", LEFT_OUT, SHARDS
     return {name: value for name, value in checkpoint.items() if name in wanted}
 
 

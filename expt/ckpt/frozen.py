@@ -5,15 +5,18 @@ Under `left_out`, such a checkpoint has the digest of each missing tensor, by wh
 
 import copy
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from expt.ckpt.widening import HALF
 from expt.errors import ConfigError
 
 LEFT_OUT = "left_out"
+_KEPT = "kept_in_checkpoints"
 
 
 def digest_of(tensor: Tensor) -> str:
@@ -22,8 +25,28 @@ def digest_of(tensor: Tensor) -> str:
     return digest.hexdigest()[:32]
 
 
+def keep_in_checkpoints(tensors: Iterable[Tensor]) -> None:
+    """Mark tensors that building the model does not give, as those of a lazy layer."""
+    for tensor in tensors:
+        setattr(tensor, _KEPT, True)
+
+
+def _with_digests(wanted: Collection[str], tensors: Collection[Tensor]) -> dict[str, Tensor]:
+    """Copies of the tensors that have the `wanted` digests, as they are or else in another precision."""
+    found: dict[str, Tensor] = {}
+    for dtype in (None, torch.float32, *HALF):
+        if found.keys() >= set(wanted):
+            break
+        for tensor in tensors:
+            converted = tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+            if (digest := digest_of(converted)) in wanted:
+                found[digest] = converted.clone()
+    return found
+
+
 def _weights(model: nn.Module) -> dict[str, Tensor]:
-    return {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor) and v.layout == torch.strided}
+    tensors = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor) and not is_lazy(v)}
+    return {name: tensor for name, tensor in tensors.items() if tensor.layout == torch.strided}
 
 
 class Base:
@@ -45,9 +68,9 @@ class Base:
         copies: dict[Tensor, tuple[Tensor, str]] = {}  # tied weights stay one tensor
         self._tensors, self.drawn_bytes = {}, 0
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            if parameter.requires_grad or name not in weights or name in refitted:
+            if parameter.requires_grad or name not in weights or name in refitted or hasattr(parameter, _KEPT):
                 continue
-            if other is not None and name not in loaded and not torch.equal(other[name].cpu(), weights[name].cpu()):
+            if other is not None and name not in loaded and not other[name].to(weights[name]).equal(weights[name]):
                 self.drawn_bytes += parameter.nbytes
                 continue
             if parameter not in copies:
@@ -61,7 +84,11 @@ class Base:
 
         def without(weights: dict[str, Any]) -> dict[str, Any]:
             weights = copy.copy(weights)
-            for name, (tensor, digest) in self._tensors.items():
+            for name in self._tensors:
+                tensor, digest = self._tensors[name]
+                if name in weights and weights[name].dtype != tensor.dtype:  # it has been widened since
+                    tensor = tensor.to(weights[name].dtype)
+                    self._tensors[name] = tensor, (digest := digest_of(tensor))
                 if name in weights and torch.equal(weights[name].cpu(), tensor):
                     digests[name] = digest
                     del weights[name]
@@ -71,7 +98,9 @@ class Base:
         return thin | {LEFT_OUT: digests} if digests else checkpoint
 
     def put_back(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        return _filled(checkpoint, {digest: tensor for tensor, digest in self._tensors.values()})
+        known = {digest: tensor for tensor, digest in self._tensors.values()}
+        others = set(checkpoint.get(LEFT_OUT, {}).values()) - known.keys()
+        return _filled(checkpoint, known | _with_digests(others, known.values()))
 
 
 def _with_weights(checkpoint: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
@@ -102,6 +131,4 @@ def completed(checkpoint: Any, model: nn.Module) -> Any:
     """Fill in what a checkpoint leaves out from `model`, which must hold the same base, under any names."""
     if not (isinstance(checkpoint, dict) and isinstance(wanted := checkpoint.get(LEFT_OUT), dict)):
         return checkpoint
-    found = ((digest_of(tensor), tensor) for tensor in _weights(model).values())
-    digests = set(wanted.values())
-    return _filled(checkpoint, {digest: tensor.clone() for digest, tensor in found if digest in digests})
+    return _filled(checkpoint, _with_digests(set(wanted.values()), _weights(model).values()))

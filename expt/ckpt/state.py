@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from expt.accepting import refuse
+from expt.ckpt.widening import fit_to
 from expt.data.batches import map_tensors
 from expt.dist.collectives import all_gather_objects, gathered, shard_like
 from expt.dist.environment import rank, world_size
@@ -92,6 +94,7 @@ class ModelState:
         return self.model.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        fit_to(self.model, state)
         weights, live = copy.copy(state), self.model.state_dict()
         weights.update({name: shard_like(value, live.get(name)) for name, value in weights.items()})
         for name, buffer in self.model.named_buffers():  # a memory bank grows, and an observer takes its input's shape
@@ -176,17 +179,17 @@ class TrainState:
 
 def _state_of_other_ranks(state: dict[str, Any]) -> dict[str, Any]:
     """The state of the user's objects, where it differs from rank 0's."""
-    names = [name for name in state if name == "task" or name.startswith(("stream", "callbacks."))]
+    names = [name for name in state if name in ("task", "task.attributes") or name.startswith(("stream", "callbacks."))]
     first, *others = all_gather_objects(Snapshots().take({name: state[name] for name in names}))
-    differing = [{name: own[name] for name in names if not _same(own[name], first[name])} for own in others]
+    differing = [{name: own[name] for name in names if not is_same(own[name], first[name])} for own in others]
     return {"other_ranks": differing} if any(differing) else {}
 
 
-def _same(first: Any, second: Any) -> bool:
+def is_same(first: Any, second: Any) -> bool:
     if isinstance(first, dict) and isinstance(second, dict):
-        return _same(list(first.items()), list(second.items()))
+        return is_same(list(first.items()), list(second.items()))
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(map(is_same, first, second))
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first.layout == second.layout == torch.strided and first.equal(second)
     return type(first) is type(second) and bool(first == second)
@@ -198,5 +201,7 @@ def _state_of_this_rank(checkpoint: dict[str, Any]) -> dict[str, Any]:
         return ranks[rank()]
     if names := sorted({name for own in ranks for name in own}):
         cause = f"The state of {', '.join(names)} differed between the {len(ranks)} ranks that saved it."
+        if "stream" in names:
+            refuse("repeated_samples", f"{cause} All would go on from rank 0's place. Resume on that many ranks.")
         log.warning("%s All now take rank 0's, so this resume is not exact.", cause)
     return {}

@@ -1,27 +1,25 @@
-"""Batches from steps. A sample's draws come from the seed, the epoch and its index, wherever it is read.
-
-That seeding does not reach a generator of a data set's or a transform's own, so those are looked for.
-"""
+"""Batches from steps. A sample's draws come from the seed, the epoch and its index, wherever it is read."""
 
 import contextlib
+import copy
 import functools
 import inspect
-import random
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+import io
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from expt._base.constructors import is_expts
+from expt._base.generators import OwnGenerators
 from expt._base.processes import usable_cores
+from expt._base.reach import reachable
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline, chunks
-from expt._base.trees import members
-from expt.data.batches import stack_samples, tensors_in
-from expt.data.fingerprint import sample_digest
+from expt.data.batches import map_tensors, stack_samples, tensors_in
 from expt.data.order import Batching, Order, Share, own_share
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.streams import Stream, unpacked
@@ -32,10 +30,6 @@ from expt.dist.group import cores_for_each
 from expt.errors import ConfigError, DataError
 
 _MOST_USUAL_WORKERS = 4
-_KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_SEEDED = [torch.default_generator, *(getattr(draw, "__self__", None) for draw in (random.random, np.random.random))]
-_MOST_MEMBERS = 64  # that are looked at in a container, which may hold the whole data
-_SAMPLES = 4
 
 
 @dataclass
@@ -56,6 +50,11 @@ class Batch:
     count: int  # of micro-batches, on all ranks
     micro_batches: list[MicroBatch]  # this rank's
 
+    def copied(self) -> "Batch":
+        """A copy with tensors of its own, as a task may change its batch."""
+        own = [replace(each, data=map_tensors(torch.Tensor.clone, each.data)) for each in self.micro_batches]
+        return replace(self, micro_batches=own)
+
     def padded(self) -> list[MicroBatch]:
         """The micro-batches, equally many on every rank.
 
@@ -65,6 +64,10 @@ class Batch:
             return self.micro_batches
         padding = broadcast([] if rank() else [replace(self.micro_batches[-1], is_padding=True)])
         return self.micro_batches + (padding if rank() >= self.count % world_size() else [])
+
+
+def _has_epochs(value: Any) -> bool:
+    return hasattr(type(value), "set_epoch") and hasattr(type(value), "__getitem__") and not is_stream(value)
 
 
 @dataclass
@@ -79,11 +82,41 @@ class Fetcher:
     seed: int
     num_classes: int | None = None
     if_unstackable: str = Splits.if_unstackable
+    epochs: dict[int, int] = field(default_factory=dict)  # what `set_epoch` was last given, by the data set's id
+    _searched_in: int | None = None  # the epoch
+
+    @functools.cached_property
+    def _generators(self) -> OwnGenerators:
+        further = "batch" if self.pipeline == "train" else "vote"
+        steps = [self.transforms.pipelines[name] for name in (self.pipeline, further)]
+        return OwnGenerators({f"{self.split} split": self.dataset, "transforms": steps, "collate": self.collate})
+
+    @functools.cached_property
+    def _with_epochs(self) -> list[Any]:
+        return [each for _, each in reachable({self.split: self.dataset}, _has_epochs)]
 
     def __getitem__(self, share: Share) -> list[Any]:
         """The data of this rank's micro-batches."""
+        self._set_epoch(share.epoch)
+        fetched = self._fetch_all(share)
+        # A data set may make its generator with its first sample, and a callback may give it another.
+        if share.own and self._searched_in != share.epoch and (self._searched_in is None or self._generators):
+            self._searched_in = share.epoch
+            if self._generators.search():
+                return self._fetch_all(share)
+        return fetched
+
+    def _set_epoch(self, epoch: int) -> None:
+        """Tell the training data its epoch, from 0. Evaluation sees any that it shares as in the first."""
+        for dataset in self._with_epochs:
+            number = max(0, epoch - 1)
+            if self.epochs.get(id(dataset), None if epoch else 0) != number:
+                dataset.set_epoch(number)
+                self.epochs[id(dataset)] = number
+
+    def _fetch_all(self, share: Share) -> list[Any]:
         source, draws = self.dataset if share.samples is None else unpacked(share.samples), share.draws or share.groups
-        with one_thread():
+        with one_thread(), self._generators.borrowed():
             return [self._fetch(source, share, number, draws[number]) for number in share.own]
 
     def _partner(self, source: Any, share: Share, number: int, place: int) -> Any:
@@ -94,10 +127,11 @@ class Fetcher:
 
     def _fetch(self, source: Any, share: Share, number: int, draws: Sequence[int]) -> Any:
         samples, kind = [], Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
-        indices = share.groups[number]
+        indices, generators = share.groups[number], self._generators
         mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
         for place, (index, draw) in enumerate(zip(indices, draws, strict=True)):
-            seed_globals(derive_seed(self.seed, kind, share.epoch, draw))
+            seed_globals(seed := derive_seed(self.seed, kind, share.epoch, draw))
+            generators.seed(seed)
             partner = functools.partial(self._partner, source, share, number, place) if mixes else None
             try:
                 samples.append(self.transforms.apply(self.pipeline, source[index], partner))
@@ -117,12 +151,58 @@ class Fetcher:
         return self.transforms.apply_to_batch(batch, self.num_classes) if self.pipeline == "train" else batch
 
 
+class Examples:
+    """Up to `count` micro-batches from the start of training, the same on all ranks, for passes beside the steps."""
+
+    def __init__(
+        self,
+        data: Splits,
+        transforms: Transforms,
+        batching: Batching,
+        timeline: Timeline,
+        order: Order | None,
+        count: int,
+    ) -> None:
+        train = data.datasets["train"]
+        if order is None:
+            train = _first_samples(train, count * batching.samples_per_pass)
+            shares = [Share.of(indices, batching) for indices in chunks(len(train), batching.batch_size)]
+        else:
+            steps = range(1, min(count, timeline.steps_per_epoch) + 1)
+            shares = [share for run in order.shares(timeline, steps) for share in run]
+        self._shares = [replace(each, own=[n], epoch=0) for each in shares for n in range(len(each.groups))][:count]
+        self._fetcher = Fetcher("train", "train", train, transforms, data.collate, 0, data.num_classes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._fetcher[share][0] for share in self._shares)
+
+
+def _first_samples(stream: Any, count: int) -> list[Any]:
+    with contextlib.suppress(TypeError, RuntimeError):  # it holds a file or a connection, and so begins anew by itself
+        stream = copy.deepcopy(stream)
+    with own_random_state():
+        seed_globals(derive_seed(0, Draw.STREAM_SAMPLE))
+        return list(itertools.islice(stream, count))
+
+
+def _is_open_to_read(value: Any) -> bool:
+    return (
+        issubclass(type(value), io.IOBase)
+        and not value.closed
+        and value.readable()
+        and not isinstance(value, io.BytesIO)
+    )
+
+
 def usual_workers(data: Splits, device: torch.device) -> int:
     """The number of workers for `engine.workers=auto`. On a CPU they would take the model's cores.
 
-    A stream may read the live model, and a forked process cannot touch samples that lie on the GPU.
+    A stream may read the live model, a forked process cannot touch samples that lie on the GPU, and forked
+    processes share their position in an open file.
     """
     if device.type != "cuda" or any(map(is_stream, data.datasets.values())):
+        return 0
+    if reachable(data.datasets, _is_open_to_read, lambda value: not is_expts(type(value))):
         return 0
     for split, dataset in data.datasets.items():
         with own_random_state(), naming_sample(split, 0):
@@ -161,11 +241,14 @@ class Loader:
             if is_stream(dataset)
         }
 
+        epochs: dict[int, int] = {}
+
         def workers_for(split: str, pipeline: str) -> Workers:
             dataset = None if split in self.streams else data.datasets.get(split)
             fetcher = Fetcher(
                 split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes, data.if_unstackable
             )
+            fetcher.epochs = epochs
             return Workers(fetcher, workers, device.type == "cuda", timeout, self._watch)
 
         self._training = workers_for("train", "train")
@@ -216,81 +299,3 @@ def _evaluation_shares(indices: Sequence[int], batching: Batching) -> Iterator[S
     if batching.whole:
         return (Share.of(part, batching, number=n * world_size() + rank()) for n, part in enumerate(parts))
     return (Share(parts[n], [parts[n]], [0], number=n) for n in own_share(len(parts)))
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """An object's attributes, with the generators of its classes and the variables that a function closes over."""
-    found = {k: v for kind in type(value).__mro__[::-1] for k, v in vars(kind).items() if issubclass(type(v), _KINDS)}
-    if isinstance(value, FunctionType):
-        for key, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it has no value yet
-                found[key] = cell.cell_contents
-    return {**found, **vars(value)}
-
-
-def _search(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if id(value) in seen or isinstance(value, type | ModuleType | torch.Tensor | random.SystemRandom):
-        return
-    seen.add(id(value))
-    if isinstance(value, _KINDS):
-        yield name, value
-    elif depth and isinstance(value, Mapping | list | tuple):
-        is_lazy = isinstance(value, Mapping) and not isinstance(value, dict)  # it may read a file for each member
-        for key, member in members(value, 0 if is_lazy else _MOST_MEMBERS):
-            yield from _search(member, f"{name}[{key!r}]", depth - 1, seen)
-    elif depth and isinstance(value, functools.partial):
-        for member in (value.func, *value.args, *value.keywords.values()):
-            yield from _search(member, name, depth - 1, seen)
-    elif depth and isinstance(value, MethodType | BuiltinMethodType):
-        yield from _search(value.__self__, name, depth - 1, seen)
-    elif depth and hasattr(value, "__dict__"):
-        for key, member in _attributes(value).items():
-            yield from _search(member, f"{name}.{key}", depth - 1, seen)
-        module = str(getattr(value, "__module__", None))
-        for key, member in getattr(sys.modules.get(module), "__dict__", {}).items():
-            yield from _search(member, f"{module}.{key}", 0, seen)
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _restore(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
-
-
-def unseeded_generators(data: Splits, transforms: Transforms) -> list[str]:
-    """Name the generators whose draws depend on what was read before. Samples are read only if there is a suspect."""
-    found: dict[str, None] = {}
-    for split, dataset in data.datasets.items():
-        if is_stream(dataset):  # it is read in order, by one process
-            continue
-        owners = {type(dataset).__name__: dataset}
-        owners |= {f"data.transforms.{role_of(split)}.{k}": v for k, v in transforms.pipelines[role_of(split)].items()}
-        seen = set(map(id, _SEEDED))
-        if suspects := dict(each for name, owner in owners.items() for each in _search(owner, name, 5, seen)):
-            found |= dict.fromkeys(_carrying_state(suspects, split, dataset, transforms))
-    return list(found)
-
-
-def _carrying_state(suspects: dict[str, Any], split: str, dataset: Any, transforms: Transforms) -> list[str]:
-    """The suspects that end in another state when the same samples are read again, so are not seeded for each."""
-
-    def read() -> dict[str, str]:
-        for index in range(min(_SAMPLES, len(dataset))):
-            seed_globals(derive_seed(0, Draw.TRAIN_SAMPLE, minor=index))
-            with naming_sample(split, index):
-                transforms.apply(role_of(split), dataset[index])
-        return {name: sample_digest(_state(generator)) for name, generator in suspects.items()}
-
-    before = {name: _state(generator) for name, generator in suspects.items()}
-    with own_random_state():
-        once, twice = read(), read()
-    for name, generator in suspects.items():
-        _restore(generator, before[name])
-    return [name for name in suspects if once[name] != twice[name]]

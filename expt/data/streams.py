@@ -17,8 +17,10 @@ from typing import Any
 
 import torch
 
+from expt._base.generators import OwnGenerators
 from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
 from expt._base.timeline import Timeline
+from expt.accepting import refuse
 from expt.data.fingerprint import sample_digest
 from expt.data.order import Batching, Share
 from expt.data.splits import length_of, naming_sample
@@ -289,9 +291,13 @@ class Stream:
             self._reader.restore(position, state)
             self._split_among = among if among == world_size() else None
             return None
-        if not stored or among not in (None, 1, world_size()):
-            cause = "it was split among other ranks" if stored else "the checkpoint has no position in it"
+        if not stored:
+            cause = "the checkpoint has no position in it"
             return f"The train stream starts from its beginning, as {cause}" if steps_done else None
+        if among not in (None, 1, world_size()):
+            cause = f"The train stream was split among {among} ranks, so it would start again and repeat its samples."
+            refuse("repeated_samples", f"{cause} Resume on that many ranks.")
+            return None
         self._split_among = among
         self._read_again(timeline, steps_done, position)
         reached, _ = unpacked(self.trained_state) or self._reader.state()
@@ -301,7 +307,8 @@ class Stream:
         if not until.passes:
             return
         start = until.origin
-        if hasattr(self._dataset, "set_epoch"):  # so a pass does not depend on those before it
+        # With epochs a pass does not depend on those before it, unless a generator goes on from them.
+        if hasattr(self._dataset, "set_epoch") and not OwnGenerators({"stream": self._dataset}):
             start, self._reader.position = until.began, Position(until.origin, until.passes - 1)
         epochs, within = divmod(start, timeline.samples)
         first_step = epochs * timeline.steps_per_epoch + max(1, within // timeline.batch_size)

@@ -19,7 +19,7 @@ from expt.accepting import Names, accepting, checked_names
 from expt.ckpt.files import BEST, LAST, check_against_record, read_checkpoint, weights_of
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.settings import Checkpoints
-from expt.ckpt.state import ModelState, TrainState
+from expt.ckpt.state import ModelState
 from expt.data.splits import Splits, Transforms
 from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
@@ -29,12 +29,12 @@ from expt.engine.attempt import begin_attempt
 from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Components, Experiment
 from expt.engine.loop import Loop, Pruned, StopRequested
-from expt.engine.modules import trained_part
 from expt.engine.objects import known_objects
 from expt.engine.optimizers import ExtraOptim, OptimizerFactory
 from expt.engine.param_groups import ParamGroups
 from expt.engine.profiling import profile_first_steps
 from expt.engine.settings import Settings
+from expt.engine.task_parts import load_task, module_of
 from expt.errors import ConfigError, Interrupted, suggest
 from expt.log.console import usable_breakpoints
 from expt.log.messages import FILE_ONLY, logging_failure, messages_to_console, rank_zero_console
@@ -215,8 +215,8 @@ class Engine:
             path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
             weights = with_base(from_rank_zero(lambda: _own_weights(path)), plan.model, plan.components.ckpt.init)
             ModelState(plan.model.to(plan.components.dist.pick_device(plan.model))).load_state_dict(weights["model"])
-            if (of_task := trained_part(task := plan.components.task)) is not None:
-                TrainState({"task" if of_task is task else "task.parameters": of_task}).load_state_dict(weights)
+            if module_of(plan.components.task, plan.model) is not None:
+                load_task(plan.components.task, weights)
         run.link_as_latest()
         if plan.model is None:
             show_earlier_result(run.result)

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from expt._base.generators import OwnGenerators
 from expt._base.hooks import reference_kernels
 from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.transfers import Value
-from expt.data.batches import join_batches, on_cpu, tensors_in, to_device
+from expt.ckpt.widening import HALF
+from expt.data.batches import join_batches, map_tensors, on_cpu, tensors_in, to_device
 from expt.data.fingerprint import sample_digest
 from expt.data.loader import MicroBatch
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
@@ -27,6 +29,7 @@ from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision
 from expt.engine.ema import Ema
+from expt.engine.task_parts import module_of
 from expt.errors import ConfigError, DataError
 from expt.log.reporter import class_labels
 from expt.tasks.metrics import Accuracy
@@ -55,7 +58,9 @@ class EvalModule:
         self.device, self.whole_batch = strategy.device, wants_whole_batch(task)
         self.evaluation_task = in_phase(task, "main")
         self._called_model: Any = torch.compile(model) if compile else model
-        self._roots = [model, *([task.to(self.device)] if isinstance(task, nn.Module) else [])]
+        self.task_parts = module_of(task, model)
+        self._roots = [model] if self.task_parts is None else [model, self.task_parts.to(self.device)]
+        self._generators, self._has_half_inputs = OwnGenerators({"model": model, "task": task}), False
         self._first_modes, self._is_evaluating = self._modes(), False
         self._first_shapes: list[tuple[torch.Size, ...]] = []
 
@@ -99,10 +104,21 @@ class EvalModule:
     def forward(self, data: Any, seed: int, ranks: Sequence[int], task: Task) -> Output:
         """Call the task on a micro-batch. `ranks` are those that have samples in this pass."""
         seed_globals(seed, self.device)
+        if not self._first_shapes:
+            self._has_half_inputs = any(tensor.dtype in HALF for tensor in tensors_in(data))
+        if self._has_half_inputs and self.precision.dtype == torch.float32:  # as the weights that they were made for
+            data = map_tensors(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor, data)
         if len(self._first_shapes) < _WATCHED_BATCHES:
             self._first_shapes.append(tuple(tensor.shape for tensor in tensors_in(data)))
             if len(set(self._first_shapes)) > 2:  # an epoch's last batch may be short
                 torch.backends.cudnn.benchmark = False  # as its autotuning starts anew for each shape
+        if not self._generators:
+            return self._pass(task, data, ranks)
+        with self._generators.borrowed():
+            self._generators.seed(seed)
+            return self._pass(task, data, ranks)
+
+    def _pass(self, task: Task, data: Any, ranks: Sequence[int]) -> Output:
         # A layer's own CPU kernels have no second derivatives. And FSDP cannot resize memory that NumPy has seen.
         if self.device.type == "cpu" and (self.strategy.is_sharded or (self.create_graph and torch.is_grad_enabled())):
             with reference_kernels():

@@ -17,8 +17,10 @@ from expt._base.validation import check_value
 from expt.accepting import refuse
 from expt.ckpt.pretrained.loading import freeze
 from expt.ckpt.settings import USUAL_MONITOR, Checkpoints, as_list
+from expt.ckpt.widening import widen, widen_to_train
+from expt.data.batches import to_device
 from expt.data.files import splits_in_path
-from expt.data.loader import Batch, Loader, usual_workers
+from expt.data.loader import Batch, Examples, Loader, usual_workers
 from expt.data.order import order_of
 from expt.data.splits import Splits, Transforms, files_of, is_stream, length_of
 from expt.dist.collectives import all_gather_objects, from_rank_zero
@@ -26,11 +28,13 @@ from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.engine.backend import check_can_compile
 from expt.engine.callbacks import HOOKS, EarlyStopping, scores_of
-from expt.engine.modules import refuse_hidden_optimizer, trained_part
+from expt.engine.lazy import lazy_tensors, shape_lazy_layers
 from expt.engine.monitor import find_monitor, may_be_of_callback, usual_monitor
 from expt.engine.optimizers import ExtraOptim, OptimizerFactory, key_of, needs_closure, try_optimizer
 from expt.engine.param_groups import ParamGroups
 from expt.engine.settings import Settings
+from expt.engine.task_parts import module_of, refuse_hidden_optimizer, trained_part
+from expt.engine.task_state import saved_state
 from expt.errors import ConfigError, DataError, suggest
 from expt.log.reporter import Log
 from expt.runs.describe import describe
@@ -38,7 +42,7 @@ from expt.runs.unused import Unused, typed_in_python
 from expt.sched import Cosine, Schedule, follows_monitor
 from expt.tasks.classification import Classification, count_classes, needs_class_counts
 from expt.tasks.named_labels import numbering_labels
-from expt.tasks.protocols import Monitor, Task, phases_of, wants_whole_batch
+from expt.tasks.protocols import Monitor, Task, in_phase, phases_of, wants_whole_batch
 
 _STEPS_TO_OVERFIT = 200
 
@@ -211,6 +215,31 @@ class Experiment:
             raise ConfigError(
                 "Early stopping and the plateau schedule need a val split, which this data does not have."
             )
+        self._prepare_weights()
+
+    def _prepare_weights(self) -> None:
+        """Give the weights the shapes and types that they train in, before any are loaded into them."""
+        task = self.components.task
+        of_task = module_of(task, self.model)
+        parts = nn.ModuleDict({"model": self.model} if of_task is None else {"model": self.model, "task": of_task})
+        if lazy := lazy_tensors(parts):
+            widen(parts)
+            self.weigh_classes()
+            device = next(iter(lazy.values())).device
+            restore_task = saved_state(task, device)
+
+            def forward() -> None:
+                for batch in self.examples(1):
+                    for phase in self.components.phases or ["main"]:
+                        in_phase(task, phase)(self.model, to_device(batch, device))
+
+            shape_lazy_layers(parts.to(device), forward, self.seed)
+            restore_task()
+        self.freeze()
+        widen_to_train(self.model, of_task)
+
+    def examples(self, count: int) -> Examples:
+        return Examples(self.data, self.components.transforms, self.batching, self.timeline, self.order, count)
 
     def _plan_timeline(self, size: int | None) -> Timeline:
         """The run's length. A stream without a length is one epoch, as long as the run."""

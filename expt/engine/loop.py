@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from expt.ckpt.state import Progress, Stateful
+from expt.accepting import refuse
+from expt.ckpt.state import Progress
 from expt.ckpt.store import Saver
 from expt.data.loader import Batch, Loader
 from expt.data.workers import ReadAbandoned
@@ -20,8 +21,9 @@ from expt.dist.signals import StopSignals
 from expt.engine.callbacks import EarlyStopping, Run, scores_of
 from expt.engine.evaluation import Scores, evaluate
 from expt.engine.experiment import Experiment
-from expt.engine.modules import is_frozen, mention_woken, unchanged_buffers
+from expt.engine.modules import unchanged_buffers
 from expt.engine.scoring import Scoring
+from expt.engine.task_state import saved_state
 from expt.engine.train_module import StepResult, TrainModule
 from expt.errors import ConfigError, TrainingError
 from expt.log.reporter import Reporter
@@ -207,12 +209,11 @@ class Loop:
     def _validate(self) -> Scores:
         progress, monitor, task = self.progress, self.experiment.monitor, self.module.task
         self.saver.wait()  # evaluation may fork workers, which is not safe beside the writer thread
-        task_state = copy.deepcopy(task.state_dict()) if isinstance(task, Stateful) else None
+        restore_task = saved_state(task, self.module.device)
         try:
             scores = self._evaluate("val")
         except StopRequested:
-            if isinstance(task, Stateful) and task_state is not None:
-                task.load_state_dict(task_state)  # the resume evaluates from the start
+            restore_task()  # the resume evaluates from the start
             self._save()
             raise
         scores.values |= self._observe("on_evaluation", self._observers, scores.values)
@@ -244,10 +245,16 @@ class Loop:
         progress = self.progress
         if progress.stop_reason is not None:
             log.info("Stopping early at step %d: %s", progress.step, progress.stop_reason)
-        if progress.skipped_steps == progress.step:
-            log.warning("Every step was skipped while fp16's loss scale came down, so the model is untrained.")
-        for optimizer in self.module.optimizers.values():
-            optimizer.end_training()
+        if progress.step and progress.skipped_steps == progress.step:
+            cause = "their numbers were not finite. Look at the data, or lower optim.lr"
+            if not progress.bad_steps_in_a_row:
+                cause = "fp16's loss scale was still coming down. Train for longer, or set engine.precision=fp32"
+            refuse(
+                "no_steps",
+                f"The model is untrained: all {progress.step} steps were skipped, as {cause}.",
+                TrainingError,
+            )
+        self.module.end_training()
         self.saver.load_best(with_task=isinstance(self.module.task, nn.Module))
         self.saver.make_plain()
         self._scoring.limit, self._scoring.is_final = self._settings.samples_to_score(True), True
@@ -303,7 +310,7 @@ class Loop:
     def _observe(self, hook: str, callbacks: dict[str, Any], metrics: dict[str, float]) -> dict[str, float]:
         """Call callbacks in evaluation mode, and return their scores.
 
-        A switch to training mode lasts only if they also unfreeze a part.
+        A mode that they set lasts only if they also freeze or unfreeze a part.
         """
         scores: dict[str, float] = {}
 
@@ -315,14 +322,13 @@ class Loop:
         if not (calls := [partial(call, name) for name, callback in callbacks.items() if hasattr(callback, hook)]):
             return scores
         with self.module.evaluating():
-            resting = self.module.freezing.resting_norms()
+            frozen = self.module.freezing.frozen_norms()
             if not self._call_each(hook, calls):
                 return scores
-            frozen = {k: norm for k, norm in self.module.freezing.resting_norms().items() if k not in resting}
-            training = [part for part in self.module.model.modules() if part.training]
-        for part in training:
-            part.training = True
-        mention_woken(frozen, f"An eval() in {hook} does not last. To keep them, call it in on_step.")
+            modes = {norm: norm.training for norm in self.module.freezing.frozen_norms() if norm not in frozen}
+            modes |= {part: True for part in self.module.model.modules() if part.training}
+        for part, mode in modes.items():
+            part.training = mode
         return scores
 
     def _signal_to_any_rank(self) -> Signals | None:
@@ -356,7 +362,7 @@ class Loop:
         self.run.raise_if_lost()
         self.record_inputs()
         self.run.update(**progress.position(), metrics=progress.scores, best_step=progress.best_step)
-        self.module.mention_unfrozen()
+        self.saver.facts["precision"] = self.module.precision.name  # the first step may have changed it
         with self.module.giving_result():
             self.saver.save(self.reporter.flush_to_disk)
 
@@ -373,12 +379,14 @@ class Loop:
 
     def _call_each(self, hook: str, calls: Sequence[Callable[[], None]]) -> bool:
         """Make the calls of a hook, and return whether they changed which parameters train."""
-        flags = self.module.freezing.flags()
-        resting = self.module.freezing.resting_norms() if hook in ("on_start", "on_step") else {}
+        flags, rates = self.module.freezing.flags(), self.module.rates()
+        resting = self.module.freezing.resting() if hook in ("on_start", "on_step") else []
         for call in calls:
             call()
-        mention_woken(
-            {name: norm for name, norm in resting.items() if norm.training and is_frozen(norm)},
-            "A callback has called train(), which reaches frozen parts too. To probe the model, use run.collect.",
-        )
+        self.module.freezing.put_back_to_rest(resting)
+        if hook != "on_end" and not rates.items() <= self.module.rates().items():
+            raise ConfigError(
+                f"A callback's {hook} has set the `lr` of an optimizer's group, which the next step would set anew. "
+                "Set the group's `lr_scale`, which multiplies the scheduled rate, or use sched=torch."
+            )
         return hook != "on_end" and self.module.follow_callbacks(flags, self.progress.step)

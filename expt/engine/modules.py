@@ -1,8 +1,7 @@
 """What a run does to a model's modules: which train, which rest, what their buffers keep, and which run twice."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, cast
 
@@ -11,79 +10,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from expt._base.compat import foreach
+from expt._base.generators import OwnGenerators
 from expt._base.hooks import reference_kernels, uses_reference_only
 from expt._base.seeding import own_random_state, random_state
-from expt._base.trees import members, walk
 from expt.ckpt.pretrained.loading import release_statistics
 from expt.dist.environment import current_pass
+from expt.engine.task_parts import is_trainable
 from expt.errors import ConfigError, suggest
 
-log = logging.getLogger(__name__)
-_MOST_ITEMS = 64  # that are looked at in a container, which may be a memory bank
 _SMALL = 2**16  # elements
-
-
-def _is_trainable(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _hidden_optimizers(value: Any, depth: int = 2) -> Iterator[torch.optim.Optimizer]:
-    """The optimizers that a task keeps in its attributes, or in containers and helpers there."""
-    for _, member in members(value, _MOST_ITEMS) or members(getattr(value, "__dict__", ()), _MOST_ITEMS):
-        if isinstance(member, torch.optim.Optimizer):
-            yield member
-        elif depth and not isinstance(member, nn.Module | torch.Tensor | type):
-            yield from _hidden_optimizers(member, depth - 1)
-
-
-def _stepped_by(task: Any) -> set[torch.Tensor]:
-    return {p for optimizer in _hidden_optimizers(task) for group in optimizer.param_groups for p in group["params"]}
-
-
-def trained_part(task: Any) -> nn.Module | None:
-    """The module with the task's own parameters: itself, or one that holds those in a plain task's attributes."""
-    if isinstance(task, nn.Module):
-        return task if _is_trainable(task) else None
-    holder, taken = nn.Module(), _stepped_by(task)
-    for name, value in getattr(task, "__dict__", {}).items():
-        if isinstance(value, nn.Parameter) and value.requires_grad and value not in taken:
-            holder.register_parameter(name, value)
-    return holder if _is_trainable(holder) else None
-
-
-def refuse_hidden_optimizer(task: Any, trained: nn.Module | None, ranks: int) -> None:
-    if not (stepped := _stepped_by(task)):
-        return
-    if ranks > 1 or (trained is not None and not stepped.isdisjoint(trained.parameters())):
-        cause = "its weights would drift apart across the ranks" if ranks > 1 else "expt trains those parameters too"
-        raise ConfigError(
-            f"The task has an optimizer of its own, so {cause}. Name it under optim.extra, with the `match` of its "
-            "parameters, and give the task `phases`."
-        )
-
-
-def _trainable_in(value: Any) -> Iterator[torch.Tensor]:
-    for each in walk(value, most=_MOST_ITEMS):
-        if isinstance(each, nn.Module):
-            yield from (parameter for parameter in each.parameters() if parameter.requires_grad and parameter.is_leaf)
-        elif isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
-            yield each
-
-
-def mention_untrained(task: Any, trained: Iterable[torch.Tensor]) -> None:
-    taken = _stepped_by(task) | set(trained)
-    for name, value in getattr(task, "__dict__", {}).items():
-        if not taken.issuperset(_trainable_in(value)):
-            log.warning(
-                "The task's %s is not trained, synced or saved. For that it must be a parameter or a module of a task "
-                "that is an nn.Module. If it is meant to stay as it is, call requires_grad_(False) on it.",
-                name,
-            )
 
 
 def refuse_unfrozen_teacher(task: nn.Module) -> None:
     for name, module in task.named_modules():
-        if name and not module.training and _is_trainable(module):
+        if name and not module.training and is_trainable(module):
             raise ConfigError(
                 f"The task's {name} is in evaluation mode, but its parameters would be trained. Call "
                 "requires_grad_(False) on it if it is to stay as it is, or else train()."
@@ -106,61 +46,59 @@ def _frozen_in_eval(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if child.training:
             yield from _frozen_in_eval(child)
-        elif not _is_trainable(child) and child.state_dict():
+        elif not is_trainable(child) and child.state_dict():
             yield child
 
 
-def _norms(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
-    return {name: module for name, module in modules if getattr(module, "track_running_stats", False) is True}
+def _is_norm(module: nn.Module) -> bool:
+    return getattr(module, "track_running_stats", False) is True
 
 
-def is_frozen(module: nn.Module) -> bool:
-    return not _is_trainable(module) and next(module.parameters(), None) is not None
-
-
-def mention_woken(norms: Mapping[str, nn.Module], remedy: str) -> None:
-    """Warn if any of `norms`, which the user may have meant to keep in evaluation mode, is training again."""
-    if woken := [name for name, norm in norms.items() if norm.training]:
-        others = f" and {len(woken) - 1} more norm(s)" if woken[1:] else ""
-        log.warning("The statistics of %s%s will move, as it is in training mode again. %s", woken[0], others, remedy)
+def _is_frozen(module: nn.Module) -> bool:
+    return not is_trainable(module) and next(module.parameters(), None) is not None
 
 
 def start_training(module: nn.Module) -> None:
-    """Put a module in training mode, but for the frozen parts that the user has put in evaluation mode.
+    """Put a module in training mode, but for the parts that the user has put in evaluation mode.
 
-    A network that is in that mode and has something to train has merely arrived so, as from `from_pretrained`.
+    Those are the frozen ones, and a norm whose parent is training. Any other part that is in that mode and has
+    something to train has merely arrived so, as from `from_pretrained`.
     """
     kept = list(_frozen_in_eval(module)) if module.training else []
-    if not (module.training or _is_trainable(module)):
+    if not (module.training or is_trainable(module)):
         kept.append(module)
-    norms = _norms(module.named_modules())
-    resting = {name: each for name, each in norms.items() if not each.training and (module.training or is_frozen(each))}
+    for parent in module.modules():
+        resting = [child for child in parent.children() if _is_norm(child) and not child.training]
+        kept += [norm for norm in resting if parent.training or _is_frozen(norm)]
     module.train()
     for part in kept:
         part.eval()
-    mention_woken(
-        resting,
-        "To keep them, call train() on the whole model, and then requires_grad_(False).eval() on that part. "
-        "If they are to move, call train() on it.",
-    )
 
 
 class Freezing:
     """What has been frozen, unfrozen or put in another mode since the run began, so that a resume can repeat it."""
 
-    def __init__(self, model: nn.Module, task: Any) -> None:
-        of_task = task if isinstance(task, nn.Module) else trained_part(task)
+    def __init__(self, model: nn.Module, of_task: nn.Module | None) -> None:
         self.parameters = named_parameters(model, of_task)
         self._modules = dict(model.named_modules(prefix="model"))
         if of_task is not None:
             self._modules.update(of_task.named_modules(prefix="task"))
         self._first_modes = {name: module.training for name, module in self._modules.items()}
-        self._norms = _norms(self._modules.items())
+        self._norms = [module for module in self._modules.values() if _is_norm(module)]
         self.changes: dict[str, bool] = {}  # what callbacks have set `requires_grad` to
 
-    def resting_norms(self) -> dict[str, nn.Module]:
-        """The norms that are frozen and in evaluation mode."""
-        return {name: norm for name, norm in self._norms.items() if not norm.training and is_frozen(norm)}
+    def resting(self) -> list[nn.Module]:
+        return [module for module in self._modules.values() if not module.training]
+
+    def frozen_norms(self) -> list[nn.Module]:
+        return [norm for norm in self._norms if _is_frozen(norm)]
+
+    def put_back_to_rest(self, resting: list[nn.Module]) -> None:
+        """Take back a `train()` for those that were `resting` and are frozen, as it reaches all of a network."""
+        for module in resting:
+            if module.training and _is_frozen(module):
+                for part in set(resting).intersection(module.modules()):
+                    part.training = False
 
     def flags(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.parameters.values()]
@@ -258,9 +196,11 @@ class BufferGuard:
         return (torch.stack(foreach("norm")([buffers[i] for i in self._watched], 1)) * 0).sum()
 
 
-def _as_it_is_now(module: nn.Module, device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+def _as_it_is_now(
+    module: nn.Module, device: torch.device, generators: OwnGenerators
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """A context in which all that the module's pass depends on, its parameters aside, is as it is now."""
-    rewind, on_reference = random_state(device), uses_reference_only()
+    rewind, rewind_own, on_reference = random_state(device), generators.saved(), uses_reference_only()
     attributes: list[Any] = [(current_pass, name, getattr(current_pass, name)) for name in ("is_running", "ranks")]
     for part in module.modules():
         attributes += [(part, "training", part.training)]
@@ -268,8 +208,9 @@ def _as_it_is_now(module: nn.Module, device: torch.device) -> Callable[[], conte
 
     @contextlib.contextmanager
     def as_then() -> Iterator[None]:
-        with own_random_state(device), contextlib.ExitStack() as undo:
+        with own_random_state(device), generators.borrowed(), contextlib.ExitStack() as undo:
             rewind()
+            rewind_own()
             if on_reference:
                 undo.enter_context(reference_kernels())
             for owner, name, value in attributes:
@@ -286,6 +227,7 @@ class _Recomputed:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.module, self.forward, self.device = module, module.forward, device
         self.was_replaced = "forward" in vars(module)
+        self.generators = OwnGenerators({"module": module})
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -294,7 +236,7 @@ class _Recomputed:
         return torch.compiler.disable(self._checkpointed)(arguments, keywords)
 
     def _checkpointed(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        as_then, passes = _as_it_is_now(self.module, self.device), 0
+        as_then, passes = _as_it_is_now(self.module, self.device, self.generators), 0
 
         def run(*given: Any) -> Any:
             nonlocal passes

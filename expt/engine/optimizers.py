@@ -204,6 +204,10 @@ class Optimizer:
             self.inner.add_param_group(group)
         self._take_up_groups()
 
+    @property
+    def has_result_of_its_own(self) -> bool:
+        return self._switches is not None
+
     @contextlib.contextmanager
     def giving_result(self) -> Iterator[None]:
         """Within the block the parameters hold the weights to score and save. Afterwards they have their old bits."""

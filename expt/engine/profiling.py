@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
-from torch import nn
 
 from expt._base.compat import record_operators
 from expt._base.files import short_path
@@ -32,7 +31,7 @@ from expt.dist.group import no_timeout
 from expt.engine.backend import backend_settings, explaining_faults
 from expt.engine.experiment import Experiment
 from expt.engine.loop import Loop
-from expt.engine.modules import trained_part
+from expt.engine.task_parts import module_of
 from expt.engine.train_module import TrainModule
 from expt.log.messages import FILE_ONLY
 from expt.runs.folder import RunFolder
@@ -227,7 +226,6 @@ def profile_first_steps(experiment: Experiment, run: RunFolder) -> None:
     settings, components = experiment.settings, experiment.components
     device, wanted = components.device, components.log.profile_steps or 0
     steps = min(experiment.timeline.total_steps, WARM_UP_STEPS + wanted)
-    experiment.freeze()
     experiment.weigh_classes()
     with (
         backend_settings(device, settings),
@@ -266,7 +264,7 @@ def flops_per_sample(experiment: Experiment) -> float | None:
         model, task = copy.deepcopy((experiment.model, components.task))
         model.to(components.device).train()
         counter = FlopCounterMode(display=False)
-        if (of_task := task if isinstance(task, nn.Module) else trained_part(task)) is not None:
+        if (of_task := module_of(task)) is not None:
             of_task.to(components.device)
         with reference_kernels(), sdpa_kernel(SDPBackend.MATH), torch.enable_grad(), counter:
             for phase in components.phases or ["main"]:

@@ -10,12 +10,11 @@ from expt._base.trees import as_typed
 from expt.ckpt.frozen import Base
 from expt.ckpt.pretrained.loading import Loaded, show_initial
 from expt.ckpt.resume import Resume
-from expt.data.loader import unseeded_generators
 from expt.data.splits import length_of
 from expt.dist.environment import environment, rank, world_size
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
-from expt.engine.modules import mention_untrained, named_parameters
+from expt.engine.modules import named_parameters
 from expt.engine.settings import Settings
 from expt.engine.train_module import TrainModule
 from expt.log.messages import FILE_ONLY
@@ -66,11 +65,10 @@ def show_summary(
     resume: Resume | None,
     base: Base | None,
 ) -> None:
-    components, facts = experiment.components, _facts(experiment, run, module, base)
+    facts = _facts(experiment, run, module, base)
     log.info("The whole config:\n%s", config_text(run.spec.config), extra=FILE_ONLY)
     log.info("%s\n", _changes(experiment))
     log.info("%s\n", "\n".join(f"{name + ':':<14}{fact}" for name, fact in facts.items()))
-    mention_untrained(components.task, named_parameters(module.model, module.task_module).values())
     if base is not None and experiment.build_other is None:
         log.warning(
             "Checkpoints load only where your script builds the same frozen weights. If it draws some at random, as "
@@ -116,14 +114,6 @@ def _warn(experiment: Experiment) -> None:
         log.warning(
             "The warm-up is as long as the run, so the rate never reaches optim.lr. See sched.warmup_epochs and "
             "sched.warmup_steps."
-        )
-    if rank() == 0 and (generators := unseeded_generators(data, components.transforms)):
-        log.warning(
-            "Samples draw from %s, which expt cannot seed or save. Each worker and rank repeats the others' draws, and "
-            "a resume repeats those of the start, so the run is no function of its config. Draw from torch, "
-            "numpy.random or random, which are seeded for each sample, or make the generator anew for each sample: "
-            "np.random.default_rng(np.random.randint(2**31)).",
-            ", ".join(generators),
         )
 
 

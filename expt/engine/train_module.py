@@ -17,19 +17,22 @@ from expt._base.transfers import Value, read_back, read_back_later, scalar_on
 from expt.ckpt.resume import Resume
 from expt.ckpt.settings import as_list
 from expt.ckpt.state import ModelState
+from expt.ckpt.widening import widen_to_train
 from expt.data.loader import Batch
 from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
-from expt.engine import modules
+from expt.engine import modules, statistics
 from expt.engine.backend import Precision, agree_on_precision
 from expt.engine.clipping import Clipping
 from expt.engine.ema import Ema
 from expt.engine.evaluation import EvalModule
 from expt.engine.experiment import Experiment
 from expt.engine.optimizers import Optimizer, claim_parameters, key_of, owners_of
+from expt.engine.rounding import why_too_coarse
+from expt.engine.task_parts import UnsteppedGuard, module_of, refuse_hidden_optimizer, trained_part
+from expt.engine.task_state import attributes_of, saved_state
 from expt.errors import ConfigError
-from expt.tasks.classification import Classification
 from expt.tasks.protocols import Output, Task, counted_values, in_phase
 
 log = logging.getLogger(__name__)
@@ -91,12 +94,10 @@ class _Totals:
 class TrainModule(EvalModule):
     """Takes the steps of a run. `resume` is what the run goes on from, whose state the caller loads."""
 
-    _has_mentioned_unfrozen = False
-
     def __init__(self, experiment: Experiment, resume: Resume | None) -> None:
         model, components, settings = experiment.model, experiment.components, experiment.settings
         self._experiment, self._seed, device, task = experiment, experiment.seed, components.device, components.task
-        self.create_graph, self.task_module = components.create_graph, modules.trained_part(task)
+        self.create_graph, self.task_module = components.create_graph, trained_part(task, model)
         trained = nn.ModuleList([model] if self.task_module is None else [model, self.task_module])
         if self.task_module is not None and self.task_module.training:
             modules.refuse_unfrozen_teacher(self.task_module)
@@ -104,18 +105,29 @@ class TrainModule(EvalModule):
             modules.start_training(module)
         needs_fp32 = components.is_fp32_only or getattr(task, "needs_fp32", False) is True
         earlier = resume.checkpoint["precision"] if resume else None
-        precision = agree_on_precision(settings.precision, device, earlier, needs_fp32)
+        precision = Precision(agree_on_precision(settings.precision, device, earlier, needs_fp32), device)
+        widen_to_train(model, module_of(task, model), precision.dtype)
         strategy = parallelize(model, self.task_module, device, components.dist, settings.deterministic)
         experiment.freeze()  # again, as SyncBatchNorm may have replaced the norms
-        super().__init__(model, task, strategy, Precision(precision, device), settings.compile)
+        super().__init__(model, task, strategy, precision, settings.compile)
         self.optimizers = self._make_optimizers(keep_scales=resume is not None and resume.is_own)
         data = experiment.data
         first_splits = {split: data.datasets[split] for split in ("train", *data.named("val")[:1])}
         self.meet_data(task, data, first_splits, components.transforms)
-        self.phases, self.freezing = self._make_phases(), modules.Freezing(model, task)
-        self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup)
-        self._buffers = modules.BufferGuard(trained)
-        self._watches_targets = settings.precision == "auto" and precision != "fp32"
+        self.phases, self.freezing = self._make_phases(), modules.Freezing(model, self.task_parts)
+        self.ema = None if settings.ema is None else Ema(model, settings.ema_warmup, self.task_module)
+        self._trained, self._buffers = trained, modules.BufferGuard(trained)
+        owners = {"model": model, "task": task, "callbacks": components.callbacks}
+        self._unstepped = UnsteppedGuard(owners, self.optimizers.values(), strategy.is_sharded)
+        self._unstepped.watch(self.freezing.parameters.values())
+        self._may_change_precision = settings.precision == "auto" and precision.name != "fp32" and resume is None
+        self._task_attributes = attributes_of(task, device)
+        self._too_coarse: str | None = None
+        self._statistics: statistics.ResultStatistics | None = None
+        if any(each.has_result_of_its_own for each in self.optimizers.values()) and statistics.has_norms(trained):
+            self._statistics = statistics.ResultStatistics(
+                trained, experiment.examples(statistics.PASSES), partial(saved_state, task, device)
+            )
         self._last_result, self._undo = StepResult(), contextlib.ExitStack()
         if settings.checkpoint_activations is not None:
             self._undo.enter_context(modules.recomputing(model, as_list(settings.checkpoint_activations), device))
@@ -164,6 +176,7 @@ class TrainModule(EvalModule):
         components, parameters = self._experiment.components, modules.named_parameters(self.model, self.task_module)
         for optimizer in self.optimizers.values():
             optimizer.add_groups([])
+        self._widen()
         owners, unfrozen = owners_of(parameters, components.optimizers), self._without_optimizer(self.freezing.changes)
         if ownerless := sorted(unfrozen.keys() - owners.keys()):
             raise ConfigError(
@@ -174,21 +187,24 @@ class TrainModule(EvalModule):
             own = {key: parameter for key, parameter in unfrozen.items() if owners[key] == name}
             optimizer.add_groups(components.groups.split(self.model, own, components.has_weight_decay[name]))
         self.phases = self._make_phases()
+        self._unstepped.watch(self.freezing.parameters.values())
         self.strategy.follow_freezing(has_stepped)
+
+    def _widen(self) -> None:
+        widen_to_train(self.model, self.task_parts, self.precision.dtype)
+        self._buffers = modules.BufferGuard(self._trained)
+        if self.ema is not None:
+            self.ema.follow_types()
+
+    def rates(self) -> dict[tuple[str, int], float]:
+        """The `lr` of each group of each optimizer."""
+        groups = {name: each.inner.param_groups for name, each in self.optimizers.items()}
+        return {(name, number): group["lr"] for name, own in groups.items() for number, group in enumerate(own)}
 
     def _without_optimizer(self, names: Container[str]) -> dict[str, nn.Parameter]:
         stepped = {parameter for each in self.optimizers.values() for parameter in each.parameters}
         parameters = self.freezing.parameters.items()
         return {name: p for name, p in parameters if name in names and p.requires_grad and p not in stepped}
-
-    def mention_unfrozen(self) -> None:
-        """Warn of a parameter that the model or the task has unfrozen. That may be for a moment, so it never steps."""
-        unfrozen = self._without_optimizer(self.freezing.parameters)
-        if not self._has_mentioned_unfrozen and (names := [name for name, p in unfrozen.items() if p.grad is not None]):
-            log.warning(
-                "%s was frozen at the start, so it gets gradients but no steps. Unfreeze it in a callback.", names[0]
-            )
-            self._has_mentioned_unfrozen = True
 
     @contextlib.contextmanager
     def giving_result(self) -> Iterator[None]:
@@ -196,18 +212,32 @@ class TrainModule(EvalModule):
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers.values():
                 stack.enter_context(optimizer.giving_result())
+            if self._statistics is not None:
+                stack.enter_context(self._statistics.applied(self._pass_beside_the_steps))
             yield
+
+    def end_training(self) -> None:
+        """Leave the result in the model for good."""
+        for optimizer in self.optimizers.values():
+            optimizer.end_training()
+        if self._statistics is not None:
+            self._statistics.apply(self._pass_beside_the_steps)
+
+    def _pass_beside_the_steps(self, data: Any, number: int) -> None:
+        seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, 0, number)
+        self.forward(data, seed, range(world_size()), self.evaluation_task)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        with super().evaluating(), self.giving_result():
+        with self.giving_result(), super().evaluating():
             yield
 
     def stateful(self) -> dict[str, Any]:
         """What a checkpoint may hold of this module, by its keys there."""
-        objects = {"model": ModelState(self.model), "task": self.task, "ema": self.ema, "scaler": self.precision.scaler}
-        objects["freezing"] = self.freezing
-        objects["task.parameters"] = None if self.task_module is self.task else self.task_module
+        objects: dict[str, Any] = {"model": ModelState(self.model), "task": self.task}
+        objects["task.parameters"] = None if self.task_parts is self.task else self.task_parts
+        objects |= {"ema": self.ema, "scaler": self.precision.scaler, "freezing": self.freezing}
+        objects |= {"task.attributes": self._task_attributes, "training_statistics": self._statistics}
         for name, optimizer in self.optimizers.items():
             suffix = "" if name == "main" else f".{name}"
             objects |= {f"optimizer{suffix}": optimizer, f"sched{suffix}": optimizer.schedule}
@@ -230,10 +260,13 @@ class TrainModule(EvalModule):
         result, skipped = StepResult(), None
         for optimizer in self.optimizers.values():
             optimizer.begin_step(step)
+        if self._statistics is not None:
+            self._statistics.forget()
         for phase in self.phases:
             self._buffers.save()
             with self.strategy.phase(phase.name, phase.held) if phase.held else _NOTHING_HELD:
-                totals = self.compute_gradients(batch, step, phase)
+                compute = self._gradients_in_fit_precision if self._may_change_precision else self.compute_gradients
+                totals = compute(batch, step, phase)
                 if self._can_skip_on_device():
                     skipped = self._queue_update(phase, totals, result)
                 else:
@@ -242,6 +275,7 @@ class TrainModule(EvalModule):
                         for optimizer in phase.optimizers:
                             optimizer.step(result.loss, partial(self._loss_again, batch, step, phase))
             if result.not_finite:
+                self._may_change_precision = False
                 self._buffers.restore()
                 result.overflowed = float(self.precision.loss_scale()) > 1 and math.isfinite(result.loss)
                 self.precision.update_scale()
@@ -249,12 +283,27 @@ class TrainModule(EvalModule):
             self.strategy.sync_buffers()
             self.precision.update_scale()
         self._last_result.wait()  # the device has this step to work on meanwhile, and the EMA counts no skipped one
-        self._last_result = result
+        self._last_result, self._may_change_precision = result, False
         if self.ema is not None:
             self.ema.update(self._ema_decay(step), skipped)
         if self.task_module is not None or world_size() > 1:  # a task may make one when it first sees the model
-            modules.refuse_hidden_optimizer(self.task, self.task_module, world_size())
+            refuse_hidden_optimizer(self.task, self.task_module, world_size())
         return result
+
+    def _gradients_in_fit_precision(self, batch: Batch, step: int, phase: Phase) -> _Totals:
+        """Compute a first step's gradients, and again in fp32 if what `auto` chose proves too coarse for its data."""
+        spare, restore_task = batch.copied(), saved_state(self.task, self.device)
+        totals = self.compute_gradients(batch, step, phase)
+        if (cause := next(filter(None, all_gather_objects(self._too_coarse)), None)) is None:
+            return totals
+        log.info("%s %s, so engine.precision=auto trains in fp32.", self.precision.name, cause)
+        restore_task()
+        self._buffers.restore()
+        self.precision, self._may_change_precision = Precision("fp32", self.device), False
+        self._undo.enter_context(self.precision.float32_products())
+        self._widen()
+        self._buffers.save()
+        return self.compute_gradients(spare, step, phase)
 
     def compute_gradients(self, batch: Batch, step: int, phase: Phase) -> _Totals:
         """Leave gradients on the parameters that are those of the global batch's mean loss, but for a factor."""
@@ -265,7 +314,9 @@ class TrainModule(EvalModule):
         for micro_batch in micro_batches:
             with self.strategy.accumulating(is_last=micro_batch is micro_batches[-1]):
                 seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, step, phase.number << 32 | micro_batch.number)
-                output = self.forward(micro_batch.data, seed, range(batch.count), phase.task)
+                with self._unstepped.watching(step):
+                    output = self.forward(micro_batch.data, seed, range(batch.count), phase.task)
+                self._unstepped.check(output.loss, step)
                 if not output.loss.requires_grad:
                     raise ConfigError(
                         f"The task's loss does not depend on the parameters of {key_of(phase.name)}. Look for a "
@@ -275,8 +326,8 @@ class TrainModule(EvalModule):
                 self.backward(output.loss, 0.0 if micro_batch.is_padding else 1 / totals.batch_size)
             if not micro_batch.is_padding:
                 totals.add(output)
-            if self._watches_targets:
-                self._mention_rounded_targets(output.target)
+            if self._may_change_precision and self._too_coarse is None:
+                self._too_coarse = why_too_coarse(self.precision.dtype, micro_batch.data, output)
         if not micro_batches:
             self.strategy.sync_without_samples()
         self.strategy.finish_gradients(phase.parameters)
@@ -345,19 +396,6 @@ class TrainModule(EvalModule):
             sums = [own_loss, *sums, ("grad_norm", norm, 1.0)]
             sums += [(f"grad_norm/{each.name}", n, 1.0) for each, n in zip(phase.optimizers[1:], others, strict=True)]
         result.sums += [(phase.logged_as(name), total, count) for name, total, count in sums]
-
-    def _mention_rounded_targets(self, target: Any) -> None:
-        """Warn if the precision that `auto` chose cannot hold the first batch's targets."""
-        self._watches_targets = False
-        if isinstance(target, Tensor) and target.is_floating_point() and not isinstance(self.task, Classification):
-            error = float((target - target.to(self.precision.dtype).to(target.dtype)).abs().nan_to_num().max())
-            if error:
-                log.warning(
-                    "engine.precision=auto chose %s, which misses this task's targets by up to %.2g, so no prediction "
-                    "can be trusted to be nearer. Set engine.precision=fp32, or give the task `needs_fp32 = True`.",
-                    self.precision.name,
-                    error,
-                )
 
     def backward(self, loss: Tensor, factor: float) -> None:
         loss = self.precision.scale(loss)

@@ -299,7 +299,7 @@ class ExportedRun(StoredRun):
         checkpoint |= {"constructors": {}, "environment": {}}
         return expanded(run), checkpoint | {"config": config, "class_names": notes["class_names"], "step": 0}
 
-    def model(self) -> nn.Module:
+    def model(self, as_trained: bool = False) -> nn.Module:
         return self._session.eval()
 
 

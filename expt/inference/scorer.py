@@ -25,7 +25,8 @@ from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.terminal import progress
 from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.accepting import accepted, accepting, refuse
-from expt.ckpt.state import Progress, Stateful
+from expt.ckpt.state import Progress
+from expt.ckpt.widening import widen
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
@@ -36,9 +37,9 @@ from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision, backend_settings, check_can_compile, choose_precision
 from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
-from expt.engine.modules import trained_part
 from expt.engine.scoring import Scoring, as_averaged
 from expt.engine.settings import Settings
+from expt.engine.task_parts import load_task, module_of
 from expt.errors import ConfigError, DataError, suggest
 from expt.inference.callback_scores import scores_of_callbacks, scoring_callbacks
 from expt.inference.held_out import choose_splits, splits_of_changed_data
@@ -82,6 +83,7 @@ class _Views(Transforms):
 
     def __init__(self, inner: Transforms, numbers: list[int] | None, votes: int | None, seed: int) -> None:
         self._inner, self._numbers, self._votes, self._seed = inner, numbers, votes, seed
+        self.pipelines = inner.pipelines
 
     def _renumbered(self, label: Any) -> Any:
         if is_text(label):  # a name gets the model's number after the transforms
@@ -177,7 +179,7 @@ class _VotingTask(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self._task, self.metrics, self.whole_batch = task, metrics_of(task), wants_whole_batch(task)
-        self._parameters_of_task = trained_part(task)
+        self._parts_of_task = module_of(task)
         if isinstance(task, Classification):
             self.metrics.setdefault("confusion", ConfusionMatrix(task.ignore_index))
 
@@ -221,9 +223,8 @@ def _settings(stored: StoredRun, overrides: Overrides) -> tuple[Settings, int | 
 def _task(stored: StoredRun, overrides: Overrides) -> Any:
     seed_globals(derive_seed(stored.checkpoint["seed"], Draw.COMPONENTS))
     task = stored.build("task", stored.config["task"]) if stored.given.task is None else stored.given.task
-    for key, owner in {"task": task, "task.parameters": trained_part(task)}.items():
-        if isinstance(owner, Stateful) and key in stored.checkpoint and not overrides.sets("task._target_"):
-            owner.load_state_dict(stored.checkpoint[key])
+    if not overrides.sets("task._target_"):
+        load_task(task, stored.checkpoint, averaged=stored.weights == "ema")
     if needs_class_counts(task) and stored.checkpoint["class_counts"]:
         task.set_class_counts(stored.checkpoint["class_counts"])
     return task
@@ -242,11 +243,13 @@ class Scorer:
         self._settings, self._limit = _settings(stored, self._overrides)
         self._transforms = stored.transforms(*splits)
         task = _task(stored, self._overrides) if task is None else task
-        self.device = device = dist.pick_device(model := stored.model())
+        self.device = device = dist.pick_device(model := stored.model(as_trained=True))
         refuse_shared_gpu(device)
         if self._settings.compile:
             check_can_compile(device)
         self.precision = Precision(choose_precision(self._settings.precision, device, None, False), device)
+        if self.precision.dtype == torch.float32:
+            widen(model)
         self.replace(model, task)
 
     def replace(self, model: nn.Module, task: Task, one_at_a_time: bool = False) -> None:

@@ -25,6 +25,7 @@ from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.pretrained.plan import check_origin
 from expt.ckpt.settings import InitialWeights
 from expt.ckpt.state import ModelState
+from expt.ckpt.widening import widen
 from expt.config.build import build, build_data, check_targets, wanted_from_data
 from expt.config.stand_ins import filled
 from expt.config.stored import Overrides
@@ -277,8 +278,11 @@ class StoredRun:
         node = filled(node | {"run": None}, "ckpt.init")
         return InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
 
-    def model(self) -> nn.Module:
-        """The model with the run's weights, on the CPU and in evaluation mode."""
+    def model(self, as_trained: bool = False) -> nn.Module:
+        """The model with the run's weights, on the CPU and in evaluation mode.
+
+        Frozen weights that stayed in half precision need autocast, so they are widened unless it is to be `as_trained`.
+        """
         with accepting(self.accepted()):
             model = self._built_model() if self.given.model is None else self.given.model.cpu()
             checkpoint = with_base(self.checkpoint, model, self._initial_weights())
@@ -288,6 +292,8 @@ class StoredRun:
         state = copy.copy(checkpoint["model"])  # the average has only its tensors
         state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
+        if not as_trained:
+            widen(model)
         return model.eval()
 
 

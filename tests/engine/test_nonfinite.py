@@ -57,9 +57,11 @@ def test_a_short_run_that_never_trained_does_not_finish(tmp_path, how, precision
         fit(tmp_path, task=Spoiling(how, range(9)), max_steps=2, precision=precision)
 
 
-def test_fp16_excuses_bad_gradients_only_while_the_scale_can_fall(tmp_path, caplog):
-    fit(tmp_path / "short", task=Spoiling("gradient", range(99)), max_steps=2, precision="fp16")
-    assert "the model is untrained" in caplog.text
+def test_fp16_excuses_bad_gradients_only_while_the_scale_can_fall(tmp_path):
+    short = {"task": Spoiling("gradient", range(99)), "max_steps": 2, "precision": "fp16"}
+    with pytest.raises(expt.TrainingError, match="untrained: all 2 steps were skipped, as fp16's loss scale"):
+        fit(tmp_path / "short", **short)
+    assert "test/loss" in fit(tmp_path / "short", **short, accept=["no_steps"]).metrics
     with pytest.raises(expt.TrainingError, match="At step 26, a gradient"):
         fit(tmp_path / "long", task=Spoiling("gradient", range(99)), max_steps=50, precision="fp16")
 

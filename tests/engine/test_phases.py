@@ -1,7 +1,6 @@
 """Several optimizers, and the parameters of a task."""
 
 import functools
-import re
 
 import pytest
 import torch
@@ -228,13 +227,6 @@ def test_an_optimizer_within_a_task_works_in_one_process(tmp_path):
 
     fit(tmp_path, task=Hiding())
     assert len(checkpoint(tmp_path)["optimizer"]["param_groups"][-1]["params"]) == 2  # the biases
-
-
-def test_a_network_in_a_plain_task_is_said_to_stay_untrained(tmp_path, caplog):
-    (task := expt.tasks.Classification()).projector = nn.Linear(2, 2)
-    task.scales = [torch.ones(1, requires_grad=True)]
-    fit(tmp_path, task=task, max_steps=1)
-    assert re.findall(r"The task's (\w+) is not trained", caplog.text) == ["projector", "scales"]
 
 
 def test_a_frozen_teacher_stays_in_evaluation_mode_and_a_pretrained_network_trains(tmp_path):

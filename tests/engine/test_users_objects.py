@@ -1,12 +1,9 @@
 """Modules, optimizers and data sets that keep a state or a mode of their own."""
 
-import copy
 import functools
 import gc
-import random
 import weakref
 
-import numpy as np
 import pytest
 import schedulefree
 import torch
@@ -107,21 +104,28 @@ class Probes:
 
 
 @pytest.mark.parametrize(
-    ("prepare", "callback", "remedy"),
+    ("prepare", "callback", "batches"),
     [
-        (lambda model: model[1].eval(), None, "requires_grad_(False).eval()"),
-        (lambda model: model.eval()[1].requires_grad_(False), None, "train() on the whole model"),
-        (lambda model: model, FreezesInEvaluation(), "call it in on_step"),
-        (lambda model: model[1].requires_grad_(False).eval(), Probes(), "use run.collect"),
-        (lambda model: model.eval(), Probes(), None),
-        (lambda model: model[1].requires_grad_(False).eval(), FreezesInEvaluation(), None),
+        (lambda model: model[1].eval(), None, 0),
+        (lambda model: model.eval()[1].requires_grad_(False), None, 0),
+        (lambda model: model, FreezesInEvaluation(), 5),
+        (lambda model: model[1].requires_grad_(False).eval(), Probes(), 0),
+        (lambda model: model.eval(), Probes(), 10),
     ],
 )
-def test_statistics_that_move_against_an_eval_call_are_named_once(tmp_path, caplog, prepare, callback, remedy):
+def test_statistics_stay_as_they_are_after_an_eval_call(tmp_path, prepare, callback, batches):
     prepare(model := mlp(True))
     fit(tmp_path, model, callbacks={"a": callback} if callback else {})
-    assert caplog.text.count("will move") == bool(remedy)
-    assert (remedy or "") in caplog.text
+    assert checkpoint(tmp_path)["model"]["1.num_batches_tracked"] == batches
+
+
+def test_a_rate_that_would_not_last_is_refused(tmp_path):
+    class Lowers:
+        def on_step(self, run):
+            run.optimizers["main"].param_groups[0]["lr"] *= 0.1
+
+    with pytest.raises(expt.ConfigError, match="Set the group's `lr_scale`"):
+        fit(tmp_path, callbacks={"a": Lowers()})
 
 
 def test_several_labels_at_once_are_refused_in_whichever_batch():
@@ -129,15 +133,6 @@ def test_several_labels_at_once_are_refused_in_whichever_batch():
     task(nn.Identity(), (torch.zeros(2, 2), torch.eye(2)))
     with pytest.raises(expt.DataError, match="task=multilabel"):
         task(nn.Identity(), (torch.zeros(2, 2), torch.ones(2, 2)))
-
-
-def test_parameters_that_a_task_unfreezes_are_named(tmp_path, caplog):
-    class Thaws(expt.tasks.Classification):
-        def __call__(self, model, batch):
-            return super().__call__(model.requires_grad_(True), batch)
-
-    fit(tmp_path, frozen_mlp(), task=Thaws())
-    assert caplog.text.count("0.weight was frozen at the start") == 1
 
 
 def test_a_new_parameter_is_refused(tmp_path):
@@ -176,6 +171,20 @@ def test_saving_and_scoring_do_not_move_a_schedule_free_optimizer(tmp_path):
     fit(tmp_path / "often", eval_every_steps=1, **arguments())
     weights = (checkpoint(tmp_path / name)["model"] for name in ("often", "unbroken"))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_a_schedule_free_optimizer_gets_the_statistics_of_the_weights_that_it_gives(tmp_path):
+    def arguments():
+        optim = functools.partial(schedulefree.AdamWScheduleFree, lr=0.2)
+        return {"model": mlp(norm=True), "optim": optim, "ema": 0.9, "ckpt": expt.Checkpoints("val/loss")}
+
+    result = assert_resumes_exactly(tmp_path, arguments, (2, 5, 7))
+    best = expt.load_model(result.folder, model=mlp(norm=True))
+    torch.testing.assert_close(best[1].running_mean, best[0](blobs(40).tensors[0]).mean(0))
+    for split, (x, y) in {"val": blobs(21, 1).tensors, "test": blobs(18, 2).tensors}.items():
+        assert result.metrics[f"{split}/loss"] == pytest.approx(
+            nn.functional.cross_entropy(best(x), y).item(), rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("normed", [nn.utils.parametrizations.spectral_norm, nn.utils.spectral_norm])
@@ -217,53 +226,6 @@ def test_a_buffer_may_grow_and_learns_nothing_from_held_out_data(tmp_path):
     stored = checkpoint(tmp_path / "resumed")
     assert torch.equal(stored["ema"]["model"]["bank"], stored["model"]["bank"])
     assert (len(stored["model"]["bank"]), stored["model"]["highest"]) == (11, blobs(40).tensors[0].max())
-
-
-MODULE_WIDE = np.random.default_rng(0)
-
-
-class Noisy(torch.utils.data.Dataset):
-    def __init__(self, generator, draw):
-        self.blobs, self.helpers, self.draw = blobs(16), {"noise": generator}, draw
-
-    def __len__(self):
-        return 16
-
-    def __getitem__(self, index):
-        x, y = self.blobs[index]
-        return x + float(self.draw(self.helpers["noise"])), y
-
-
-def closed_over(rng):
-    return lambda: 2 * rng.random()
-
-
-@pytest.mark.parametrize(
-    ("generator", "draw", "name"),
-    [
-        (np.random.default_rng(0), lambda own: own.random(), "Noisy.helpers['noise']"),
-        (np.random.RandomState(0), lambda own: own.rand(), "Noisy.helpers['noise']"),
-        (random.Random(0), lambda own: own.random(), "Noisy.helpers['noise']"),
-        (torch.Generator(), lambda own: torch.rand((), generator=own), "Noisy.helpers['noise']"),
-        (None, lambda _: MODULE_WIDE.random(), "test_users_objects.MODULE_WIDE"),
-        (functools.partial(np.random.default_rng(0).normal, 0), lambda own: own(), "Noisy.helpers['noise']"),
-        (closed_over(random.Random(0)), lambda own: own(), "Noisy.helpers['noise'].rng"),
-        (type("Own", (), {"rng": random.Random(0)})(), lambda own: own.rng.random(), "Noisy.helpers['noise'].rng"),
-        (np.random.default_rng(0), lambda _: random.random(), None),
-        (random.Random(0), lambda own: own.seed(random.random()) or own.random(), None),
-    ],
-)
-def test_a_generator_of_the_datas_own_is_named(tmp_path, caplog, generator, draw, name):
-    fit(tmp_path, data=expt.Splits(Noisy(generator, draw), blobs(8)), max_steps=1)
-    assert f"{name}, which expt cannot seed" in caplog.text if name else "cannot seed" not in caplog.text
-
-
-def test_looking_for_generators_takes_no_draw(tmp_path):
-    drawn, generator = [], np.random.default_rng(0)
-    expected = copy.deepcopy(generator).random(8).tolist()
-    data = expt.Splits(Noisy(generator, lambda own: drawn.append(own.random()) or 0), blobs(8))
-    fit(tmp_path, data=data, max_steps=1)
-    assert drawn[-8:] == expected
 
 
 def test_the_model_and_the_data_are_freed_as_soon_as_the_caller_drops_them(tmp_path):

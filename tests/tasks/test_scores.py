@@ -81,13 +81,12 @@ def test_auto_precision_does_not_cost_the_answer(tmp_path, monkeypatch, caplog):
         **settings | {"epochs": 60, "optim": sgd(0.4), "ckpt": expt.Checkpoints(every_epochs=None)},
     )
     assert (checkpoint(result.folder)["precision"], result.metrics["val/mae"] < 0.01) == ("fp32", True)
-    assert "auto chose" not in caplog.text
 
     def own(model, batch):
         return Regression()(model, batch)
 
     trained(tmp_path / "own", own, y, 1, **settings | {"epochs": 1, "ckpt": expt.Checkpoints("val/loss")})
-    assert "auto chose bf16, which misses this task's targets by up to " in caplog.text
+    assert checkpoint(tmp_path / "own")["precision"] == "fp32"
 
 
 @pytest.mark.parametrize(

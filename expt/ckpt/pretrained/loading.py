@@ -1,5 +1,6 @@
 """Loading weights and their optimizer's state into a model, and freezing parts of it, for `ckpt.init` and Python."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -27,6 +28,7 @@ from expt.ckpt.pretrained.keys import finished_epochs, is_optimizer, stored_epoc
 from expt.ckpt.pretrained.plan import Plan
 from expt.ckpt.pretrained.report import WeightsReport
 from expt.ckpt.settings import InitialWeights, as_list
+from expt.ckpt.widening import fit_to, has_half, widen
 from expt.dist.collectives import from_rank_zero
 from expt.errors import ConfigError, suggest
 from expt.log.messages import FILE_ONLY, messages_to_console
@@ -284,6 +286,8 @@ def load_weights(
         raise ConfigError("optimizer must be the torch optimizer that is to receive the file's state.")
     path = None if isinstance(source, Mapping) else str(source)
     chosen, model = InitialWeights(path, optimizer=optimizer is not None, **settings), _unwrapped(model)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ConfigError("The model has lazy layers, whose shapes are not known yet. Call it on one batch first.")
     read = _Source("the given dict", source, stored_classes(source, None)) if path is None else _read_source(chosen)
     classes = configured_classes(model) if class_names is None else list(map(str, class_names))
     with accepting(accept):
@@ -331,8 +335,14 @@ def reload_initial(model: nn.Module, settings: InitialWeights) -> Loaded:
 
 def with_base(checkpoint: dict[str, Any], model: nn.Module, settings: InitialWeights) -> dict[str, Any]:
     """A checkpoint with the frozen weights that it leaves out. `model` is newly built; `settings` are its run's."""
+    fit_to(model, checkpoint["model"])
     if LEFT_OUT in checkpoint and settings.path is not None:
-        _load_again(model, settings, _read_source(settings))
+        _load_again(model, settings, source := _read_source(settings))
+        if has_half(model):
+            with contextlib.suppress(ConfigError):
+                return dict(completed(checkpoint, model))
+            widen(model)  # the run did so before it loaded the file, which has been rounded here
+            _load_again(model, settings, source)
     whole: dict[str, Any] = completed(checkpoint, model)
     return whole
 
