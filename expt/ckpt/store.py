@@ -175,6 +175,7 @@ class Saver:
     facts: dict[str, Any]  # about the run; they go into every checkpoint
     model: nn.Module
     base: Base | None  # it stays out of them; only rank 0 needs it
+    origin: Callable[[], dict[str, Any]]  # what the run's record says by then
 
     def __post_init__(self) -> None:
         self._parameter_names = {name for name, _ in self.model.named_parameters()}
@@ -211,7 +212,9 @@ class Saver:
         step, is_sharded = self.progress.step, self.settings.sharded
         if self._saved != (now := (step, self.progress.is_mid_step)):
             position = {"step": step, "epoch": self.timeline.epoch_of(step), "metrics": self.progress.latest_scores}
-            checkpoint = position | self.state.state_dict(gather=not is_sharded) | self.facts
+            checkpoint = (
+                position | self.state.state_dict(gather=not is_sharded) | self.facts | {"origin": self.origin()}
+            )
             if is_sharded:  # not in the background, which would take a second copy
                 self._refuse_non_finite(checkpoint, lambda tensor: bool(local_shard(tensor).isfinite().all()))
                 self.wait()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from expt._base.terminal import print_line
 from expt.accepting import accepting
-from expt.cli.exits import exit_on_error
+from expt.cli.exits import exit_on_any_error, exit_on_error
 from expt.config.targets import import_from, locate
 from expt.dist.environment import rank
 from expt.errors import DataError
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from expt.clouds.predictor import Predictor
 
 AddArgument = Callable[..., argparse.Action]
-_READING_OPTIONS = ("weights", "trust", "accept", "device", "up", "columns", "units", "votes")
+_READING_OPTIONS = ("weights", "trust", "code", "accept", "device", "up", "columns", "units", "votes")
 
 
 def _parser_for(command: str, description: str) -> argparse.ArgumentParser:
@@ -34,6 +34,12 @@ def _parser_for(command: str, description: str) -> argparse.ArgumentParser:
         help="auto (the default) takes those that ckpt.monitor watched",
     )
     add("--trust", action="store_true", help="let someone else's checkpoint import and run the code that it names")
+    add(
+        "--code",
+        choices=["stored", "present"],
+        default="stored",
+        help="stored (the default) takes the run's own code; present takes yours as it is now, and marks the result",
+    )
     add(
         "--accept",
         action="append",
@@ -108,7 +114,7 @@ def probe_parser() -> argparse.ArgumentParser:
 
 def probe_command() -> None:
     arguments = vars(probe_parser().parse_intermixed_args())
-    with exit_on_error():
+    with exit_on_any_error():
         from expt.inference.evaluating import ROWS, run_probe
         from expt.inference.scorer import EvaluationOptions
 
@@ -171,7 +177,7 @@ def predict_command() -> None:
         predict_parser().error("--top must be 1 or more")
     if arguments.embeddings and (arguments.confidence or arguments.codes):
         predict_parser().error("--embeddings writes no classes, so drop --confidence and --codes")
-    with exit_on_error():
+    with exit_on_any_error():
         from expt.clouds.outputs import CloudOutputs, LasOptions
         from expt.inference.predictor import as_text, input_files, predict_files
 
@@ -207,7 +213,7 @@ def view_command() -> None:
     arguments = view_parser().parse_intermixed_args()
     if arguments.max_points < 1:
         view_parser().error("--max-points must be 1 or more")
-    with exit_on_error():
+    with exit_on_any_error():
         from expt.viewer.viewing import view
 
         with _predicting(arguments) as predictor:
@@ -239,7 +245,7 @@ def export_parser() -> argparse.ArgumentParser:
 
 def export_command() -> None:
     arguments = export_parser().parse_args()
-    with exit_on_error():
+    with exit_on_any_error():
         from expt.inference.exporting import export
 
         export(**vars(arguments))

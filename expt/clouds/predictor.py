@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt.accepting import Names, accepting
+from expt.config.run_code import Code
 from expt.config.trust import foreign_targets
 from expt.data.batches import named_fields
 from expt.data.protocol import FileReader
@@ -89,6 +90,7 @@ class Predictor(BasePredictor):
         transforms: A `Transforms` that takes the place of the run's own.
         votes: Average this many passes through `data.transforms.vote`. None makes one plain pass.
         units: The units of a survey that states none, of `m`, `cm`, `mm`, `ft` and `us_ft`.
+        code: `stored` takes the run's own code. `present` takes yours as it is now.
         accept: The refusals to overrule, by the names that they give.
 
     Attributes:
@@ -122,12 +124,13 @@ class Predictor(BasePredictor):
         transforms: Transforms | None = None,
         votes: int | None = None,
         units: Units | None = None,
+        code: Code = "stored",
         accept: Names = None,
     ) -> None:
         options = {"up": up, "columns": columns, "units": units}
         layout = {name: each for name, each in options.items() if each is not None}
         with accepting(accept):
-            stored = open_trained(run, trust, weights, Given(model, data, task, transforms))
+            stored = open_trained(run, trust, weights, Given(model, data, task, transforms), code)
             own_windows = stored.data_settings.get("windows")  # of a WindowedSplits
             self.windows = Windows(**own_windows) if own_windows else None
             super().__init__(stored, device, reader, votes, layout)

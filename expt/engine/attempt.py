@@ -11,6 +11,7 @@ import torch
 from expt._base.seeding import own_random_state
 from expt._base.terminal import console
 from expt.ckpt.frozen import LEFT_OUT, Base, completed
+from expt.ckpt.origin import as_begun, origin_of
 from expt.ckpt.pretrained.loading import Loaded, load_initial, reload_initial
 from expt.ckpt.resume import Resume, find_resume
 from expt.ckpt.sharded import with_tensors
@@ -18,6 +19,7 @@ from expt.ckpt.state import Progress, TrainState
 from expt.ckpt.store import CheckpointStore, Saver
 from expt.data.fingerprint import comparable, describe_inputs, fingerprint
 from expt.data.loader import Loader
+from expt.data.model_inputs import drawn_inputs
 from expt.data.splits import files_of
 from expt.dist.collectives import Averages, barrier, from_rank_zero
 from expt.dist.environment import rank, world_size
@@ -45,8 +47,9 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, components.ckpt.keep)))
     data_summary = from_rank_zero(lambda: fingerprint(data))
     resume = from_rank_zero(lambda: find_resume(run, store, components.ckpt.continues, data_summary, timeline))
-    initial, base = _load_base(experiment, resume)
+    initial, base = _load_base(experiment, run, resume)
     facts = _checkpoint_facts(experiment, run, resume, data_summary)
+    samples = None if resume and resume.is_own else from_rank_zero(lambda: drawn_inputs(data, components.transforms))
     flops = flops_per_sample(experiment) if components.log.profile_steps else None  # before the model is sharded
 
     module = stack.enter_context(closing(TrainModule(experiment, resume)))
@@ -70,13 +73,14 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
     _warn(experiment, inexact)
 
     facts["precision"] = module.precision.name
-    saver, recorded_step = Saver(store, components.ckpt, state, progress, timeline, facts, experiment.model, base), 0
+    origin, recorded_step = functools.partial(_origin, run), 0
+    saver = Saver(store, components.ckpt, state, progress, timeline, facts, experiment.model, base, origin)
     if resume and resume.is_own:
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
     reporter = Reporter(timeline, data.class_names, components.device)
     stack.enter_context(reporter.closing(run))
-    begin_records = functools.partial(_begin_records, experiment, run, open_log, reporter, recorded_step)
+    begin_records = functools.partial(_begin_records, experiment, run, open_log, reporter, recorded_step, samples)
     if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train
         begin_records()
 
@@ -110,13 +114,18 @@ def _checkpoint_facts(
     }
 
 
-def _load_base(experiment: Experiment, resume: Resume | None) -> tuple[Loaded | None, Base | None]:
+def _origin(run: RunFolder) -> dict[str, Any]:
+    return origin_of(run.with_kept_code()) if rank() == 0 else {}
+
+
+def _load_base(experiment: Experiment, run: RunFolder, resume: Resume | None) -> tuple[Loaded | None, Base | None]:
     """What `ckpt.init` gave a new run, and on rank 0 the frozen weights that its checkpoints leave out."""
     model, components, ckpt = experiment.model, experiment.components, experiment.components.ckpt
     loaded, base, needs_base = None, None, not ckpt.save_frozen or (resume and LEFT_OUT in resume.checkpoint)
-    if ckpt.init.path is not None and resume:
-        loaded = reload_initial(model, ckpt.init) if needs_base else None
-    elif ckpt.init.path is not None:
+    if ckpt.init.path is not None and resume and needs_base:
+        origin = resume.checkpoint.get("origin") or origin_of(run.record)
+        loaded = reload_initial(model, from_rank_zero(lambda: as_begun(ckpt.init, origin, run.path)))
+    elif ckpt.init.path is not None and not resume:
         if ckpt.init.optimizer and components.extra_optim:
             raise ConfigError(
                 "ckpt.init.optimizer takes the state of one optimizer. With optim.extra, set it to false."
@@ -175,7 +184,12 @@ def _warn(experiment: Experiment, inexact: str | None) -> None:
 
 
 def _begin_records(
-    experiment: Experiment, run: RunFolder, open_log: Callable[[], None], reporter: Reporter, recorded_step: int
+    experiment: Experiment,
+    run: RunFolder,
+    open_log: Callable[[], None],
+    reporter: Reporter,
+    recorded_step: int,
+    samples: bytes | None,
 ) -> None:
     """Make the folder this attempt's, and open its log and its trackers after `recorded_step`."""
     with no_timeout():  # a tracker may be slow to connect
@@ -187,4 +201,6 @@ def _begin_records(
         if experiment.data.joins_samples:
             files = {split: list(dict.fromkeys(names or ())) for split, names in files.items()}
         run.write_splits(files)
+        if samples is not None:
+            run.write_samples(samples)
         reporter.open(experiment.components.log, run, recorded_step)

@@ -22,6 +22,7 @@ from expt._base.terminal import progress
 from expt._base.validation import Size, check_value
 from expt.accepting import Names, accepting
 from expt.config.build import build, check_targets
+from expt.config.run_code import Code
 from expt.config.stored import Overrides
 from expt.data.batches import to_device
 from expt.data.fingerprint import fingerprint
@@ -73,6 +74,7 @@ def _folder_for(stored: StoredRun, options: EvaluationOptions, probe: tuple[obje
         stored.weights == "ema" and "ema",
         options.split and options.split.replace("/", "-"),
         options.votes and f"votes{options.votes}-seed{options.seed}",
+        stored.mark and f"present-{stored.mark['code_digest']}-code",
         identity and hashlib.sha256(ascii(identity).encode()).hexdigest()[:8],
     ]
     return (run if is_in_run else Path.cwd()) / "evaluations" / "-".join(label for label in labels if label)
@@ -113,6 +115,7 @@ def evaluate(
     task: Task | None = None,
     transforms: Transforms | None = None,
     callbacks: Mapping[str, Any] | None = None,
+    code: Code = "stored",
     accept: Names = None,
 ) -> Evaluation:
     """Score a trained run, on its own data or on other data, as the command `expt evaluate` does.
@@ -131,6 +134,7 @@ def evaluate(
         task: A task that takes the place of the run's own.
         transforms: A `Transforms` that takes the place of the run's own.
         callbacks: Callbacks by name, whose scores are computed in place of those of the run's own.
+        code: `stored` takes the run's own code. `present` takes yours as it is now, and marks the scores.
         accept: The refusals to overrule, by the names that they give.
 
     Returns:
@@ -146,7 +150,7 @@ def evaluate(
     """
     given = Given(model, data, task, transforms)
     with messages_to_console("warning"):
-        options = EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given, accept)
+        options = EvaluationOptions(run, overrides, split, weights, votes, seed, out, trust, given, accept, code)
         return run_evaluation(dataclasses.replace(options, callbacks=callbacks))
 
 
@@ -287,6 +291,7 @@ def probe(
     model: nn.Module | None = None,
     data: Splits | None = None,
     transforms: Transforms | None = None,
+    code: Code = "stored",
     accept: Names = None,
 ) -> Evaluation:
     """Fit a linear classifier to a frozen run's embeddings and score it, as the command `expt probe` does.
@@ -302,6 +307,7 @@ def probe(
         model: Receives the run's weights, in place of a model built from the run's config.
         data: A `Splits` that takes the place of the run's own data.
         transforms: A `Transforms` that takes the place of the run's own.
+        code: `stored` takes the run's own code. `present` takes yours as it is now, and marks the scores.
         accept: The refusals to overrule, by the names that they give.
 
     Returns:
@@ -312,6 +318,8 @@ def probe(
         DataError: The labels are no class numbers, or the training samples have fewer than two classes.
     """
     given = Given(model, data, transforms=transforms)
-    options = EvaluationOptions(run, overrides, weights=weights, out=out, trust=trust, given=given, accept=accept)
+    options = EvaluationOptions(
+        run, overrides, weights=weights, out=out, trust=trust, given=given, accept=accept, code=code
+    )
     with messages_to_console("warning"):
         return run_probe(options, layer, rows)

@@ -23,14 +23,16 @@ from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
 from expt.accepting import Names, accepting
 from expt.ckpt.frozen import digest_of
+from expt.config.run_code import Code
 from expt.config.stand_ins import find_variables
+from expt.data.model_inputs import read_inputs
 from expt.data.protocol import preprocessing_arguments
 from expt.errors import ConfigError, DataError, ExptError, require
 from expt.inference.score_files import writing
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.log.messages import messages_to_console
 from expt.runs.outputs import OutputGuard, note_output, output_writer
-from expt.runs.records import to_json
+from expt.runs.records import SAMPLES_FILE, to_json
 
 _NOTES_FILE = "expt.json"
 log = logging.getLogger(__name__)
@@ -137,10 +139,12 @@ def _notes(stored: StoredRun) -> dict[str, str]:
             "vote": stored.pipelines("vote").get("vote"),
             "data": {name: True for name in stored.checkpoint["data"] if name == "content"},
             "data_settings": settings,
+            "origin": stored.code.as_noted,
         },
         "epoch": stored.checkpoint.get("epoch"),
         "metrics": stored.checkpoint.get("metrics"),
         "weights": stored.weights,
+        **stored.mark,
     }
     return {name: to_json(value).strip() for name, value in masked(notes, find_variables(notes)).items()}
 
@@ -179,6 +183,7 @@ def export(
     shape: Sequence[int] | None = None,
     trust: bool = False,
     model: nn.Module | None = None,
+    code: Code = "stored",
     accept: Names = None,
 ) -> Path:
     """Write a run's model as a file for other programs, as the command `expt export` does.
@@ -194,6 +199,7 @@ def export(
         shape: For ONNX, the shape of one input without the batch axis, if it is not the training data's.
         trust: Lets someone else's checkpoint import and run the code that it names.
         model: Receives the run's weights, in place of a model built from the run's config.
+        code: `stored` takes the run's own code. `present` takes yours as it is now.
         accept: The refusals to overrule, by the names that they give.
 
     Returns:
@@ -221,8 +227,8 @@ def export(
         raise ConfigError(f"--shape is beyond the limit of {MOST_INPUT_NUMBERS:,} numbers. Give that of one sample.")
     if chosen == "onnx":
         require("onnx", "Export to ONNX", "onnx", "onnxruntime", "onnxscript")
-    with accepting(accept):
-        return _export(StoredRun(run, trust, weights, Given(model)), out, chosen, shape)
+    with accepting(accept), (stored := StoredRun(run, trust, weights, Given(model), code=code)).in_use():
+        return _export(stored, out, chosen, shape)
 
 
 def _export(stored: StoredRun, out: Path, chosen: str, shape: Sequence[int] | None) -> Path:
@@ -236,7 +242,9 @@ def _export(stored: StoredRun, out: Path, chosen: str, shape: Sequence[int] | No
             from expt.inference.onnx_file import as_onnx
 
             by_name = stored.config["task"]["_target_"] == "expt.tasks.ModelLoss"
-            content, verdict = as_onnx(stored.model(), stored.checkpoint["inputs"], shape, _notes(stored), by_name)
+            samples = read_inputs(stored.record.folder / SAMPLES_FILE) if stored.record else []
+            inputs = stored.checkpoint["inputs"]
+            content, verdict = as_onnx(stored.model(), inputs, shape, _notes(stored), by_name, samples)
         else:
             content, verdict = _as_safetensors(stored.model(), _notes(stored))
         with writing(out), output_writer(out) as file:
@@ -273,11 +281,11 @@ class _Session(nn.Module):
 class ExportedRun(StoredRun):
     """An ONNX file that `export` wrote."""
 
-    def __init__(self, file: str | Path, trust: bool, weights: Weights, given: Given) -> None:
+    def __init__(self, file: str | Path, trust: bool, weights: Weights, given: Given, code: Code) -> None:
         if weights != "auto" or given.model is not None:
             raise ConfigError(f"{file} holds one model with one set of weights. Drop the choice of them.")
         self._session = _Session(expanded(file))
-        super().__init__(file, trust, "raw", given)
+        super().__init__(file, trust, "raw", given, code=code)
 
     def _read(self, run: str | Path) -> tuple[Path, dict[str, Any]]:
         texts = self._session.session.get_modelmeta().custom_metadata_map
@@ -296,14 +304,14 @@ class ExportedRun(StoredRun):
         if inputs.get("fields") and len(self._session.session.get_inputs()) > len(inputs["arguments"]):
             raise ConfigError(f"{run} takes further inputs than pos and x. Predict with its run.")
         config = {"data": data, "task": notes["task"], "model": {"_target_": "torch.nn.Identity"}}
-        checkpoint |= {"constructors": {}, "environment": {}}
+        checkpoint |= {"constructors": {}, "environment": {}, "origin": more.get("origin")}
         return expanded(run), checkpoint | {"config": config, "class_names": notes["class_names"], "step": 0}
 
     def model(self, as_trained: bool = False) -> nn.Module:
         return self._session.eval()
 
 
-def open_trained(run: str | Path, trust: bool, weights: Weights, given: Given) -> StoredRun:
+def open_trained(run: str | Path, trust: bool, weights: Weights, given: Given, code: Code) -> StoredRun:
     """Open a run folder, a checkpoint or an exported ONNX file."""
     is_exported = Path(run).suffix.lower() == ".onnx" and expanded(run).is_file()
-    return (ExportedRun if is_exported else StoredRun)(run, trust, weights, given)
+    return (ExportedRun if is_exported else StoredRun)(run, trust, weights, given, code=code)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,15 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.hooks import onnx_translations, reference_kernels
+from expt.accepting import refuse
+from expt.data.model_inputs import MOST_POINTS, Inputs
 from expt.errors import ConfigError, ExptError
 from expt.inference.passes import fields_taken
 from expt.tasks.calling import fitted, logits_of, parameters_of
 
 _OPSET = 18
 _TOLERANCE = 1e-3  # of the largest output, unless the model has an `onnx_tolerance`
+_MASKED = 1e30  # an output of this size stands for infinity
 _MOST_BYTES = 2**31  # of a protobuf message
-_MOST_POINTS_TRIED = 2048
 Arguments = dict[str, dict[str, Any]]
+Batch = tuple[Tensor, ...]
 
 
 class _WithNames(nn.Module):
@@ -50,7 +54,7 @@ def _arguments(inputs: Mapping[str, Any], shape: Sequence[int] | None) -> Argume
         next(iter(arguments.values()))["shape"] = list(shape)
     if "pos" in arguments:
         points = arguments["pos"]["shape"][0]
-        points = _MOST_POINTS_TRIED if inputs["packed"] and shape is None else points
+        points = MOST_POINTS if inputs["packed"] and shape is None else points
         arguments = {name: each | {"shape": [points, *each["shape"][1:]]} for name, each in arguments.items()}
     return arguments
 
@@ -67,6 +71,31 @@ def _examples(arguments: Arguments, batch: int, points: int | None = None) -> tu
             values[:, 0] = 1
         examples.append((values if dtype.is_floating_point else values > 0).to(dtype))
     return tuple(examples)
+
+
+def _real_batches(samples: Sequence[Inputs], arguments: Arguments, is_free: bool) -> list[Batch]:
+    """Batches of the samples that the file takes: each alone, and several together."""
+    rows, start = [], int(is_free)
+    for sample in samples:
+        shapes = {name: list(each.shape[start:]) for name, each in sample.items()}
+        if all(shapes.get(name) == each["shape"][start:] for name, each in arguments.items()):
+            rows.append([sample[name].to(vars(torch)[each["dtype"]]) for name, each in arguments.items()])
+    if not rows:
+        return []
+    several = (rows * 3)[: max(3, len(rows))]
+    if is_free:  # as long as the shortest
+        length = min(len(row[0]) for row in rows)
+        several = [[each[:length] for each in row] for row in several]
+    return [tuple(map(torch.stack, zip(*batch, strict=True))) for batch in (*([row] for row in rows), several)]
+
+
+def _random_batches(arguments: Arguments, free_axis: str | None) -> list[Batch]:
+    batches = [_examples(arguments, 1), _examples(arguments, 3)]
+    if free_axis == "points":
+        batches += [_examples(arguments, 2, 37), _examples(arguments, 1, MOST_POINTS + 451)]
+    if free_axis == "tokens":
+        batches += [_examples(arguments, 2, max(1, len(batches[0][0][0]) - 1))]
+    return batches
 
 
 @contextlib.contextmanager
@@ -125,10 +154,21 @@ def _answer(model: nn.Module, example: tuple[Tensor, ...]) -> Tensor:
     return output
 
 
-def _largest_difference(content: bytes, model: nn.Module, names: list[str], trials: list[tuple[Tensor, ...]]) -> float:
+def _difference(found: Tensor, expected: Tensor) -> tuple[float, float]:
+    """The largest difference, and the largest output. What the model gives as NaN, or as masked, tells nothing."""
+    if found.shape != expected.shape:
+        return math.inf, 0
+    found, expected = found.double(), expected.double()
+    gaps = (found - expected).abs().where(~expected.isnan() & (found != expected), 0).nan_to_num(math.inf, math.inf)
+    sizes = expected.abs().where(expected.abs() < _MASKED, 0)
+    return float(gaps.max()), float(sizes.max())
+
+
+def _largest_difference(content: bytes, model: nn.Module, names: list[str], trials: list[Batch]) -> float:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session, largest, tolerance = None, 0.0, getattr(model, "onnx_tolerance", _TOLERANCE)
+    has_compared = False
     for example in trials:
         expected = _answer(model, example)
         failure = f"Nothing was written. On input of shape {tuple(example[0].shape)},"
@@ -140,13 +180,17 @@ def _largest_difference(content: bytes, model: nn.Module, names: list[str], tria
                 f"{failure} onnxruntime cannot run the file: {' '.join(str(error).split())[:300]}\n"
                 "Make sure that the model's forward works on any batch size (use x.shape[0], not len(x))."
             ) from error
-        difference = float((found - expected).abs().max()) if found.shape == expected.shape else float("inf")
-        if not difference <= tolerance * float(expected.abs().max()):
-            raise ExptError(
+        difference, scale = _difference(found, expected)
+        if not difference <= tolerance * scale:
+            refuse(
+                "inexact_export",
                 f"{failure} the file's output differs from the model's by {difference:.3g}. Make sure that the model's "
-                "forward has no state, random draws or branches in evaluation mode."
+                "forward has no state, random draws or branches in evaluation mode.",
+                ExptError,
             )
-        largest = max(largest, difference)
+        largest, has_compared = max(largest, difference), has_compared or bool(expected.isfinite().any())
+    if not has_compared:
+        refuse("inexact_export", "Nothing was written, as the model's output is no number to check it by.", ExptError)
     return largest
 
 
@@ -184,19 +228,22 @@ def as_onnx(
     shape: Sequence[int] | None,
     notes: dict[str, str],
     by_name: bool = False,
+    samples: Sequence[Inputs] = (),
 ) -> tuple[bytes, str]:
     """The file, and a description of it and its check. With `by_name`, the model gets no input by position.
 
-    A model of packed batches takes any number of points, and one of tokens rows of any length.
+    A model of packed batches takes any number of points, and one of tokens rows of any length. The check is on those
+    of the run's `samples` that fit. Random inputs, which a model need not take, stand in for them.
     """
     arguments, positional, free_axis = _signature(model, inputs, shape, by_name)
     if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) >= _MOST_BYTES:
         raise ConfigError("One ONNX file holds at most 2 GB, and this model is larger. Use --format safetensors.")
-    trials = [_examples(arguments, 1), _examples(arguments, 3)]
-    if free_axis == "points":
-        trials += [_examples(arguments, 2, 37), _examples(arguments, 1, _MOST_POINTS_TRIED + 451)]
-    if free_axis == "tokens":
-        trials += [_examples(arguments, 2, max(1, len(trials[0][0][0]) - 1))]
+    trials = real = _real_batches(samples, arguments, free_axis is not None)
+    if not real or free_axis == "points":  # of which the samples may all have one number
+        trials = real + _random_batches(arguments, free_axis)
+    elif free_axis == "tokens" and real[-1][0].shape[1] > 1:
+        trials = [*real, tuple(each[:, :-1].contiguous() for each in real[-1])]
+    checked_on = f"{len(real) - 1} of the run's samples" if real else "random inputs (no sample of the run is at hand)"
     try:
         if positional < len(arguments) or not isinstance(model(*trials[0]), Tensor):
             model = _WithNames(model, list(arguments), positional).eval()
@@ -213,6 +260,6 @@ def as_onnx(
     difference = _largest_difference(content, model, list(arguments), trials)
     described = [_describe(value) for value in (*proto.graph.input, *proto.graph.output)]
     return content, (
-        f"It maps {' and '.join(described[:-1])} to {described[-1]}. In onnxruntime, {len(trials)} batches of "
+        f"It maps {' and '.join(described[:-1])} to {described[-1]}. In onnxruntime, {checked_on} in batches of "
         f"different sizes gave the model's output to within {difference:.1e}."
     )

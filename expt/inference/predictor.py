@@ -116,7 +116,7 @@ class BasePredictor:
         self, stored: StoredRun, device: Device, reader: Reader | None, votes: int | None, changes: Mapping[str, Any]
     ) -> None:
         check_value("votes", votes, Votes | None)
-        self._accept = [*accepted(), *stored.accepted()]  # for the calls, which come later
+        self._accept = accepted()  # for the calls, which come later
         splits = ["test", "vote"] if votes else ["test"]
         stored.vet({"model": stored.config["model"], "data.transforms": stored.pipelines(*splits)})
         self.stored, self.class_names, task = stored, stored.class_names, stored.task_class()
@@ -154,7 +154,8 @@ class BasePredictor:
         if kind is None:
             return None
         self._reader_arguments = {name: changes.get(name, each) for name, each in stored.arguments_of(kind).items()}
-        return kind(**stored.build("data", self._reader_arguments))
+        with stored.in_use():
+            return kind(**stored.build("data", self._reader_arguments))
 
     def _had_reader(self) -> bool:
         """Whether the run's data set made more of a file than its bare array."""
@@ -213,7 +214,7 @@ class BasePredictor:
 
     @contextlib.contextmanager
     def _reading(self, source: Source) -> Iterator[str]:
-        with naming_input(source) as name, accepting(self._accept):
+        with naming_input(source) as name, accepting(self._accept), self.stored.in_use():
             yield name
 
     @contextlib.contextmanager

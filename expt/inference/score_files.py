@@ -168,6 +168,8 @@ class Evaluation:
                 parts.append(aligned([f"{name}: file", "points", "acc", "miou"], cells))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
         scores = [f"  {name} {text}" for name, text in shown_scores(self.metrics).items()]
+        if "code" in self.facts:
+            parts.append("These scores are of the code as it is now, and not the run's own.")
         parts.append("\n".join([f"Scores on {counts}:", *scores, f"Files: {short_path(self.folder)}"]))
         return "\n\n".join(parts)
 

@@ -27,6 +27,7 @@ from expt._base.validation import Checked, Seed, Votes, check_value
 from expt.accepting import accepted, accepting, refuse
 from expt.ckpt.state import Progress
 from expt.ckpt.widening import widen
+from expt.config.run_code import Code
 from expt.config.stored import Overrides
 from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.loader import Loader, MicroBatch, usual_workers
@@ -158,6 +159,7 @@ class EvaluationOptions(Checked):
     given: Given = dataclasses.field(default_factory=Given)
     callbacks: Mapping[str, Any] | None = dataclasses.field(default=None, kw_only=True)  # in place of the run's own
     accept: Any = None
+    code: Code = "stored"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -235,7 +237,9 @@ class Scorer:
 
     def __init__(self, options: EvaluationOptions, dist: Dist, task: Task | None = None) -> None:
         self._options, self._overrides, self._dist = options, Overrides.parse(options.overrides), dist
-        self.stored = stored = StoredRun(options.run, options.trust, options.weights, options.given, self._overrides)
+        self.stored = stored = StoredRun(
+            options.run, options.trust, options.weights, options.given, self._overrides, options.code
+        )
         splits = ["val", "test", "vote"] if options.votes else ["val", "test"]
         data = {name: node for name, node in stored.config["data"].items() if name != "transforms"}
         others = {group: stored.config[group] for group in (["model", "task"] if task is None else ["model"])}
@@ -270,6 +274,7 @@ class Scorer:
             "precision": self.precision.name,
             "limit": self._limit,
             "overrides": hidden_arguments(options.overrides),
+            **stored.mark,
         }
         if accepted():
             facts["accepted"] = accepted()
@@ -300,8 +305,8 @@ class Scorer:
     @contextlib.contextmanager
     def _as_in_training(self) -> Iterator[None]:
         threads = _threads_as_in_training(self.stored.checkpoint["scored_with"]["threads"])
-        accepted = accepting(self.stored.accepted() if self.stored.has_own_data else None)
-        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads, accepted:
+        in_use = self.stored.in_use(self.stored.has_own_data)
+        with backend_settings(self.device, self._settings), self.precision.float32_products(), threads, in_use:
             yield
 
     def add_scores_of_callbacks(self, data: Splits, splits: dict[str, SplitScores], folder: Path) -> None:

@@ -1,25 +1,26 @@
 """A checkpoint of an expt run, and the objects that can be rebuilt from it."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import logging
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import nn
 
-from expt._base.constructors import constructor_of
+from expt._base.constructors import constructor_of, public_name
 from expt._base.files import expanded, short_path
-from expt._base.masking import STAND_IN, anonymous, masked
+from expt._base.masking import anonymous
 from expt._base.seeding import own_random_state
 from expt._base.validation import check_value
-from expt.accepting import REFUSALS, Names, accepting
+from expt.accepting import REFUSALS, Names, accepting, refuse
 from expt.ckpt.files import BEST, LAST, checkpoint_path, is_checkpoint, read_file
 from expt.ckpt.frozen import LEFT_OUT
+from expt.ckpt.origin import Origin, as_begun, origin_of
 from expt.ckpt.pretrained.keys import monitors_ema
 from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.pretrained.plan import check_origin
@@ -27,6 +28,7 @@ from expt.ckpt.settings import InitialWeights
 from expt.ckpt.state import ModelState
 from expt.ckpt.widening import widen
 from expt.config.build import build, build_data, check_targets, wanted_from_data
+from expt.config.run_code import Code, RunCode
 from expt.config.stand_ins import filled
 from expt.config.stored import Overrides
 from expt.config.targets import import_from, locate, target_nodes
@@ -79,9 +81,16 @@ class StoredRun:
     """A checkpoint, or the best one of a run folder, with the config from which its objects are built again."""
 
     def __init__(
-        self, run: str | Path, trust: bool, weights: Weights, given: Given, overrides: Overrides | None = None
+        self,
+        run: str | Path,
+        trust: bool,
+        weights: Weights,
+        given: Given,
+        overrides: Overrides | None = None,
+        code: Code = "stored",
     ) -> None:
         check_value("weights", weights, Weights)
+        check_value("code", code, Code)
         self.path, self.checkpoint = self._read(run)
         self.class_names = [str(name) for name in self.checkpoint["class_names"]]
         self.weights = ("ema" if monitors_ema(self.checkpoint) else "raw") if weights == "auto" else weights
@@ -100,14 +109,33 @@ class StoredRun:
         self.data_settings: dict[str, Any] = self.checkpoint["data_settings"]
         self._overrides = overrides or Overrides()
         self._config_as_stored = stored
-        self.config = given.applied_to(self._overrides.applied_to(stored))
+        self._origin = self._read_origin()
+        self.code = RunCode(self.path, self._origin, stored if may_build_all else None, trust, code)
+        with self.code.in_force():
+            self.config = given.applied_to(self._overrides.applied_to(stored))
         self._check_given()
-        for name, value in masked(self.checkpoint["environment"]).items():
-            is_set = str(name) in os.environ and STAND_IN.search(str(value))
-            if not is_set and os.environ.get(str(name)) != value:  # a checkpoint must not be able to set it
-                log.warning(
-                    "The run trained with the variable %a set to %a. If its code reads that, set it too.", name, value
-                )
+
+    def _read_origin(self) -> Origin:
+        """What the run's record says. For a checkpoint that is not in its folder, what it said then."""
+        noted = self.checkpoint.get("origin") or {"code": {"files": {}, "environment": self.checkpoint["environment"]}}
+        if self.record is None:
+            return noted
+        return origin_of(self.record) | ({"syntax": noted["syntax"]} if "syntax" in noted else {})
+
+    @contextlib.contextmanager
+    def in_use(self, for_own_data: bool = True) -> Iterator[None]:
+        """Have the run's code in force for a block, and for its own data what it has accepted."""
+        with self.code.in_force(), accepting(self.accepted() if for_own_data else None):
+            yield
+
+    @property
+    def mark(self) -> dict[str, Any]:
+        """What a result says if today's code had a part in it: by choice, or in objects that the caller gave."""
+        kinds = [each if inspect.isfunction(each) else type(each) for each in self.given.objects().values()]
+        brings_edits = self.code.changed and not all(map(public_name, kinds))
+        if not (self.code.is_present or brings_edits):
+            return {}
+        return {"code": "present", "code_digest": self.code.present_digest, "changed_code": self.code.changed}
 
     def _check_given(self) -> None:
         given = self.given
@@ -119,8 +147,17 @@ class StoredRun:
             if self._overrides.sets("data.transforms" if name == "transforms" else name):
                 raise ConfigError(f"The {name} is passed as an object, which no override can change. Drop one of them.")
         if self._is_from_python and (nodes := given.described()):
-            for key, change in differences({name: self.checkpoint["config"][name] for name in nodes}, nodes).items():
-                log.warning("What was passed is not what the run was trained with. %s: %s", key, change)
+            trained = {name: self.checkpoint["config"][name] for name in nodes}
+            for key, change in differences(_by_class_name(trained), _by_class_name(nodes)).items():
+                said = f"What was passed is not what the run was trained with. {key}: {change}"
+                if key.startswith("model."):
+                    self._refuse_other_model(f"{said}.")
+                else:  # which is what they are passed for
+                    log.warning("%s", said)
+
+    def _refuse_other_model(self, cause: str) -> None:
+        if not self.code.is_present:
+            refuse("other_model", f"{cause} Build the model as it was.", ConfigError)
 
     def _read(self, run: str | Path) -> tuple[Path, dict[str, Any]]:
         path = checkpoint_path(run, (BEST, LAST))
@@ -147,13 +184,15 @@ class StoredRun:
     def record(self) -> RunRecord | None:
         """The record of the run in whose folder the checkpoint lies, if it does."""
         folder = self.path.resolve().parent
-        record = read_record(folder.parent) if folder.name == "checkpoints" else None
-        return record if record and record.id == self.checkpoint.get("id") else None
+        with contextlib.suppress(ConfigError):  # if it is damaged, the checkpoint tells what is needed
+            record = read_record(folder.parent) if folder.name == "checkpoints" else None
+            return record if record and record.id == self.checkpoint.get("id") else None
+        return None
 
     def accepted(self, for_same_samples: bool = False) -> list[str]:
         """The refusals that the run overruled. That it trained on its held-out samples says nothing of others."""
         left_out = {"all"} if for_same_samples else {"all", "trained_on"}
-        return [name for name in (self.record.accepted if self.record else ()) if name in REFUSALS.keys() - left_out]
+        return [name for name in self._origin.get("accepted", ()) if name in REFUSALS.keys() - left_out]
 
     @property
     def has_own_data(self) -> bool:
@@ -166,7 +205,8 @@ class StoredRun:
         nodes = {key: node for key, node in nodes.items() if key.rpartition(".")[2] not in self.given.objects()}
         self._permit(nodes)
         for key, node in nodes.items():
-            check_targets(node, key, self.config)
+            with self.code.in_force():
+                check_targets(node, key, self.config)
 
     def _permit(self, nodes: dict[str, Any]) -> None:
         foreign = {key: list(foreign_targets(node, key)) for key, node in nodes.items()}
@@ -181,10 +221,12 @@ class StoredRun:
             raise refusal(self.path, [found for barred in refused.values() for found in barred])
         if any(foreign.values()):
             import_from(Path.cwd())
+            self.code.permit(target for found in foreign.values() for _, target in found)
 
     def build(self, key: str, node: Any) -> Any:
         self.vet({key: node})
-        return build(filled(node, key), key)
+        with self.in_use():
+            return build(filled(node, key), key)
 
     @property
     def knows_data(self) -> bool:
@@ -196,7 +238,8 @@ class StoredRun:
         if not self.knows_data:
             return Splits
         self._permit({"data": {"_target_": (name := self.config["data"]["_target_"])}})
-        return locate(name, "data")
+        with self.code.in_force():
+            return locate(name, "data")
 
     def settled_data(self) -> dict[str, Any]:
         """The data's config, with each `auto` that no override has set as it turned out in training."""
@@ -210,7 +253,7 @@ class StoredRun:
         if self.given.data:
             return self.given.data
         node = filled(self.settled_data() | {"transforms": None}, "data")
-        with accepting(self.accepted(for_same_samples=True) if self.has_own_data else None):
+        with self.code.in_force(), accepting(self.accepted(for_same_samples=True) if self.has_own_data else None):
             return build_data(self.config | {"data": node}, self.checkpoint["seed"])
 
     def reader_class(self, is_needed: bool = False) -> type[FileReader] | None:
@@ -238,7 +281,8 @@ class StoredRun:
         if self._is_from_python and ("task._target_", node["_target_"]) in self._barred:
             return None
         self.vet({"task": node})
-        return locate(node["_target_"], "task")
+        with self.code.in_force():
+            return locate(node["_target_"], "task")
 
     def pipelines(self, *splits: str) -> dict[str, Any]:
         """The config of these transforms alone."""
@@ -276,25 +320,38 @@ class StoredRun:
                 f"{node['path']!a}. To let it read that, add --trust (in Python, trust=True)."
             )
         node = filled(node | {"run": None}, "ckpt.init")
-        return InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
+        settings = InitialWeights(**{name: value for name, value in node.items() if name != "_target_"})
+        return as_begun(settings, self._origin, self.path)
 
     def model(self, as_trained: bool = False) -> nn.Module:
         """The model with the run's weights, on the CPU and in evaluation mode.
 
         Frozen weights that stayed in half precision need autocast, so they are widened unless it is to be `as_trained`.
         """
-        with accepting(self.accepted()):
+        with self.in_use():
             model = self._built_model() if self.given.model is None else self.given.model.cpu()
             checkpoint = with_base(self.checkpoint, model, self._initial_weights())
         if str((trained_as := self.trained_config["model"])["_target_"]).startswith("expt."):
-            for warning in check_origin(model, checkpoint["model"], trained_as):  # after an override, or a given model
-                log.warning("%s", warning)
+            for difference in check_origin(model, checkpoint["model"], trained_as):
+                if self.given.model is None:  # an override has asked for it, and names the result
+                    log.warning("%s", difference)
+                else:
+                    self._refuse_other_model(difference)
         state = copy.copy(checkpoint["model"])  # the average has only its tensors
         state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
         if not as_trained:
             widen(model)
         return model.eval()
+
+
+def _by_class_name(node: Any) -> Any:
+    """A description of objects without their modules, since a script's classes are `__main__`'s only while it runs."""
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: str(each).rpartition(".")[2] if key == "_target_" else _by_class_name(each) for key, each in node.items()
+    }
 
 
 def _is_built_in(target: Any) -> bool:
@@ -316,6 +373,7 @@ def load_model(
     weights: Weights = "auto",
     trust: bool = False,
     model: nn.Module | None = None,
+    code: Code = "stored",
     accept: Names = None,
 ) -> nn.Module:
     """Load the bare model of a trained run, without its preprocessing.
@@ -325,6 +383,7 @@ def load_model(
         weights: `raw`, or `ema` for the averaged weights. `auto` takes those that `ckpt.monitor` watched.
         trust: Lets someone else's checkpoint import and run the code that it names.
         model: Receives the run's weights, in place of a model built from the run's config.
+        code: `stored` takes the run's own code. `present` takes yours as it is now.
         accept: The refusals to overrule, by the names that they give.
 
     Returns:
@@ -336,4 +395,4 @@ def load_model(
         DataError: The file is no checkpoint of an expt run.
     """
     with accepting(accept):
-        return StoredRun(run, trust, weights, Given(model)).model()
+        return StoredRun(run, trust, weights, Given(model), code=code).model()

@@ -40,7 +40,8 @@ _SPARE = rf"checkpoints/(step-\d{{8,}}\.pt|{_CHECKPOINT}(\.\d+)?\.damaged|\.{_CH
 _CHECKPOINTS = rf"{_SPARE}|checkpoints/({_CHECKPOINT}|shards/step-\d+-\w{{8}}/(\.metadata(\.tmp)?|__\d+_\d+\.distcp))"
 _RECORDS = r"\.?(result\.json|config\.yaml|metrics\.jsonl|splits\.json|inputs\.json)(\.partial)?"
 _REPORTS = (
-    r"logs/rank\d+\.log(\.1)?|profile/rank\d+\.json|tensorboard/events\.out\.tfevents\.\d+\.expt-\d+"
+    r"\.?samples\.safetensors(\.partial)?"
+    r"|logs/rank\d+\.log(\.1)?|profile/rank\d+\.json|tensorboard/events\.out\.tfevents\.\d+\.expt-\d+"
     r"|evaluations/step-[^/]+/(scores\.json|(train|val|test)[^/]*-(predictions\.csv|classes\.csv|confusion\.png))"
 )
 

@@ -21,11 +21,13 @@ from expt.dist.environment import world_size
 from expt.errors import ConfigError
 from expt.runs.attempt import is_own
 from expt.runs.code import CODE_FOLDER, FrozenCode, hash_of, kept_source, source_at
+from expt.runs.dependants import stage_version
 from expt.runs.describe import is_described
 from expt.runs.identity import RESUME_MODES, differences, is_location
 from expt.runs.inputs import read_manifest
+from expt.runs.own_code import place_of
 from expt.runs.records import RunRecord, config_as_written, read_record, status_of
-from expt.runs.sources import is_installed, paths_of
+from expt.runs.sources import is_installed
 from expt.runs.versions import name_of, run_of
 
 
@@ -52,14 +54,6 @@ def _check_trust(record: RunRecord, code: FrozenCode) -> None:
             raise refusal(folder, targets)
 
 
-def _place_of(name: str) -> Path:
-    """Where the recorded file is, or would be: in its package, wherever that is imported from."""
-    places = list(paths_of(name, Path.cwd())) if name.endswith(".py") else []
-    top, _, rest = name.partition("/")
-    packages = [each.parent / rest for each in paths_of(f"{top}/__init__.py", Path.cwd()) if rest and each.is_file()]
-    return next(itertools.chain(filter(Path.is_file, places), packages), Path.cwd() / name)
-
-
 def _stored_code(record: RunRecord) -> FrozenCode:
     """Collect a run's code. A file that is not stored will do if unchanged; a library's is only compared afterwards."""
     hashes = record.code["files"]
@@ -67,7 +61,7 @@ def _stored_code(record: RunRecord) -> FrozenCode:
     store = max(stores, key=lambda store: sum(kept_source(store, each) is not None for each in hashes.values()))
     files, lost = {}, []
     for name, digest in hashes.items():
-        path = _place_of(name)
+        path = place_of(name)
         is_needed = not is_installed(path) and (name in record.sources or path.is_file())
         if kept_source(store, digest) is not None:
             files[str(path)] = digest
@@ -86,6 +80,16 @@ def _new_folder(folder: Path) -> Path:
     run, name = run_of(folder), name_of(folder).replace("/", "-")
     folders = (run.with_name(f"{name}-rerun-{number}") for number in itertools.count(1))
     return next(each for each in folders if status_of(each) != "finished")
+
+
+def _find_first_weights(ckpt: dict[str, Any], record: RunRecord) -> None:
+    """Point the `ckpt` config at the places where the weights lie today that the run began from."""
+    from expt.ckpt.origin import origin_of, path_as_begun  # which imports torch
+
+    for key, node in {"ckpt.init.path": ckpt.get("init", {}), "ckpt.resume": ckpt}.items():
+        if key in record.weights:
+            name = key.rpartition(".")[2]
+            node[name] = path_as_begun(key, node[name], origin_of(record), record.folder)
 
 
 def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, Job]:
@@ -116,6 +120,7 @@ def plan_rerun(run: str, overrides: Sequence[str], trust: bool) -> tuple[Path, J
         config["ckpt"]["resume"] = "auto"
     if config["ckpt"].get("init", {}).get("run"):  # it starts from the stage as that is stored
         config["ckpt"]["init"]["run"] = None
+    _find_first_weights(config["ckpt"], record)
     target = _new_folder(folder)
     placement = Placement(Path.cwd(), target.parent, target, record.choices, in_sweep=False)
     variables = record.spec.environment
@@ -156,9 +161,8 @@ def _other_inputs(old: RunRecord, new: RunRecord) -> Iterator[str]:
     for key, digest in old.weights.items():
         if not digest.startswith("run:") and new.weights.get(key) != digest:
             yield f"the file of {key}"
-    stage = None if old.stage_began is None else read_record(Path(old.config["ckpt"]["init"]["path"]))
-    if stage and stage.attempts[0].started != old.stage_began:
-        yield "the run that it starts from, which has been trained anew"
+    if old.stage_began and not stage_version(old.config["ckpt"]["init"]["path"], old.stage_began, old.folder):
+        yield "the run that it starts from, which has been trained anew, and whose earlier version is gone"
 
 
 def describe_rerun(first: Path, second: Path) -> str:

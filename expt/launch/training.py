@@ -8,11 +8,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from expt.config.compose import own_hydra, register_resolvers, search_user_configs
 from expt.config.jobs import Job, Report, freeze
@@ -29,10 +26,9 @@ from expt.launch.supervisor import execute
 from expt.launch.sweep.launcher import refuse_sweep_settings
 from expt.launch.sweep.plan import JobRequest, entry_of
 from expt.runs.folder import Result, result_of
+from expt.runs.own_code import renew_import_time
 from expt.runs.records import read_record
 from expt.runs.sources import forget_edited_modules
-
-_modules_are_from = psutil.Process().create_time()  # the time before which none of the project's was imported
 
 
 @contextlib.contextmanager
@@ -103,16 +99,13 @@ def train(*overrides: str) -> Result:
         result = expt.train("experiment=smoke", "optim.lr=0.01")
         print(result.folder, result.metrics["val/acc"])
     """
-    global _modules_are_from
     for each in overrides:
         if not isinstance(each, str):
             raise ConfigError(f'Give each override as one text, as in expt.train("optim.lr=0.01"), not {each!r}.')
         if each.startswith("-"):
             raise ConfigError(f"expt.train takes overrides, not {each}. For a sweep, call it once for each run.")
     import_from(Path.cwd())
-    now = time.time() - 0.02  # a file's time may lag behind the clock
-    forget_edited_modules(Path.cwd(), _modules_are_from)
-    _modules_are_from = now
+    forget_edited_modules(Path.cwd(), renew_import_time())
     search_user_configs()
     register_resolvers()
     with own_hydra(), refusing_endless_configs(), refusing_unset_variables(), composed(overrides) as config:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from expt._base.files import short_path, write_atomically
+from expt._base.files import atomic_writer, short_path, write_atomically
 from expt._base.masking import hidden
 from expt.accepting import accepted
 from expt.errors import Failure, TrainingError
@@ -24,7 +24,16 @@ from expt.runs.inputs import manifest_for
 from expt.runs.lock import LOCK_FILE, is_same_file
 from expt.runs.previous import set_aside
 from expt.runs.recording import Recorder
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, SPLITS_FILE, Attempt, RunRecord, config_text, read_record
+from expt.runs.records import (
+    CONFIG_FILE,
+    RESULT_FILE,
+    SAMPLES_FILE,
+    SPLITS_FILE,
+    Attempt,
+    RunRecord,
+    config_text,
+    read_record,
+)
 from expt.runs.sources import current_hashes, imported_hashes, keep_sources, library_versions, texts_in
 from expt.runs.watching import Access
 from expt.upgrades import FORMAT
@@ -214,6 +223,14 @@ class RunFolder:
                 remember_as_own(code)
             self._kept_code = code
 
+    def with_kept_code(self) -> RunRecord:
+        """The record, once all the code that it names by now has its copies."""
+        with _recording:
+            if self._is_writable:
+                self._note_imports()
+                self._keep_code()
+            return self.record
+
     def note(self, **fields: Any) -> None:
         """Change fields of the record, for the next `update` to write."""
         self.record = replace(self.record, **fields)
@@ -244,6 +261,11 @@ class RunFolder:
         """Record which files each split has, so that they stay in it when others are added."""
         if self._is_writable and None not in files.values():
             write_atomically(self.path / SPLITS_FILE, json.dumps(files, indent=0))
+
+    def write_samples(self, content: bytes) -> None:
+        if self._is_writable:
+            with atomic_writer(self.path / SAMPLES_FILE) as file:
+                file.write(content)
 
     def begin_anew(self) -> None:
         self.record, self.replaces = self._as_of_this_command(self._new_record()), True

@@ -8,12 +8,20 @@ from expt._base.files import write_atomically
 from expt.errors import ConfigError
 from expt.runs.changes import changed_inputs
 from expt.runs.identity import RunSpec
-from expt.runs.records import CONFIG_FILE, INPUTS_FILE, METRICS_FILE, RESULT_FILE, SPLITS_FILE, read_record
+from expt.runs.records import (
+    CONFIG_FILE,
+    INPUTS_FILE,
+    METRICS_FILE,
+    RESULT_FILE,
+    SAMPLES_FILE,
+    SPLITS_FILE,
+    read_record,
+)
 
 # In the order in which they are set aside: while result.json remains, the folder is still this run's.
 CONTENTS = (
     *("checkpoints", METRICS_FILE, "tensorboard", "evaluations", "profile", "logs"),
-    *(SPLITS_FILE, INPUTS_FILE, CONFIG_FILE, RESULT_FILE),
+    *(SAMPLES_FILE, SPLITS_FILE, INPUTS_FILE, CONFIG_FILE, RESULT_FILE),
 )
 _JOURNAL = ".moving"  # the moves that are still to be made, so that no kill leaves an attempt in two places
 

@@ -23,6 +23,7 @@ from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_run
 CONFIG_FILE = "config.yaml"
 SPLITS_FILE = "splits.json"
 INPUTS_FILE = "inputs.json"
+SAMPLES_FILE = "samples.safetensors"
 RESULT_FILE = "result.json"
 METRICS_FILE = "metrics.jsonl"
 CUT_AT = "cut_at"  # `test/cut_at` stands beside the `test/` scores if they cover only that many samples of the split

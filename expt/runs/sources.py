@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from expt.runs.code import CODE_FOLDER, find_below, hash_of, keep_copies, kept_source, source_at
+from expt.runs.code import CODE_FOLDER, STORED_PREFIX, find_below, hash_of, keep_copies, kept_source, source_at
 from expt.runs.identity import RunSpec
 from expt.runs.records import RunRecord
 from expt.runs.watching import installed_folders, present_stamp, read_on_import
@@ -117,10 +117,11 @@ def source_hashes(modules: Iterable[str]) -> dict[str, str]:
     return dict(sorted(hashes.items()))
 
 
-def _loaded_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """The imported modules, with their files and globals. Asking a lazy one for an attribute could import more."""
+def loaded_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The imported modules but those of stored runs, with their files and globals."""
     for name, module in list(sys.modules.items()):
-        if isinstance(file := (members := getattr(module, "__dict__", {})).get("__file__"), str):
+        members = getattr(module, "__dict__", {})  # asking a lazy one for an attribute could import more
+        if isinstance(file := members.get("__file__"), str) and STORED_PREFIX not in str(members.get("__name__")):
             yield name, file, members
 
 
@@ -129,7 +130,7 @@ def imported_hashes(spec: RunSpec, known: Mapping[str, str], executed: Iterable[
     hashes = dict(known)
     if spec.project is None:
         return hashes
-    modules = dict.fromkeys(executed, "") | {file: module for module, file, _ in _loaded_modules()}
+    modules = dict.fromkeys(executed, "") | {file: module for module, file, _ in loaded_modules()}
     for file, module in modules.items():
         if file.endswith(".py") and not is_installed(file) and is_watched(module):
             path = Path(file).absolute()
@@ -171,7 +172,7 @@ def forget_edited_modules(project: Path, since: float) -> None:
     If a module was written after the time `since`, all of the project's are imported anew, and if it lies outside the
     project, all of the user's.
     """
-    own = {name: Path(file) for name, file, _ in _loaded_modules() if is_watched(name) and not is_installed(file)}
+    own = {name: Path(file) for name, file, _ in loaded_modules() if is_watched(name) and not is_installed(file)}
     own = {name: path for name, path in own.items() if path.suffix == ".py"}
     edited = [
         path for path in own.values() if (path.stat().st_ctime > since if path.exists() else project in path.parents)
@@ -267,7 +268,7 @@ def _distribution_version(name: str) -> str | None:
 def library_versions() -> dict[str, str | None]:
     """The versions of the packages that this process has imported, by the names that they are imported under."""
     versions = {name: _distribution_version(name) for name in ("expt", "torch", "numpy", "numba", "hydra-core")}
-    for name, _, members in sorted(_loaded_modules(), key=lambda module: module[0]):
+    for name, _, members in sorted(loaded_modules(), key=lambda module: module[0]):
         if name.isidentifier() and name[0] != "_" and name not in versions and name not in sys.stdlib_module_names:
             own = members.get("__version__")
             if version := str(own) if isinstance(own, str) else _distribution_version(name):

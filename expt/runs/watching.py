@@ -158,6 +158,7 @@ class Watch:
 _watches: list[Watch] = []
 # What each project's modules read when they were imported. A notebook imports them once for all its runs.
 read_on_import: dict[Path, dict[str, Access]] = {}
+_IMPORTS_STORED_CODE = "expt.runs.stored_modules"  # which is that of another run, such as a teacher
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "os.remove", "exec"})
 
 
@@ -170,6 +171,10 @@ def watching_imports(project: Path) -> Iterator[None]:
 
 def current_watch() -> Watch:
     return _watches[-1]
+
+
+def is_watching() -> bool:
+    return bool(_watches)
 
 
 def _kind_of_open(flags: int) -> Kind:
@@ -185,11 +190,11 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     with contextlib.suppress(FileNotFoundError):  # the working folder is gone, which the call itself will say
         if event == "open":
             note(_kind_of_open(arguments[2]), arguments[0])
-        elif event == "exec":
+        elif event == "exec" and sys._getframe(1).f_globals.get("__name__") != _IMPORTS_STORED_CODE:
             note("run", getattr(arguments[0], "co_filename", None))
         elif event in ("os.listdir", "os.scandir"):
             note("list", arguments[0] or ".")
-        elif arguments[-1] == -1:  # else the name is relative to a descriptor
+        elif event != "exec" and arguments[-1] == -1:  # else the name is relative to a descriptor
             note("write", arguments[1 if event == "os.rename" else 0])
 
 

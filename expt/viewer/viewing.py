@@ -161,6 +161,8 @@ def view(predictor: Predictor, names: Sequence[str], out: Path, max_points: int)
     else:
         inputs, note = _held_out(stored)
         notes.append(note)
+    if stored.mark:
+        notes.append("The predictions are of the code as it is now, not of the run's own.")
     if len(inputs) > max_points:
         raise ConfigError(
             f"--max-points {max_points} is less than a point for each of {len(inputs):,} files. Raise it."

@@ -102,6 +102,36 @@ def test_every_built_in_network(make, shapes):
     torch.testing.assert_close(run_onnx(exported(model, **shapes), *inputs), expected, atol=1e-4, rtol=1e-3)
 
 
+class Particular(nn.Linear):
+    """It takes only numbers like its data's. With a `fault`, its export is wrong for those alone."""
+
+    def __init__(self, fault=False):
+        super().__init__(8, 2)
+        self.fault = fault
+
+    def forward(self, x):
+        drift = (x - 50).relu() if self.fault and torch.compiler.is_exporting() else 0
+        return super().forward((x - 50).log() + drift)
+
+
+def test_the_check_is_on_the_runs_own_samples(tmp_path):
+    rows = [(row, index % 2) for index, row in enumerate(51 + torch.rand(12, 8))]
+    run = (
+        expt.Engine(Particular(), expt.Splits(rows[:8], val=rows[8:]), max_steps=1, folder=tmp_path / "run")
+        .fit()
+        .folder
+    )
+    content, x = expt.export(run, tmp_path / "a.onnx", model=(model := Particular())).read_bytes(), rows[0][0][None]
+    torch.testing.assert_close(run_onnx(content, x), model(x))
+    with pytest.raises(expt.ConfigError, match=r"(?s)model.fault: false -> true.*other_model"):
+        expt.load_model(run, model=Particular(fault=True))
+    with pytest.raises(expt.ExptError, match="differs from the model's"):
+        expt.export(run, tmp_path / "b.onnx", model=Particular(fault=True), accept="other_model")
+    (run / "samples.safetensors").unlink()
+    with pytest.raises(expt.ExptError, match="no number to check it by"):
+        expt.export(run, tmp_path / "b.onnx", model=Particular())
+
+
 class Faulty(nn.Linear):
     def __init__(self, fault):
         super().__init__(5, 4)

@@ -154,7 +154,8 @@ def test_a_function_as_the_target(project, is_declared):
     assert scores["metrics"]["val/loss"] == pytest.approx(checkpoint(project.latest, "best.pt")["metrics"]["val/loss"])
     if is_declared:  # its file is never taken for a finished sample
         (project.folder / "levels.py").write_text(LEVELS)
-        assert "had a file_reader, but levels.load has none" in project.refuse("predict", project.latest, "one.npy")
+        refusal = project.refuse("predict", project.latest, "one.npy", "--code", "present")
+        assert "had a file_reader, but levels.load has none" in refusal
 
 
 class Halving(expt.FileReader):

@@ -34,7 +34,8 @@ def test_someone_elses_code_needs_the_flag(own_run, home, elsewhere, command):
     assert "model._target_: 'mine.Net'" in message
     assert "add --trust" in message
     assert not Path("imported").exists()
-    elsewhere.run(command, "run", *COMMANDS[command], "--trust")
+    assert "add --trust" in elsewhere.refuse(command, "run", *COMMANDS[command], "--code", "present")
+    elsewhere.run(command, "run", *COMMANDS[command], "--trust", "--code", "present")
     assert Path("imported").exists()
 
 

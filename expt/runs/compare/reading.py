@@ -99,6 +99,8 @@ def _label_of(facts: dict[str, Any], record: RunRecord, folder: Path) -> str:
         parts.append(f"votes={facts['votes']}")
         if facts["seed"]:
             parts.append(f"seed={facts['seed']}")
+    if "code" in facts:
+        parts.append(f"code={facts['code']}:{facts['code_digest']}")
     if facts["step"] != _chosen_step(record):
         parts.append(f"step={facts['step']}")
     if not overrides and "probe" not in facts and re.search("-[0-9a-f]{8}$", folder.name):
