@@ -18,3 +18,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _hooks.sample_painters.add("expt.clouds.pictures:cloud_tiles")
 _hooks.row_finders.add("expt.clouds.taps:finding_rows")
 _hooks.onnx_translations.add("expt.ops.onnx_sampling:TRANSLATIONS")
+
+if hasattr(sys.modules.get("__main__"), "__file__"):  # a script reads its data before it makes its Engine
+    from expt.runs.watching import watch_script as _watch_script
+
+    _watch_script(str(sys.modules["__main__"].__file__))

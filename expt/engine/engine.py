@@ -48,7 +48,7 @@ from expt.runs.identity import RunSpec, named_paths
 from expt.runs.opening import open_run, record_death
 from expt.runs.pruning import Pruning
 from expt.runs.unused import refuse_unused, unused_in_config
-from expt.runs.watching import Watch
+from expt.runs.watching import Watch, watch_for_objects
 from expt.sched import Schedule
 from expt.tasks.protocols import Task
 
@@ -226,7 +226,7 @@ class Engine:
     def _train(self, run: RunFolder) -> None:
         if rank() == 0:
             remember_as_own(buildable_config(run.spec.config, run.spec.constructors))
-        with (self._plan.watch or Watch(Path.cwd())).on(), usable_breakpoints(), ExitStack() as stack:
+        with (self._plan.watch or watch_for_objects()).on(), usable_breakpoints(), ExitStack() as stack:
             experiment = self._plan.build(run)
             stack.enter_context(backend_settings(experiment.components.device, experiment.settings))
             with explaining_faults(run, experiment.settings):

@@ -36,6 +36,7 @@ _BOOKKEEPERS = re.compile(
     r"(importlib\.(_bootstrap_external|metadata)|linecache|runpy|pkgutil|pkg_resources|expt\.(runs|log|launch|dist)|hydra|submitit|dotenv"
     r"|wandb|mlflow|tensorboard|git|matplotlib|numba|triton|torch\._(dynamo|inductor))(\.|$)"
 )
+_SETTINGS = (".json", ".yaml", ".yml", ".toml")
 
 
 class Access(NamedTuple):
@@ -100,7 +101,7 @@ class Watch:
     def __init__(self, project: Path) -> None:
         self.began, self._owner, self._counts = time.time_ns(), os.getpid(), users_folders(project)
         self._seen: set[tuple[Kind, str]] = set()
-        self._accesses = list(read_on_import.get(project, {}).values())
+        self.accesses = list(read_on_import.get(project, {}).values())
         self._journal: Any = None
         self._taken = 0  # bytes of the journal
 
@@ -127,14 +128,14 @@ class Watch:
             return
         self._seen.add((kind, path))
         if os.getpid() == self._owner:
-            self._accesses.append(access)
+            self.accesses.append(access)
         elif self._journal is not None:
             self._journal.write(json.dumps(access).encode() + b"\n")
 
     def take(self) -> list[Access]:
         """The accesses since the last call."""
-        taken = self._accesses[:]
-        del self._accesses[: len(taken)]  # another thread may be adding to it
+        taken = self.accesses[:]
+        del self.accesses[: len(taken)]  # another thread may be adding to it
         if self._journal is not None:
             descriptor = self._journal.fileno()
             lines = os.pread(descriptor, os.fstat(descriptor).st_size - self._taken, self._taken).split(b"\n")[:-1]
@@ -151,11 +152,12 @@ class Watch:
                 yield
             finally:
                 _watches.remove(self)
-                self._accesses = self.take()
+                self.accesses = self.take()
                 self._journal, self._taken = None, 0
 
 
-_watches: list[Watch] = []
+_watches: list[Watch] = []  # the last is on
+_of_script: list[Watch] = []
 # What each project's modules read when they were imported. A notebook imports them once for all its runs.
 read_on_import: dict[Path, dict[str, Access]] = {}
 _IMPORTS_STORED_CODE = "expt.runs.stored_modules"  # which is that of another run, such as a teacher
@@ -167,6 +169,27 @@ def watching_imports(project: Path) -> Iterator[None]:
     with (watch := Watch(project)).on():
         yield
     read_on_import.setdefault(project, {}).update({each.path: each for each in watch.take() if each.kind == "read"})
+
+
+def watch_script(script: str) -> None:
+    """Watch this process from here on, if it runs a script of the user's."""
+    if users_folders(Path.cwd())(str(Path(script).absolute().parent)):
+        _install_hook()
+        _of_script.append(Watch(Path.cwd()))
+        _watches.insert(0, _of_script[0])
+
+
+def watch_for_objects() -> Watch:
+    """A watch that begins with what the script has read, from which it may have made an Engine's objects.
+
+    Settings are left out, as they show in those objects, and a script often adds its results to such a file.
+    """
+    watch = Watch(Path.cwd())
+    for earlier in _of_script:
+        written = {each.path for each in earlier.accesses if each.kind == "write"}
+        read = (each for each in earlier.accesses if each.kind in ("read", "update", "list", "revision"))
+        watch.accesses += [each for each in read if each.path not in written and not each.path.endswith(_SETTINGS)]
+    return watch
 
 
 def current_watch() -> Watch:

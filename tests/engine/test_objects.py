@@ -1,7 +1,11 @@
 """An Engine knows its objects by their code and structure."""
 
 import argparse
+import json
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -86,3 +90,21 @@ def test_a_second_fit_of_the_objects_that_the_first_has_trained_is_the_same_run(
     model = Counting(layer().in_features, 4)
     assert fit(tmp_path, model=model) == fit(tmp_path, model=model)
     assert not (tmp_path / "previous").exists()
+
+
+SCRIPT = """
+import expt, numpy as np, torch
+rows = torch.utils.data.TensorDataset(*(torch.from_numpy(np.load(name)) for name in ("x.npy", "y.npy")))
+data = expt.Splits(*torch.utils.data.random_split(rows, [12, 4]), num_classes=2)
+expt.Engine(torch.nn.Linear(2, 2), data, epochs=1, folder="run").fit()
+"""
+
+
+@pytest.mark.slow
+def test_the_files_that_a_script_reads_before_fit_are_in_the_manifest(tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).random((16, 2), np.float32))
+    np.save(tmp_path / "y.npy", np.arange(16) % 2)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    folders = json.loads((tmp_path / "run/inputs.json").read_text())["folders"]
+    assert {path: sorted(each["files"]) for path, each in folders.items() if each["files"]} == {".": ["x.npy", "y.npy"]}
