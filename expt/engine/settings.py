@@ -71,8 +71,6 @@ class Settings(Checked):
         super().__post_init__()
         if self.epochs is None and self.max_steps is None:
             raise ConfigError("The run has no length. Set engine.epochs or engine.max_steps.")
-        if self.ema_end is not None and self.ema is None:
-            raise ConfigError("engine.ema_end needs the decay to start from. Set engine.ema, to 0.996 for example.")
         if self.micro_batch is not None and self.micro_batch > self.batch_size:
             raise ConfigError(
                 f"engine.micro_batch ({self.micro_batch}) must not exceed engine.batch_size ({self.batch_size}), "

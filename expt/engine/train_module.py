@@ -246,7 +246,9 @@ class TrainModule(EvalModule):
     def scheduled_at(self, step: int) -> dict[str, float]:
         """The rates, and whatever else follows a schedule, as they are logged."""
         values = {name: value for each in self.optimizers.values() for name, value in each.scheduled_at(step).items()}
-        return values if self._experiment.settings.ema_end is None else values | {"ema_decay": self._ema_decay(step)}
+        if self.ema is not None and self._experiment.settings.ema_end is not None:
+            values["ema_decay"] = self._ema_decay(step)
+        return values
 
     def _ema_decay(self, step: int) -> float:
         start, end = self._experiment.settings.ema or 0.0, self._experiment.settings.ema_end

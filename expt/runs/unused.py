@@ -23,6 +23,10 @@ def _is_on(key: str) -> Callable[[Values], bool]:
     return lambda values: bool(values.get(key, True))  # a class that lacks the key has its own meaning for the other
 
 
+def _averages(values: Values) -> bool:
+    return values.get("engine.ema") is not None
+
+
 def _clips(values: Values) -> bool:
     return any(value for key, value in values.items() if key.endswith(".clip_norm"))
 
@@ -53,7 +57,8 @@ _OF_WEIGHTS = "entry submodule into rule_sets rules heads input_layer strict opt
 # A key, what it needs as the user would type it, and whether a run has that.
 _NEEDS: dict[str, tuple[str, Callable[[Values], bool]]] = {
     "engine.clip_norm_type": ("engine.clip_norm", _clips),
-    "engine.ema_warmup": ("engine.ema", lambda values: values.get("engine.ema") is not None),
+    "engine.ema_end": ("engine.ema", _averages),
+    "engine.ema_warmup": ("engine.ema", _averages),
     "sched.warmup_start_lr": ("sched.warmup_epochs", _warms_up),
     "optim.groups.backbones": ("optim.groups.layer_decay", _is_on("optim.groups.layer_decay")),
     "optim.groups.decay_norms_and_biases": ("optim.weight_decay", _decays),

@@ -61,6 +61,7 @@ def test_a_sweep_needs_only_one_job_that_uses_it(project):
     "arguments",
     [
         {"epochs": 3, "max_steps": 2},
+        {"ema_end": 1.0},
         {"sched": expt.sched.Cosine(warmup_epochs=1, warmup_steps=2)},
         {"ckpt": expt.Checkpoints(init=expt.InitialWeights(strict=True))},
         {"groups": expt.ParamGroups(backbones=["0"])},

@@ -149,3 +149,5 @@ def test_compare_neither_averages_a_cut_score_nor_ranks_it_among_whole_ones(proj
         header, *_, whole, cut = project.run("compare", "--over", "engine.final_eval_batches", *order).out.splitlines()
         assert ("(evaluate cut_at=8)" in header, "cut at" in whole, cut.count("(cut at 8)")) == (True, False, 2)
     assert "test/cut_at" in project.run("compare", "--format", "csv", "--metric", "test/acc").out
+    project.run("compare", "--plot", "curves.svg")
+    assert "cut at 8 samples" in (project.folder / "curves.svg").read_text()
