@@ -23,10 +23,14 @@ _COMMENT = re.compile(r"#(?!N/A|DIV/0!|(?:VALUE|REF|NUM|NULL)!|NAME\?|(?<=\.#)(?
 _MISSING = re.compile(r"|-|#?n/?a|null|none|[-+]?(?:nan\(\w*\)|1\.#(?:ind|[qs]nan)0*)", re.IGNORECASE)
 _FORMS = bytes.maketrans(b"123456789\t\n,;", b"000000000    ")  # every digit is 0, and every separator a space
 _TITLE = re.compile(r"""(?!(?:nan|inf|n/?a|null|none)$)["']?(?:[^\W\d]|\ufffd+\D|\ufffd$)""", re.IGNORECASE)
-_CLASS_NUMBER, _CLASS_NAME = r'"?(?P<number>[0-9]{1,9})"?', r"""["']?(?P<name>[^\s"'].*?)["']?"""
+_CLASS_NUMBER, _CLASS_NAME = r'"?(?P<number>[0-9]{1,9})(?:\.0)?"?', r"""["']?(?P<name>[^\s"'].*?)["']?"""
 # Rows such as `0,floor` and `floor: 0`, and then those such as `0 floor`, which may also be names as they stand.
 _PARTED_ROWS = (rf"{_CLASS_NUMBER} *[,;:=|\t] *{_CLASS_NAME}", rf"{_CLASS_NAME} *[,;:=|\t] *{_CLASS_NUMBER}")
 _SPACED_ROWS = (rf"{_CLASS_NUMBER}(?:[.)]| -+>?)? +{_CLASS_NAME}", rf"{_CLASS_NAME} +{_CLASS_NUMBER}")
+_TITLES_OF_CLASSES = (
+    r'(?i)"?((class|label)[ _]?)?(id|index|idx|number|code)"?',
+    r'(?i)"?((class|label)[ _]?name|name|class)"?',
+)
 _START, _LONGEST_HEADER = 2**16, 2**20
 _WIDEST_AT_ONCE = 16  # of a wider table, most columns are never needed
 _ODD_SPACES = str.maketrans({"\u00a0": " ", "\u202f": " ", "\ufeff": " ", "\x1a": " ", "\u2212": "-"})
@@ -239,9 +243,21 @@ def _numbered_rows(lines: list[str], form: str) -> list[tuple[int, str]]:
     return sorted((int(row["number"]), row["name"]) for row in rows if row)
 
 
+def _titled_columns(lines: list[str]) -> list[str]:
+    """Cut a table with further columns, such as colours, down to those that its header calls number and name."""
+    delimiter = max(",;\t", key=lines[0].count)
+    header, *rows = ([cell.strip() for cell in line.split(delimiter)] for line in lines)
+    places = [[at for at, title in enumerate(header) if re.fullmatch(form, title)] for form in _TITLES_OF_CLASSES]
+    if len(header) < 3 or list(map(len, places)) != [1, 1] or any(len(row) != len(header) for row in rows):
+        return lines
+    return [f"{row[places[0][0]]},{row[places[1][0]]}" for row in rows]
+
+
 def _in_order_of_numbers(lines: list[str]) -> list[str]:
     """Take the names from lines like `0,floor`, which may have a header. Other lines are names as they stand."""
-    is_numbered = False
+    lines, is_numbered = _titled_columns(lines), False
+    if len(lines) > 2 and lines[1:] == list(map(str, range(len(lines) - 1))) and not lines[0].lstrip("-").isdigit():
+        return lines[1:]
     for form in (*_PARTED_ROWS, *_SPACED_ROWS):
         rows = _numbered_rows(lines, form)
         numbers, names = [number for number, _ in rows], [name for _, name in rows]
@@ -250,7 +266,7 @@ def _in_order_of_numbers(lines: list[str]) -> list[str]:
         if rows and numbers == list(range(len(rows))):
             return names
         is_numbered = is_numbered or any(not name[0].isdigit() for name in names)  # unlike `1:100` and `1:50`
-    if is_numbered:
+    if is_numbered or 2 * sum(bool(re.match(r'"?\d+"?[,;\t] *"?[^\W\d]', line)) for line in lines) > len(lines):
         raise DataError("its lines are numbered, but not from 0 without a gap; name every class, the unused ones too")
     return lines
 

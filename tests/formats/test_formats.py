@@ -387,6 +387,7 @@ def test_class_lists(habit):
     "content",
     [
         "class\n0,floor\n1,low wall",
+        "colour,name,id\nred,floor,0.0\nblue,low wall,1.0",
         "id name\n0 floor\n1 low wall",
         "name;id\nlow wall;1\nfloor;0",
         "0. floor\n1. low wall",
