@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,9 @@ from expt.upgrades import UNKNOWN
 
 _ROWS = 4096  # of each array or list, evenly spaced, so that the cost does not grow with the data
 _BYTES = 2**26  # of each array
+_HUGE = 2**28  # bytes of an array that is read in a few places only, as spaced rows would touch each page of its file
+_PLACES, _IN_PLACE = 256, 2**16  # and the bytes that are read in each
+_OF_PLACES = b"in places: "  # begins such a digest
 _PROBES = 4  # held-out samples
 _TABLE_ROWS, _TABLE_CELLS, _TABLE_BYTES = 2**16, 2**18, 2**22  # of each table or list
 _MEMBERS = 256  # of a container in which tables are looked for
@@ -31,13 +35,27 @@ def _spaced(items: Any, most: int) -> Any:
     return items[:: max(1, -(-len(items) // max(1, most)))]
 
 
+def _places(array: Any) -> Iterator[Any]:
+    for start in _spaced(range(len(array)), _PLACES):
+        part = array[start:]
+        while part.ndim > 1 and part[0].nbytes > _IN_PLACE:
+            part = part[0]
+        yield part[: max(1, _IN_PLACE * len(part) // part.nbytes)]
+
+
 def _content(value: Any, depth: int = 0) -> Iterator[bytes]:
     """The arrays within `value`. Other attributes are passed over: they may be paths, clocks or counters."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+    is_tensor = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if (is_tensor or is_array) and value.nbytes > _HUGE and math.prod(value.shape) > 1:
+        yield _OF_PLACES
+        for part in _places(value):
+            yield from _content(part)
+    elif is_tensor:
         rows = torch.atleast_1d(value.detach())
         rows = _spaced(rows, _BYTES * len(rows) // max(1, rows.nbytes)).cpu().flatten().clone()
         yield rows.view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    elif is_array:
         array = np.atleast_1d(value)
         yield _spaced(array, _BYTES * len(array) // max(1, array.nbytes)).tobytes()
     elif depth < 6 and isinstance(value, Mapping | list | tuple):
@@ -48,10 +66,12 @@ def _content(value: Any, depth: int = 0) -> Iterator[bytes]:
 
 
 def _digest(parts: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
+    digest, mark = hashlib.sha256(), b""
     for part in parts:
         digest.update(part)
-    return digest.hexdigest()[:16]
+        if part == _OF_PLACES:
+            mark = part
+    return mark.decode() + digest.hexdigest()[:16]
 
 
 def sample_digest(sample: Any) -> str:
@@ -138,12 +158,18 @@ def fingerprint(data: Splits) -> dict[str, Any]:
     return summary
 
 
+def _differ(old: Any, new: Any) -> bool:
+    """Whether two entries differ. A digest of a few places cannot be set against one of spaced rows."""
+    are_of_places = {each.startswith(_OF_PLACES.decode()) for each in (old, new) if isinstance(each, str)}
+    return old not in (new, UNKNOWN) and len(are_of_places) < 2
+
+
 def data_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     """Where two fingerprints differ, as text."""
     return {
         key: f"{key} {old.get(key)} -> {new.get(key)}" if key.endswith("size") else key
         for key in old | new
-        if old.get(key) not in (new.get(key), UNKNOWN)
+        if _differ(old.get(key), new.get(key))
     }
 
 

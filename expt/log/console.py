@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_DRAWS = 0.25
 Item = TypeVar("Item")
 # A loader is slow once the run has waited this long for it, and for this share of the recent steps.
-_SLOW_SECONDS, _SLOW_SHARE = 1.0, 0.4
+_SLOW_SECONDS, _SLOW_SHARE = 20.0, 0.4
 _SECONDS_THROUGH_A_WORKER = 0.002  # about what handing a batch over costs: a shorter wait is not worth a word
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -53,3 +54,12 @@ def test_another_order_or_selection_of_hugging_face_rows_shows():
     whole = hugging_face(rows())
     views = whole.select(range(100)), whole.select(range(1, 101)), whole.shuffle(seed=0).select(range(100))
     assert len({repr(fingerprint(expt.Splits(view))) for view in views}) == 3
+
+
+@pytest.mark.parametrize("form", [np.asarray, torch.from_numpy, lambda tokens: tokens.reshape(2, -1)])
+def test_a_huge_array_is_read_in_a_few_places(tmp_path, form):
+    tokens = np.memmap(tmp_path / "tokens", np.int16, "w+", shape=2**32)
+    before = fingerprint(expt.Splits(Table(form(tokens))))
+    tokens[2**31 + 5] = 1
+    assert list(data_changes(before, fingerprint(expt.Splits(Table(form(tokens)))))) == ["train content"]
+    assert not data_changes(before | {"train content": "one of spaced rows"}, before)

@@ -126,6 +126,9 @@ def test_advice_on_a_slow_loader(monkeypatch, caplog, wait, rest, workers, cores
     assert [advice in message for message in caplog.messages] == [True] * (advice is not None)
 
 
-def test_a_run_that_waits_on_its_loader_says_so_once(tmp_path, caplog):
-    fit(tmp_path, data=expt.Splits(Slow(0.02), blobs(8)))
+def test_a_run_that_waits_on_its_loader_says_so_once_unless_it_is_short(tmp_path, caplog, monkeypatch):
+    fit(tmp_path / "short", data=expt.Splits(Slow(0.02), blobs(8)))
+    assert "waiting for data" not in caplog.text
+    monkeypatch.setattr(console, "_SLOW_SECONDS", 0.2)
+    fit(tmp_path / "long", data=expt.Splits(Slow(0.02), blobs(8)), epochs=1)
     assert len(re.findall(r"waiting for data\. Try engine\.workers=\d", caplog.text)) == 1
