@@ -124,10 +124,12 @@ def describe_sample(raw: Any, transformed: Any, collate: Any) -> dict[str, Any]:
     fields, is_unnamed = as_tensors(transformed), is_pair(raw) or named_fields(raw) is None
     has_tensors = any(isinstance(value, torch.Tensor) for value in fields_of(raw).values())
     form = {"arguments": describe_arguments(fields), "pairs": is_unnamed, "tensors": has_tensors}
+    target = None if is_unnamed else fields.get(target_name(fields) or "y")
     notes = {
         "fields": _describe_tensors(further_fields(fields)),
         "graphs": is_graph(transformed) or is_graph(fields_of(transformed).get("x")),
         "x_is_mapping": is_unnamed and isinstance(fields_of(raw).get("x"), Mapping),
+        "real_targets": target is not None and target.is_floating_point(),
         "own_collate": collate not in (stack_samples, pack_clouds),
     }
     return form | {name: note for name, note in notes.items() if note}

@@ -66,7 +66,7 @@ class EvalModule:
 
     def meet_data(self, task: Task, data: Splits, datasets: Mapping[str, Any], transforms: Transforms) -> None:
         """Take from the data what the scores need before the first batch. All ranks must call it."""
-        self.absent_iou = getattr(data, "absent_iou", math.nan)
+        self.absent_iou = data.absent_iou
         if not isinstance(task, ModelLoss) or task.mean_over != "auto":
             return
         # Reading a training stream would move it on.

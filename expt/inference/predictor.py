@@ -252,14 +252,19 @@ class BasePredictor:
         return Prediction(output=output.numpy(), **self._classes(output.double()))
 
     def _classes(self, logits: Tensor) -> dict[str, Any]:
-        if issubclass(self._task, Multilabel):
+        # A model with a loss of its own was given numbers, not a class. Hugging Face's then take several labels.
+        has_numbers = self._inputs.by_name and self._inputs.notes.get("real_targets", False)
+        problem = getattr(getattr(self.model, "config", None), "problem_type", "unknown") if has_numbers else ""
+        has_labels = problem in (None, "multi_label_classification") and logits.numel() > 1
+        if issubclass(self._task, Multilabel) or has_labels:
             scores = self._ranked(logits.sigmoid().reshape(-1))
             return {"scores": scores, "chosen": [name for name, score in scores.items() if score > self._threshold]}
         if issubclass(self._task, Binary) and logits.numel() <= 2:
             yes = float((logits.diff() if logits.numel() == 2 else logits).sigmoid())
             ranked = list(zip(class_labels(self.class_names, 2), (1 - yes, yes), strict=True))
             return {"scores": dict(reversed(ranked) if yes > self._threshold else ranked)}
-        has_classes = self._passes.has_classes or (self._inputs.by_name and logits.numel() == len(self.class_names) > 1)
+        is_named = self._inputs.by_name and logits.numel() == len(self.class_names) > 1
+        has_classes = self._passes.has_classes or (is_named and not has_numbers)
         return {"scores": self._ranked(logits.softmax(0)) if has_classes and logits.ndim else {}}
 
     def _segmented(self, rows: Tensor) -> Prediction:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from expt._base.files import short_path
 from expt._base.terminal import aligned, write_csv
+from expt.data.batches import named_fields
 from expt.errors import ConfigError
 from expt.log.media import confusion_picture
 from expt.log.reporter import class_labels
@@ -23,16 +23,16 @@ from expt.log.results import shown_scores
 from expt.runs.outputs import OutputGuard, output_writer
 from expt.runs.records import to_json
 from expt.tasks.classification import Classification
-from expt.tasks.metrics import class_counts, confusion_cells, sparse_confusion
+from expt.tasks.metrics import Labelling, Overlap, class_counts, confusion_cells, sparse_confusion
 from expt.tasks.protocols import Output, Task
-from expt.tasks.segmentation import Segmentation
+from expt.tasks.segmentation import PartSegmentation, Segmentation, part_counts
 
 SCORES_FILE = "scores.json"
 FORMAT = 1
 Row = dict[str, Any]
 MOST_NUMBERS = 64  # in a row: of a prediction that is no class, or the IoUs of classes
 _MOST_FILES_SHOWN = 20
-_COUNTS = "right, true and predicted points by class"
+_COUNTS = "the number of classes, those that occur, and their right, true and predicted points"
 
 
 def _classified(scores: Tensor, target: Tensor, class_names: Sequence[str], ignored: int) -> list[Row]:
@@ -55,27 +55,42 @@ def _segmented(scores: Tensor, target: Tensor, ignored: int) -> Row:
     """One sample's counts by class, which add up over the pieces of a file. `scored_rows` makes scores of them."""
     distinct, times = confusion_cells(scores, target, ignored).unique(return_counts=True)
     counts = torch.stack(class_counts(sparse_confusion(distinct, times, scores.shape[1])))
-    return {_COUNTS: {int(number): counts[:, number].tolist() for number in counts.any(dim=0).nonzero()[:, 0]}}
+    present = counts.any(dim=0).nonzero()[:, 0]
+    return {_COUNTS: (scores.shape[1], present.tolist(), counts[:, present].tolist())}
 
 
-def _as_one(rows: Sequence[Row], class_names: Sequence[str]) -> Row:
+def overlap_of(task: Task, absent_iou: float) -> Overlap:
+    """The definition of mIoU that a task has on some data."""
+    parts = part_counts(task.categories) if isinstance(task, PartSegmentation) else ()
+    return Overlap(task.ignore_index if isinstance(task, Classification) else -1, absent_iou, parts)
+
+
+def _as_one(rows: Sequence[Row], class_names: Sequence[str], overlap: Overlap) -> Row:
     """Join the rows of one file's pieces."""
     if _COUNTS not in rows[0]:
         return rows[0]
-    totals: defaultdict[int, Any] = defaultdict(lambda: np.zeros(3))
-    for label, counts in (item for row in rows for item in row[_COUNTS].items()):
-        totals[label] += counts
-    if not totals:
+    counts = torch.zeros(3, rows[0][_COUNTS][0], dtype=torch.float64)
+    for _, present, own in (row[_COUNTS] for row in rows):
+        counts[:, present] += torch.tensor(own, dtype=torch.float64)
+    right, points, _ = counts.sum(dim=1).tolist()
+    if not points:
         return {"points": 0, "acc": None, "miou": None}
-    ious = {number: float(right / (true + predicted - right)) for number, (right, true, predicted) in totals.items()}
-    right, points, _ = np.sum(list(totals.values()), axis=0)
-    row = {"points": int(points), "acc": float(right / points), "miou": math.fsum(ious.values()) / len(ious)}
+    row = {"points": int(points), "acc": right / points, "miou": float(overlap.mean(*counts))}
     names = class_labels(class_names, len(class_names)) if len(class_names) <= MOST_NUMBERS else []
+    ious = dict(enumerate(_or_none(overlap.of_each_class(*counts)[: len(names)])))
     return row | {f"iou/{name}": ious.get(number) for number, name in enumerate(names)}
 
 
+def _or_none(shares: Tensor) -> list[float | None]:
+    return [None if math.isnan(share) else share for share in shares.tolist()]
+
+
 def scored_rows(
-    rows: Mapping[int, Row], files: Sequence[str] | None, joins_samples: bool, class_names: Sequence[str]
+    rows: Mapping[int, Row],
+    files: Sequence[str] | None,
+    joins_samples: bool,
+    class_names: Sequence[str],
+    overlap: Overlap,
 ) -> list[Row]:
     """Finish the `sample_rows`, given by number. With `joins_samples`, a file's segmented samples make one row."""
     groups: defaultdict[Any, list[int]] = defaultdict(list)
@@ -86,7 +101,7 @@ def scored_rows(
         row: Row = {"sample": place if joins_samples else numbers[0]}
         if files:
             row["file"] = files[numbers[0]]
-        scored.append(row | _as_one([rows[number] for number in numbers], class_names))
+        scored.append(row | _as_one([rows[number] for number in numbers], class_names, overlap))
     return scored
 
 
@@ -102,12 +117,15 @@ def _numbers(name: str, values: Any, count: int) -> list[Row]:
 def sample_rows(task: Task, batch: Any, output: Output, count: int, class_names: Sequence[str]) -> list[Row]:
     """A row for each of the `count` samples in `batch`."""
     if not isinstance(task, Classification):
+        if (labelling := Labelling.of(output.target)) and labelling.sizes is not None:  # rows of tokens, not of samples
+            return [{}] * count
         sides = _numbers("target", output.target, count), _numbers("prediction", output.prediction, count)
         return [target | prediction for target, prediction in zip(*sides, strict=True)]
     scores, target = output.prediction.cpu(), output.target.cpu()
     if scores.ndim == 2 and len(scores) == count and not isinstance(task, Segmentation):
         return _classified(scores, target, class_names, task.ignore_index)
-    ends = batch.get("original_offsets", batch.get("offsets")) if isinstance(batch, Mapping) else None
+    fields = named_fields(batch) or {}
+    ends = fields.get("original_offsets", fields.get("offsets", fields["ptr"][1:] if "ptr" in fields else None))
     cuts = count if ends is None else ends[:-1].tolist()
     parts = zip(torch.tensor_split(scores, cuts), torch.tensor_split(target, cuts), strict=True)
     return [_segmented(*part, task.ignore_index) for part in parts]
@@ -119,18 +137,20 @@ class SplitScores:
     samples: list[Row]
     confusion: Tensor | None  # sparse beyond 1,024 classes
     class_names: Sequence[str]
+    overlap: Overlap
 
     @property
     def classes(self) -> list[Row]:
         """A row for each class. A share that has nothing to divide by is None."""
         if self.confusion is None:
             return []
-        counts, rows = self.confusion, []
-        columns = [column.tolist() for column in class_counts(counts)]
-        for name, right, true, predicted in zip(class_labels(self.class_names, len(counts)), *columns, strict=True):
-            totals = {"recall": true, "precision": predicted, "iou": true + predicted - right}
-            rows.append({"class": name, "count": int(true)} | {k: right / n if n else None for k, n in totals.items()})
-        return rows
+        right, true, predicted = class_counts(self.confusion)
+        shares = right / true, right / predicted, self.overlap.of_each_class(right, true, predicted)
+        columns = zip(class_labels(self.class_names, len(true)), true.tolist(), *map(_or_none, shares), strict=True)
+        return [
+            {"class": name, "count": int(count), "recall": recall, "precision": precision, "iou": iou}
+            for name, count, recall, precision, iou in columns
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

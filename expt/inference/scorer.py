@@ -44,12 +44,12 @@ from expt.engine.task_parts import load_task, module_of
 from expt.errors import ConfigError, DataError, suggest
 from expt.inference.callback_scores import scores_of_callbacks, scoring_callbacks
 from expt.inference.held_out import choose_splits, splits_of_changed_data
-from expt.inference.score_files import Row, SplitScores, sample_rows, scored_rows
+from expt.inference.score_files import Row, SplitScores, overlap_of, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.named_labels import is_text, numbering_labels
-from expt.tasks.protocols import Output, Task, in_phase, metrics_of, wants_whole_batch
+from expt.tasks.protocols import Output, Task, counted_values, in_phase, metrics_of, wants_whole_batch
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,10 @@ def vote(task: Task, model: nn.Module, views: Sequence[Any], has_classes: bool) 
         prediction = predictions.log_softmax(dim=2).logsumexp(dim=0) - math.log(count)
     else:
         prediction = predictions.mean(dim=0)
-    values = {name: sum(each.values[name] for each in outputs) / count for name in first.values}
+    values: dict[str, Any] = {}
+    for name, (_, own_count) in counted_values(first).items():
+        mean = sum(counted_values(each)[name][0] for each in outputs) / count
+        values[name] = mean if own_count is None else (mean, own_count)
     loss: Any = sum(each.loss for each in outputs) / count
     return dataclasses.replace(first, loss=loss, prediction=prediction, values=values)
 
@@ -322,6 +325,7 @@ class Scorer:
         metrics = {name: value for split in splits.values() for name, value in split.metrics.items()}
         metrics = {name.replace("_ema", "", int(is_averaged)): value for name, value in metrics.items()}
         module = EvalModule(self.model, self._task, self._module.strategy, self.precision, settings.compile)
+        module.absent_iou = data.absent_iou
         batching = dataclasses.replace(settings.batching, whole=module.whole_batch)
         workers = usual_workers(data, self.device) if settings.workers == "auto" else settings.workers
         seed, timeout = stored.checkpoint["seed"], self._dist.timeout
@@ -355,6 +359,10 @@ class Scorer:
         names, files = self.stored.class_names or data.class_names, files_of(dataset)
         count = min(length_of(dataset) or 0, self._limit or sys.maxsize)
         own_rows: dict[int, Row] = {}
+        overlap = overlap_of(self._task, data.absent_iou)
+        self._module.meet_data(
+            self._task, data, {"val" if split == "val" else "test": dataset}, self._transforms_for(data)
+        )
         with (
             contextlib.closing(self._loader(data, split, dataset)) as loader,
             progress(f"Scoring {split}", -(-count // world_size())) as advance,
@@ -372,7 +380,8 @@ class Scorer:
         prefix = ema_prefix(split) if self.stored.weights == "ema" else split
         return SplitScores(
             metrics={prefix + name.removeprefix(split): value for name, value in scores.values.items()},
-            samples=scored_rows(rows, files, data.joins_samples, names),
+            samples=scored_rows(rows, files, data.joins_samples, names, overlap),
             confusion=scores.matrices.get(f"{split}/confusion"),
             class_names=names,
+            overlap=overlap,
         )

@@ -130,9 +130,10 @@ def _misfit(divisor: _Divisor, whole: _Pass, parts: Sequence[_Pass]) -> float:
     return math.inf if math.isnan(error) else error / (abs(whole.loss) or 1.0)
 
 
-def _spread(whole: _Pass, parts: Sequence[_Pass]) -> float:
+def _leeway(whole: _Pass, parts: Sequence[_Pass]) -> float:
+    """The misfit that is small beside how the parts differ, or beside the rounding of a loss near zero."""
     losses = [part.loss for part in parts if math.isfinite(part.loss)] or [0.0]
-    return (max(losses) - min(losses)) / (abs(whole.loss) or 1.0)
+    return (0.005 * (max(losses) - min(losses)) + 2e-7) / (abs(whole.loss) or 1.0)
 
 
 def _cross_entropies(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
@@ -232,7 +233,7 @@ class _Trial:
             divisor: max(errors)
             for divisor in divisors
             if max(errors := [_misfit(divisor, *pair) for pair in pairs]) < math.inf
-            and all(error <= self._noise + 0.005 * _spread(*pair) for error, pair in zip(errors, pairs, strict=True))
+            and all(error <= self._noise + _leeway(*pair) for error, pair in zip(errors, pairs, strict=True))
         }
         as_good = 2 * min(misfits.values(), default=0.0) + max(3e-7, self._rounding / 16)
         return next((divisor for divisor, misfit in misfits.items() if misfit <= as_good), None)
