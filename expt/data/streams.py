@@ -10,7 +10,7 @@ import io
 import itertools
 import logging
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -81,6 +81,7 @@ class _Reader:
         self._samples: Iterator[Any] = iter(())
         self._peeked: list[Any] = []
         self._is_restored = False
+        self._rewind: Callable[[], None] | None = None
         # One with epochs is taken to be no live source, so its next sample can be read early, to try its state with.
         self._looks_ahead = _has_state(dataset) and hasattr(dataset, "set_epoch")
         self._upcoming: int | None = None
@@ -103,6 +104,9 @@ class _Reader:
         self.dataset.load_state_dict(state)
 
     def restart(self) -> None:
+        if self.split != "train":  # each evaluation has the same draws
+            self._rewind = self._rewind or OwnGenerators({"stream": self.dataset}).saved()
+            self._rewind()
         self._seed_for(0)  # an __iter__ may draw at once
         self._samples, self._peeked = iter(self.dataset), []
 

@@ -61,7 +61,7 @@ def _is_frozen(module: nn.Module) -> bool:
 def start_training(module: nn.Module) -> None:
     """Put a module in training mode, but for the parts that the user has put in evaluation mode.
 
-    Those are the frozen ones, and a norm whose parent is training. Any other part that is in that mode and has
+    Those are the frozen ones, and a norm whose neighbours are training. Any other part that is in that mode and has
     something to train has merely arrived so, as from `from_pretrained`.
     """
     kept = list(_frozen_in_eval(module)) if module.training else []
@@ -69,7 +69,9 @@ def start_training(module: nn.Module) -> None:
         kept.append(module)
     for parent in module.modules():
         resting = [child for child in parent.children() if _is_norm(child) and not child.training]
-        kept += [norm for norm in resting if parent.training or _is_frozen(norm)]
+        others = [child for child in parent.children() if not _is_norm(child) and is_trainable(child)]
+        is_singled_out = all(each.training for each in (parent, *others))
+        kept += [norm for norm in resting if is_singled_out or _is_frozen(norm)]
     module.train()
     for part in kept:
         part.eval()

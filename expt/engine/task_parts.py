@@ -209,6 +209,8 @@ class UnsteppedGuard:
             remedy = "It was frozen at the start. Unfreeze it in a callback, from which on it trains."
         elif not isinstance(tensor, nn.Parameter):
             remedy = "To train it, make it an nn.Parameter."
+        elif any(tensor is each for each in self._owners["model"].parameters()):
+            remedy = "To train it, build it with the model, and let the optimizer take all the groups that it is given."
         elif place and place[0] == "task":
             remedy = (
                 "To train it, build its layer with the task, in training mode, and keep layers in an nn.ModuleList."

@@ -114,6 +114,24 @@ def test_a_run_with_generators_of_its_own_resumes_exactly_and_is_scored_alike(tm
     assert expt.evaluate(result.folder, **objects()).metrics == result.metrics
 
 
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.samples = Noisy(np.random.default_rng(0).random)
+
+    def __len__(self):
+        return 16
+
+    def __iter__(self):
+        return map(self.samples.__getitem__, range(16))
+
+    def set_epoch(self, epoch):
+        pass
+
+
+def test_streams_with_generators_of_their_own_resume_exactly(tmp_path):
+    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(NoisyStream(), NoisyStream())}, (3,))
+
+
 def test_workers_do_not_share_an_open_file(monkeypatch):
     monkeypatch.setattr("expt.data.loader.cores_for_each", lambda _: 8)
     monkeypatch.setattr("expt.data.loader.usable_cores", lambda: 8)

@@ -111,6 +111,7 @@ class Probes:
         (lambda model: model, FreezesInEvaluation(), 5),
         (lambda model: model[1].requires_grad_(False).eval(), Probes(), 0),
         (lambda model: model.eval(), Probes(), 10),
+        (lambda model: model[:2].eval(), None, 10),  # the layers of a pretrained network, in a new one
     ],
 )
 def test_statistics_stay_as_they_are_after_an_eval_call(tmp_path, prepare, callback, batches):
