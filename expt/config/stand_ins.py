@@ -64,8 +64,9 @@ def hidden_from_hydra(prints_config: bool) -> Iterator[None]:
     def save_hidden(config: Any, f: Any, resolve: bool = False) -> None:
         save(shown(config) if isinstance(f, Path) and f.name == "multirun.yaml" else config, f, resolve)
 
+    functions: dict[str, Any] = {"save": save_hidden, "to_yaml": print_hidden if prints_config else to_yaml}
     with contextlib.ExitStack() as undo:
-        for name, function in {"save": save_hidden, "to_yaml": print_hidden if prints_config else to_yaml}.items():
+        for name, function in functions.items():
             undo.callback(setattr, OmegaConf, name, vars(OmegaConf)[name])
             setattr(OmegaConf, name, staticmethod(function))
         yield

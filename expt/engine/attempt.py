@@ -28,6 +28,7 @@ from expt.dist.signals import StopSignals
 from expt.engine.backend import describe_hardware
 from expt.engine.experiment import Experiment
 from expt.engine.loop import Loop
+from expt.engine.objects import layers_of
 from expt.engine.optimizers import try_optimizer
 from expt.engine.profiling import flops_per_sample, profile_loop
 from expt.engine.summary import show_summary
@@ -35,6 +36,7 @@ from expt.engine.train_module import TrainModule
 from expt.errors import ConfigError
 from expt.log.messages import messages_to_file
 from expt.log.reporter import Reporter
+from expt.runs.describe import is_described
 from expt.runs.folder import RunFolder
 from expt.runs.records import Monitored
 
@@ -102,6 +104,7 @@ def _checkpoint_facts(
         "id": spec.id,
         "config": spec.config,
         "constructors": spec.constructors,
+        "layers": layers_of(experiment.model) if is_described(spec.config) else None,  # which no config can build
         "environment": spec.environment,
         "seed": run.seed,
         "class_names": data.class_names,

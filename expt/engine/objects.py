@@ -207,6 +207,32 @@ def definition_hash(target: Any) -> str:
     )
 
 
+def layers_of(model: nn.Module) -> dict[str, Any]:
+    """What tells a model from another that takes the same weights. Training it changes none of this."""
+
+    @functools.cache
+    def code_of(kind: type) -> str:
+        own = next((each for each in kind.__mro__ if _is_users(each.__module__)), None)
+        return "" if own is None else _Walk(with_values=False).digest(own)
+
+    def described(module: nn.Module) -> list[str]:
+        """Its kind, unless its weights tell that, and what varies from one version of Python or torch to another."""
+        if code_of(type(module)) or _own(module) or list(module.children()):
+            return ["", code_of(type(module))]
+        is_dropout = "Dropout" in type(module).__name__  # which evaluation switches off
+        return ["Identity", ""] if is_dropout else [type(module).__name__, module.extra_repr()]
+
+    layers = {name: described(module) for name, module in model.named_modules()}
+    return {"versions": f"{sys.version_info[:2]} {torch.__version__}", "layers": layers}
+
+
+def differing_layer(then: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """The name of the first layer in which two results of `layers_of` differ. That of the whole model is empty."""
+    parts = 2 if then["versions"] == now["versions"] else 1
+    old, new = ({name: each[:parts] for name, each in layers["layers"].items()} for layers in (then, now))
+    return next((name for name in old | new if old.get(name) != new.get(name)), None)
+
+
 def _classes_of(datasets: Iterable[Any]) -> Iterator[type]:
     """The classes of data sets and of those within them. Unlike their attributes, these are the same for every seed."""
     for each in datasets:

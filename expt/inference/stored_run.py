@@ -35,6 +35,7 @@ from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
 from expt.data.protocol import FileReader, declared, reader_arguments, settled
 from expt.data.splits import Splits, Transforms
+from expt.engine.objects import differing_layer, layers_of
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
 from expt.runs.describe import UNKNOWN_DATA, buildable_config, describe, is_described
@@ -154,6 +155,13 @@ class StoredRun:
                     self._refuse_other_model(f"{said}.")
                 else:  # which is what they are passed for
                     log.warning("%s", said)
+
+    def _check_layers(self, model: nn.Module) -> None:
+        """Refuse a caller's model that takes the weights of an Engine's run, and computes something else with them."""
+        trained = self.checkpoint.get("layers")
+        if trained and (name := differing_layer(trained, layers_of(model))) is not None:
+            part = f"Its layer {name}" if name else "Its class"
+            self._refuse_other_model(f"The model that was passed is not the run's. {part} has other code or settings.")
 
     def _refuse_other_model(self, cause: str) -> None:
         if not self.code.is_present:
@@ -340,6 +348,8 @@ class StoredRun:
         state = copy.copy(checkpoint["model"])  # the average has only its tensors
         state.update(checkpoint["ema"]["model"] if self.weights == "ema" else {})
         ModelState(model, "Use the model's code and config as they were when it was trained.").load_state_dict(state)
+        if self.given.model is not None:
+            self._check_layers(model)
         if not as_trained:
             widen(model)
         return model.eval()

@@ -94,6 +94,25 @@ def test_a_network_that_was_altered_is_not_built_again(tmp_path, alter):
         expt.load_model(tmp_path)
 
 
+def test_a_model_that_only_takes_the_same_weights_is_refused(tmp_path):
+    class Net(nn.Sequential):
+        def __init__(self, bend):
+            super().__init__(small.mlp(), bend)
+
+    class Edited(Net):
+        def forward(self, x):
+            return -super().forward(x)
+
+    Edited.__qualname__ = Net.__qualname__
+    small.fit(tmp_path, trained := Net(nn.LeakyReLU(0.1)))
+    for same in (trained, Net(nn.LeakyReLU(0.1))):
+        assert expt.load_model(tmp_path, model=same) is same
+    for other in (Net(nn.Tanh()), Net(nn.LeakyReLU(0.2)), Edited(nn.LeakyReLU(0.1))):
+        with pytest.raises(expt.ConfigError, match=r"(?s)has other code or settings.*other_model"):
+            expt.load_model(tmp_path, model=other)
+    assert expt.evaluate(tmp_path, model=other, data=small.splits(), code="present").facts["code"] == "present"
+
+
 def test_what_is_passed_is_compared_with_what_was_trained_and_takes_no_override(tmp_path, caplog):
     small.fit(tmp_path)
     given = {"model": small.mlp(), "data": small.splits(), "task": expt.tasks.Classification()}
