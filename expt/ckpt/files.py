@@ -83,7 +83,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         notes = file.metadata() or {}
     if "expt_format" in notes and "model" in notes:
         notes["expt_model"] = notes["model"]
-    for name in notes.keys() & {"epoch", "metrics", "expt_model"} - content.keys():
+    for name in notes.keys() & {"epoch", "metrics", "expt_model", "class_names"} - content.keys():
         with contextlib.suppress(ValueError):  # free text
             content[name] = json.loads(notes[name])
     return content

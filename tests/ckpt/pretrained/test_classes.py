@@ -103,3 +103,10 @@ def test_a_run_takes_the_rows_of_another_and_keeps_a_frozen_head(tmp_path, own):
     ckpt = expt.Checkpoints(init=expt.InitialWeights(tmp_path / "a", freeze=1), save_frozen=False)
     for _ in range(2):  # the second finds the run finished
         assert fit("other", own, ckpt=ckpt)[1].weight[0].equal(stored[PETS.index(own[0])])
+
+
+def test_an_export_names_its_classes(tmp_path):
+    notes = {"class_names": json.dumps(PETS)}
+    safetensors.torch.save_file(dict(net(1).state_dict()), path := tmp_path / "a.safetensors", notes)
+    expt.load_weights(model := net(), path, class_names=PETS[::-1])
+    assert_rows(model.head, net(1).head, None, [3, 2, 1, 0])
