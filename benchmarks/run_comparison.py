@@ -35,7 +35,8 @@ def essence(folder):
     for path in (folder / "checkpoints").glob("*.pt"):
         if not path.name.startswith("step-"):
             checkpoint = torch.load(path, weights_only=True)
-            found |= {f"{path.name}: {key}": as_bits(value) for key, value in checkpoint.items() if key != "config"}
+            learnt = checkpoint.keys() - {"config", "origin"}  # which tell how the run was started
+            found |= {f"{path.name}: {key}": as_bits(checkpoint[key]) for key in learnt}
     return found
 
 

@@ -124,7 +124,7 @@ def test_dropout_differs_between_steps_and_micro_batches(tmp_path):
 def test_an_exception_in_a_data_set_names_the_sample(project, workers):
     reads = project.folder / "reads"
     job = project.run(
-        "experiment=mine", f"engine.workers={workers}", expect=1, FAULT="sample:14:raise", READS=str(reads)
+        "experiment=mine", f"engine.workers={workers}", expect=1, FAULT="sample:22:raise", READS=str(reads)
     )
     assert "mine.py" in job.err
     index = re.search(r"sample (\d+) of the train split", job.err)[1]
@@ -141,7 +141,7 @@ def test_samples_that_do_not_stack(tmp_path, workers):
 
 
 def test_a_hung_worker_is_named_and_ended(project):
-    job = project.run("experiment=mine", "engine.workers=1", "dist.timeout=1", expect=1, FAULT="sample:12:hang")
+    job = project.run("experiment=mine", "engine.workers=1", "dist.timeout=1", expect=1, FAULT="sample:20:hang")
     assert "no batch in 1 seconds" in job.err
     assert job.survivors() == []
 

@@ -1,6 +1,7 @@
 """`ckpt.init.run`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -54,11 +55,12 @@ def test_so_do_those_whose_stages_follow_their_fold(project):
     assert [row["n"] for row in rows] == [2, 2]
 
 
-def test_a_rerun_says_that_the_stage_is_another(project):
+def test_a_rerun_starts_from_its_version_of_the_stage_or_says_that_it_is_gone(project):
     project.run(*TUNE)
     tuned = project.latest
-    assert "trained anew" not in project.run("rerun", tuned).out
     project.run(*STAGE, "ckpt.resume=never")
+    assert "trained anew" not in project.run("rerun", tuned).out
+    shutil.rmtree(project.latest / "previous")
     assert "the run that it starts from, which has been trained anew" in project.run("rerun", tuned).out
 
 
