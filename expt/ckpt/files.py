@@ -72,8 +72,8 @@ def is_checkpoint(content: Any) -> bool:
 
 
 def weights_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The part of a checkpoint that holds the model's and the task's weights."""
-    wanted = "model", "ema", "task", "task.parameters", "task.attributes", LEFT_OUT, SHARDS
+    """The part of a checkpoint that holds the model's and the task's weights, and what they were trained on."""
+    wanted = "model", "ema", "task", "task.parameters", "task.attributes", "trained_on", LEFT_OUT, SHARDS
     return {name: value for name, value in checkpoint.items() if name in wanted}
 
 

@@ -17,6 +17,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 
 from expt._base.files import expanded
 from expt._base.limits import MOST_DEPTH
+from expt.accepting import checked_names
 from expt.config.compose import ROOT_CONFIG
 from expt.config.jobs import Job, freeze
 from expt.config.overrides import COMPOSITION_ERRORS, as_override, explain, mend_overrides, refuse_dots_for_slashes
@@ -85,13 +86,14 @@ def _overrides_in(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _inheriting(stage: Job, job: Job) -> Job:
-    """Give a stage its job's device and processes, unless it has its own, and its leave to go on with edited code."""
+    """Give a stage its job's `accept`, and its device, processes and `ckpt.resume=always` unless it has its own."""
     config, dist = copy.deepcopy(stage.config), job.config.get("dist")
     for key, usual in {"nproc": 1, "device": "auto"}.items():
         if isinstance(dist, dict) and key in dist and config["dist"].get(key) == usual:
             config["dist"][key] = dist[key]
     if job.config["ckpt"].get("resume") == "always" and config["ckpt"].get("resume") == "auto":
         config["ckpt"]["resume"] = "always"
+    config["accept"] = sorted({*checked_names(config.get("accept")), *checked_names(job.config.get("accept"))})
     stage = dataclasses.replace(stage, config=config, command=job.command, number=job.number, is_stage=True)
     stage = dataclasses.replace(stage, stand_ins=job.stand_ins | stage.stand_ins)
     return dataclasses.replace(stage, stage=stage.stage and _inheriting(stage.stage, stage))

@@ -121,6 +121,7 @@ class Splits:
     postponed: Mapping[str, str] = MappingProxyType({})  # the same to any use, from a script that made it before a run
     if_unstackable = "End the transforms with a step that gives all samples one size, or give expt.Splits a collate."
     absent_iou = math.nan  # what a class that is neither present nor predicted adds to the mIoU; NaN leaves it out
+    repeating_train: Collection[str] = ()  # the splits that were given the object of `train`, which is deliberate
     joins_samples = False  # whether the samples of one file are its pieces, which `expt evaluate` scores as one
 
     def __init__(
@@ -143,6 +144,7 @@ class Splits:
         self.datasets = {"train": train, **_named("val", val), **_named("test", test)}
         for split, dataset in self.datasets.items():
             _check_dataset(split, dataset)
+        self.repeating_train = {split for split, each in self.datasets.items() if each is train} - {"train"}
         if class_names is not None and num_classes not in (None, len(class_names)):
             raise ConfigError(f"num_classes is {num_classes}, but there are {len(class_names)} class_names.")
         if sampler is not None and batch_sampler is not None:
@@ -176,12 +178,6 @@ class Splits:
     def identity_of(self, path: str) -> str | None:
         """What a file shows, if its path tells that. A subclass may know one sample in several layouts."""
         return None
-
-    def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:
-        """Refuse to test a run with this data config, if that shows it to have trained on a published split."""
-
-    def warn_of_copies(self, split: str, dataset: Any, trained: Mapping[str, Any]) -> None:
-        """Warn of copies of a run's training files in `dataset`, if the `settings` of its data can tell."""
 
     def find_in_channels(self, transforms: "Transforms") -> int:
         """The number of channels as it was declared, or else as a sample shows it."""

@@ -216,6 +216,7 @@ class CloudFolder(CloudSplits):
         store.standardise(feature_scales, arguments["train"].rows)
         collate = default_collate if num_points else pack_clouds
         super().__init__(**arguments, collate=collate, description=_describe(listing, reader, store))
+        self.folder = listing.tree.path
         self.settings, self.untrainable = store.settings(reader.named), listing.title_error(store.labels)
         self.objections = _untrained_classes(self, store, places)
 
@@ -285,6 +286,7 @@ class ImageFolder(Splits):
                 arguments = _labelled_splits(listing, store, places, class_names, splitter, balanced)
         store.report(listing.tree)
         super().__init__(**arguments, description=f"images from {listing.tree.path}")
+        self.folder = listing.tree.path
         self.settings = {"pixel_range": reader.range and list(reader.range)}
         self.objections = _untrained_classes(self, store, places)
 

@@ -312,6 +312,7 @@ class ModelNet(Splits):
         if select_on_test:
             rows["val"] = rows["test"]
             log.warning("The val split is the test set, so the test score is that of its own best epoch: too high.")
-        datasets: dict[str, Any] = {split: LabelledRows(points, labels, members) for split, members in rows.items()}
+        source = f"ModelNet as {found}"
+        datasets: dict[str, Any] = {split: LabelledRows(points, labels, each, source) for split, each in rows.items()}
         description = f"ModelNet{classes} from {tree.path}"
         super().__init__(**datasets, class_names=names.tolist(), description=description, fingerprint=index["sha256"])

@@ -98,9 +98,15 @@ def from_bytes(pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 class LabelledRows:
-    """Some `rows` of `values` and `labels`. Bytes are the images `x`, and floats the clouds `pos`."""
+    """Some `rows` of `values` and `labels`. Bytes are the images `x`, and floats the clouds `pos`.
 
-    def __init__(self, values: NDArray[Any], labels: NDArray[np.int64], rows: NDArray[np.intp]) -> None:
+    Under one `source_name` a row shows the same thing, however it was prepared.
+    """
+
+    def __init__(
+        self, values: NDArray[Any], labels: NDArray[np.int64], rows: NDArray[np.intp], source_name: str | None = None
+    ) -> None:
+        self.source_name = source_name
         self._values, self._labels, self._rows = np.asarray(values), labels, rows
 
     def __len__(self) -> int:

@@ -368,6 +368,12 @@ class StoredSamples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def raw_input(self, index: int) -> Any:
+        """What tells a sample from any other, if that is at hand without reading its file."""
+        if not isinstance(self._store, Store):
+            return None
+        return self._store.field("pos" if "pos" in self._store.fields else "pixels", self.rows[index])
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         sample = self._store[row := self.rows[index]]
         if "pixels" in sample:

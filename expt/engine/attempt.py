@@ -6,7 +6,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import WeightedRandomSampler
 
 from expt._base.seeding import own_random_state
 from expt._base.terminal import console
@@ -18,9 +20,12 @@ from expt.ckpt.sharded import with_tensors
 from expt.ckpt.state import Progress, TrainState
 from expt.ckpt.store import CheckpointStore, Saver
 from expt.data.fingerprint import comparable, describe_inputs, fingerprint
+from expt.data.folds import Rows
 from expt.data.loader import Loader
 from expt.data.model_inputs import drawn_inputs
+from expt.data.order import Sampled
 from expt.data.splits import files_of
+from expt.data.trained_on import TRAINED_ON, HeldOut, Training, folder_in, history_of, joined, remembered
 from expt.dist.collectives import Averages, barrier, from_rank_zero
 from expt.dist.environment import rank, world_size
 from expt.dist.group import no_timeout
@@ -113,8 +118,36 @@ def _checkpoint_facts(
         "order": experiment.order.digest if experiment.order else None,
         "data_settings": data.settings,
         "inputs": inputs,
+        TRAINED_ON: from_rank_zero(lambda: _checked_history(experiment, run, resume)),
         "scored_with": {"ranks": world_size(), "threads": torch.get_num_threads()},
     }
+
+
+def _sampled_rows(experiment: Experiment) -> Rows | None:
+    """What a sampler surely trains on: the samples of its first pass, and all to which torch gives a weight."""
+    order, data = experiment.order, experiment.data
+    if not isinstance(order, Sampled):
+        return None
+    first_pass = next(order.shares(experiment.timeline, range(1, order.batches + 1)))
+    rows = [index for share in first_pass for index in share.indices if type(index) is int]
+    if isinstance(sampler := getattr(data.batch_sampler, "sampler", data.sampler), WeightedRandomSampler):
+        rows += sampler.weights.nonzero().flatten().tolist()
+    return np.unique(np.array(rows, np.intp))
+
+
+def _checked_history(experiment: Experiment, run: RunFolder, resume: Resume | None) -> list[Training]:
+    """What the weights will have been trained on, in this run and before it. No scored sample may be among that."""
+    data = experiment.data
+    scored = {split: dataset for split, dataset in data.datasets.items() if split != "train"}
+    held_out = HeldOut(data, scored, folder_in(run.spec.config["data"], data.location_argument))
+    own = held_out.apart_from_train(run.spec.id, _sampled_rows(experiment))
+    earlier = remembered(experiment.model) if resume is None else history_of(resume.checkpoint, resume.path, data)
+    held_out.apart_from(
+        earlier,
+        "the first weights were trained on, in the run {id}",
+        "Split the data as that run did (its seed, fold and fractions), or start from weights that have not seen them.",
+    )
+    return joined([*earlier, own])
 
 
 def _origin(run: RunFolder) -> dict[str, Any]:

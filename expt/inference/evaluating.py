@@ -32,11 +32,11 @@ from expt.dist.collectives import from_rank_zero
 from expt.dist.environment import world_size
 from expt.dist.group import init_group, no_timeout
 from expt.errors import ConfigError, DataError
-from expt.inference.held_out import choose_splits, listed_splits, mention_training_files
+from expt.inference.held_out import splits_to_probe
 from expt.inference.passes import Tap
 from expt.inference.score_files import Evaluation, check_files, write_files
 from expt.inference.scorer import EvaluationOptions, Scorer
-from expt.inference.stored_run import Given, StoredRun, Weights
+from expt.inference.stored_run import Given, Weights
 from expt.log.messages import messages_to_console
 from expt.runs.records import RESULT_FILE
 from expt.tasks.calling import ModelWrapper, call_model, target_of
@@ -55,10 +55,11 @@ _NO_VECTOR = (
 Rows = tuple[Tensor, Tensor]  # embeddings, and their labels
 
 
-def _folder_for(stored: StoredRun, options: EvaluationOptions, probe: tuple[object, ...] = ()) -> Path:
+def _folder_for(scorer: Scorer, options: EvaluationOptions, probe: tuple[object, ...] = ()) -> Path:
     """The folder for an evaluation's files, named by what is scored so that none replaces another."""
     if options.out is not None:
         return expanded(options.out).absolute()
+    stored = scorer.stored
     run = stored.path.parent.parent
     is_in_run = stored.path.parent.name == "checkpoints" and (run / RESULT_FILE).is_file()
     overrides = Overrides.parse(options.overrides).parsed
@@ -71,6 +72,7 @@ def _folder_for(stored: StoredRun, options: EvaluationOptions, probe: tuple[obje
     labels = [
         f"step-{stored.checkpoint['step']}",
         bool(probe) and "probe",
+        bool(scorer.changed) and "changed-data",
         stored.weights == "ema" and "ema",
         options.split and options.split.replace("/", "-"),
         options.votes and f"votes{options.votes}-seed{options.seed}",
@@ -92,7 +94,7 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
             scorer = Scorer(options, dist)
             log.info("Evaluating %s in %s", scorer.stored, scorer.precision.name)
             data, chosen = scorer.load_data()
-        folder = _folder_for(scorer.stored, options)
+        folder = _folder_for(scorer, options)
         from_rank_zero(lambda: check_files(folder, chosen, scorer.stored.path, options.out is None))
         splits = scorer.score(data, chosen)
         scorer.add_scores_of_callbacks(data, splits, folder)
@@ -261,10 +263,11 @@ def run_probe(options: EvaluationOptions, layer: str, rows: int) -> Evaluation:
         scorer = Scorer(dataclasses.replace(options, overrides=in_full), dist, Classification())
         stored = scorer.stored
         data = stored.data().as_scored()
-        prober, chosen = _Prober(scorer, data, layer), choose_splits(data, None, is_new=False)
-        folder = _folder_for(stored, options, probe=(layer, rows))
+        prober = _Prober(scorer, data, layer)
+        with accepting(stored.accepted(for_same_samples=True) if stored.has_own_data else None):
+            chosen = splits_to_probe(stored, data)
+        folder = _folder_for(scorer, options, probe=(layer, rows))
         check_files(folder, chosen, stored.path, options.out is None)
-        mention_training_files(chosen, listed_splits(stored.path))
         log.info("Probing %s at %s", stored, prober.tap)
         train, *val = (_drawn(prober.embeddings(split), rows) for split in ("train", *data.named("val")[:1]))
         if len(train[1].unique()) < 2:

@@ -190,6 +190,9 @@ class Evaluation:
         scores = [f"  {name} {text}" for name, text in shown_scores(self.metrics).items()]
         if "code" in self.facts:
             parts.append("These scores are of the code as it is now, and not the run's own.")
+        for fact, title in {"changed": "Changed since training", "accepted": "Accepted"}.items():
+            if fact in self.facts:
+                scores.append(f"{title}: {', '.join(self.facts[fact])}")
         parts.append("\n".join([f"Scores on {counts}:", *scores, f"Files: {short_path(self.folder)}"]))
         return "\n\n".join(parts)
 

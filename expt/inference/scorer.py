@@ -43,15 +43,17 @@ from expt.engine.settings import Settings
 from expt.engine.task_parts import load_task, module_of
 from expt.errors import ConfigError, DataError, suggest
 from expt.inference.callback_scores import scores_of_callbacks, scoring_callbacks
-from expt.inference.held_out import choose_splits, splits_of_changed_data
+from expt.inference.held_out import splits_to_score
 from expt.inference.score_files import Row, SplitScores, overlap_of, sample_rows, scored_rows
 from expt.inference.stored_run import Given, StoredRun, Weights
+from expt.runs.inputs import changed_files
 from expt.tasks.classification import Classification, needs_class_counts
 from expt.tasks.metrics import ConfusionMatrix
 from expt.tasks.named_labels import is_text, numbering_labels
 from expt.tasks.protocols import Output, Task, counted_values, in_phase, metrics_of, wants_whole_batch
 
 log = logging.getLogger(__name__)
+_MOST_CHANGES = 5  # files that are named
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -257,6 +259,7 @@ class Scorer:
         self.precision = Precision(choose_precision(self._settings.precision, device, None, False), device)
         if self.precision.dtype == torch.float32:
             widen(model)
+        self.changed: list[str] = []  # what is not as it was, of data that passes for the run's own
         self.replace(model, task)
 
     def replace(self, model: nn.Module, task: Task, one_at_a_time: bool = False) -> None:
@@ -279,6 +282,8 @@ class Scorer:
             "overrides": hidden_arguments(options.overrides),
             **stored.mark,
         }
+        if self.changed:
+            facts["changed"] = self.changed
         if accepted():
             facts["accepted"] = accepted()
         return facts | {"votes": options.votes, "seed": options.seed} if options.votes else facts
@@ -291,16 +296,19 @@ class Scorer:
         with accepting(None if changes else stored.accepted()):
             for name, message in data.postponed.items():
                 refuse(name, message)
-        if changes:
-            return splits_of_changed_data(stored, data, changes, self._options.split, self._overrides)
-        with accepting(stored.accepted(for_same_samples=True)):
-            return data, choose_splits(data, self._options.split, is_new=False)  # even if it lies in another place
+        if stored.has_own_data:
+            files = from_rank_zero(lambda: changed_files(stored.record) if stored.record else [])
+            self.changed = [*changes.values(), *files[:_MOST_CHANGES]]
+            if len(files) > _MOST_CHANGES:
+                self.changed.append(f"{len(files) - _MOST_CHANGES:,} more files")
+        if self.changed:
+            log.warning("These scores are not the run's own, as its data has changed: %s.", ", ".join(self.changed))
+        with accepting(None if changes else stored.accepted(for_same_samples=True)):
+            return data, splits_to_score(stored, data, changes, self._options.split, self._overrides)
 
     def score(self, data: Splits, chosen: dict[str, Any]) -> dict[str, SplitScores]:
         if self._limit:
             log.info("At most %d samples count. To score all, add engine.final_eval_batches=null.", self._limit)
-        for split in sorted(chosen.keys() - {"train"}):
-            data.warn_of_copies(split, chosen[split], self.stored.data_settings)
         self._are_own_splits = "train" not in chosen and all(chosen[key] is data.datasets.get(key) for key in chosen)
         with self._as_in_training():
             return {split: self._score(data, split, dataset) for split, dataset in chosen.items()}

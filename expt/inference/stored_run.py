@@ -35,6 +35,7 @@ from expt.config.targets import import_from, locate, target_nodes
 from expt.config.trust import foreign_targets, refusal
 from expt.data.protocol import FileReader, declared, reader_arguments, settled
 from expt.data.splits import Splits, Transforms
+from expt.data.trained_on import history_of, remember
 from expt.engine.objects import differing_layer, layers_of
 from expt.errors import ConfigError, DataError
 from expt.runs.attempt import is_own
@@ -405,4 +406,6 @@ def load_model(
         DataError: The file is no checkpoint of an expt run.
     """
     with accepting(accept):
-        return StoredRun(run, trust, weights, Given(model), code=code).model()
+        stored = StoredRun(run, trust, weights, Given(model), code=code)
+        remember(model := stored.model(), history_of(stored.checkpoint, stored.path))
+        return model

@@ -4,7 +4,6 @@ import copy
 import functools
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,7 +24,6 @@ from expt.datasets.scale import CloudSplits, points_by_class, rounded
 from expt.errors import ConfigError, DataError, amended
 from expt.surveys.windows import CellIndex, CellWriter, Numbers, Sample, Windows, cells_of, keys_of, split_fields
 
-log = logging.getLogger(__name__)
 _CACHE_VERSION = 2  # raise it whenever the same file would give other points
 _POINTS_IN_A_PATCH = 3
 _POINTS, _INDEX, _NOTES = "points", "index.npz", "notes.json"
@@ -140,6 +138,10 @@ class WindowSamples:
     def __len__(self) -> int:
         return len(self._plan)
 
+    def raw_input(self, index: int) -> str:
+        """What tells a window from any other: its cloud's points, and where in them it lies."""
+        return f"{self._clouds[self._owners[index]].cloud.digest} {self._plan[index].tolist()}"
+
     def __getitem__(self, index: int) -> Sample:
         source, planned = self._clouds[self._owners[index]], self._plan[index]
         try:
@@ -211,17 +213,7 @@ class SplitsOfWindows(CloudSplits):
             "train points": points_by_class(class_names, self.class_counts, int(counts[~is_counted].sum())),
             "density": f"{density} points a square metre",
         }
-        self._digests = {each.name: each.cloud.digest[:16] for members in clouds.values() for each in members}
-        trained_on = [self._digests[each.name] for each in clouds.get("train", ())]
-        self.settings = {"windows": asdict(windows), "trained_on": trained_on}
-
-    def warn_of_copies(self, split: str, dataset: Any, trained: Mapping[str, Any]) -> None:
-        names, known = list(dict.fromkeys(files_of(dataset) or ())), set(trained.get("trained_on", ()))
-        if copies := [name for name in names if self._digests.get(name) in known]:
-            log.warning(
-                "%d of the %d files of %s, such as %s, are copies of training files, so the scores are too high.",
-                *(len(copies), len(names), split, copies[0]),
-            )
+        self.settings = {"windows": asdict(windows)}
 
     def summary_lines(self) -> dict[str, str]:
         return self._summary
@@ -232,8 +224,6 @@ class SplitsOfWindows(CloudSplits):
         return scored
 
     def misfits(self, model: nn.Module, transforms: Transforms) -> list[str]:
-        for split in sorted(self._scored.keys() - {"train"}):
-            self.warn_of_copies(split, self._scored[split], self.settings)
         counted = enumerate(zip(self.class_names, self.class_counts or (), strict=True))
         absent = [name for number, (name, count) in counted if not count and number != self._ignore_index]
         unlearned = f"No training point is of these classes, so they cannot be learned: {', '.join(absent[:20])}"
@@ -321,3 +311,4 @@ class WindowedSplits(SplitsOfWindows):
         labels = np.concatenate([[0], *(each.cloud.codes for members in clouds.values() for each in members)])
         classes = numbered_classes(labels[labels != ignore_index], whole.class_names)
         super().__init__(clouds, windows, Labelling(ignore_index), classes, f"windows of {window:g}")
+        self.repeating_train = whole.repeating_train

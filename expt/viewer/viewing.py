@@ -10,9 +10,9 @@ from expt._base.files import expanded
 from expt._base.terminal import print_problem, printable
 from expt.clouds.predictor import Predictor
 from expt.data.splits import role_of
+from expt.data.trained_on import listed_splits
 from expt.errors import ConfigError, DataError
 from expt.inference.exporting import ExportedRun
-from expt.inference.held_out import listed_splits
 from expt.inference.predictor import Input, input_files, progress_over
 from expt.inference.score_files import writing
 from expt.inference.stored_run import StoredRun

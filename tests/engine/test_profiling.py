@@ -41,7 +41,7 @@ def test_time_is_put_down_to_the_phase_that_took_it(tmp_path, capsys):
     model = mlp()
     model.register_forward_hook(lambda *_: time.sleep(0.02))
     model[0].weight.register_hook(lambda _: time.sleep(0.03))
-    fit(tmp_path, model, expt.Splits(Slow(0.001), blobs(8)), log=expt.Log(profile_steps=4))
+    fit(tmp_path, model, expt.Splits(Slow(0.001), blobs(8, 1)), log=expt.Log(profile_steps=4))
     shown = capsys.readouterr().out
     found = milliseconds(shown)
     assert [found["data"] >= 8, found["forward"] >= 20, found["backward"] >= 30, found["communication"]] == [1, 1, 1, 0]
@@ -127,8 +127,8 @@ def test_advice_on_a_slow_loader(monkeypatch, caplog, wait, rest, workers, cores
 
 
 def test_a_run_that_waits_on_its_loader_says_so_once_unless_it_is_short(tmp_path, caplog, monkeypatch):
-    fit(tmp_path / "short", data=expt.Splits(Slow(0.02), blobs(8)))
+    fit(tmp_path / "short", data=expt.Splits(Slow(0.02), blobs(8, 1)))
     assert "waiting for data" not in caplog.text
     monkeypatch.setattr(console, "_SLOW_SECONDS", 0.2)
-    fit(tmp_path / "long", data=expt.Splits(Slow(0.02), blobs(8)), epochs=1)
+    fit(tmp_path / "long", data=expt.Splits(Slow(0.02), blobs(8, 1)), epochs=1)
     assert len(re.findall(r"waiting for data\. Try engine\.workers=\d", caplog.text)) == 1

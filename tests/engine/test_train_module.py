@@ -211,5 +211,5 @@ def test_clipping_a_parameter_that_reaches_the_loss_by_views_changes_no_later_st
         return expt.Output(model["offset"].view(()), len(batch[0]))
 
     settings = {"task": task, "ckpt": expt.Checkpoints("val/loss"), "max_steps": 3, "clip_norm": 0.01}
-    fit(tmp_path, model, expt.Splits(blobs(32), blobs(8)), **settings)
+    fit(tmp_path, model, expt.Splits(blobs(32), blobs(8, 1)), **settings)
     assert [row["train/grad_norm"] for row in rows(tmp_path) if "train/grad_norm" in row] == [1 / 8] * 3

@@ -86,7 +86,8 @@ def test_a_run_on_s3dis_is_tested_only_on_the_area_that_it_held_out(project):
     assert set(scored(project, "data.val_fraction=0.9")[0]["val"]) <= set(own["val"])
     shutil.copy(project.latest / "checkpoints/last.pt", project.folder)
     for run, path in (("outputs/latest", "raw"), ("outputs/latest", "prepared"), ("last.pt", "prepared")):
-        assert "trained on Area_3" in project.refuse("evaluate", run, f"data.path={path}", "data.test_area=3", *PARTIAL)
+        refusal = project.refuse("evaluate", run, f"data.path={path}", "data.test_area=3", *PARTIAL)
+        assert "of the 2 samples of the test split, such as Area_3/" in refusal
     assert len(scored(project, "data.test_area=3", "--split", "all")[0]["all"]) == 12
     assert "no training samples" in project.refuse("data=s3dis", "data.path=five", *SMALL)
 
@@ -106,7 +107,7 @@ def test_the_rooms_that_scenes_trained_on_stay_out_of_a_wider_folders_scores(pro
     assert areas(files["test"]) == {"Area_5"}
     assert trained.isdisjoint(file.split("/")[1] for file in files["val"])
     refusal = project.refuse("evaluate", "outputs/latest", "data=s3dis", "data.path=all", "data.test_area=1", *PARTIAL)
-    assert "trained on 2 of the 4 samples" in refusal
+    assert "2 of the 4 samples of the test split" in refusal
 
 
 def test_six_fold_scores_come_from_the_summed_confusion_matrices(project, monkeypatch):
@@ -120,15 +121,12 @@ def test_six_fold_scores_come_from_the_summed_confusion_matrices(project, monkey
 
 
 def test_a_file_with_many_windows_keeps_its_split_when_others_are_added(project):
-    tiles.survey(project.folder / "made")
-    first = min((project.folder / "made").rglob("*.la[sz]"))
-    (folder := project.folder / "tiles").mkdir()
     for number in range(4):
-        shutil.copy(first, folder / f"{number}{first.suffix}")
+        tiles.saved(tiles.tile(seed=number), project.folder / f"tiles/{number}.laz")
     project.run("data=lidar", "data.path=tiles", "engine.max_steps=1", "log.tensorboard=false")
     before, _, _ = scored(project)
     for number in range(4, 9):
-        shutil.copy(first, folder / f"{number}{first.suffix}")
+        tiles.saved(tiles.tile(seed=number), project.folder / f"tiles/{number}.laz")
     after, _, warnings = scored(project)
     assert (after, "5 new ones are left out" in warnings) == (before, True)
 

@@ -150,7 +150,7 @@ def test_the_runs_own_data_in_another_place_is_not_scored_as_new(images_run, hom
     moved = shutil.copytree(home.folder / "images", tmp_path / "moved", copy_function=shutil.copyfile)
     assert expt.evaluate(images_run, f"data.path={moved}", out=tmp_path).metrics == recorded(images_run, "val", "test")
     (moved / "red" / "0.png").unlink()
-    assert list(expt.evaluate(images_run, f"data.path={moved}", out=tmp_path).splits) == ["all"]
+    assert expt.evaluate(images_run, f"data.path={moved}", out=tmp_path).metrics == recorded(images_run, "val", "test")
 
 
 def test_other_parts_keep_the_label_that_the_task_ignores():
@@ -161,7 +161,7 @@ def test_other_parts_keep_the_label_that_the_task_ignores():
 
 def test_changed_data_is_mentioned(own_run, project):
     assert "not as it was" not in project.run("evaluate", own_run, "--out", "a").err
-    assert "not as it was" in project.run("evaluate", own_run, "--out", "a", SHIFT="1").err
+    assert "its data has changed" in project.run("evaluate", own_run, "--out", "a", SHIFT="1").err
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ class Halved(expt.Splits):
     file_reader = Halving
 
     def __init__(self, root="here", by=2, mirror="auto"):
-        super().__init__(small.blobs(16), small.blobs(8), num_classes=small.splits().num_classes)
+        super().__init__(small.blobs(16), small.blobs(8, 1), num_classes=small.splits().num_classes)
 
 
 def test_a_run_of_an_engine_is_given_its_reader(tmp_path):

@@ -109,7 +109,10 @@ def test_a_folder_without_labels_pretrains_a_model_that_is_then_probed(project, 
     assert "train 16, val 2, test 2" in project.run(*command, "+data.labelled=false").out
     assert checkpoint(project.latest)["class_names"] == []
     assert "needs data with classes" in project.refuse("probe", project.latest)
-    found = json.loads(project.run("probe", project.latest, data[0], "data.path=labelled", "--format=json").out)
+    probe = "probe", project.latest, data[0], "data.path=labelled", "--format=json"
+    assert "are copies of files that the weights were trained on" in project.refuse(*probe)
+    found = json.loads(project.run(*probe, "--accept", "trained_on").out)
+    assert found["accepted"] == ["trained_on"]
     assert found["metrics"]["test/acc"] == 1
     assert found["probe"]["layer"].split()[0] == layer
     assert CLASSES[1] in (project.folder / found["folder"] / "test-classes.csv").read_text()

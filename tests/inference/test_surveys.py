@@ -125,8 +125,8 @@ def test_evaluate_needs_no_training_points_and_knows_copies_of_the_runs(run, tmp
     assert expt.evaluate(run, f"data.path={tmp_path / 'flat'}").metrics["all/acc"] == 1
     assert "training" not in caplog.text
     saved(tile(seed=0), tmp_path / "held" / "test" / "renamed.laz")
-    assert list(expt.evaluate(run, f"data.path={tmp_path / 'held'}").splits) == ["test"]
-    assert "such as test/renamed.laz, are copies of training files" in caplog.text
+    with pytest.raises(expt.DataError, match=r"such as test/renamed\.laz, have the content of samples that the weig"):
+        expt.evaluate(run, f"data.path={tmp_path / 'held'}")
 
 
 def test_a_feature_far_outside_the_training_data_gets_a_warning(run, tmp_path, caplog):

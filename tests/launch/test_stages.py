@@ -47,12 +47,16 @@ def test_runs_whose_stages_follow_their_seed_share_a_row(project):
     assert [row["n"] for row in json.loads(project.run("compare", "--format", "json").out)] == [2, 2]
 
 
-def test_so_do_those_whose_stages_follow_their_fold(project):
-    folds = "experiment=smoke", *FEW_SHAPES, "data.num_points=8", "data.folds=2"
-    stage = ",".join([*folds, "name=stage", "data.fold=${data.fold}"]).replace("=", ":")
+@pytest.mark.parametrize("named", [[], ["data.folds=2", "data.fold=${data.fold}"]])
+def test_so_do_those_whose_stages_follow_their_fold(project, named):
+    data = "experiment=smoke", *FEW_SHAPES, "data.num_points=8"
+    folds, stage = (*data, "data.folds=2"), ",".join([*data, "name=stage", *named]).replace("=", ":")
     project.run("-m", *folds, "data.fold=0,1", f"ckpt.init.run={{{stage}}}")
     rows = json.loads(project.run("compare", "--over", "data.fold", "--format", "json").out)
     assert [row["n"] for row in rows] == [2, 2]
+    if not named:
+        refusal = project.refuse(*folds, "data.fold=1", f"ckpt.init.run={{{stage},data.fold:0}}")
+        assert "that the first weights were trained on" in refusal
 
 
 def test_a_rerun_starts_from_its_version_of_the_stage_or_says_that_it_is_gone(project):

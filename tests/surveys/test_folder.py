@@ -122,10 +122,11 @@ def test_copies_of_a_tile_do_not_count_twice_unnoticed(tiles, caplog):
     saved(tile(seed=0), tiles / "train" / "a.las")
     saved(tile(seed=0), tiles / "val" / "again.laz")
     (tiles / "train" / "notes.txt").write_text("flown in May")
-    (data := Survey(str(tiles))).misfits(expt.models.PointNet(3), expt.Transforms())
+    data = Survey(str(tiles))
     assert set(data.datasets["train"].files) == {"train/a.laz", "train/b.las"}
     assert "Left out 2 file(s)" in caplog.text
-    assert "such as val/again.laz, are copies of training files" in caplog.text
+    with pytest.raises(expt.DataError, match=r"such as val/again\.laz, .* that are in the train split"):
+        expt.Engine(expt.models.PointNet(3), data, folder=tiles / "run").fit()
 
 
 def test_only_a_changed_tile_is_prepared_again_and_the_fingerprint_tells(tiles, caplog):

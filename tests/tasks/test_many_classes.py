@@ -64,11 +64,11 @@ def test_21_000_classes_train_and_evaluate_in_little_memory(project, ranks):
 
 
 def unlabelled():
-    return TensorDataset(blobs(9).tensors[0], torch.full((9,), -100))
+    return TensorDataset(blobs(9, 3).tensors[0], torch.full((9,), -100))
 
 
 def test_a_test_split_without_labels_has_no_scores(tmp_path, capsys):
-    result = fit(tmp_path, data=splits(test={"a": unlabelled(), "b": blobs(8)}), ema=0.9)
+    result = fit(tmp_path, data=splits(test={"a": unlabelled(), "b": blobs(8, 4)}), ema=0.9)
     assert {name.rpartition("/")[0] for name in result.metrics} == {"val", "val_ema", "test/b", "test_ema/b"}
     assert capsys.readouterr().err.count("The test/a split has no labels") == 1
 
@@ -81,6 +81,6 @@ def test_a_validation_split_without_labels_picks_no_checkpoint_and_stops_nothing
 
 
 def test_labels_without_weight_still_have_their_accuracy(tmp_path):
-    only_zeros = TensorDataset(blobs(9).tensors[0], torch.zeros(9, dtype=torch.int64))
+    only_zeros = TensorDataset(blobs(9, 3).tensors[0], torch.zeros(9, dtype=torch.int64))
     task = tasks.Classification(class_weights=[0, 1, 1, 1])
     assert 0 <= fit(tmp_path, data=splits(test=only_zeros), task=task).metrics["test/acc"] <= 1

@@ -20,7 +20,7 @@ from expt._base.terminal import console, is_interactive
 from expt._base.timeline import Timeline
 from expt._base.trees import matches, select, walk
 from expt.accepting import Names, accepting
-from expt.ckpt.files import read_weights
+from expt.ckpt.files import is_checkpoint, read_weights
 from expt.ckpt.frozen import LEFT_OUT, completed
 from expt.ckpt.hub import download
 from expt.ckpt.pretrained.classes import configured_classes, stored_classes
@@ -29,6 +29,7 @@ from expt.ckpt.pretrained.plan import Plan
 from expt.ckpt.pretrained.report import WeightsReport
 from expt.ckpt.settings import InitialWeights, as_list
 from expt.ckpt.widening import fit_to, has_half, widen
+from expt.data.trained_on import history_of, remember
 from expt.dist.collectives import from_rank_zero
 from expt.errors import ConfigError, suggest
 from expt.log.messages import FILE_ONLY, messages_to_console
@@ -211,6 +212,8 @@ def _load_into(
             f"{source.name} does not tell its epoch. Set ckpt.init.epoch to the number of finished epochs."
         )
     _write(model, plan.values)
+    if is_checkpoint(content):
+        remember(model, history_of(content, settings.file or Path()))
     return Loaded(report, states, epochs)
 
 

@@ -1,10 +1,10 @@
 """S3DIS (Armeni et al., CVPR 2016): the rooms of six areas, of which one is held out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout, prepared_labels
 from expt.datasets.splitting import stratified_holdout
-from expt.errors import ConfigError, DataError, amended
+from expt.errors import DataError, amended
 from expt.formats.arrays import POINTS_FILE
 from expt.formats.fields import NO_LABEL
 from expt.formats.geometry import Shape
@@ -182,11 +182,4 @@ class S3DIS(Benchmark):
         splits = {room: "test" if room not in others else "val" if is_val[room] else "train" for room in areas}
         sizes = {"train": sum(_ROOMS.values()) - _ROOMS[test_area], "test": _ROOMS[test_area]}
         super().__init__(listing, splits, reader, ignore_index, feature_scales, skip_bad_files, folding, ["val"], sizes)
-        self.test_area, self.description = test_area, f"{self.description}, tested on Area_{test_area}"
-
-    def refuse_unless_held_out_of(self, trained: Mapping[str, Any]) -> None:
-        if trained.get("_target_") == "expt.data.S3DIS" and (area := trained.get("test_area", 5)) != self.test_area:
-            raise ConfigError(
-                f"The run held out Area_{area} and trained on Area_{self.test_area}, which therefore cannot test it. "
-                f"Set data.test_area={area}, or train a run with data.test_area={self.test_area}."
-            )
+        self.description = f"{self.description}, tested on Area_{test_area}"
