@@ -26,6 +26,7 @@ REFUSALS = {
     "square_weights": "square pretrained weights that may be transposed",
     "unused_setting": "a setting that has no effect",
     "trained_on": "a score on samples that the weights were trained on",
+    "unused_mask": "a model that is not given the samples' attention_mask",
 }
 Names = str | Sequence[str] | None
 

@@ -69,8 +69,8 @@ class EvalModule:
         self.absent_iou = data.absent_iou
         if not isinstance(task, ModelLoss) or task.mean_over != "auto":
             return
-        # Reading a training stream would move it on.
-        readable = {split: each for split, each in datasets.items() if not (split == "train" and is_stream(each))}
+        train = datasets.get("train")  # which, if it is a stream, reading would move on
+        readable = {split: each for split, each in datasets.items() if not (each is train and is_stream(each))}
         splits = from_rank_zero(lambda: [_some_samples(split, each, transforms) for split, each in readable.items()])
 
         def within(function: Callable[[], Any]) -> Any:
@@ -165,8 +165,10 @@ def _checked(output: Any) -> Output:
     for name, value in output.values.items():
         if name in ("loss", "grad_norm", "skipped_steps", "loss_scale"):
             raise ConfigError(f"The task logs {name!r}, which the engine logs itself. Choose another name.")
-        is_counted = isinstance(value, tuple) and len(value) == 2
-        values[name] = tuple(_number(name, each) for each in value) if is_counted else _number(name, value)
+        if isinstance(value, tuple) and len(value) == 2:
+            values[name] = _number(name, value[0]), _number(name, value[1])
+        else:
+            values[name] = _number(name, value)
     output.values, weight = values, output.weight
     # A mean over no labels is NaN, and stays so when it is multiplied by their count.
     if isinstance(weight, Tensor) and not weight.is_cpu:

@@ -61,6 +61,8 @@ def find_monitor(
     elif first in (sets or ()) or (sets is None and not metric_of(key)):
         key = rest
     higher = directions.get(metric_of(key) or "") if given is None else given
+    if higher is None and (metric := metric_of(key)) not in (None, key):  # such as one class's IoU
+        higher = getattr(metrics_of(task).get(metric or ""), "higher_is_better_for_each", None)
     if prefix in prefixes and higher is not None:
         return Monitor(name, higher)
     places = [f"{each}/{own}" for each in prefixes for own in sets] if sets else prefixes

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from expt._base.seeding import own_random_state
+from expt.accepting import refuse
 from expt.data.batches import is_graph, map_tensors, named_fields
 from expt.data.samples import further_fields, is_pair, model_arguments, target_name
 from expt.errors import ConfigError, DataError, ExptError
@@ -54,6 +55,11 @@ def parameters_of(model: nn.Module) -> dict[str, bool]:
         return _parameters_of(kind)
     of_base = parameters_of(inner.get_base_model())  # PEFT's wrappers pass on what they do not name
     return dict.fromkeys(of_base, False) | _parameters_of(kind)
+
+
+def _takes_any_name(model: nn.Module) -> bool:
+    code = getattr(getattr(type(unwrapped(model)), "forward", None), "__code__", None)
+    return code is not None and bool(code.co_flags & inspect.CO_VARKEYWORDS)
 
 
 def _is_columns(value: Any) -> bool:
@@ -127,6 +133,12 @@ def _arguments_from_fields(model: nn.Module, fields: Mapping[str, Any]) -> Argum
                 f"{', '.join(parameters_of(model))}. Name the input x, or give the fields the names of `forward`."
             )
         return inputs, {}
+    if "attention_mask" in further and model.training and _takes_any_name(model):
+        refuse(
+            "unused_mask",
+            "The samples have an attention_mask, which the model's forward does not name but may pass on in its "
+            "**kwargs. It would not get it, and attend to the padding. Add the argument attention_mask to forward.",
+        )
     _mention_unused(model, further, "It gets a field if its `forward` has an argument of that name.")
     return positional, named
 

@@ -235,6 +235,8 @@ class IoU(ConfusionMatrix):
     It is NaN for a class that is ignored, or neither present nor predicted.
     """
 
+    higher_is_better_for_each = True
+
     def score(self, sums: Tensor) -> Tensor:
         return Overlap(self.ignore_index).of_each_class(*class_counts(sums))
 

@@ -57,7 +57,7 @@ def _count_samples(batch: Any) -> int:
     if is_graph(batch):
         return int(batch.num_graphs)
     fields = _fields_of(batch)
-    columns = [fields.get(_labels_name(fields)), *fields.values()]
+    columns: list[Any] = [fields.get(_labels_name(fields)), *fields.values()]
     return next(len(each) for each in columns if isinstance(each, list | tuple) or len(getattr(each, "shape", ())))
 
 
@@ -154,6 +154,19 @@ def _without_zero_layers(model: nn.Module) -> Iterator[None]:
     finally:
         for each, values in zip(zeros, kept, strict=True):
             each.copy_(values)
+
+
+@contextlib.contextmanager
+def _forgetting(model: nn.Module) -> Iterator[None]:
+    """Put back the attributes and buffers that a pass replaces, such as the state of a recurrent layer."""
+    kept = [(each, dict(vars(each)), dict(each.named_buffers(recurse=False))) for each in model.modules()]
+    try:
+        yield
+    finally:
+        for module, attributes, buffers in kept:
+            vars(module).update(attributes)
+            for name, buffer in buffers.items():
+                setattr(module, name, buffer)
 
 
 class _Trial:
@@ -302,7 +315,8 @@ class ModelLoss:
     def _try(self, model: nn.Module, groups: Sequence[Group], within: Within) -> None:
         def run(batch: Any, number: int) -> _Pass:
             seed_globals(derive_seed(0, Draw.EVAL_FORWARD, number), device_of(model))
-            output = within(lambda: call_by_name(model, batch))
+            with _forgetting(model):
+                output = within(lambda: call_by_name(model, batch))
             return _Pass(batch, float(_loss_of(output, batch)), logits_of(output))
 
         try:
@@ -398,7 +412,7 @@ class ModelLoss:
             layouts = []  # as with CTC, whose frames may be as many as the labels by chance
         pairs = list(filter(None, (layout.aligned(logits, labels) for layout in layouts)))
         if len(pairs) > 1 and logits.ndim > 2:  # there are as many places as classes
-            pairs.sort(key=lambda pair: abs(float(_cross_entropies(*pair, ignored).mean() - mean)))
+            pairs.sort(key=lambda pair: abs(float(_cross_entropies(pair[0], pair[1], ignored).mean() - mean)))
         pair = next(iter(pairs), None)
         if pair is None or pair[0].shape[-1] == 1:
             return logits, labels

@@ -168,6 +168,7 @@ class _CategoryIoU:
     names: Sequence[str]
     overlap: Overlap
     higher_is_better: ClassVar[bool | None] = None
+    higher_is_better_for_each: ClassVar[bool] = True
 
     @property
     def ignore_index(self) -> int:

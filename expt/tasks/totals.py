@@ -57,7 +57,7 @@ def _without_ignored(scores: Tensor, target: Tensor, ignore_index: int) -> Itera
         yield scores, target
         return
     for pair in zip(scores.split(1), target.split(1), strict=True) if target.ndim > 1 else [(scores, target)]:
-        rows, labels = _labelled_rows(*pair, ignore_index)
+        rows, labels = _labelled_rows(pair[0], pair[1], ignore_index)
         if len(labels) == pair[1].numel():
             yield pair
         elif len(labels) and target.ndim == 1:
@@ -101,7 +101,9 @@ class _Fed:
     def __init__(self, metric: Any) -> None:
         parts = metric.modules() if isinstance(metric, nn.Module) else ()
         self._metric = metric
-        self._core = next((each for each in parts if _family(each) not in ("", "wrappers")), metric)  # within wrappers
+        self._core: Any = next(
+            (each for each in parts if _family(each) not in ("", "wrappers")), metric
+        )  # within wrappers
         self._family, self._kind = _family(self._core), type(self._core).__name__
         self._is_samplewise = getattr(self._core, "multidim_average", None) == "samplewise"
         self._held: list[tuple[Tensor, Tensor]] = []
@@ -167,7 +169,7 @@ class _Fed:
     def readable(self, score: Any) -> Any:
         """Average over an axis of samples, and name the places of an axis that has no classes."""
         if isinstance(score, Tensor) and score.ndim and self._is_samplewise:
-            score = score.double().mean(dim=0)
+            score = precise(score).mean(dim=0)
         if isinstance(score, Tensor) and self._family and self._kind.endswith("StatScores"):
             return dict(zip(_COUNTS_OF_STAT_SCORES, score.unbind(-1), strict=True))
         # The least and the most of one evaluation are only its own score again.
@@ -301,7 +303,8 @@ class MetricTotals:
         if self._updated:
             for each, its in gather_on_rank_zero(on_cpu((pair, labelling)) if rank() else (pair, labelling)):
                 for metric in self._updated.values() if each else ():
-                    metric.add(*map_tensors(_widened, to_device(each, self._device)), its)
+                    prediction, target = map_tensors(_widened, to_device(each, self._device))
+                    metric.add(prediction, target, its)
         if pair is None:
             return
         if self._gathers:
@@ -333,7 +336,7 @@ class MetricTotals:
         pairs, (labelling, *_) = zip(*(kept[number] for number in sorted(kept)), strict=True)
         if not labelling or not any(_has_ignored(target, labelling.ignore_index) for _, target in pairs):
             return join_batches(pairs)  # type: ignore[no-any-return]
-        rows, labels = join_batches([_labelled_rows(*pair, labelling.ignore_index) for pair in pairs])
+        rows, labels = join_batches([_labelled_rows(scores, y, labelling.ignore_index) for scores, y in pairs])
         places = [1] * (pairs[0][1].ndim - 1)
         return (rows.reshape(*rows.shape, *places), labels.reshape(-1, *places)) if len(labels) else None
 
