@@ -76,6 +76,8 @@ def with_classes_second(model: nn.Module, batch: Any, scores: Tensor, target: Te
     axes = _fitting_axes(scores, target)
     axes = [axis for axis in axes if scores.shape[axis] > 1] or axes[:1]
     axis = known_class_axis(model, batch, scores) if len(axes) == 2 else next(iter(axes), 1)
+    if len(axes) == 1 and min(scores.shape[1], scores.shape[-1]) > 1:  # which spares a later, square batch the trial
+        _found[unwrapped(model)] = axis
     if axis is None and scores.ndim == 3 and device_of(model) is not None:
         raise ConfigError(
             f"The model's output has shape {tuple(scores.shape)} and the targets {tuple(target.shape)}, so the classes "
