@@ -18,8 +18,8 @@ MODULE_WIDE = np.random.default_rng()
 
 
 class Noisy(torch.utils.data.Dataset):
-    def __init__(self, draw):
-        self.blobs, self.helpers = blobs(16), {"noise": draw}
+    def __init__(self, draw, seed=0):
+        self.blobs, self.helpers = blobs(16, seed), {"noise": draw}
 
     def __len__(self):
         return 16
@@ -105,7 +105,7 @@ class NoisyTask:
 @pytest.mark.parametrize("workers", [0, slow(2)])
 def test_a_run_with_generators_of_its_own_resumes_exactly_and_is_scored_alike(tmp_path, workers):
     def objects():
-        data = expt.Splits(*(Noisy(np.random.default_rng().random) for _ in range(3)))
+        data = expt.Splits(*(Noisy(np.random.default_rng().random, seed) for seed in range(3)))
         transforms = expt.Transforms(train={"a": Jitter()}, val={"a": Jitter()})
         return {"model": mlp(), "data": data, "transforms": transforms, "task": NoisyTask()}
 
