@@ -30,12 +30,13 @@ def test_they_are_left_out_and_found_again(tmp_path):
 def test_another_base_is_refused(tmp_path):
     fit(tmp_path, tuned(), ckpt=THIN)
     for load in (
-        lambda model: fit(tmp_path, model, ckpt=THIN),
         lambda model: expt.evaluate(tmp_path, model=model, data=splits()),
         lambda model: expt.load_weights(model, tmp_path),
     ):
         with pytest.raises(expt.ConfigError, match=r"1 of 2 differ, such as 0\.bias"):
             load(tuned(shift=1e-6))
+    fit(tmp_path, tuned(shift=1e-6), ckpt=THIN)
+    assert (tmp_path / "previous/1").exists()
 
 
 def test_a_frozen_weight_that_changes_is_saved_from_then_on(tmp_path):
