@@ -163,7 +163,7 @@ def test_the_published_recipes_run(project, recipe):
     root = getattr(benchmarks, recipe.partition("_")[0])(project.folder / "rooms", prepared=True)
     for colours in root.rglob("color.npy"):
         np.save(colours.with_name("normal.npy"), np.resize(np.eye(3, dtype="f4"), (benchmarks.POINTS, 3)))
-    project.run(*shrunk(f"experiment={recipe}", "accept=[partial_benchmark]"), "data.path=rooms", "engine.max_steps=3")
+    project.run(*shrunk(f"experiment={recipe}"), "accept=[partial_benchmark]", "data.path=rooms", "engine.max_steps=3")
     stem = next(iter(checkpoint(project.latest)["model"].values()))
     assert stem.shape == (16, 5, 5, 5, 6)
 
