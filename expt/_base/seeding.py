@@ -5,7 +5,7 @@ import enum
 import hashlib
 import random
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class Draw(enum.IntEnum):
     EVAL_FORWARD = 6
     STREAM_SAMPLE = 7
     COMPONENTS = 8
+    MANY_SAMPLES = 9
 
 
 def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
@@ -32,13 +33,25 @@ def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
     return int.from_bytes(digest, "little")
 
 
+# The global generators, and how each is seeded and drawn from.
+SEEDERS: dict[str, Callable[[int], object]] = {
+    "random": random.seed,
+    # NumPy and torch share an algorithm: the same 32 bits would give them the same stream.
+    "numpy": lambda seed: np.random.seed(seed >> 32),
+    # torch.manual_seed visits every backend, which is too slow to do for each sample.
+    "torch": torch.default_generator.manual_seed,
+}
+_DRAWS: dict[str, Callable[[], float]] = {
+    "random": random.random,
+    "numpy": np.random.random,
+    "torch": lambda: torch.rand((), dtype=torch.float64, device="cpu").item(),
+}
+
+
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
     """Seed `random`, NumPy and torch, and the generator of `device`."""
-    random.seed(seed)
-    # NumPy and torch share an algorithm: the same 32 bits would give them the same stream.
-    np.random.seed(seed >> 32)
-    # torch.manual_seed visits every backend, which is too slow to do for each sample.
-    torch.default_generator.manual_seed(seed)
+    for seeder in SEEDERS.values():
+        seeder(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
@@ -69,16 +82,23 @@ def own_random_state(device: torch.device | None = None) -> Iterator[None]:
         restore()
 
 
+def used_since(seed: int, generators: Iterable[str] = SEEDERS) -> set[str]:
+    """Which of these generators have been used since they were given `seed`. It gives them that seed again."""
+    used = set()
+    for name in generators:
+        seeder, draw = SEEDERS[name], _DRAWS[name]
+        now = draw()
+        seeder(seed)
+        if now != draw():
+            used.add(name)
+        seeder(seed)
+    return used
+
+
 def has_drawn_since(seed: int) -> bool:
     """Whether any of the global generators has been used since `seed_globals(seed)`."""
-
-    def next_draws() -> tuple[float, ...]:
-        return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
-
     with own_random_state():
-        now = next_draws()
-        seed_globals(seed)
-        return now != next_draws()
+        return bool(used_since(seed))
 
 
 class one_thread:  # a class, as contextlib's generators cost too much to run for each batch

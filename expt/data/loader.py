@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,10 +18,12 @@ from expt._base.constructors import is_expts
 from expt._base.generators import OwnGenerators
 from expt._base.processes import usable_cores
 from expt._base.reach import reachable
-from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals
-from expt._base.timeline import Timeline, chunks
+from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals, used_since
+from expt._base.timeline import Timeline, chunks, count_chunks
 from expt.data.batches import map_tensors, stack_samples, tensors_in
-from expt.data.order import Batching, Order, Share, own_share
+from expt.data.order import Batching, Order, Share, own_share, permutation
+from expt.data.reading import are_samples, as_rows, least_to_stack, read_many, read_stacked, reads_many
+from expt.data.seeds import SampleSeeds
 from expt.data.splits import Splits, Transforms, is_stream, naming_sample, role_of
 from expt.data.streams import Stream, unpacked
 from expt.data.workers import HangWatch, Workers
@@ -82,6 +85,7 @@ class Fetcher:
     seed: int
     num_classes: int | None = None
     if_unstackable: str = Splits.if_unstackable
+    one_by_one: bool = False  # keeps it from `__getitems__`
     epochs: dict[int, int] = field(default_factory=dict)  # what `set_epoch` was last given, by the data set's id
     _searched_in: int | None = None  # the epoch
 
@@ -90,6 +94,23 @@ class Fetcher:
         further = "batch" if self.pipeline == "train" else "vote"
         steps = [self.transforms.pipelines[name] for name in (self.pipeline, further)]
         return OwnGenerators({f"{self.split} split": self.dataset, "transforms": steps, "collate": self.collate})
+
+    @property
+    def _has_steps(self) -> bool:
+        return self.transforms.has_steps(self.pipeline)
+
+    @functools.cached_property
+    def _seeds(self) -> SampleSeeds:
+        # A stream's samples cannot be read again, and a step may have changed them.
+        return SampleSeeds(always=self.dataset is None and self._has_steps)
+
+    @functools.cached_property
+    def _least_to_stack(self) -> float:
+        return least_to_stack(self.dataset) if self.collate is stack_samples else math.inf
+
+    @functools.cached_property
+    def _reads_many(self) -> bool:
+        return reads_many(self.dataset)
 
     @functools.cached_property
     def _with_epochs(self) -> list[Any]:
@@ -126,20 +147,91 @@ class Fetcher:
             return source[index]
 
     def _fetch(self, source: Any, share: Share, number: int, draws: Sequence[int]) -> Any:
-        samples, kind = [], Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
-        indices, generators = share.groups[number], self._generators
-        mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
-        for place, (index, draw) in enumerate(zip(indices, draws, strict=True)):
-            seed_globals(seed := derive_seed(self.seed, kind, share.epoch, draw))
-            generators.seed(seed)
-            partner = functools.partial(self._partner, source, share, number, place) if mixes else None
-            try:
-                samples.append(self.transforms.apply(self.pipeline, source[index], partner))
-            except Exception:
-                with naming_sample(self.split, index):  # only now, as a `with` for each sample shows in a short step
-                    raise
+        indices, kind = share.groups[number], Draw.TRAIN_SAMPLE if self.split == "train" else Draw.EVAL_SAMPLE
+
+        def seed_of(place: int) -> int:
+            return derive_seed(self.seed, kind, share.epoch, draws[place])
+
+        has_batch_steps = self.pipeline == "train" and self.transforms.pipelines["batch"]
+        if (batch := self._stacked(indices)) is None:
+            samples = None
+            while samples is None:
+                samples = self._samples(source, share, number, seed_of)
+            if not self._has_steps and self.transforms.may_change(samples):
+                samples = list(map(self._applied, samples, indices))
+            batch = self._collated(samples, indices)
+        elif has_batch_steps:
+            self._seed_all(seed_of(-1))
+        # The draws go on from the last sample's, so they too depend only on the seed, the epoch and the samples.
+        return self.transforms.apply_to_batch(batch, self.num_classes) if has_batch_steps else batch
+
+    def _seed_all(self, seed: int) -> None:
+        seed_globals(seed)
+        self._generators.seed(seed)
+
+    def _stacked(self, indices: Sequence[Any]) -> Any:
+        """The batch straight from the data's arrays, if nothing has to see its samples. Else None."""
+        if len(indices) < self._least_to_stack or self._has_steps:
+            return None
         try:
-            batch = self.collate(samples)
+            return None if (rows := as_rows(indices)) is None else read_stacked(self.dataset, rows)
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError):  # reading one by one names the sample
+            return None
+
+    def _many(self, indices: Sequence[Any], seed: int) -> Any:
+        """What the data's `__getitems__` gives, or None where the samples are to be read one by one."""
+        is_scored = self.pipeline != "train"
+        if self.one_by_one or not self._reads_many or (is_scored and self._generators):
+            return None
+        if (rows := as_rows(indices)) is None:
+            return None
+        self._seed_all(seed := derive_seed(seed, Draw.MANY_SAMPLES))
+        try:
+            read = read_many(self.dataset, rows)
+        except Exception as error:
+            for index in indices:
+                with naming_sample(self.split, index):
+                    self.dataset[index]
+            error.add_note(f"This happened in __getitems__, on samples {list(indices)} of the {self.split} split.")
+            raise
+        if not are_samples(read, len(rows)):  # but a batch, which only a collate function that was made for it can take
+            self.one_by_one = inspect.unwrap(self.collate) is stack_samples
+            return None if self.one_by_one or self._has_steps else read
+        # A score's draws must not depend on how the samples are grouped.
+        self.one_by_one = is_scored and bool(used_since(seed))
+        return None if self.one_by_one else read
+
+    def _samples(self, source: Any, share: Share, number: int, seed_of: Callable[[int], int]) -> Any:
+        """A micro-batch's samples after the transforms, or None if they must be read again."""
+        indices, generators = share.groups[number], self._generators or None
+        has_steps = self._has_steps
+        if (many := self._many(indices, seed_of(0))) is not None and not has_steps:
+            self._seed_all(seed_of(-1))
+            return many
+        mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
+
+        def sample_at(place: int) -> Any:
+            if generators is not None:
+                generators.seed(seed_of(place))
+            try:
+                sample = source[indices[place]] if many is None else many[place]
+                if not has_steps:
+                    return sample
+                partner = functools.partial(self._partner, source, share, number, place) if mixes else None
+                return self.transforms.apply(self.pipeline, sample, partner)
+            except Exception:
+                with naming_sample(self.split, indices[place]):  # only now, as a `with` shows in a short step
+                    raise
+
+        return self._seeds.read(len(indices), seed_of, sample_at)
+
+    def _applied(self, sample: Any, index: Any) -> Any:
+        with naming_sample(self.split, index):
+            return self.transforms.apply(self.pipeline, sample)
+
+    def _collated(self, samples: Any, indices: Sequence[Any]) -> Any:
+        try:
+            return self.collate(samples)
         except (RuntimeError, TypeError, KeyError, ValueError) as error:
             if inspect.unwrap(self.collate) is not stack_samples or "shared memory" in str(error):
                 raise
@@ -147,8 +239,6 @@ class Fetcher:
                 f"Samples {list(indices)} of the {self.split} split cannot be stacked into a batch ({error}). "
                 f"Each needs the same fields, of the same shapes. {self.if_unstackable}"
             ) from error
-        # The draws go on from the last sample's, so they too depend only on the seed, the epoch and the samples.
-        return self.transforms.apply_to_batch(batch, self.num_classes) if self.pipeline == "train" else batch
 
 
 class Examples:
@@ -248,7 +338,7 @@ class Loader:
             fetcher = Fetcher(
                 split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes, data.if_unstackable
             )
-            fetcher.epochs = epochs
+            fetcher.epochs, fetcher.one_by_one = epochs, batching.one_by_one
             return Workers(fetcher, workers, device.type == "cuda", timeout, self._watch)
 
         self._training = workers_for("train", "train")
@@ -281,7 +371,7 @@ class Loader:
             indices: Sequence[int] = range(size)[:first]
             self._cuts[split] = first if len(indices) < size else None
             if limit is not None:
-                indices = np.sort(np.random.RandomState(0).permutation(size)[:limit]).tolist()
+                indices = np.sort(permutation(size, 0, self._batching)[:limit]).tolist()
             shares = _evaluation_shares(indices, self._batching)
         for share, fetched in self._evaluation[split].read(shares):
             yield MicroBatch(share.number, share.groups[share.own[0]], fetched[0]) if fetched else None
@@ -295,7 +385,10 @@ class Loader:
 
 def _evaluation_shares(indices: Sequence[int], batching: Batching) -> Iterator[Share]:
     size = batching.batch_size if batching.whole else batching.samples_per_pass
-    parts = [indices[chunk.start : chunk.stop] for chunk in chunks(len(indices), size)]
-    if batching.whole:
-        return (Share.of(part, batching, number=n * world_size() + rank()) for n, part in enumerate(parts))
-    return (Share(parts[n], [parts[n]], [0], number=n) for n in own_share(len(parts)))
+    count = count_chunks(len(indices), size)
+    for number in range(count) if batching.whole else own_share(count):
+        part = indices[number * size : None if number == count - 1 else (number + 1) * size]
+        if batching.whole:
+            yield Share.of(part, batching, number=number * world_size() + rank())
+        else:
+            yield Share(part, [part], [0], number=number)

@@ -1,20 +1,32 @@
-"""Which samples make up each step's batch: a shuffle by the seed and the epoch, or the user's sampler."""
+"""Which samples make up each step's batch: a shuffle by the seed and the epoch, or the user's sampler.
 
+A long order is never held whole, so that memory and the start do not grow with the data.
+"""
+
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.utils.data import BatchSampler, RandomSampler
 
-from expt._base.seeding import Draw, derive_seed, seed_globals
-from expt._base.timeline import Timeline, chunks
+from expt._base.seeding import Draw, derive_seed, random_state, seed_globals
+from expt._base.timeline import Timeline, chunks, count_chunks
 from expt.data.fingerprint import sample_digest
 from expt.data.splits import Splits, length_of
 from expt.dist.collectives import all_gather_objects
 from expt.dist.environment import rank, world_size
 from expt.errors import ConfigError, DataError
+
+_MOST_HELD = 2**22  # indices of an order. A longer one is computed, or drawn, piece by piece
+_PIECE = 2**14
+_MOST_COUNTED = 2**26  # indices of a sampler that does not tell its length
+_FIRST_BATCHES = 64  # that are kept of a long sampler
+_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class Batching:
     micro_batch: int | None = None
     drop_last: bool = False
     whole: bool = False
+    # Holds an order of any length, and seeds and reads each sample of any data by itself. A run keeps this for life.
+    one_by_one: bool = False
 
     def split(self, indices: Sequence[int]) -> list[Sequence[int]]:
         """A global batch as micro-batches. With `micro_batch` they are the same at any world size."""
@@ -35,6 +49,10 @@ class Batching:
         least = 2 if self.batch_size >= 2 * world_size() else 1  # BatchNorm needs two, also in a short last batch
         count = max(1, min(world_size(), len(indices) // least))
         return [indices[a:b] for a, b in itertools.pairwise(len(indices) * i // count for i in range(count + 1))]
+
+    def holds(self, indices: int) -> bool:
+        """Whether an order of so many indices is made whole."""
+        return self.one_by_one or indices <= _MOST_HELD
 
     @property
     def samples_per_pass(self) -> int:
@@ -76,6 +94,41 @@ class Share:
         return cls(indices, groups, own_share(len(groups)), **others)
 
 
+class Scrambled:
+    """A random order of `size` indices, of which any slice is computed by itself.
+
+    It is a Feistel network on numbers of enough bits, applied again to those that come out too large.
+    """
+
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._half = size, np.uint64(((size - 1).bit_length() + 1) // 2)
+        self._keys = [np.uint64(derive_seed(seed, Draw.ORDER, minor=number)) for number in range(_ROUNDS)]
+        self._start, self._piece = 0, np.zeros(0, np.uint64)
+
+    def _mixed(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        mask = (np.uint64(1) << self._half) - np.uint64(1)
+        left, right = numbers >> self._half, numbers & mask
+        for key in self._keys:
+            hashed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
+            hashed = (hashed ^ hashed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (hashed >> np.uint64(32) & mask)
+        return left << self._half | right
+
+    def __getitem__(self, places: slice) -> NDArray[np.uint64]:
+        start, stop, _ = places.indices(self._size)
+        if not self._start <= start <= stop <= self._start + len(self._piece):
+            piece = self._mixed(np.arange(start, min(self._size, max(stop, start + _PIECE)), dtype=np.uint64))
+            while len(outside := np.flatnonzero(piece >= self._size)):
+                piece[outside] = self._mixed(piece[outside])
+            self._start, self._piece = start, piece
+        return self._piece[start - self._start : stop - self._start]
+
+
+def permutation(size: int, seed: int, batching: Batching) -> NDArray[Any] | Scrambled:
+    """A random order of a split's indices, to take slices of."""
+    return np.random.RandomState(seed).permutation(size) if batching.holds(size) else Scrambled(size, seed)
+
+
 class Shuffled:
     """An order with each sample once in an epoch."""
 
@@ -84,6 +137,7 @@ class Shuffled:
 
     def __init__(self, size: int, batching: Batching, seed: int) -> None:
         self._size, self._batching, self._seed, self.samples = size, batching, seed, batching.kept(size)
+        self.is_long = not batching.holds(size)
 
     def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
         """The steps' shares in runs, within which workers may read ahead. Here there is one run."""
@@ -91,7 +145,7 @@ class Shuffled:
 
     def _shared(self, timeline: Timeline, steps: range) -> Iterator[Share]:
         for epoch, steps_of_epoch in itertools.groupby(steps, timeline.epoch_of):
-            order = np.random.RandomState(derive_seed(self._seed, Draw.ORDER, epoch) >> 32).permutation(self._size)
+            order = permutation(self._size, derive_seed(self._seed, Draw.ORDER, epoch) >> 32, self._batching)
             for positions in map(timeline.positions, steps_of_epoch):
                 yield Share.of(order[positions.start : positions.stop].tolist(), self._batching, epoch=epoch)
 
@@ -102,46 +156,131 @@ def _plain(index: Any) -> Any:
     return index.tolist() if isinstance(index, torch.Tensor | np.ndarray | np.generic) else index
 
 
+def _permuted_by(sampler: Any) -> int:
+    """How many indices a sampler holds at once because it is torch's shuffle, or a BatchSampler of that."""
+    if type(sampler) is BatchSampler:
+        return _permuted_by(sampler.sampler)
+    return len(sampler.data_source) if type(sampler) is RandomSampler and not sampler.replacement else 0
+
+
+def _scrambling(sampler: Any) -> Iterator[Any]:
+    """Stand in for torch's shuffle, or a BatchSampler of it."""
+    if type(sampler) is BatchSampler:
+        yield from BatchSampler(_scrambling(sampler.sampler), sampler.batch_size, sampler.drop_last)
+        return
+    size = len(sampler.data_source)
+    for done in range(0, len(sampler), size):
+        order = Scrambled(size, int(torch.randint(2**62, (), generator=sampler.generator)))
+        count = min(size, len(sampler) - done)
+        for start in range(0, count, _PIECE):
+            yield from order[start : min(count, start + _PIECE)].tolist()
+
+
+def _in_pieces(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    """Draw a piece at a time. Each goes on with the global generators as the one before left them."""
+    restore = None
+    while True:
+        if restore is not None:
+            restore()
+        if not (piece := [each if type(each) is int else _plain(each) for each in itertools.islice(items, size)]):
+            return
+        restore = random_state()
+        yield piece
+
+
 class Sampled:
     """The batches of the user's sampler, pass after pass. The first pass tells how long an epoch is.
 
     The global generators are seeded for each pass. A sampler may keep a generator or a count of its own too, so a
-    resume draws the earlier passes again.
+    resume draws the earlier passes again. A long one is drawn as the steps go, and its length tells instead.
     """
+
+    _rest: Iterator[list[Any]] | None = None  # of the first pass, until it is taken
 
     def __init__(self, data: Splits, batching: Batching, seed: int) -> None:
         self._gives_batches = data.batch_sampler is not None
         self._key = "batch_sampler" if self._gives_batches else "sampler"
         self._sampler, self._batching, self._seed = getattr(data, self._key), batching, seed
         self._parts = [self._sampler, self._sampler.sampler] if hasattr(self._sampler, "sampler") else [self._sampler]
-        self._limit = max(10**6, 10 * len(data.datasets["train"]), 2 * (length_of(self._sampler) or 0))
         if self._gives_batches and batching.drop_last:
             raise ConfigError("The batch_sampler makes the batches, so engine.drop_last cannot apply. Set its own.")
-        self._first = self._draw(1)
-        self.samples, self.batches = sum(map(len, self._first)), len(self._first)
-        self.digest = sample_digest(ascii(self._first))
-        if len(set(all_gather_objects(self.digest))) > 1:
+        length, each = length_of(self._sampler) or 0, getattr(self._sampler, "batch_size", None)
+        self._in_item = (each if isinstance(each, int) else batching.batch_size) if self._gives_batches else 1
+        self._limit = max(10**6, min(_MOST_COUNTED, 10 * len(data.datasets["train"])), 2 * length)
+        self.is_long = not batching.holds(max(length * self._in_item, _permuted_by(self._sampler)))
+        if not self.is_long:
+            self.samples, self.batches = sum(map(len, self.first_batches)), len(self.first_batches)
+        elif self._gives_batches:
+            self.samples, self.batches = length * self._in_item, length
+        else:
+            self.samples = batching.kept(length)
+            self.batches = count_chunks(self.samples, batching.batch_size)
+
+    @functools.cached_property
+    def _first(self) -> tuple[list[list[Any]], str]:
+        """The batches of the first pass, of a long one only some, and their digest. All ranks must ask for it."""
+        self._rest = self._draw(1)
+        begun = list(itertools.islice(self._rest, _FIRST_BATCHES if self.is_long else None))
+        digest = sample_digest(ascii(begun))
+        if len(set(all_gather_objects(digest))) > 1:
             raise ConfigError(
                 f"The {self._key} gives each rank other samples. It must choose the global batch, which expt shares "
                 "out: use a RandomSampler in place of a DistributedSampler, and give any generator a fixed seed."
             )
+        return begun, digest
 
-    def _draw(self, number: int) -> list[list[Any]]:
+    @property
+    def digest(self) -> str:
+        return self._first[1]
+
+    @property
+    def first_batches(self) -> list[list[Any]]:
+        return self._first[0]
+
+    def _first_pass(self) -> Iterator[list[Any]]:
+        yield from (begun := self.first_batches)
+        if self.is_long:
+            rest, self._rest = self._rest, None
+            yield from rest or itertools.islice(self._draw(1), len(begun), None)
+
+    def _draw(self, number: int) -> Iterator[list[Any]]:
+        batches = self._as_batches(self._items(number))
+        return batches if self.is_long else iter(list(batches))
+
+    def _items(self, number: int) -> Iterator[list[Any]]:
+        """What the sampler gives in a pass, in pieces."""
         seed_globals(derive_seed(self._seed, Draw.ORDER, number))
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(number - 1)
-        drawn = list(map(_plain, itertools.islice(self._sampler, self._limit)))
-        if len(drawn) == self._limit:
-            raise ConfigError(f"The {self._key} does not end. Make it stop after the samples of one epoch.")
-        if not drawn:
+        items = iter(self._sampler) if self._batching.holds(_permuted_by(self._sampler)) else _scrambling(self._sampler)
+        count = 0
+        for piece in _in_pieces(items, max(1, _PIECE // self._in_item)):
+            if (count := count + len(piece)) >= self._limit:
+                raise ConfigError(
+                    f"The {self._key} does not end. Make it stop after the samples of one epoch; if those are more "
+                    f"than {self._limit:,}, give it a __len__."
+                )
+            yield piece
+        if not count:
             raise DataError(f"The {self._key} gave no samples for epoch {number}. Its __iter__ must start it anew.")
-        if not self._gives_batches:
-            ranges = chunks(self._batching.kept(len(drawn)), self._batching.batch_size)
-            return [drawn[each.start : each.stop] for each in ranges]
-        if not all(isinstance(batch, Sequence) and batch for batch in drawn):
-            raise ConfigError("The batch_sampler must give lists of one index or more. For single ones, use sampler.")
-        return [list(map(_plain, batch)) for batch in drawn]
+
+    def _as_batches(self, pieces: Iterable[list[Any]]) -> Iterator[list[Any]]:
+        if self._gives_batches:
+            for batch in itertools.chain.from_iterable(pieces):
+                if not (isinstance(batch, Sequence) and batch):
+                    raise ConfigError(
+                        "The batch_sampler must give lists of one index or more. For single ones, use sampler."
+                    )
+                yield list(map(_plain, batch))
+            return
+        size, waiting = self._batching.batch_size, list[Any]()
+        for piece in pieces:
+            waiting += piece
+            ready = max(0, len(waiting) // size - 1) * size  # a lone last sample would join the last whole batch
+            yield from (waiting[start : start + size] for start in range(0, ready, size))
+            del waiting[:ready]
+        yield from (waiting[each.start : each.stop] for each in chunks(self._batching.kept(len(waiting)), size))
 
     def shares(self, timeline: Timeline, steps: range) -> Iterator[Iterator[Share]]:
         """Yield a run of shares for each pass. It is drawn when it is due, as a callback may change the sampler."""
@@ -149,18 +288,20 @@ class Sampled:
         keeps_nothing = of_torch and all(getattr(part, "generator", None) is None for part in self._parts)
         skipped = (steps.start - 1) // self.batches if keeps_nothing else 0
         done = skipped * self.batches
+
+        def shared(batches: Iterable[list[Any]], epoch: int) -> Iterator[Share]:
+            nonlocal done
+            position = 0  # seeds the draws, as an index may come twice
+            for batch in itertools.islice(batches, steps.stop - 1 - done):
+                done, position = done + 1, position + len(batch)
+                if done >= steps.start:
+                    draws = self._batching.split(range(position - len(batch), position))
+                    yield Share.of(batch, self._batching, epoch=epoch, draws=draws)
+
         for number in itertools.count(skipped + 1):
             if done + 1 >= steps.stop:
                 return
-            batches = self._first if number == 1 else self._draw(number)
-            yield itertools.islice(self._shared(batches, number), max(0, steps.start - 1 - done), steps.stop - 1 - done)
-            done += len(batches)
-
-    def _shared(self, batches: list[list[Any]], epoch: int) -> Iterator[Share]:
-        position = 0  # seeds the draws, as an index may come twice
-        for batch in batches:
-            draws = self._batching.split(range(position, position := position + len(batch)))
-            yield Share.of(batch, self._batching, epoch=epoch, draws=draws)
+            yield shared(self._first_pass() if number == 1 else self._draw(number), number)
 
 
 Order = Shuffled | Sampled

@@ -301,6 +301,14 @@ class Transforms:
                 raise ConfigError(f"{self.mixing_step} mixes two samples already. Remove {key}.")
             self.mixing_step = key
 
+    def has_steps(self, split: str) -> bool:
+        """Whether a pipeline must see each sample as it is read."""
+        return bool(self.pipelines[split])
+
+    def may_change(self, samples: Sequence[Any]) -> bool:
+        """Whether `apply` may change these samples although it has no steps. A subclass's may, without a draw."""
+        return False
+
     def apply(self, split: str, sample: Any, partner: Callable[[], Any] | None = None) -> Any:
         """Take a sample through a pipeline. The mixing step is left out, unless `partner` reads a second sample."""
         if split == "vote":

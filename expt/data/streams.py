@@ -73,9 +73,14 @@ def _has_state(dataset: Any) -> bool:
 
 
 class _Reader:
-    """Reads a stream with seeded draws. Its key is a method's name and arguments, so it can live in a worker."""
+    """Reads a stream with seeded draws. Its key is a method's name and arguments, so it can live in a worker.
 
-    def __init__(self, split: str, dataset: Any, seed: int, packs: bool = False) -> None:
+    Unless it `seeds_each` sample, it seeds the first two of each step and of each pass, and the others draw on from
+    there. Two, as the first may have been read ahead.
+    """
+
+    def __init__(self, split: str, dataset: Any, seed: int, seeds_each: bool, packs: bool = False) -> None:
+        self.seeds_each, self._to_seed = seeds_each, 0
         self.split, self.dataset, self._seed, self._packs = split, dataset, seed, packs
         self.position = Position()
         self._samples: Iterator[Any] = iter(())
@@ -114,28 +119,42 @@ class _Reader:
         seed_globals(derive_seed(self._seed, Draw.STREAM_SAMPLE, self.split == "train", position))
 
     def _read(self, position: int) -> Any:
-        self._seed_for(position)
-        with naming_sample(self.split, position):
+        if self.seeds_each or self._to_seed > 0:
+            self._seed_for(position)
+            self._to_seed -= 1
+        try:
             return next(self._samples, _END)
+        except Exception:
+            with naming_sample(self.split, position):  # only now, as a `with` for each sample shows in a short step
+                raise
+
+    def _begin_pass(self, position: int, is_new: bool) -> None:
+        if not self.seeds_each:
+            self._seed_for(position)
+        if is_new:
+            self._set_epoch()
+        self._samples, self._to_seed = iter(self.dataset), 2
 
     def _next(self, position: int, repeats: bool) -> Any:
         if self._peeked:
+            self._to_seed -= 1
             return self._peeked.pop()
         if (sample := self._read(position)) is not _END or not repeats:
             return sample
         if self._is_restored:  # which may be at its end
-            self._samples, self._is_restored = iter(self.dataset), False
+            self._is_restored = False
+            self._begin_pass(position, is_new=False)
             return self._next(position, repeats)
         before = self.position
         self.position = Position(before.origin if before.passes else position, before.passes + 1, position)
-        self._set_epoch()
-        self._samples = iter(self.dataset)
+        self._begin_pass(position, is_new=True)
         if (sample := self._read(position)) is _END:
             raise DataError("The train split is a stream that gives no samples when it is started again.")
         self.position.first = sample_digest(sample)
         return sample
 
     def peek(self, position: int, repeats: bool) -> str | None:
+        self._to_seed = 1
         self._peeked = [sample := self._next(position, repeats)]
         return None if sample is _END else sample_digest(sample)
 
@@ -145,8 +164,11 @@ class _Reader:
         In training, `upcoming` is the position of the next step's first sample. In evaluation it is None.
         """
         self._state, self._upcoming, repeats = None, upcoming, upcoming is not None
-        samples = (self._next(position, repeats) for position in positions)
-        read = list(itertools.takewhile(lambda sample: sample is not _END, samples))
+        read, self._to_seed = [], 2
+        for position in positions:
+            if (sample := self._next(position, repeats)) is _END:
+                break
+            read.append(sample)
         kept = {name: sample for name, sample in zip(names, read, strict=False) if name is not None}
         return (len(read), _packed(kept), repeats and _packed(self.state())) if self._packs else (len(read), kept, None)
 
@@ -158,10 +180,12 @@ class _Reader:
         return self._state or (self.position, self.dataset.state_dict() if _has_state(self.dataset) else None)
 
 
-def _state_is_whole(dataset: Any, seed: int, saved: tuple[Position, Any], upcoming: int) -> bool:
+def _state_is_whole(dataset: Any, seed: int, seeds_each: bool, saved: tuple[Position, Any], upcoming: int) -> bool:
     """Whether copies go on from a state as the stream itself does. A shuffle buffer is often left out of it."""
     try:
-        first, second, restored, resumed = (_Reader("train", copy.deepcopy(dataset), seed) for _ in range(4))
+        first, second, restored, resumed = (
+            _Reader("train", copy.deepcopy(dataset), seed, seeds_each) for _ in range(4)
+        )
     except (TypeError, pickle.PicklingError, RuntimeError):  # it holds a file or a connection, and only it can tell
         return True
 
@@ -189,7 +213,8 @@ class Stream:
         self, split: str, dataset: Any, batching: Batching, seed: int, workers: int, timeout: float, watch: HangWatch
     ) -> None:
         self._dataset, self._batching, self._seed, self._watch = dataset, batching, seed, watch
-        self._reader = _Reader(split, dataset, seed, packs=workers > 0)
+        # An evaluation's rounds depend on the world size, which its draws must not.
+        self._reader = _Reader(split, dataset, seed, batching.one_by_one or split != "train", packs=workers > 0)
         self.process = Workers(self._reader, min(workers, 1), False, timeout, watch, hidden=True)
         self._split_among: int | None = None  # ranks; 1 if it does not split itself
         self._loaded: dict[str, Any] = {}
@@ -291,7 +316,8 @@ class Stream:
         among, state = stored.pop("split_among", None), self._loaded.get("stream")
         position = Position(**stored)
         upcoming = self._plan(timeline, steps_done + 1)[0].indices[0]
-        if "stream" in self._loaded and _state_is_whole(self._dataset, self._seed, (position, state), upcoming):
+        seeding = self._seed, self._reader.seeds_each
+        if "stream" in self._loaded and _state_is_whole(self._dataset, *seeding, (position, state), upcoming):
             self._reader.restore(position, state)
             self._split_among = among if among == world_size() else None
             return None

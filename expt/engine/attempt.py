@@ -54,6 +54,8 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
     store = stack.enter_context(closing(CheckpointStore(run.checkpoints, components.ckpt.keep)))
     data_summary = from_rank_zero(lambda: fingerprint(data))
     resume = from_rank_zero(lambda: find_resume(run, store, components.ckpt.continues, data_summary, timeline))
+    if resume and resume.is_own and resume.checkpoint["reads_one_by_one"]:
+        experiment.read_one_by_one()
     initial, base = _load_base(experiment, run, resume)
     facts = _checkpoint_facts(experiment, run, resume, data_summary)
     samples = None if resume and resume.is_own else from_rank_zero(lambda: drawn_inputs(data, components.transforms))
@@ -116,6 +118,7 @@ def _checkpoint_facts(
         "class_counts": class_counts,
         "data": data_summary,
         "order": experiment.order.digest if experiment.order else None,
+        "reads_one_by_one": experiment.batching.one_by_one,
         "data_settings": data.settings,
         "inputs": inputs,
         TRAINED_ON: from_rank_zero(lambda: _checked_history(experiment, run, resume)),
@@ -124,12 +127,11 @@ def _checkpoint_facts(
 
 
 def _sampled_rows(experiment: Experiment) -> Rows | None:
-    """What a sampler surely trains on: the samples of its first pass, and all to which torch gives a weight."""
+    """What a sampler surely trains on: the samples that it gives first, and all to which torch gives a weight."""
     order, data = experiment.order, experiment.data
     if not isinstance(order, Sampled):
         return None
-    first_pass = next(order.shares(experiment.timeline, range(1, order.batches + 1)))
-    rows = [index for share in first_pass for index in share.indices if type(index) is int]
+    rows = [index for batch in order.first_batches for index in batch if type(index) is int]
     if isinstance(sampler := getattr(data.batch_sampler, "sampler", data.sampler), WeightedRandomSampler):
         rows += sampler.weights.nonzero().flatten().tolist()
     return np.unique(np.array(rows, np.intp))

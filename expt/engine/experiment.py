@@ -255,6 +255,12 @@ class Experiment:
         epoch = Timeline(samples, batch_size, 1, order.batches if order else None)
         return replace(epoch, total_steps=settings.max_steps or (settings.epochs or 0) * epoch.steps_per_epoch)
 
+    def read_one_by_one(self) -> None:
+        """Go on as a run that began with `Batching.one_by_one`. All ranks must call it."""
+        self.batching = replace(self.batching, one_by_one=True)
+        if self.order is not None and self.order.is_long:  # which has drawn nothing yet
+            self.order = order_of(self.data, self.batching, self.seed)
+
     def _check_whole_batch(self) -> None:
         micro_batch = self.batching.micro_batch
         is_enough = micro_batch is None or micro_batch * world_size() >= self.batching.batch_size

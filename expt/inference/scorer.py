@@ -88,6 +88,9 @@ class _Views(Transforms):
         self._inner, self._numbers, self._votes, self._seed = inner, numbers, votes, seed
         self.pipelines = inner.pipelines
 
+    def has_steps(self, split: str) -> bool:
+        return True
+
     def _renumbered(self, label: Any) -> Any:
         if is_text(label):  # a name gets the model's number after the transforms
             return label

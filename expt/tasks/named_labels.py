@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from expt.data.batches import stack_samples
 from expt.data.samples import is_pair, pack_clouds, target_name
@@ -38,6 +39,15 @@ class _Numbering(Transforms):
             raise DataError(f"The label {unknown[0]!r} is none of the data's classes. {remedy}")
         numbers = np.array([self._numbers[word] for word in words.ravel().tolist()], np.int64).reshape(words.shape)
         return np.isin(range(len(self._numbers)), numbers).astype(np.float32) if self._is_multilabel else numbers[()]
+
+    def may_change(self, samples: Sequence[Any]) -> bool:
+        first = samples[0]
+        key = target_name(first) if isinstance(first, Mapping) else 1
+        try:
+            kinds = {type(sample[key]) for sample in samples}
+        except (LookupError, TypeError):  # they have no label, or differ in form
+            return True
+        return not all(issubclass(kind, Tensor | int | float | np.number) for kind in kinds)
 
     def apply(self, split: str, sample: Any, partner: Callable[[], Any] | None = None) -> Any:
         sample = self._inner.apply(split, sample, partner)

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 import expt
+from expt.data import order
 from expt.datasets.folders import balanced_sampler
 from tests.harness import result as record
 from tests.small import Interrupts, assert_resumes_exactly, blobs, fit, mlp, splits
@@ -188,3 +189,58 @@ def test_a_batch_sampler_may_reuse_its_list(tmp_path):
                 yield batch
 
     assert indices(batches_of(tmp_path, epochs=1, batch_sampler=Reusing())) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("size", [1, 2, 1000, 4097, 70_000])
+def test_a_computed_order_has_each_index_once_and_no_trend(size):
+    whole = order.Scrambled(size, 1)[:].astype(int)
+    assert sorted(whole) == list(range(size))
+    assert order.Scrambled(size, 1)[size // 2 : size // 2 + 9].tolist() == whole[size // 2 :][:9].tolist()
+    for other in (np.arange(size), np.roll(whole, 1), order.Scrambled(size, 2)[:]) if size > 2 else ():
+        assert abs(np.corrcoef(whole, other)[0, 1]) < 4 / size**0.5
+
+
+class Windows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.highest = 0
+
+    def __len__(self):
+        return 9 * 10**9
+
+    def __getitem__(self, index):
+        self.highest = max(self.highest, index)
+        return torch.tensor([index % each / each for each in (2, 3, 5, 7, 11)]), index % 4
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"sampler": functools.partial(RandomSampler, replacement=True)},
+        {"sampler": functools.partial(RandomSampler, num_samples=20)},
+        {"batch_sampler": lambda train: BatchSampler(RandomSampler(train), 8, drop_last=True)},
+    ],
+)
+def test_nine_billion_samples_train_and_resume_at_once(tmp_path, given, monkeypatch):
+    monkeypatch.setattr(order, "_FIRST_BATCHES", 2)
+    train, settings = Windows(), {"max_steps": 6, "eval_every_steps": 3}
+    assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(train, blobs(8), **given), **settings}, (4,))
+    assert train.highest > 2**32
+
+
+class Globally:
+    """Draws from a global generator as it goes."""
+
+    def __len__(self):
+        return 17
+
+    def __iter__(self):
+        return (random.randrange(21) for _ in range(17))
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_long_sampler_gives_piece_by_piece_what_it_would_give_at_once(tmp_path, monkeypatch, drop_last):
+    whole = torch.cat(batches_of(tmp_path / "whole", drop_last=drop_last, sampler=Globally()))
+    for name in ("_MOST_HELD", "_PIECE", "_FIRST_BATCHES"):
+        monkeypatch.setattr(order, name, 1)
+    assert torch.equal(torch.cat(batches_of(tmp_path / "pieces", drop_last=drop_last, sampler=Globally())), whole)
