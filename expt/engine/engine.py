@@ -151,12 +151,12 @@ class Engine:
             fresh = f"outputs/{type(model).__name__}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
             path = Path(folder or fresh).absolute()
             constructors = masked({"model": constructor_of(model), "data": constructor_of(data)})
-            with known_objects(model, data, components, path) as objects:
+            with known_objects(model, data, components, path) as (objects, places):
                 spec = RunSpec(
                     masked(config),
                     constructors=constructors,
                     weights=components.ckpt.digests(),
-                    places=named_paths(buildable_config(config, constructors), data_keys_outside_id),
+                    places=named_paths(buildable_config(config, constructors), data_keys_outside_id) | places,
                     objects=objects,
                     real_config=config,
                 )

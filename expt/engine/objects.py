@@ -8,15 +8,21 @@ import dis
 import enum
 import functools
 import inspect
+import numbers
+import operator
 import os
 import re
 import sys
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from omegaconf import DictConfig, ListConfig
+from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
@@ -28,14 +34,19 @@ from expt.data.splits import Splits
 from expt.dist.collectives import local_shard
 from expt.engine.experiment import Components
 from expt.runs.code import hash_of
-from expt.runs.sources import is_installed, is_watched
+from expt.runs.sources import is_installed, is_watched, source_hashes, stored_source, syntax_of
 
 _NOT_OF_THE_CODE = "__firstlineno__", "__slotnames__", "__annotations__"  # Python adds the last two on first use
 _PLAIN = int | float | str | bytes | None
-_OF_THE_MOMENT = re.compile(r"(.*_)?(time|clock|pid|t0|started|training)|_constructor")
+_KNOWN_BY_REPR = _PLAIN | numbers.Number | enum.Enum | torch.dtype | range | slice | operator.itemgetter
+_OF_THE_MOMENT = re.compile(r"(.*_)?(time|clock|pid|t0|start|started|begin|began|since|at)", re.IGNORECASE)
+_HOOKS = re.compile(r"_(for|back)ward_\w*hooks\w*")
+_YEAR = 365 * 24 * 3600
 _OF_ANY_MODULE = set(vars(nn.Module()))
 _MOST_MEMBERS = 4096  # of a container
 _MOST_OF_DATA = 16  # whose content is the fingerprint's matter
+_MOST_PATHS = 64
+_DEEPEST = 40  # what lies deeper waits for its turn, to stay within Python's stack
 
 
 def _is_users(module: Any) -> bool:
@@ -57,57 +68,117 @@ def _defaults_of(constructor: Any) -> dict[str, Any] | None:
     return {each.name: each.default if isinstance(each.default, _PLAIN) else each.empty for each in parameters}
 
 
+def _is_of_the_moment(name: str, value: Any) -> bool:
+    """Whether a variable holds a clock's reading or a process id. A round or a small number is a setting."""
+    is_named_so = _OF_THE_MOMENT.fullmatch(name) is not None
+    if isinstance(value, float):
+        return abs(time.time() - value) < _YEAR or (is_named_so and value > 1 and value != round(value, 4))
+    return is_named_so and isinstance(value, int) and (value > 10**9 or name.lower().endswith("pid"))
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     """What makes an object what it is. Of a library's, that is its arguments, as the rest varies by release."""
-    own = {name: item for name, item in getattr(value, "__dict__", {}).items() if not _OF_THE_MOMENT.fullmatch(name)}
-    if isinstance(value, nn.Module):
-        own = {name: item for name, item in own.items() if name not in _OF_ANY_MODULE}
-    if _is_users(type(value).__module__):
+    kind, own = type(value), dict(getattr(value, "__dict__", {}))
+    for base in kind.__mro__ if _is_users(kind.__module__) else ():
+        own |= {
+            name: getattr(value, name, None) for name, each in vars(base).items() if inspect.ismemberdescriptor(each)
+        }
+    passed_over = {"training", "_constructor", *(_OF_ANY_MODULE if isinstance(value, nn.Module) else ())}
+    own = {name: item for name, item in own.items() if not (name in passed_over or _is_of_the_moment(name, item))}
+    if _is_users(kind.__module__):
         return own
-    if (defaults := _defaults_of(type(value).__init__)) is None:
-        return {name: item for name, item in own.items() if not name.startswith("_") and isinstance(item, _PLAIN)}
+    patched = {"forward": own["forward"]} if "forward" in own else {}
+    if (defaults := _defaults_of(kind.__init__)) is None:
+        return patched | {name: item for name, item in own.items() if name[:1] != "_" and isinstance(item, _PLAIN)}
     given = {name: item for name, item in own.items() if name in defaults}
-    return {name: item for name, item in given.items() if not (isinstance(item, _PLAIN) and item == defaults[name])}
+    return patched | {
+        name: item for name, item in given.items() if not (isinstance(item, _PLAIN) and item == defaults[name])
+    }
+
+
+def _is_options(value: Any) -> bool:
+    return isinstance(value, DictConfig) or type(value).__name__.endswith("Namespace")
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__array_interface__") or isinstance(value, torch.Tensor)
 
 
 class _Walk:
-    """Yields the parts of a digest. The weights of the modules that it meets are left to `modules`."""
+    """Yields the parts of a digest. It leaves the weights of modules to `modules`, and files to `paths`."""
 
     def __init__(self, with_values: bool = True, with_arrays: bool = True) -> None:
         self._with_values, self._with_arrays = with_values, with_arrays
         self._seen: dict[int, Any] = {}
+        self._depth = 0
+        self._too_deep, self._options = deque[Any](), deque[Any]()
+        self._names: set[str] = set()  # that the code mentions
         self.modules: list[nn.Module] = []
+        self.paths: list[str] = []
 
     def digest(self, value: Any) -> str:
-        return hash_of(repr(list(self._parts(value))).encode(errors="backslashreplace"))
+        parts = list(self._parts(value))
+        while self._too_deep or self._options:
+            if self._too_deep:
+                parts += self._of_object(self._too_deep.popleft())
+            else:
+                parts += self._of_options(self._options.popleft())
+        return hash_of(repr(parts).encode(errors="backslashreplace"))
 
     def _of_all(self, values: Iterable[Any]) -> Iterator[Any]:
         return (part for each in values for part in self._parts(each))
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, _PLAIN | enum.Enum | torch.dtype | range):
+        if isinstance(value, _KNOWN_BY_REPR):
             yield repr(value)
+        elif isinstance(value, re.Pattern):
+            yield value.pattern, value.flags
         elif isinstance(value, set | frozenset):
             yield sorted(repr(list(self._parts(each))) for each in value)
         elif isinstance(value, ModuleType):
             yield value.__name__
-        elif isinstance(value, tuple):
-            yield list(self._of_all(value[:_MOST_MEMBERS]))
-        elif id(value) not in self._seen:
+        elif isinstance(value, tuple) or id(value) not in self._seen:
             self._seen[id(value)] = value
-            yield from self._of_object(value)
+            if _is_options(value):
+                self._options.append(value)
+            elif self._depth == _DEEPEST:
+                self._too_deep.append(value)
+            else:
+                self._depth += 1
+                yield from self._of_object(value)
+                self._depth -= 1
 
     def _of_value(self, value: Any) -> Iterator[Any]:
         """The parts of a variable or an attribute. A path may change, as its files count in the run's manifest."""
-        is_code = isinstance(value, type | ModuleType) or inspect.isroutine(value)
-        is_path = isinstance(value, str) and "/" in value and os.path.lexists(value)
-        if (self._with_values or is_code) and not is_path:
+        if not (self._with_values or isinstance(value, type | ModuleType) or inspect.isroutine(value)):
+            return
+        if isinstance(value, Path) or (isinstance(value, str) and "/" in value and os.path.lexists(value)):
+            self.paths.append(str(value))
+        else:
             yield from self._parts(value)
 
+    def _of_options(self, options: Any) -> Iterator[Any]:
+        """The parts of those options that the code names, which leaves out such as `--workers` and `--resume`."""
+        takes_all = bool(self._names & {"vars", "__dict__", "to_container", "instantiate"})
+        for name in list(options if isinstance(options, DictConfig) else vars(options)):
+            if takes_all or name in self._names:
+                with contextlib.suppress(OmegaConfBaseException):  # it has no value
+                    yield name, list(self._of_value(getattr(options, str(name))))
+
+    def _of_container(self, value: list[Any] | dict[Any, Any]) -> Iterator[Any]:
+        is_cheap = self._with_arrays or all(isinstance(item, _PLAIN) for _, item in members(value, _MOST_OF_DATA))
+        for key, item in members(value, _MOST_MEMBERS if is_cheap else _MOST_OF_DATA):
+            if isinstance(value, dict) and self._with_values:
+                yield from self._parts(key)
+            yield from self._of_value(item)
+
     def _of_object(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, list | dict):
-            items = members(value, _MOST_MEMBERS if self._with_arrays else _MOST_OF_DATA)
-            yield [part for item in items for part in self._of_value(item if isinstance(value, dict) else item[1])]
+        if isinstance(value, tuple):
+            yield list(self._of_all(value[:_MOST_MEMBERS]))
+        elif isinstance(value, list | dict):
+            yield list(self._of_container(value))
+        elif isinstance(value, deque | ListConfig):
+            yield isinstance(value, deque) and value.maxlen, list(self._of_container(list(value)))
         elif isinstance(value, staticmethod | classmethod | property):
             yield from self._parts(value.fget if isinstance(value, property) else value.__func__)
         elif isinstance(value, functools.partial):
@@ -116,13 +187,19 @@ class _Walk:
             yield from self._of_all([value.__func__, value.__self__])
         elif isinstance(value, type) or inspect.isroutine(value):
             yield from self._of_definition(value)
-        elif isinstance(value, torch.Tensor) or hasattr(type(value), "__array_interface__"):
-            yield self._with_arrays and not getattr(value, "requires_grad", False) and sample_digest(value)
+        elif _is_array(value):
+            is_fixed = not (getattr(value, "requires_grad", False) or getattr(value, "is_meta", False))
+            yield self._with_arrays and is_fixed and sample_digest(value)
+        elif type(value).__module__.startswith("pandas") and hasattr(value, "iloc"):
+            yield self._with_arrays and sample_digest(value.iloc[:_MOST_MEMBERS].to_numpy().tolist())
         else:
             yield from self._of_instance(value)
 
     def _of_definition(self, value: Any) -> Iterator[Any]:
-        if not _is_users(module := getattr(value, "__module__", None)):
+        is_function = isinstance(value, FunctionType)
+        if is_function and _is_users(value.__globals__.get("__name__")):  # a wrapper's `__module__` is borrowed
+            yield from self._of_function(value)
+        elif not _is_users(module := getattr(value, "__module__", None)):
             name = getattr(value, "__name__", None)
             yield (public_name(value) or name) if is_expts(value) else (module, name)
         elif isinstance(value, type):
@@ -130,16 +207,22 @@ class _Walk:
             for name, member in vars(value).items():
                 if name not in _NOT_OF_THE_CODE:
                     yield from self._of_value(None if name == "__doc__" else member)
-        elif isinstance(function := inspect.unwrap(value), FunctionType):
-            yield from self._of_code(function.__code__, function.__globals__, function.__doc__)
-            yield from self._of_all([function.__defaults__, function.__kwdefaults__])
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # the variable is not set yet
-                    if name != "__class__":
-                        yield from self._of_variable(cell.cell_contents, function.__code__)
+        elif hasattr(value, "__wrapped__"):
+            yield from self._parts(value.__wrapped__)
+        elif is_function:
+            yield from self._of_function(value)
+
+    def _of_function(self, function: FunctionType) -> Iterator[Any]:
+        yield from self._of_code(function.__code__, function.__globals__, function.__doc__)
+        yield from self._of_all([function.__defaults__, function.__kwdefaults__])
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable is not set yet
+                if name != "__class__":
+                    yield from self._of_variable(name, cell.cell_contents, function.__code__)
 
     def _of_code(self, code: CodeType, names: Mapping[str, Any], docstring: str | None = None) -> Iterator[Any]:
         yield code.co_code, code.co_names
+        self._names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
                 yield from self._of_code(constant, names)
@@ -147,22 +230,26 @@ class _Walk:
                 yield from self._parts(None if constant is docstring else constant)
         for each in dis.get_instructions(code):
             if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield from self._of_variable(names.get(each.argval), code)
+                yield from self._of_variable(each.argval, names.get(each.argval), code)
+            elif each.opname == "IMPORT_NAME":  # which may not have happened yet
+                files = source_hashes([each.argval, f"{names.get('__package__') or ''}.{each.argval}"])
+                yield [syntax_of(digest) for digest in files.values() if stored_source(digest) is not None]
 
-    def _of_variable(self, value: Any, code: CodeType) -> Iterator[Any]:
-        """The parts of what `code` uses from outside. Of a module or a set of options, that is only what it names."""
-        is_options = type(value).__name__.endswith("Namespace")
-        if not is_options:
+    def _of_variable(self, name: str, value: Any, code: CodeType) -> Iterator[Any]:
+        """The parts of what `code` uses from outside. Of a module, that is only what it names."""
+        if self._with_values and not self._with_arrays and _is_array(value):  # the fingerprint sees only attributes
+            yield _Walk().digest(value)
+        elif not _is_of_the_moment(name, value):
             yield from self._of_value(value)
-        if is_options or (isinstance(value, ModuleType) and _is_users(value.__name__)):
+        if isinstance(value, ModuleType) and _is_users(value.__name__):
             yield from (
-                part for name in code.co_names if name in vars(value) for part in self._of_value(vars(value)[name])
+                part for each in code.co_names if each in vars(value) for part in self._of_value(vars(value)[each])
             )
 
     def _of_instance(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, os.PathLike):
-            return
         yield from self._parts(type(value))
+        if type(value).__module__ == "logging":
+            return
         if isinstance(getattr(value, "__dict__", {}).get("__wrapped__"), FunctionType):  # as by functools.cache
             yield from self._parts(value.__wrapped__)
             return
@@ -174,12 +261,7 @@ class _Walk:
                 (name, nn.parameter.is_lazy(each) or tuple(each.shape), each.requires_grad)
                 for name, each in _own(value)
             ]
-            hooks = [
-                each
-                for name, held in vars(value).items()
-                if "forward" in name and "hooks" in name
-                for each in held.values()
-            ]
+            hooks = [each for name, held in vars(value).items() if _HOOKS.fullmatch(name) for each in held.values()]
             yield from self._of_all([*value.named_children(), *hooks])
 
 
@@ -202,6 +284,8 @@ def definition_hash(target: Any) -> str:
     """Hash a class or a function as it is in memory, with what it uses of the user's code and variables."""
     walk = _Walk()
     digest = walk.digest(target)
+    if walk.paths:  # no config key names them, by which the manifest could follow them elsewhere
+        digest = _Walk().digest((digest, *walk.paths))
     return (
         digest + _weights_digest(t for module in walk.modules for _, t in _own(module))[:8] if walk.modules else digest
     )
@@ -241,25 +325,25 @@ def _classes_of(datasets: Iterable[Any]) -> Iterator[type]:
             yield from _classes_of([each.dataset] if isinstance(each, Subset) else each.datasets)
 
 
-def _digests_of(model: nn.Module, data: Splits, components: Components) -> dict[str, str]:
-    """The digests of an Engine's objects, by the names under which a change is reported.
+def _digests_of(model: nn.Module, data: Splits, components: Components) -> tuple[dict[str, str], list[str]]:
+    """The digests of an Engine's objects, by the names under which a change is reported, and the paths that they hold.
 
     Two runs are compared on the names that both have. Weights that train may have been drawn without a seed, so their
     name holds the state of torch's generator: they count only after the same draws.
     """
-    of_model, of_task = _Walk(), _Walk()
+    of_model, of_task, of_transforms, of_data = _Walk(), _Walk(), _Walk(), _Walk(with_arrays=False)
     optimizers = [components.optim, *components.extra_optim.values()]
     digests = {
         "the model": of_model.digest(model),
         "the task": of_task.digest(components.task),
-        "the transforms": _Walk().digest(components.transforms.pipelines),
+        "the transforms": of_transforms.digest(components.transforms.pipelines),
         "the optimizer": _Walk().digest(optimizers),
         "the schedule": _Walk().digest(components.sched),
         "the callbacks": _Walk(with_values=False).digest(tuple(map(type, components.callbacks.values()))),
         "the class of a data set": _Walk(with_values=False).digest(
             tuple(dict.fromkeys(_classes_of(data.datasets.values())))
         ),
-        "the data's code": _Walk(with_arrays=False).digest([*data.datasets.values(), data.collate]),
+        "the data's code": of_data.digest([*data.datasets.values(), data.collate]),
     }
     draws = sample_digest(torch.get_rng_state())[:8]
     with own_random_state():
@@ -272,28 +356,34 @@ def _digests_of(model: nn.Module, data: Splits, components: Components) -> dict[
     digests[f"the first weights (after the draws {draws})"] = _weights_digest(each for each, _ in weights)
     if torch.initial_seed() < 2**32:  # torch draws a longer one for itself
         digests["the seed of torch"] = str(torch.initial_seed())
-    return digests
+    return digests, [path for walk in (of_model, of_task, of_transforms, of_data) for path in walk.paths[:_MOST_PATHS]]
 
 
 _before_training: dict[tuple[Path, str, str], str] = {}  # by folder, name and the digest that `fit` has left
 
 
 @contextlib.contextmanager
-def known_objects(model: nn.Module, data: Splits, components: Components, folder: Path) -> Iterator[dict[str, str]]:
-    """The digests of an Engine's objects. Those that the block trains or loads pass for the same in a later `fit`."""
+def known_objects(
+    model: nn.Module, data: Splits, components: Components, folder: Path
+) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """The digests of an Engine's objects, and the places that they name.
+
+    Objects that the block trains or loads pass for the same in a later `fit`.
+    """
 
     def by_kind(digests: dict[str, str]) -> dict[str, str]:
         return {name.partition(" (")[0]: digest for name, digest in digests.items()}
 
+    present, paths = _digests_of(model, data, components)
     digests = {
         name: _before_training.get((folder, name.partition(" (")[0], digest), digest)
-        for name, digest in _digests_of(model, data, components).items()
+        for name, digest in present.items()
     }
     try:
-        yield digests
+        yield digests, {f"paths.{number}": os.path.abspath(path) for number, path in enumerate(paths)}  # noqa: PTH100
     finally:
         with contextlib.suppress(Exception):  # what has ended the run may have broken them, and matters more
-            before, after = by_kind(digests), by_kind(_digests_of(model, data, components))
+            before, after = by_kind(digests), by_kind(_digests_of(model, data, components)[0])
             _before_training.update(
                 {(folder, kind, after[kind]): before[kind] for kind in before.keys() & after.keys()}
             )

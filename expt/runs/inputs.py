@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,10 @@ from expt.runs.identity import RunSpec
 from expt.runs.records import INPUTS_FILE, RESULT_FILE, RunRecord
 from expt.runs.watching import present_stamp
 
-_NO_DATA = re.compile(r"\..*|.*\.(py|pyc|md|log|lock)|(readme|licen[cs]e)(\.\w+)?|__\w+|thumbs\.db|desktop\.ini", re.I)
+_NO_DATA = re.compile(
+    r"\..*|.*\.(py|pyc|ipynb|sh|md|log|lock)|(readme|licen[cs]e)(\.\w+)?|__\w+|thumbs\.db|desktop\.ini", re.I
+)
+_TEXTS_OF_A_CORPUS = (".md", ".py", ".log")  # which are data where a run opens them
 
 
 def suffix_of(name: str) -> str:
@@ -44,11 +47,20 @@ def content_digest(path: str, size: int) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def entries_of(folder: str) -> list[os.DirEntry[str]]:
-    """What a folder holds that may be data. One that is closed to us holds nothing."""
+def entries_of(folder: str, read: Iterable[str] = ()) -> list[os.DirEntry[str]]:
+    """What a folder holds that may be data, as is all of a kind with the files `read`. A closed one holds nothing."""
+    kinds = set(map(suffix_of, read)).intersection(_TEXTS_OF_A_CORPUS)
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return [entry for entry in entries if not _NO_DATA.fullmatch(entry.name)]
+        return [
+            entry
+            for entry in entries
+            if not _NO_DATA.fullmatch(entry.name) or (suffix_of(entry.name) in kinds and entry.name[0] != ".")
+        ]
     return []
+
+
+def is_of_a_run(entries: list[os.DirEntry[str]]) -> bool:
+    return {RESULT_FILE, "checkpoints"} <= {entry.name for entry in entries}
 
 
 def walk_folders(top: str, leaving_out: Container[str] = ()) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
@@ -58,8 +70,7 @@ def walk_folders(top: str, leaving_out: Container[str] = ()) -> Iterator[tuple[s
         if (folder := waiting.pop()) in leaving_out or (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
-        entries = entries_of(folder)
-        if not {RESULT_FILE, "checkpoints"} <= {entry.name for entry in entries}:
+        if not is_of_a_run(entries := entries_of(folder)):
             yield folder, entries
             waiting += [entry.path for entry in entries if entry.is_dir()]
 
@@ -153,7 +164,7 @@ class Manifest:
 
     def _additions(self, path: str) -> Iterator[str]:
         known = self.folders[path].subfolders or ()
-        for entry in entries_of(path):
+        for entry in entries_of(path, self.folders[path].files):
             if not entry.is_dir():
                 if self._would_have_read(path, entry.name):
                     yield entry.path
@@ -168,13 +179,19 @@ class Manifest:
 
     def changes(self, within: str = "") -> list[str]:
         """The names of the files that are not as they were. One in a folder that cannot be seen is not among them."""
-        changed, missing = [], self.missing
-        is_folder = functools.cache(os.path.isdir)
+        changed, missing, places = [], self.missing, set(self.places.values())
+
+        @functools.cache
+        def can_be_seen(folder: str) -> bool:
+            """Whether a folder is here, or one above it that the config names or that the run listed."""
+            above = map(str, Path(folder).parents)
+            holders = (each for each in above if each in places or self.folders.get(each, _NO_FOLDER).subfolders)
+            return any(map(os.path.isdir, (folder, *holders)))
+
         for path, entry in self.files(within):
             stamp = present_stamp(path)
             if stamp is None:
-                holders = [path.rpartition("/")[0], *(each for each in self.places.values() if is_within(path, each))]
-                if any(map(is_folder, holders)) and not any(is_within(path, each) for each in missing):
+                if can_be_seen(path.rpartition("/")[0]) and not any(is_within(path, each) for each in missing):
                     changed.append(f"{self.short(path)} (gone)")
             elif list(stamp) != entry[:3]:
                 digest = content_digest(path, entry[0]) if entry[3] and stamp[0] == entry[0] else None
@@ -228,9 +245,10 @@ def read_manifest(run: Path, project: Path | None = None) -> Manifest | None:
         stored = json.loads(path.read_bytes())
         manifest.places = {key: absolute(name) for key, name in stored["places"].items()}
         for name, each in stored["folders"].items():
-            if any(len(entry) != 4 for entry in each["files"].values()):
+            if not all(isinstance(size, int) for size, _, _, _ in each["files"].values()):
                 raise ValueError(name)
-            manifest.folders[absolute(name)] = Folder(each["files"], set(each["written"]), each["subfolders"])
+            subfolders = None if each["subfolders"] is None else list(each["subfolders"])
+            manifest.folders[absolute(name)] = Folder(each["files"], set(map(str, each["written"])), subfolders)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ConfigError(
             f"{path} is damaged. Restore it, or add ckpt.resume=never to start afresh (the old attempt is kept)."
@@ -246,4 +264,6 @@ def manifest_for(record: RunRecord, spec: RunSpec | None = None) -> Manifest | N
 
 def changed_files(record: RunRecord, spec: RunSpec | None = None) -> list[str]:
     """The names of the files that are not as a run read them."""
-    return manifest.changes() if (manifest := manifest_for(record, spec)) else []
+    if manifest := manifest_for(record, spec):
+        return manifest.changes()
+    return [f"{INPUTS_FILE} (gone)"] if record.files else []

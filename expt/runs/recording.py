@@ -8,13 +8,23 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from expt._base.files import expanded
-from expt.runs.identity import RunSpec
-from expt.runs.inputs import Folder, Manifest, content_digest, entries_of, is_within, suffix_of, walk_folders
-from expt.runs.watching import Access, Stamp, present_stamp, stamp_of, users_folders
+from expt.runs.identity import RunSpec, is_location
+from expt.runs.inputs import (
+    Folder,
+    Manifest,
+    content_digest,
+    entries_of,
+    is_of_a_run,
+    is_within,
+    suffix_of,
+    walk_folders,
+)
+from expt.runs.watching import Access, Stamp, is_tools, present_stamp, stamp_of, users_folders
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +32,39 @@ _HASHED_BYTES = 2**30  # of a run's files, the smallest first
 # The entries of a named folder that are looked at, beyond those that the run lists itself. One in which the run is seen
 # to read may be a root that many data sets share.
 _MOST_ENTRIES, _MOST_BESIDE_READS = 5_000_000, 250_000
+_MOST_NEAR_CODE = 10_000  # of a folder that only a string in the code names
 _PATH_KEY = re.compile(r"^data\.|(root|path|dir|directory|folder|file)s?(\.\d+)?$")
 # What libraries open in compiled code, of which no audit event tells: in any process, and once a library is imported.
 _UNSEEN = (".safetensors", ".h5", ".hdf5", ".nc", ".parquet", ".arrow", ".feather", ".onnx", ".gguf", ".model", ".mdb")
 _TEXTS = (".csv", ".tsv", ".json", ".jsonl", ".txt")
-_UNSEEN_WITH = {"tokenizers": (".json", ".txt"), "datasets": _TEXTS, "polars": _TEXTS}
+_UNSEEN_WITH = {
+    "tokenizers": (".json", ".txt"),
+    **dict.fromkeys(("datasets", "polars", "pyarrow.csv", "pyarrow.json"), _TEXTS),
+    "cv2": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".mp4"),
+    "soundfile": (".wav", ".flac", ".ogg"),
+}
+# Once one of these is imported, a new interpreter has been started, whose reads are unseen too.
+_SPAWNERS = ("multiprocessing.popen_spawn_posix", "joblib.externals.loky.backend.popen_loky_posix")
 
 
 def _unseen_suffixes() -> set[str]:
     return {*_UNSEEN, *(each for library, more in _UNSEEN_WITH.items() if library in sys.modules for each in more)}
+
+
+def _named_in_code(texts: set[str], project: str, leaving_out: set[str]) -> Iterator[str]:
+    """The files that compiled code may read, going by the string literals of the run's code.
+
+    One of them may be a file's name, or name a folder while it or another tells the kind, as in f"data/{split}.h5".
+    """
+    unseen = _unseen_suffixes()
+    mentioned = set(map(suffix_of, texts)).intersection(_UNSEEN)
+    for text in texts:
+        for path in {os.path.abspath(expanded(text)), os.path.normpath(f"{project}/{text}")}:  # noqa: PTH100
+            if suffix_of(text) in unseen:
+                yield path
+            elif (kinds := _UNSEEN if "/" in text.strip("/") else mentioned) and os.path.isdir(path):  # noqa: PTH112
+                entries = (entry for _, each in walk_folders(path, leaving_out) for entry in each)
+                yield from (each.path for each in islice(entries, _MOST_NEAR_CODE) if suffix_of(each.name) in kinds)
 
 
 class Recorder:
@@ -40,9 +74,15 @@ class Recorder:
         project = spec.project or Path.cwd()
         self.manifest = manifest or Manifest(str(project))
         self._began, self._is_first = began, True
-        is_users = users_folders(project)
-        caches = [path for key, path in spec.places.items() if "cache" in key.rpartition(".")[2]]
-        self._places = {key: path for key, path in spec.places.items() if is_users(path) and os.path.lexists(path)}
+        self._is_users = users_folders(project)
+        named = {key: path for key, path in spec.places.items() if "cache" not in key.rpartition(".")[2]}
+        caches = [path for path in spec.places.values() if not any(is_within(each, path) for each in named.values())]
+        # Data may lie where the watch does not look, as in /dev/shm or below $TORCH_HOME.
+        self._places = {
+            key: path
+            for key, path in spec.places.items()
+            if (self._is_users(path) or (is_location(key) and not is_tools(path))) and os.path.lexists(path)
+        }
         self._links = {os.path.realpath(path): path for path in self._places.values()}
         # Folders that hold much besides inputs, so that only what is read there counts.
         self._shared = {*map(str, (project, *project.parents, *run.parents, Path.home())), tempfile.gettempdir()}
@@ -63,7 +103,8 @@ class Recorder:
         is_first, self._is_first = self._is_first, False
         if is_first:
             self._renew()
-            named = [str(expanded(text).absolute()) for text in texts if suffix_of(text) in _unseen_suffixes()]
+            in_code = _named_in_code(set(texts), self.manifest.project, self._shared | self._left_out)
+            named = [path for path in in_code if self._is_users(path.rpartition("/")[0])]
             accesses = accesses + [Access("read", path, present_stamp(path)) for path in named]
         for access in sorted(accesses, key=lambda access: access.kind == "list"):
             self._note(access)
@@ -100,7 +141,7 @@ class Recorder:
                 elif stamp is not None and list(stamp) != entry[:3] and not self._is_new(stamp):
                     folder.files[name] = [*stamp, None]
             if folder.subfolders is not None and Path(path).is_dir():
-                self._add_entries(path, entries_of(path), is_listed=True)
+                self._add_entries(path, entries_of(path, folder.files), is_listed=True)
 
     def _add(self, folder: Folder, name: str, stamp: Stamp) -> None:
         if name in folder.files or name in folder.written:
@@ -113,9 +154,9 @@ class Recorder:
     def _note(self, access: Access) -> None:
         if access.kind == "list":
             if (path := self._as_named(access.path)) is not None and path not in self._shared:
-                for top, entries in walk_folders(path):  # which gives nothing for a run's folder
-                    self._add_entries(top, entries, is_listed=True)
-                    break
+                entries = entries_of(path, self._folder(path).files)
+                if not is_of_a_run(entries):
+                    self._add_entries(path, entries, is_listed=True)
             return
         parent, _, name = access.path.rpartition("/")
         if access.path in self._left_out or (path := self._as_named(parent)) is None:
@@ -165,7 +206,7 @@ class Recorder:
     def _add_below(self, top: str, kinds_read: set[str], is_data: bool) -> None:
         """Add a folder's files, but none of a kind that Python opens, since the run would be seen to read those."""
         room = most = _MOST_BESIDE_READS if kinds_read else _MOST_ENTRIES
-        visible = kinds_read - _unseen_suffixes()
+        visible = set() if any(each in sys.modules for each in _SPAWNERS) else kinds_read - _unseen_suffixes()
         for path, entries in walk_folders(top, self._shared | self._left_out):
             if self._folder(path).subfolders is not None:
                 continue

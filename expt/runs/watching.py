@@ -80,6 +80,11 @@ def _is_bookkeeping(frame: FrameType | None) -> bool:
     return False
 
 
+def is_tools(path: str) -> bool:
+    """Whether a path lies in installed packages, in expt's cache, or in a folder that a tool keeps for itself."""
+    return f"{path}/".startswith((*installed_folders(), f"{cache_root()}/")) or bool(_TOOLS_FOLDER.search(f"{path}/"))
+
+
 def users_folders(project: Path) -> Callable[[str], bool]:
     """A test of whether a folder lies outside installed packages, caches and the system's own folders."""
     caches = [value for name, value in os.environ.items() if value and _CACHE_VARIABLES.fullmatch(name)]
@@ -197,7 +202,7 @@ def current_watch() -> Watch:
 
 
 def is_watching() -> bool:
-    return bool(_watches)
+    return len(_watches) > len(_of_script)
 
 
 def _kind_of_open(flags: int) -> Kind:

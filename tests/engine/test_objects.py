@@ -1,16 +1,23 @@
 """An Engine knows its objects by their code and structure."""
 
 import argparse
+import dataclasses
+import functools
 import json
+import re
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 import expt
+from expt.engine.objects import definition_hash
 from tests.small import fit, splits
 
 OPTIONS = argparse.Namespace(gain=1.0, folder="first")
@@ -60,6 +67,73 @@ def test_other_objects_train_again_and_the_same_ones_do_not(tmp_path, caplog, na
     fit(tmp_path, **objects(1))
     assert name in caplog.text.partition("Inputs have changed")[2].partition("Training again")[0]
     assert (tmp_path / "previous/1").exists()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    size: int
+
+
+class Holder:
+    def __init__(self, **attributes):
+        self.__dict__ = attributes
+
+
+class Tuned:
+    def __init__(self, options):
+        self.options = options
+
+    def __call__(self):
+        return self.options.gain
+
+
+def decorated(gain):
+    return functools.wraps(seeded)(lambda: seeded(gain, list))
+
+
+def patched(gain):
+    (module := nn.ReLU()).forward = lambda x: x * gain
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Slotted,
+        decorated,
+        patched,
+        slice,
+        lambda n: re.compile("a" * n),
+        lambda n: Holder(max_time=10 * n, begin=time.monotonic() // 1 + 1 / 3, made=time.time()),
+        lambda n: Holder(beta_start=n * 1e-5),
+        lambda n: Tuned(argparse.Namespace(gain=n, workers=time.time_ns())),
+        lambda n: Tuned(OmegaConf.create({"gain": n, "workers": time.time_ns()})),
+        lambda n: functools.reduce(lambda inner, _: [inner], range(3000), n),
+    ],
+)
+def test_a_digest_follows_the_settings_and_nothing_else(make):
+    assert definition_hash(make(1)) == definition_hash(make(1)) != definition_hash(make(2))
+
+
+class OnDemand(torch.utils.data.Dataset):
+    def __init__(self, root):
+        self.root, self.rows = root, splits().datasets["train"]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index][0], int(Path(self.root, "label.txt").read_text())
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_path_in_an_object_counts_by_its_files(tmp_path, kind):
+    for name, label in (("first", "0"), ("copy", "0"), ("other", "1")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "label.txt").write_text(label)
+        data = expt.Splits(OnDemand(kind(tmp_path / name)), splits().datasets["val"], num_classes=4)
+        fit(tmp_path / "run", data=data)
+        assert (tmp_path / "run/previous").exists() == (name == "other")
 
 
 def test_only_the_options_that_the_code_names_count(tmp_path, monkeypatch):

@@ -117,7 +117,14 @@ def test_what_a_run_writes_and_what_lies_in_caches_is_no_input(here):
 
 
 @pytest.mark.parametrize(
-    "named", [{"texts": ["t/w.safetensors"]}, {"task": {"teacher": "t/w.safetensors"}}, {"model": {"path": "t"}}]
+    "named",
+    [
+        {"texts": ["t/w.safetensors"]},
+        {"texts": ["t/", ".safetensors"]},
+        {"task": {"teacher": "t/w.safetensors"}},
+        {"model": {"path": "t"}},
+        {"data": {"root": "t", "cache_dir": "t"}},
+    ],
 )
 def test_a_file_that_compiled_code_reads_counts_where_it_is_named(here, named):
     Path("t").mkdir()
@@ -125,6 +132,22 @@ def test_a_file_that_compiled_code_reads_counts_where_it_is_named(here, named):
     manifest = recorded(lambda: safetensors.torch.load_file("t/w.safetensors"), **named)
     safetensors.torch.save_file({"w": torch.zeros(1)}, "t/w.safetensors")
     assert manifest.changes() == ["t/w.safetensors"]
+
+
+def test_data_that_the_config_names_counts_below_a_folder_of_caches(here, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(here / "d"))
+    manifest = recorded(read_a, data={"root": "d/a"})
+    put("d/a/1.txt")
+    assert manifest.changes() == ["d/a/1.txt"]
+
+
+def test_a_corpus_that_no_key_names_gains_a_text_and_loses_a_folder(here):
+    put("corpus/1.md")
+    put("corpus/more/2.md")
+    manifest = recorded(lambda: [file.read_text() for file in Path("corpus").rglob("*.md")])
+    put("corpus/3.md")
+    shutil.rmtree("corpus/more")
+    assert manifest.changes() == ["corpus/3.md (new)", "corpus/more/2.md (gone)"]
 
 
 def test_a_word_that_happens_to_name_a_folder_is_no_path(here):
@@ -210,6 +233,8 @@ def test_a_change_that_was_declared_harmless_is_recorded_and_stays_so(project):
     assert "already finished" in project.run(RUN, "ckpt.resume=always").out
     assert result(project.latest)["harmless"] == ["at step 4: a/train/0.txt"]
     assert "already finished" in project.run(RUN).out
+    (project.latest / "inputs.json").unlink()
+    assert "inputs.json (gone). Training again" in project.run(RUN).err
 
 
 def test_continuing_lists_changed_code_and_files(project):
