@@ -125,6 +125,8 @@ def test_a_stored_run_takes_its_secrets_from_the_environment_or_says_how_to_give
         project.run("rerun", run, f"model.token={SECOND}", **holding(SECOND)),
     ]
     assert "The result is the same" in jobs[-1].out
+    jobs.append(project.run("predict", run, "a.npy", expect=1, **given | {"EXPECTED": "other"}))
+    assert f"{MASK} was refused" in jobs[-1].err
     assert not leaks(project, *jobs)
 
 
