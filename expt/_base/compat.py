@@ -63,6 +63,13 @@ def config_header(source: Any, text: str) -> dict[str, str | None] | None:
         return None
 
 
+def override_applier(loader: Any) -> Callable[[list[Any], Any], None] | None:
+    """Hydra's function that sets the keys of parsed overrides in a composed config."""
+    if (apply := getattr(loader, "_apply_overrides_to_config", None)) is None:
+        _warn("function that applies overrides", "planning a sweep takes several times as long", "Hydra")
+    return apply
+
+
 @functools.cache
 def foreach(name: str) -> Callable[..., Any]:
     """One operator that applies `Tensor.<name>` to a list of tensors. Other arguments are lists too, or shared."""

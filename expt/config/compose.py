@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import importlib.util
 import io
 import math
@@ -123,7 +122,6 @@ def is_misspelt_by_parsing(word: str) -> bool:
     return bool(is_number) and not re.fullmatch(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.(0|\d*[1-9])", word)
 
 
-@functools.lru_cache(256)  # a command composes several times
 def _text_of(content: bytes, name: Path) -> str:
     text = io.StringIO(decode(content), newline=None).read()
     if pasted := _PASTED_SPACE.search(text):  # YAML would take it for a letter of the key or of the value
@@ -143,9 +141,13 @@ def _text_of(content: bytes, name: Path) -> str:
         raise _syntax_error(error, text, name) from error
 
 
-def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
+def _path_of(source: ConfigSource, config_path: str) -> Path:
+    return Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+
+
+def _parse_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
     """Read a user's file. Hydra takes only UTF-8, and overlooks `# @package` after a byte-order mark or a `---`."""
-    path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+    path = _path_of(source, config_path)
     if source.provider == "main" or not path.is_file():  # the built-in files need no care
         return stock(source, config_path)
     name = short_path(path)
@@ -172,6 +174,20 @@ def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, confi
     if OmegaConf.is_dict(config) and len(config) == 1 and isinstance(yaml.compose(text), yaml.ScalarNode):
         raise ConfigError(f"{name} has no keys. Write each as KEY: VALUE, with a space after the colon.")
     return ConfigResult(source.provider, source.full_path(), config, header)
+
+
+_parsed: dict[tuple[str, str, str], tuple[bytes, ConfigResult]] = {}  # of each file, with its content then
+
+
+def _load_config(stock: Callable[..., ConfigResult], source: ConfigSource, config_path: str) -> ConfigResult:
+    """Parse a file only if it is new or has changed, as each command and each `expt.train` composes several times."""
+    try:
+        content = _path_of(source, config_path).read_bytes()
+    except OSError:  # which is explained there
+        return _parse_config(stock, source, config_path)
+    if (key := (source.provider, source.path, config_path)) not in _parsed or _parsed[key][0] != content:
+        _parsed[key] = content, _parse_config(stock, source, config_path)
+    return copy.deepcopy(_parsed[key][1])
 
 
 def _read_files_with(load: Callable[..., ConfigResult]) -> None:

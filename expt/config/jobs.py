@@ -37,6 +37,11 @@ def _values(config: Any) -> dict[str, Any]:
     return dict(dotted_values(cast(dict[str, Any], OmegaConf.to_container(config))))
 
 
+@functools.lru_cache(1)
+def _default_values(loader: ConfigLoader) -> dict[str, Any]:
+    return _values(merged_files(loader, ROOT_CONFIG, (), mode=RunMode.RUN))
+
+
 @functools.lru_cache(128)
 def _experiment_keys(loader: ConfigLoader, root: str, choices: tuple[str, ...]) -> list[str]:
     """List the keys that the experiment's file sets, and the files of the experiments that it builds on."""
@@ -67,9 +72,9 @@ def _typed_values(typed: TypedOverrides, config: Mapping[str, Any]) -> dict[str,
 def _changed_keys(typed: TypedOverrides, config: Mapping[str, Any], choices: Mapping[str, str]) -> list[str]:
     """The groups with an unusual option, and the keys to which the experiment or the command gives an unusual value."""
     loader, root = GlobalHydra.instance().config_loader(), str(HydraConfig.get().job.config_name)
-    usual = merged_files(loader, ROOT_CONFIG, (), mode=RunMode.RUN)
-    groups = [group for group, option in choices.items() if option != usual.hydra.runtime.choices.get(group)]
-    usual_values = {key: value for key, value in _values(usual).items() if key.partition(".")[0] not in groups}
+    usual = _default_values(loader)
+    groups = [group for group, option in choices.items() if option != usual.get(f"hydra.runtime.choices.{group}")]
+    usual_values = {key: value for key, value in usual.items() if key.partition(".")[0] not in groups}
     named = [each.key_or_group for each in typed.values]
     if "experiment" in choices:
         named = [*_experiment_keys(loader, root, typed.choices), *named]

@@ -4,6 +4,8 @@ Hydra wants a + for a key that no file has, and refuses it for any other. That i
 every key with ++, and the signature of a key's target tells the typo. Only where there is none, a new key needs its +.
 """
 
+import contextlib
+import copy
 import difflib
 import functools
 import re
@@ -18,7 +20,7 @@ from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from expt._base.compat import unwrapped, wrap_method
+from expt._base.compat import override_applier, unwrapped, wrap_method
 from expt._base.masking import hidden_arguments
 from expt._base.trees import dotted_keys, dotted_values, prefixes
 from expt.errors import ConfigError, suggest
@@ -27,6 +29,7 @@ from expt.errors import ConfigError, suggest
 _CHECKED = re.compile(r"|engine|data\.transforms|optim\.groups|(optim\.groups|ckpt\.init)\.rules\.[^.]+")
 _WHOLE_ENTRY = {"_target_", "match", "rename", "drop", "transpose", "as_is"}  # an object or a rule has one of these
 _TYPO_LIKENESS = 0.8
+_COMPLETED_BY_HYDRA = re.compile(r"hydra(\.(job|runtime)\b.*)?")  # after it has applied the overrides
 # Keys that say one thing in two ways. Where the first is typed, a file's value for the second gives way.
 _RIVALS = {
     "engine.epochs": "engine.max_steps",
@@ -40,7 +43,15 @@ _RIVALS = {
 @functools.lru_cache(128)  # the jobs of a sweep mostly share their files
 def merged_files(loader: ConfigLoader, root: str, choices: tuple[str, ...], mode: RunMode = RunMode.RUN) -> DictConfig:
     """Compose the config for these choices of groups, before any key is set. The result must not be changed."""
+    if mode == RunMode.MULTIRUN:  # in which Hydra composes each command first. It differs only by allowing more
+        with contextlib.suppress(ConfigCompositionException):
+            return merged_files(loader, root, choices, mode=RunMode.RUN)
     return cast(DictConfig, unwrapped(loader.load_configuration)(loader, root, list(choices), mode))
+
+
+@functools.lru_cache(128)  # Hydra copies all its sources for the answer
+def _is_group(loader: ConfigLoader, key: str) -> bool:
+    return bool(loader.get_group_options(key))
 
 
 class TypedOverrides:
@@ -48,7 +59,7 @@ class TypedOverrides:
 
     def __init__(self, loader: ConfigLoader, root: str, lines: Sequence[str], mode: RunMode = RunMode.RUN) -> None:
         self.all = OverridesParser.create().parse_overrides(list(lines))
-        self._merge = functools.partial(merged_files, loader, root, mode=mode)
+        self._loader, self._merge = loader, functools.partial(merged_files, loader, root, mode=mode)
         has_more_folders = any(each.key_or_group == "hydra.searchpath" for each in self.all)
 
         def chooses_files(override: Override) -> bool:
@@ -57,7 +68,7 @@ class TypedOverrides:
                 return True
             if "." in key or key in ("name", "seed") or isinstance(override.value(), dict):
                 return False
-            return has_more_folders or bool(loader.get_group_options(key))
+            return has_more_folders or _is_group(loader, key)
 
         self.values = [each for each in self.all if not chooses_files(each)]
         choices = [each for each in self.all if each not in self.values]
@@ -91,9 +102,9 @@ class TypedOverrides:
             if of_file is not None and not is_derived:
                 yield f"++{_RIVALS[key]}=null"
 
-    def for_hydra(self) -> list[str]:
-        """Spell the overrides so that Hydra takes each, whether its key is new or not."""
-        lines = [*self.choices, *self._giving_way()]
+    def _values_for_hydra(self) -> list[str]:
+        """Spell the overrides of keys so that Hydra takes each, whether its key is new or not."""
+        lines = list(self._giving_way())
         for override in self.values:
             key, line = override.key_or_group, str(override.input_line)
             if not (override.is_delete() or override.is_sweep_override()):
@@ -102,6 +113,17 @@ class TypedOverrides:
                 lines.append(f"++{key}=0")  # Hydra does not delete a null
             lines.append(line)
         return lines
+
+    def composed(self, by_hydra: Callable[[list[str]], DictConfig]) -> DictConfig:
+        """The whole config. Merging the files is nearly all the work, so the keys are set in a copy of the result."""
+        lines, apply = self._values_for_hydra(), override_applier(self._loader)
+        is_special = any(v.is_sweep_override() or _COMPLETED_BY_HYDRA.fullmatch(v.key_or_group) for v in self.values)
+        if is_special or apply is None:
+            return by_hydra([*self.choices, *lines])
+        config = copy.deepcopy(self.files)
+        OmegaConf.clear_cache(config)
+        apply(OverridesParser.create().parse_overrides(lines), config)
+        return config
 
     def new_keys(self, prefix: str = "") -> list[str]:
         """List the keys that no file has and that were typed without a +, and likewise the mappings around them."""
@@ -175,7 +197,7 @@ def take_overrides_as_typed(built_in: Path, asks_targets: bool) -> None:
             return stock(loader, config_name, overrides, run_mode, **options)
         typed = TypedOverrides(loader, config_name, overrides, run_mode)
         try:
-            config = stock(loader, config_name, typed.for_hydra(), run_mode, **options)
+            config = typed.composed(lambda lines: stock(loader, config_name, lines, run_mode, **options))
         except ConfigCompositionException as error:
             if not (missing := re.search(r"Could not delete from config. '(.*)' does not exist", str(error))):
                 raise

@@ -129,3 +129,16 @@ def test_a_subclass_does_without_what_it_cannot_take_at_the_default():
     assert build(config_of(*fixed)["task"], "task").lovasz_weight == 2
     with pytest.raises(TypeError, match="multiple values"):
         build(config_of(*fixed, "task.lovasz_weight=1")["task"], "task")
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("experiment=fine_tune", "engine.max_steps=5", "~model.dropout", "model.depths=[1,2]", "name=${seed}"),
+        ("dist=slurm", "hydra.launcher.comment=x", "hydra.run.dir=there", "~name", "optim=sgd"),
+    ],
+)
+def test_keys_set_in_a_copy_of_the_merged_files_give_what_hydra_composes(project, monkeypatch, overrides):
+    ours = project.run(*overrides, "--cfg", "all").out
+    monkeypatch.setattr("expt.config.new_keys.override_applier", lambda loader: None)
+    assert project.run(*overrides, "--cfg", "all").out == ours

@@ -40,7 +40,7 @@ from expt.runs.code import FrozenCode
 _STOCK_PACKAGES = "hydra.", "hydra_plugins.hydra_submitit_launcher."
 _SEARCHES = "expt.Search", "hydra_plugins.hydra_optuna_sweeper.optuna_sweeper.OptunaSweeper"
 _CLUSTERS = {"BasicLauncher": None, "LocalLauncher": "local", "SlurmLauncher": "slurm"}  # as submitit calls them
-_MANY_JOBS = 50  # Hydra takes a tenth of a second or more to compose each
+_MANY_JOBS = 50  # which take a second or more to compose
 
 
 def _cluster_of(target: str) -> str | None:
