@@ -23,3 +23,15 @@ def test_a_finished_run_is_shown_without_torch_or_the_users_code(project, more):
     shown = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, RUN, more], cwd=project.folder, text=True)
     assert f"This run had already finished after{scores}" in shown
     assert project.latest == run
+
+
+@pytest.mark.slow
+def test_a_finished_sweep_is_shown_without_torch_until_an_input_changes(project):
+    write(project.folder / "a")
+    sweep = "-m", RUN, "seed=0,1"
+    table = project.run(*sweep).out.rpartition("has finished.")[2]
+    shown = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, *sweep], cwd=project.folder, text=True)
+    assert shown.endswith(table)
+    with (project.folder / "tables.py").open("a") as file:
+        file.write("EDITED = True\n")
+    assert "2 finished runs train again" in project.run(*sweep).err

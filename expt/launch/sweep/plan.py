@@ -17,6 +17,7 @@ from expt._base.validation import ProcessCount, Range, check_keys, check_value
 from expt.accepting import accepting
 from expt.config.jobs import Job
 from expt.errors import ConfigError, ExptError, Failure
+from expt.launch.finished import FinishedRuns
 from expt.launch.supervisor import CONTEXT, preload_modules
 from expt.runs.changes import changed_inputs
 from expt.runs.identity import RunSpec
@@ -194,8 +195,24 @@ def _refuse(requests: Sequence[JobRequest], found: Sequence[Entry | Failure]) ->
         raise kind("\n".join(["No job was started, because of these:", *lines]))
 
 
+def _if_all_finished(requests: Sequence[JobRequest]) -> list[Entry] | None:
+    """The entries of jobs that have all finished as they are asked for, which takes no torch to find out."""
+    runs, entries = FinishedRuns(), []
+    for request in requests:
+        record = None if request.job.stage else runs.record_of(request.job)
+        if record is None or record.monitor is None:
+            return None
+        try:
+            entries.append(Entry(request, record.spec, record.folder, record.monitor.higher_is_better, gpus=0))
+        except ConfigError:  # its config is damaged, which the usual way deals with
+            return None
+    return entries
+
+
 def plan(requests: Sequence[JobRequest], runs_here: bool) -> list[Entry]:
     """Check the jobs and find their runs, in another process, so that this one stays free of the user's code."""
+    if entries := _if_all_finished(requests):
+        return entries
     if runs_here:
         preload_modules([request.job for request in requests])
     ours, theirs = CONTEXT.Pipe(duplex=False)
