@@ -1,5 +1,6 @@
 """The most that a config or a command may ask for, and the check of YAML. docs/configuration.md has the table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,19 +44,26 @@ class _Extent:
 
 def check_yaml(text: str | bytes, name: object, loader: Any = FAST_LOADER) -> None:
     """Refuse YAML beyond the limits, before anything is built from it. A syntax error is raised by `loader`."""
+    for _ in checked_events(text, name, loader):
+        pass
+
+
+def checked_events(text: str | bytes, name: object, loader: Any = FAST_LOADER) -> Iterator[yaml.Event]:
+    """The parser's events for the values of a text, for as long as it is within the limits."""
+    node: _Extent | None
     parents, anchors, repeated, values = [_Extent()], dict[str | None, _Extent](), 0, 0
 
     def refusal(event: yaml.Event, cause: str) -> ConfigError:
         return ConfigError(f"{name}, line {event.start_mark.line + 1 if event.start_mark else 1}: {cause}")
 
     for event in yaml.parse(text, loader):
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, yaml.ScalarEvent):
+            node = _Extent(event.anchor, 1 + len(event.value) // LETTERS_IN_A_VALUE)
+        elif isinstance(event, yaml.CollectionStartEvent):
             parents.append(_Extent(event.anchor, depth=1))
             node = None
         elif isinstance(event, yaml.CollectionEndEvent):
             node = parents.pop()
-        elif isinstance(event, yaml.ScalarEvent):
-            node = _Extent(event.anchor, 1 + len(event.value) // LETTERS_IN_A_VALUE)
         elif isinstance(event, yaml.AliasEvent):
             if any(parent.anchor == event.anchor for parent in parents):
                 raise refusal(event, f"the alias *{event.anchor} is within its own anchor. Remove it.")
@@ -75,3 +83,4 @@ def check_yaml(text: str | bytes, name: object, loader: Any = FAST_LOADER) -> No
         if values > MOST_VALUES:
             cause = f"it has more than the limit of {MOST_VALUES:,} values. Let your code read them from a file."
             raise refusal(event, cause)
+        yield event

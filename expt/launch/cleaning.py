@@ -105,7 +105,7 @@ def _take_census(runs: Sequence[Path], parents: Iterable[Path], warn: Callable[[
         census.records[stored.folder] = stored.record
     for run in (run for run in runs if (run / CONFIG_FILE).exists()):  # also one whose other files are damaged
         try:
-            starts[run] = paths_needed(run, known)
+            starts[run] = paths_needed(run, known, census.records.get(run))
         except ConfigError:
             census.unreadable = run / CONFIG_FILE
     census.live = {run for run in runs if is_held(run)}

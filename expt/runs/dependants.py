@@ -13,7 +13,7 @@ from expt._base.trees import dotted_texts
 from expt.errors import ConfigError
 from expt.runs.compare.reading import find_runs
 from expt.runs.inputs import read_manifest
-from expt.runs.records import CONFIG_FILE, RESULT_FILE, config_as_written, read_record
+from expt.runs.records import CONFIG_FILE, RESULT_FILE, RunRecord, config_as_written, read_record
 
 _NO_INPUTS = ("name", "log")  # at the top of a config
 _MOST_SINGLE = 16  # files of one folder; more are a data set, which no command's output is part of
@@ -38,14 +38,15 @@ def paths_named(config: Mapping[str, Any], run: Path) -> set[Path]:
     return {path for path in map(Path, map(os.path.realpath, paths)) if not path.is_relative_to(run)}
 
 
-def paths_needed(run: Path, known: dict[str, set[Path]]) -> set[Path]:
+def paths_needed(run: Path, known: dict[str, set[Path]], record: RunRecord | None = None) -> set[Path]:
     """The real paths that a stored run names, and of the single files that it read, such as a teacher's weights.
 
     `known` keeps those files by the manifest's digest, as many runs share one. A damaged config raises ConfigError.
+    `record` is the run's, if the caller has read it.
     """
-    named = paths_named(config_as_written(run), run)
+    named = paths_named(record.config if record else config_as_written(run), run)
     with contextlib.suppress(ConfigError):  # its config still tells the most
-        if (record := read_record(run)) and record.files:
+        if (record := record or read_record(run)) and record.files:
             if record.files not in known and (manifest := read_manifest(run)):
                 few = {path: each.files for path, each in manifest.folders.items() if len(each.files) <= _MOST_SINGLE}
                 known[record.files] = {Path(path, name).resolve() for path, names in few.items() for name in names}

@@ -1,12 +1,13 @@
 """A run folder's `result.json`, `config.yaml` and `metrics.jsonl`. `read_record` is the one reader of the first two."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
 import math
 import typing
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import UnionType
@@ -15,7 +16,7 @@ from typing import Any, Literal
 import yaml
 
 from expt._base.files import write_atomically
-from expt._base.limits import FAST_LOADER, check_yaml
+from expt._base.limits import checked_events
 from expt.errors import ConfigError
 from expt.runs.identity import RunSpec
 from expt.upgrades import FORMAT, check_format, upgraded_config, upgraded_run
@@ -211,23 +212,33 @@ def _scalar(text: str) -> Any:
     return yaml.safe_load(f"key: {text}")["key"]
 
 
-def _plain(node: Any) -> Any:
-    if isinstance(node, yaml.MappingNode):
-        return {_plain(key): _plain(value) for key, value in node.value}
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item) for item in node.value]
-    return node.value if node.style else _scalar(node.value)
+def _plain(events: Iterator[Any], anchors: dict[str | None, Any]) -> list[Any]:
+    """The values of a parser's events, up to the end of the list or the mapping that they are in."""
+    values = []
+    for event in events:
+        if isinstance(event, yaml.ScalarEvent):
+            value = event.value if event.style else _scalar(event.value)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            break
+        elif isinstance(event, yaml.AliasEvent):
+            value = copy.deepcopy(anchors[event.anchor])
+        else:
+            value = _plain(events, anchors)
+            if isinstance(event, yaml.MappingStartEvent):
+                value = dict(zip(value[::2], value[1::2], strict=True))
+        anchors[event.anchor] = value
+        values.append(value)
+    return values
 
 
 def config_as_written(folder: Path) -> dict[str, Any]:
     """A run's config in its own format, read several times as fast as by `safe_load`, as runs share most values."""
     path = folder / CONFIG_FILE
     try:
-        check_yaml(content := path.read_bytes(), path)
-        node = yaml.compose(content, FAST_LOADER)
-        config = node and _plain(node)
-    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        documents = _plain(checked_events(path.read_bytes(), path), {})
+    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError) as error:
         raise ConfigError(f"{path} cannot be read ({' '.join(str(error).split())}). Restore it.") from error
+    config = documents[0] if len(documents) == 1 else None
     groups = "data", "engine", "ckpt", "callbacks"
     if not (isinstance(config, dict) and "seed" in config and all(isinstance(config.get(g), dict) for g in groups)):
         raise ConfigError(f"{path} is not a whole config. Restore it.")
