@@ -1,9 +1,11 @@
 """How processes get along: a helper ends with its parent, and equals take turns through a lock file."""
 
+import atexit
 import contextlib
 import ctypes
 import errno
 import fcntl
+import gc
 import logging
 import os
 import signal
@@ -83,3 +85,15 @@ def exclusively(lock_file: Path, work: str, remedy: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Look for no garbage in a block of a command's imports, nor later among its objects. That takes a fifth of it."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or some extensions report their frozen objects as leaks
+    finally:
+        gc.enable()

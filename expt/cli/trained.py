@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from expt._base.processes import importing_quickly
 from expt._base.terminal import print_line
 from expt.accepting import accepting
 from expt.cli.exits import exit_on_any_error, exit_on_error
@@ -92,10 +93,11 @@ def evaluate_command() -> None:
     with exit_on_error():
         speaks = rank() == 0
     with exit_on_error(speaks):
-        from expt.config.jobs import Job
-        from expt.inference.evaluating import run_evaluation
-        from expt.inference.scorer import EvaluationOptions
-        from expt.launch.supervisor import execute
+        with importing_quickly():
+            from expt.config.jobs import Job
+            from expt.inference.evaluating import run_evaluation
+            from expt.inference.scorer import EvaluationOptions
+            from expt.launch.supervisor import execute
 
         form, options = arguments.pop("format"), EvaluationOptions(**arguments)
         work = functools.partial(_print_scores, functools.partial(run_evaluation, options), form)
@@ -115,8 +117,9 @@ def probe_parser() -> argparse.ArgumentParser:
 def probe_command() -> None:
     arguments = vars(probe_parser().parse_intermixed_args())
     with exit_on_any_error():
-        from expt.inference.evaluating import ROWS, run_probe
-        from expt.inference.scorer import EvaluationOptions
+        with importing_quickly():
+            from expt.inference.evaluating import ROWS, run_probe
+            from expt.inference.scorer import EvaluationOptions
 
         form, layer, rows = (arguments.pop(name) for name in ("format", "layer", "rows"))
         _print_scores(lambda: run_probe(EvaluationOptions(**arguments), layer, ROWS if rows is None else rows), form)
@@ -178,8 +181,9 @@ def predict_command() -> None:
     if arguments.embeddings and (arguments.confidence or arguments.codes):
         predict_parser().error("--embeddings writes no classes, so drop --confidence and --codes")
     with exit_on_any_error():
-        from expt.clouds.outputs import CloudOutputs, LasOptions
-        from expt.inference.predictor import as_text, input_files, predict_files
+        with importing_quickly():
+            from expt.clouds.outputs import CloudOutputs, LasOptions
+            from expt.inference.predictor import as_text, input_files, predict_files
 
         with _predicting(arguments, arguments.reader) as predictor:
             las = LasOptions(arguments.confidence, arguments.codes or {}, arguments.overwrite)
@@ -214,7 +218,8 @@ def view_command() -> None:
     if arguments.max_points < 1:
         view_parser().error("--max-points must be 1 or more")
     with exit_on_any_error():
-        from expt.viewer.viewing import view
+        with importing_quickly():
+            from expt.viewer.viewing import view
 
         with _predicting(arguments) as predictor:
             viewed = view(predictor, arguments.files, arguments.out, arguments.max_points)
@@ -246,6 +251,7 @@ def export_parser() -> argparse.ArgumentParser:
 def export_command() -> None:
     arguments = export_parser().parse_args()
     with exit_on_any_error():
-        from expt.inference.exporting import export
+        with importing_quickly():
+            from expt.inference.exporting import export
 
         export(**vars(arguments))

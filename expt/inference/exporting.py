@@ -158,12 +158,9 @@ def _as_safetensors(model: nn.Module, notes: dict[str, str]) -> tuple[bytes, str
     # Tied weights are stored under each of their names, so that a plain load_state_dict takes the file.
     tensors = {key: value.clone(memory_format=torch.contiguous_format) for key, value in state.items()}
     content = safetensors.torch.save(tensors, {"format": "pt", **notes})
-    try:
-        torch.testing.assert_close(safetensors.torch.load(content), dict(state), rtol=0, atol=0, equal_nan=True)
-    except AssertionError as error:
-        raise ExptError(
-            f"The file does not read back as the model's weights, so it was not written: {error}"
-        ) from error
+    read = safetensors.torch.load(content)
+    if wrong := [key for key, value in state.items() if key not in read or digest_of(read[key]) != digest_of(value)]:
+        raise ExptError(f"The file does not read back as the model's {wrong[0]}, so it was not written.")
     return content, f"Its {len(tensors)} tensors read back equal to the model's."
 
 

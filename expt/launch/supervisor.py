@@ -4,10 +4,8 @@ They are forked from this process, which has imported torch but has run neither 
 start in milliseconds, and from the same state as a single run.
 """
 
-import atexit
 import contextlib
 import dataclasses
-import gc
 import importlib
 import multiprocessing
 import os
@@ -21,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from expt._base.compat import TORCH_COMPILER
-from expt._base.processes import STOP_SIGNALS, die_with_parent, stop_signals_blocked
+from expt._base.processes import STOP_SIGNALS, die_with_parent, importing_quickly, stop_signals_blocked
 from expt._base.terminal import console
 from expt.config.jobs import Job, Report
 from expt.config.targets import target_nodes
@@ -52,19 +50,15 @@ def _import_ahead(jobs: Sequence[Job]) -> None:
             importlib.import_module(module)
 
 
-def preload_modules(jobs: Sequence[Job] = ()) -> None:
+def preload_modules(jobs: Sequence[Job] = (), trains: bool = True) -> None:
     """Import what any job needs, and what each of `jobs` would otherwise import for itself after the fork."""
-    gc.disable()  # imports make no garbage to speak of, and looking for it takes a fifth of their time
-    try:
+    with importing_quickly():
         importlib.import_module("torch")
         importlib.import_module("expt.launch.job")
         with contextlib.suppress(Exception):  # only a head start: a job that needs one of these says what is wrong
-            importlib.import_module(TORCH_COMPILER)  # which the first optimizer imports
+            if trains:
+                importlib.import_module(TORCH_COMPILER)  # which the first optimizer imports
             _import_ahead(jobs)
-        gc.freeze()
-        atexit.register(gc.unfreeze)  # or some extensions report their frozen objects as leaks
-    finally:
-        gc.enable()
 
 
 def _take_slot(slot: Slot, ranks: int) -> None:
@@ -185,7 +179,7 @@ def relaying_signals(running: Callable[[], Sequence[JobProcesses]]) -> Iterator[
 def execute(job: Job) -> float | None:
     """Run one job, here or in `dist.nproc` processes. A failure is shown, and becomes a SystemExit."""
     if job.nproc == 1 or world_size() > 1:
-        preload_modules()
+        preload_modules(trains=job.work is None)
         from expt.launch.job import run_job
 
         return run_job(job)
@@ -196,7 +190,7 @@ def execute(job: Job) -> float | None:
 
 def run_apart(job: Job) -> Failure | None:
     """Run one job in processes of its own. A failure has been shown and recorded."""
-    preload_modules([job])
+    preload_modules([job], trains=job.work is None)
     running: list[JobProcesses] = []
     with relaying_signals(lambda: running) as relay:
         running.append(JobProcesses(job, Slot()))

@@ -46,6 +46,7 @@ class StoredModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._importlib = ModuleType("importlib")
         vars(self._importlib).update(import_module=self._import_module, __getattr__=lambda n: getattr(importlib, n))
         self._displaced: dict[str, ModuleType] | None = None  # today's modules, while these have their names
+        self._found: set[str] = set()  # the plain names of those that may have been imported
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _importer, (self._package, self._files, self._roots)
@@ -72,6 +73,7 @@ class StoredModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return None
         if (found := self._spec_of(plain, path if "." in plain else None)) is None:
             return None
+        self._found.add(plain)
         if plain != name and found.origin and not found.origin.endswith(".py"):  # a compiled one, which is not stored
             return PathFinder.find_spec(name, path)
         spec = ModuleSpec(name, self, origin=found.origin)
@@ -115,20 +117,25 @@ class StoredModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def _plain_names(self) -> list[str]:
         tops = {top for top in self._finder.names & sys.modules.keys() if self._has(top)}
-        return [name for name in list(sys.modules) if name.partition(".")[0] in tops]
+        if not any("__path__" in getattr(sys.modules[top], "__dict__", ()) for top in tops):
+            return list(tops)
+        below = tuple(f"{top}." for top in tops)  # this search costs more than a small model's prediction
+        return [*tops, *(name for name in list(sys.modules) if name.startswith(below))]
+
+    def _imported(self) -> dict[str, ModuleType]:
+        modules = ((name, sys.modules.get(f"{self._package}.{name}")) for name in list(self._found))
+        return {name: module for name, module in modules if module is not None}
 
     def take_names(self) -> None:
         """Have any import of the plain names give these modules."""
         self._displaced = {name: sys.modules.pop(name) for name in self._plain_names()}
-        for name, module in list(sys.modules.items()):
-            if name.startswith(f"{self._package}."):
-                sys.modules[name.partition(".")[2]] = module
+        sys.modules.update(self._imported())
         sys.meta_path.remove(self)
         sys.meta_path.insert(0, self)
 
     def return_names(self) -> None:
-        for name, module in list(sys.modules.items()):
-            if not name.startswith(STORED_PREFIX) and sys.modules.get(f"{self._package}.{name}") is module:
+        for name, module in self._imported().items():
+            if sys.modules.get(name) is module:
                 del sys.modules[name]
         sys.modules.update(self._displaced or {})
         self._displaced = None

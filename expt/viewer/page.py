@@ -208,7 +208,8 @@ def spacing(points: NDArray[np.float64]) -> float:
     some = points[np.random.default_rng(0).choice(len(points), min(len(points), _CANDIDATES), replace=False)]
     if (rank := min(_NEIGHBOURS, len(some) - 1)) == 0:
         return 0.0
-    squares = [np.partition(np.square(some - probe).sum(axis=1), rank)[rank] for probe in some[:_PROBES]]
+    axes = np.ascontiguousarray(some.T)  # NumPy is ten times as slow along rows of three
+    squares = [np.partition(np.square(axes - probe[:, None]).sum(axis=0), rank)[rank] for probe in some[:_PROBES]]
     return float(np.sqrt(np.pi * np.median(squares) / rank * len(some) / len(points)))
 
 
