@@ -6,7 +6,7 @@ import importlib
 from benchmarks.side_by_side import print_table
 
 # Each is a module whose `rows()` yields its rows.
-BENCHMARKS = ["networks", "arithmetic", "neighbours", "engine_cost", "start_up", "preparing", "data_scaling"]
+BENCHMARKS = ["networks", "arithmetic", "neighbours", "engine_cost", "preparing", "data_scaling"]
 
 
 def main() -> None:

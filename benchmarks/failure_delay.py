@@ -1,5 +1,6 @@
 """How long a job on two ranks outlives a SIGKILL of one of them."""
 
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -7,8 +8,6 @@ import time
 from pathlib import Path
 
 import psutil
-
-from benchmarks.sweep_costs import spread
 
 COMMAND = (
     sys.executable,
@@ -37,7 +36,8 @@ def delay(rank):
 def main():
     print("| From SIGKILL to the command's exit | Median (range), s |\n|---|---|")
     for rank in (0, 1):
-        print(f"| rank {rank} | {spread([delay(rank) for _ in range(3)])} |")
+        times = [delay(rank) for _ in range(3)]
+        print(f"| rank {rank} | {statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f}) |")
 
 
 if __name__ == "__main__":
