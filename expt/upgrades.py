@@ -174,6 +174,7 @@ def _as_marked(config: Plain, constructors: Plain) -> Plain:
 def _checkpoint_4(checkpoint: Plain) -> Plain:
     checkpoint = {"constructors": {}, "environment": {}, "class_counts": None, "order": None, **checkpoint}
     checkpoint["reads_one_by_one"] = True
+    checkpoint.setdefault("trained_on", None)  # unknown
     checkpoint["marked_as"] = _as_marked(checkpoint["config"], checkpoint["constructors"])
     if checkpoint["config"]["data"].get("_target_") == "expt.data.ImageFolder":  # deep images had their type's range
         checkpoint["data_settings"] = {"pixel_range": None, **checkpoint["data_settings"]}
