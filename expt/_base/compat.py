@@ -109,6 +109,16 @@ def record_operators(profile: Any, enable: bool) -> None:
         profile.toggle_collection_dynamic(enable, [torch.profiler.ProfilerActivity.CPU])
 
 
+def selected_rows(dataset: Any, rows: Any) -> Any:
+    """Where some rows of a Hugging Face data set lie in its table. None if it takes the table as it is."""
+    try:
+        indices = dataset._indices
+    except AttributeError:
+        _warn("list of selected rows", "its samples are known by their content alone", "datasets")
+        return None
+    return None if indices is None else indices.column(0).take(rows).to_numpy().astype(rows.dtype)
+
+
 def may_have_hooks(module: Any) -> bool:
     try:
         return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)

@@ -21,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from expt._base.compat import selected_rows
 from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt.data.contents import (
     Contents,
@@ -316,6 +317,11 @@ class _Reader:
         """Mark the samples of one of Hugging Face's data sets, without decoding any."""
         table, most = part.base.with_format("arrow"), _TABLE_BYTES * len(part.base.data) // (part.base.data.nbytes + 1)
         self._add(VALUES, part, min(most + 1, _RECORDS), lambda rows: contents_of_samples(table[rows].to_pylist()))
+        chosen = selected_rows(part.base, part.rows)
+        key = sample_digest(part.base.data.slice(0, _PROBES).to_pylist())
+        if chosen is not None:
+            part = replace(part, rows=chosen, is_selection=True)
+        self._add_indices(replace(part, size=len(part.base.data)), key)
 
     def _add_columns(self, part: _Part) -> bool:
         """Mark samples by the inputs that the data set holds, if it holds any."""

@@ -91,6 +91,7 @@ LEAKS = {
     "tokens": (lambda: (drawn(500, 50, 0), drawn(100, 50, 0)), "100 of the 100 "),
     "text": (lambda: (sentences(range(99)), sentences(range(90, 120))), "9 of the 30 "),
     "the same seed": (lambda: (Generated(9 * 10**9, 1), Generated(50, 1)), "8 of the 50 "),
+    "a hub's table": (lambda: (table([5, 1, 9]), table([9, 2])), "1 of the 2 "),
     "a hub's texts": (lambda: (texts(range(99)), texts(range(90, 120))), "9 of the 30 "),
     "billions": (lambda: (Subset(a := TensorDataset(WINDOWS), range(10**9)), Subset(a, range(10**8))), "At least"),
 }
