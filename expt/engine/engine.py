@@ -21,6 +21,7 @@ from expt.ckpt.pretrained.loading import with_base
 from expt.ckpt.settings import Checkpoints
 from expt.ckpt.state import ModelState
 from expt.data.splits import Splits, Transforms
+from expt.data.trained_on import TRAINED_ON, remember
 from expt.dist.collectives import barrier, from_rank_zero, refuse_shared_gpu
 from expt.dist.environment import rank, world_size
 from expt.dist.group import failing_together, init_group, on_failure
@@ -215,6 +216,7 @@ class Engine:
             path = run.checkpoints / (LAST if run.result.best_step is None else BEST)
             weights = with_base(from_rank_zero(lambda: _own_weights(path)), plan.model, plan.components.ckpt.init)
             ModelState(plan.model.to(plan.components.dist.pick_device(plan.model))).load_state_dict(weights["model"])
+            remember(plan.model, weights.get(TRAINED_ON) or (), only_trained=True)
             if module_of(plan.components.task, plan.model) is not None:
                 load_task(plan.components.task, weights)
         run.link_as_latest()
@@ -236,6 +238,7 @@ class Engine:
                     log.warning("This run has no val split, so sweep.prune cannot stop it.")
                 loop.pruning = pruning
                 _train_and_test(loop, run)
+            remember(experiment.model, loop.saver.facts[TRAINED_ON], only_trained=True)
             show_result(run.result, "Finished" if run.finished else "Pruned")
 
 

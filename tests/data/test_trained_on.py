@@ -1,5 +1,6 @@
 """No score is given on samples that the weights were trained on, and ordinary data raises no alarm."""
 
+import copy
 import itertools
 import shutil
 
@@ -212,3 +213,14 @@ def test_weights_bring_along_what_they_and_their_own_first_weights_were_trained_
     accepted = fit(tmp_path / "init", data=split_by(1), ckpt=starting("first"), accept="trained_on")
     assert result(accepted.folder)["accepted"] == ["trained_on"]
     assert expt.evaluate(accepted.folder, model=mlp(), data=split_by(1), accept="all").metrics == accepted.metrics
+
+
+def test_a_model_that_is_used_again_in_a_script_keeps_its_history_while_it_keeps_its_weights(tmp_path):
+    fresh = copy.deepcopy((model := mlp()).state_dict())
+    fit(tmp_path / "0", model, split_by(0))
+    expt.load_weights(loaded := mlp(), tmp_path / "0", verbose=False)
+    for trained in (model, loaded, expt.load_model(tmp_path / "0", model=mlp())):
+        with pytest.raises(expt.DataError, match="the first weights were trained on"):
+            fit(tmp_path / "1", trained, split_by(1))
+    model.load_state_dict(fresh)
+    assert fit(tmp_path / "1", model, split_by(1)).step == 10
