@@ -39,7 +39,7 @@ from expt.data.contents import (
 from expt.data.fingerprint import sample_digest
 from expt.data.folds import Rows
 from expt.data.splits import Splits, files_of, is_stream
-from expt.runs.watching import Watch
+from expt.runs.watching import with_files_read
 
 # The kinds of identity. Two samples that share one of the first four are the same; the last two may agree by chance.
 OBJECT, INDEX, FILE, NAME, BYTES, VALUES = "object", "index", "file", "name", "bytes", "values"
@@ -185,9 +185,7 @@ def _probes(dataset: Any, rows: Sequence[int]) -> list[_Probe]:
         for number, row in enumerate(rows):
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=number))
             try:
-                with (watch := Watch(Path.cwd())).on():
-                    sample = dataset[row]
-                probes.append(_Probe(sample, [each.path for each in watch.take() if each.kind in ("read", "update")]))
+                probes.append(_Probe(*with_files_read(functools.partial(dataset.__getitem__, row))))
             except Exception:  # noqa: BLE001 (it may take only its sampler's keys; any real fault comes up again)
                 return []
     return probes

@@ -161,6 +161,16 @@ class Watch:
                 self._journal, self._taken = None, 0
 
 
+def with_files_read(action: Callable[[], Any]) -> tuple[Any, list[str]]:
+    """The result of a call, and the files that it has read. A watch that is on sees them too."""
+    with (watch := Watch(Path.cwd())).on():
+        result = action()
+    accesses = watch.take()
+    for access in accesses if _watches else ():
+        _watches[-1].note(access.kind, access.path)
+    return result, [access.path for access in accesses if access.kind in ("read", "update")]
+
+
 _watches: list[Watch] = []  # the last is on
 _of_script: list[Watch] = []
 # What each project's modules read when they were imported. A notebook imports them once for all its runs.
