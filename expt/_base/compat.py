@@ -83,6 +83,32 @@ def foreach(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}", one_by_one)
 
 
+def adam_kernel(optimizer: Any, group: dict[str, Any]) -> Callable[[list[Any], list[Any]], None] | None:
+    """What `optimizer.step` does to some parameters of a fused group, given their states. None if it would do more."""
+    import torch
+
+    try:
+        of_all = sys.modules["torch.optim.optimizer"]
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        hooks = hooks or of_all._global_optimizer_pre_hooks or of_all._global_optimizer_post_hooks
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    except (AttributeError, KeyError):
+        _warn("kernel for Adam by its name", "a very short step takes a fifth longer")
+        return None
+    beta1, beta2 = group["betas"]
+    if hooks or "step" in vars(optimizer) or not group["fused"] or group["amsgrad"] or torch.is_tensor(beta1):
+        return None
+
+    def step(parameters: list[Any], states: list[Any]) -> None:
+        means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        foreach("add_")(steps, [torch.ones_like(steps[0])] * len(steps))  # a Python number would be converted for each
+        settings = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
+        gradients = [each.grad for each in parameters]
+        kernel(parameters, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **settings)
+
+    return step
+
+
 def hide_from_compiler(caller: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep torch.compile from starting on `function` when eager code reaches it through `caller`."""
     import torch

@@ -1,6 +1,7 @@
 """Seeds as functions of a position in the run, so that no generator state is ever saved."""
 
 import contextlib
+import ctypes
 import enum
 import hashlib
 import random
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 _POSITION = struct.Struct("<4Q")
+_MT_BYTES = 625 * 4  # a Mersenne Twister's words and its place among them
 
 
 class Draw(enum.IntEnum):
@@ -33,7 +35,7 @@ def derive_seed(seed: int, draw: Draw, major: int = 0, minor: int = 0) -> int:
     return int.from_bytes(digest, "little")
 
 
-# The global generators, and how each is seeded and drawn from.
+# The global generators, and how each is seeded.
 SEEDERS: dict[str, Callable[[int], object]] = {
     "random": random.seed,
     # NumPy and torch share an algorithm: the same 32 bits would give them the same stream.
@@ -41,10 +43,20 @@ SEEDERS: dict[str, Callable[[int], object]] = {
     # torch.manual_seed visits every backend, which is too slow to do for each sample.
     "torch": torch.default_generator.manual_seed,
 }
-_DRAWS: dict[str, Callable[[], float]] = {
-    "random": random.random,
-    "numpy": np.random.random,
-    "torch": lambda: torch.rand((), dtype=torch.float64, device="cpu").item(),
+
+
+def _numpys_state() -> object:
+    """NumPy's `get_state` takes twenty times as long as a copy of the memory that its public interface points to."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        return str(bits.state)
+    return ctypes.string_at(bits.ctypes.state_address, _MT_BYTES)
+
+
+_STATES: dict[str, Callable[[], object]] = {
+    "random": random.getstate,
+    "numpy": _numpys_state,
+    "torch": lambda: torch.default_generator.get_state().numpy().tobytes(),
 }
 
 
@@ -82,23 +94,18 @@ def own_random_state(device: torch.device | None = None) -> Iterator[None]:
         restore()
 
 
-def used_since(seed: int, generators: Iterable[str] = SEEDERS) -> set[str]:
-    """Which of these generators have been used since they were given `seed`. It gives them that seed again."""
-    used = set()
-    for name in generators:
-        seeder, draw = SEEDERS[name], _DRAWS[name]
-        now = draw()
-        seeder(seed)
-        if now != draw():
-            used.add(name)
-        seeder(seed)
-    return used
+def watch_generators(names: Iterable[str] = SEEDERS) -> Callable[[], set[str]]:
+    """A function that tells which of these global generators have been used from now on."""
+    before = {name: _STATES[name]() for name in names}
+    return lambda: {name for name, state in before.items() if _STATES[name]() != state}
 
 
 def has_drawn_since(seed: int) -> bool:
     """Whether any of the global generators has been used since `seed_globals(seed)`."""
+    differing = watch_generators()
     with own_random_state():
-        return bool(used_since(seed))
+        seed_globals(seed)
+        return bool(differing())
 
 
 class one_thread:  # a class, as contextlib's generators cost too much to run for each batch

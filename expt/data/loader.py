@@ -18,7 +18,7 @@ from expt._base.constructors import is_expts
 from expt._base.generators import OwnGenerators
 from expt._base.processes import usable_cores
 from expt._base.reach import reachable
-from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals, used_since
+from expt._base.seeding import Draw, derive_seed, one_thread, own_random_state, seed_globals, watch_generators
 from expt._base.timeline import Timeline, chunks, count_chunks
 from expt.data.batches import map_tensors, stack_samples, tensors_in
 from expt.data.order import Batching, Order, Share, own_share, permutation
@@ -102,7 +102,7 @@ class Fetcher:
     @functools.cached_property
     def _seeds(self) -> SampleSeeds:
         # A stream's samples cannot be read again, and a step may have changed them.
-        return SampleSeeds(always=self.dataset is None and self._has_steps)
+        return SampleSeeds(always=self.dataset is None)
 
     @functools.cached_property
     def _least_to_stack(self) -> float:
@@ -178,14 +178,15 @@ class Fetcher:
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError):  # reading one by one names the sample
             return None
 
-    def _many(self, indices: Sequence[Any], seed: int) -> Any:
+    def _many(self, indices: Sequence[Any], seed_of: Callable[[int], int]) -> Any:
         """What the data's `__getitems__` gives, or None where the samples are to be read one by one."""
         is_scored = self.pipeline != "train"
         if self.one_by_one or not self._reads_many or (is_scored and self._generators):
             return None
         if (rows := as_rows(indices)) is None:
             return None
-        self._seed_all(seed := derive_seed(seed, Draw.MANY_SAMPLES))
+        self._seed_all(derive_seed(seed_of(0), Draw.MANY_SAMPLES))
+        used = watch_generators() if is_scored else set
         try:
             read = read_many(self.dataset, rows)
         except Exception as error:
@@ -198,15 +199,17 @@ class Fetcher:
             self.one_by_one = inspect.unwrap(self.collate) is stack_samples
             return None if self.one_by_one or self._has_steps else read
         # A score's draws must not depend on how the samples are grouped.
-        self.one_by_one = is_scored and bool(used_since(seed))
+        self.one_by_one = bool(used())
         return None if self.one_by_one else read
 
     def _samples(self, source: Any, share: Share, number: int, seed_of: Callable[[int], int]) -> Any:
         """A micro-batch's samples after the transforms, or None if they must be read again."""
         indices, generators = share.groups[number], self._generators or None
         has_steps = self._has_steps
-        if (many := self._many(indices, seed_of(0))) is not None and not has_steps:
-            self._seed_all(seed_of(-1))
+        many = [source[index] for index in indices] if self.dataset is None else self._many(indices, seed_of)
+        if many is not None and not has_steps:
+            if self.collate is not stack_samples or self.transforms.pipelines["batch"]:  # which may draw
+                self._seed_all(seed_of(-1))
             return many
         mixes = self.pipeline == "train" and self.transforms.mixing_step and len(share.indices) > 1
 

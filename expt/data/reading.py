@@ -3,6 +3,7 @@
 A wrapper is opened only if its `__getitem__` is torch's own, so a subclass that overrides it is read through it.
 """
 
+import array
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 Rows = NDArray[np.int64]
-_SAMPLES_FOR_AN_ARRAY = 2  # that cost as much to read as indexing one array with many
+_SAMPLES_FOR_AN_ARRAY = 4  # that cost as much to read as indexing one array with many
 
 
 def _is_plain(dataset: Any, kind: Any) -> bool:
@@ -72,17 +73,19 @@ def as_rows(indices: Sequence[Any]) -> Rows | None:
     """The indices as an array, unless a sampler has given others than whole numbers from 0."""
     if isinstance(indices, range):
         return np.arange(indices.start, indices.stop, indices.step)
-    if set(map(type, indices)) != {int}:
+    try:
+        return np.frombuffer(array.array("Q", indices), np.int64)
+    except (TypeError, OverflowError):
         return None
-    rows = np.array(indices, np.int64)
-    return rows if rows.min() >= 0 else None
 
 
 def _within_subset(subset: Any, rows: Rows) -> Rows:
     if isinstance(indices := subset.indices, np.ndarray | Tensor):
         inner = np.asarray(indices[rows].cpu() if isinstance(indices, Tensor) else indices[rows])
+    elif (found := as_rows(listed := [indices[row] for row in rows.tolist()])) is not None:
+        return found
     else:
-        inner = np.array([indices[row] for row in rows.tolist()])
+        inner = np.array(listed)
     if inner.ndim != 1 or inner.dtype.kind not in "iu":
         raise TypeError("The indices of this Subset are not whole numbers.")
     inner = inner.astype(np.int64, copy=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from expt._base.seeding import SEEDERS, own_random_state, seed_globals, used_since
+from expt._base.seeding import SEEDERS, seed_globals, watch_generators
 
 _WATCHED_SAMPLES = 64
 # Code that names one of these may depend on a generator and leave it as it was.
@@ -33,17 +33,18 @@ class SampleSeeds:
         last = seed_of(count - 1)  # which a collate function's draws go on from
         for name in unused:
             SEEDERS[name](last)
+        used = watch_generators(unused)
         try:
             samples = self._seeding_used(count, seed_of, sample_at)
         except Exception:
-            if self._learn(last, unused):  # a draw that was not the sample's own may be the cause
+            if self._learn(used()):  # a draw that was not the sample's own may be the cause
                 return None
             raise
-        return None if self._learn(last, unused) else samples
+        return None if self._learn(used()) else samples
 
-    def _learn(self, seed: int, generators: set[str]) -> bool:
-        self._used |= (found := used_since(seed, generators))
-        return bool(found)
+    def _learn(self, used: set[str]) -> bool:
+        self._used |= used
+        return bool(used)
 
     def _seeding_used(self, count: int, seed_of: Callable[[int], int], sample_at: Callable[[int], Any]) -> list[Any]:
         if not self._used:
@@ -61,7 +62,7 @@ class SampleSeeds:
         seed_globals(seed)
         if self._watched >= _WATCHED_SAMPLES or sys.getprofile() is not None:  # a profiler could not be put back
             return sample_at(place)
-        calls = 0
+        calls, used = 0, watch_generators()
 
         def on_event(frame: FrameType, event: str, argument: Any) -> None:
             nonlocal calls
@@ -79,6 +80,5 @@ class SampleSeeds:
         finally:
             sys.setprofile(None)
         self._watched += 1
-        with own_random_state():
-            self._learn(seed, SEEDERS.keys() - self._used)
+        self._used |= used()
         return sample

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor, nn
 
-from expt._base.compat import foreach
+from expt._base.compat import adam_kernel, foreach
 from expt._base.timeline import Timeline
 from expt._base.trees import select
 from expt._base.validation import Checked, NonNegativeFloat, Range, check_value
@@ -123,6 +123,22 @@ def _may_fuse(optimizer: torch.optim.Optimizer, parameters: Sequence[Tensor]) ->
     )
 
 
+def _step_by_kernel(optimizer: torch.optim.Optimizer) -> bool:
+    """Take a fused Adam's step without torch's Python around it, a fifth of a short step. Returns whether it could."""
+    calls = []
+    for group in optimizer.param_groups:
+        if not (parameters := [each for each in group["params"] if each.grad is not None]):
+            continue
+        states, kernel = list(map(optimizer.state.get, parameters)), adam_kernel(optimizer, group)
+        if kernel is None or not all(states):
+            return False
+        calls.append((kernel, parameters, states))
+    with torch.no_grad():
+        for kernel, parameters, states in calls:
+            kernel(parameters, states)
+    return True
+
+
 def _fits_kernel(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
     """Whether the fused SGD or Adagrad can step a group: no gradient is sparse, and all or none have state."""
     stepping = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -177,6 +193,11 @@ class Optimizer:
         if self._fuses or fused_before:
             for group in groups:
                 group["fused"] = self._fuses
+        self._is_adam_on_cpu = (
+            type(self.inner) in (torch.optim.Adam, torch.optim.AdamW)
+            and len({each.dtype for each in self.parameters}) == 1
+            and all(type(each) is nn.Parameter and each.is_cpu for each in self.parameters)
+        )
         if self._switches:
             self._switches.train()
         new = self._group_settings()[len(self._configured) :]
@@ -281,7 +302,8 @@ class Optimizer:
         if self._fuses and not isinstance(self.inner, torch.optim.Adam):
             for group in self.inner.param_groups:
                 group["fused"] = _fits_kernel(self.inner, group)
-        self.inner.step()
+        if not (self._is_adam_on_cpu and _step_by_kernel(self.inner)):
+            self.inner.step()
         if self._fuses:  # the kernels do not tell autograd what they have changed
             torch.autograd.graph.increment_version(self.parameters)
 

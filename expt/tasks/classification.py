@@ -1,6 +1,7 @@
 """Tasks that give a class to each sample, and class weights from how often each class occurs in training."""
 
 import inspect
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeGuard
@@ -14,6 +15,7 @@ from expt._base.seeding import Draw, derive_seed, own_random_state, seed_globals
 from expt._base.terminal import progress
 from expt._base.transfers import on_host
 from expt._base.validation import Fraction, Label, NonNegativeAmount, PositiveInt, check_value
+from expt.data.order import Scrambled
 from expt.data.samples import fields_of, is_pair, target_name
 from expt.data.splits import Splits, is_stream, naming_sample
 from expt.errors import ConfigError, DataError
@@ -22,6 +24,8 @@ from expt.tasks.class_axis import with_classes_second
 from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, Labelling, MeanClassAccuracy, MeanIoU
 from expt.tasks.protocols import Metric, Output
 
+log = logging.getLogger(__name__)
+_MOST_COUNTED, _DRAWN_TO_COUNT = 2**24, 2**18  # samples of a train split; of a larger one, a fixed random choice
 Weighting = Literal["inverse", "inverse_sqrt", "inverse_log"]
 Report = Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]]
 ClassWeights = Sequence[NonNegativeAmount] | Weighting | None
@@ -68,8 +72,12 @@ def count_classes(data: Splits, ignore_index: int) -> list[int]:
         raise ConfigError(f"The train split is a stream, whose classes cannot be counted ahead. {_GIVE_NUMBERS}")
     counts: Counter[int] = Counter()
     by_name = {name: number for number, name in enumerate(data.class_names)}
-    with own_random_state(), progress("Counting the training labels", len(train)) as advance:
-        for index in range(len(train)):
+    rows = range(len(train))
+    if len(train) > _MOST_COUNTED:
+        log.info("The class weights follow from %d of the %d training samples.", _DRAWN_TO_COUNT, len(train))
+        rows = np.sort(Scrambled(len(train), 0)[:_DRAWN_TO_COUNT]).tolist()
+    with own_random_state(), progress("Counting the training labels", len(rows)) as advance:
+        for index in rows:
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))  # a data set may crop at random
             with naming_sample("train", index):
                 labels, numbers = np.unique(_labels_of(train[index], by_name), return_counts=True)
@@ -191,6 +199,11 @@ class Classification:
             pairs = zip(logits.argmax(1).tolist(), target.tolist(), strict=True)
             hits = [guess == label for guess, label in pairs if label != self.ignore_index]
             return sum(hits) / max(1, len(hits)), len(hits)
+        if target.is_cpu and target.ndim == 1 and logits.dtype == torch.float32 and type(logits) is Tensor:
+            labels = target.numpy()  # NumPy's argmax is many times faster over a few classes
+            counted = labels != self.ignore_index
+            found = np.count_nonzero((logits.detach().numpy().argmax(1) == labels) & counted)
+            return float(np.float32(found / max(1, count := int(np.count_nonzero(counted))))), count
         right, total = self.metrics["acc"].sums(logits, target)
         return torch.div(right, total.clamp(min=1)), total
 

@@ -164,3 +164,24 @@ def test_a_loaded_state_does_not_cut_every_later_pass_short(tmp_path):
             self.start = state["position"]
 
     assert_resumes_exactly(tmp_path, lambda: {"data": expt.Splits(Sticky()), "max_steps": 7}, (2,))
+
+
+class Noise(torch.utils.data.IterableDataset):
+    """Draws as it starts and for each sample, and ends within a step."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        shift = torch.rand(())
+        return ((torch.randn(5) + shift, number % 4) for number in range(13))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_draws_resumes_exactly(tmp_path, workers):
+    def settings():
+        return {"data": expt.Splits(Noise(), blobs(8)), "max_steps": 9}
+
+    assert_resumes_exactly(tmp_path, settings, (2, 5, 7), {"workers": workers})
