@@ -146,7 +146,7 @@ def test_sequences_of_another_length_are_predicted_on(tmp_path):
         (nn.Linear(5, 1), Pair, "task=binary"),
         (mlp(), lambda x, y: (x, torch.ones(4)), "task=multilabel"),
         (nn.LSTM(5, 4), Pair, "returns a tuple of 2. Return the main output alone"),
-        (mlp(), lambda x, y: (x, "cat"), "a target of str"),
+        (mlp(), lambda x, y: (x, "cat"), "'cat' is none of the data's classes"),
         (mlp(), lambda x, y: {"a": x, "b": x, "y": y}, "fields are a, b, y, and the model's forward takes input"),
     ],
 )
