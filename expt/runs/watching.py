@@ -186,21 +186,6 @@ def watching_imports(project: Path) -> Iterator[None]:
     read_on_import.setdefault(project, {}).update({each.path: each for each in watch.take() if each.kind == "read"})
 
 
-@contextlib.contextmanager
-def files_read() -> Iterator[list[str]]:
-    """The files that a block has read, once it has ended. The run's own watch learns of them too."""
-    paths: list[str] = []
-    watch = Watch(Path.cwd())
-    watch.accesses.clear()
-    try:
-        with watch.on():
-            yield paths
-    finally:
-        paths += [each.path for each in watch.accesses if each.kind in ("read", "update")]
-        if _watches:
-            _watches[-1].accesses += watch.accesses
-
-
 def watch_script(script: str) -> None:
     """Watch this process from here on, if it runs a script of the user's."""
     if users_folders(Path.cwd())(str(Path(script).absolute().parent)):
