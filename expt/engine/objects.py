@@ -38,7 +38,7 @@ from expt.runs.sources import is_installed, is_watched, source_hashes, stored_so
 
 _NOT_OF_THE_CODE = "__firstlineno__", "__slotnames__", "__annotations__"  # Python adds the last two on first use
 _PLAIN = int | float | str | bytes | None
-_KNOWN_BY_REPR = _PLAIN | numbers.Number | enum.Enum | torch.dtype | range | slice | operator.itemgetter
+_KNOWN_BY_REPR = (_PLAIN, numbers.Number, enum.Enum, torch.dtype, range, slice, operator.itemgetter)
 _OF_THE_MOMENT = re.compile(r"(.*_)?(time|clock|pid|t0|start|started|begin|began|since|at)", re.IGNORECASE)
 _HOOKS = re.compile(r"_(for|back)ward_\w*hooks\w*")
 _YEAR = 365 * 24 * 3600
@@ -231,7 +231,7 @@ class _Walk:
         for each in dis.get_instructions(code):
             if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 yield from self._of_variable(each.argval, names.get(each.argval), code)
-            elif each.opname == "IMPORT_NAME":  # which may not have happened yet
+            elif each.opname == "IMPORT_NAME" and self._with_values:  # which may not have happened yet
                 files = source_hashes([each.argval, f"{names.get('__package__') or ''}.{each.argval}"])
                 yield [syntax_of(digest) for digest in files.values() if stored_source(digest) is not None]
 
@@ -301,8 +301,9 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
 
     def described(module: nn.Module) -> list[str]:
         """Its kind, unless its weights tell that, and what varies from one version of Python or torch to another."""
-        if code_of(type(module)) or _own(module) or list(module.children()):
-            return ["", code_of(type(module))]
+        kind: type = type(module)
+        if code_of(kind) or _own(module) or next(module.children(), None) is not None:
+            return ["", code_of(kind)]
         is_dropout = "Dropout" in type(module).__name__  # which evaluation switches off
         return ["Identity", ""] if is_dropout else [type(module).__name__, module.extra_repr()]
 
