@@ -45,7 +45,7 @@ def _launch(composed: DictConfig) -> float | None:
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors instead of printing them
     import_from(Path.cwd())
-    flags = {each.partition("=")[0] for each in sys.argv}
+    flags = {each.partition("=")[0] for each in sys.argv[1:]}
     search_user_configs(asks_targets=bool(flags & {"-c", "--cfg"}))
     register_resolvers()
     with exit_on_error():
