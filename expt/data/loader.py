@@ -7,7 +7,7 @@ import inspect
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -336,13 +336,22 @@ class Loader:
 
         epochs: dict[int, int] = {}
 
-        def workers_for(split: str, pipeline: str) -> Workers:
+        def fetcher_for(split: str, pipeline: str) -> Fetcher:
             dataset = None if split in self.streams else data.datasets.get(split)
             fetcher = Fetcher(
                 split, pipeline, dataset, transforms, data.collate, seeds[split], data.num_classes, data.if_unstackable
             )
             fetcher.epochs, fetcher.one_by_one = epochs, batching.one_by_one
-            return Workers(fetcher, workers, device.type == "cuda", timeout, self._watch)
+            return fetcher
+
+        def workers_for(split: str, pipeline: str) -> Workers:
+            return Workers(fetcher_for(split, pipeline), workers, device.type == "cuda", timeout, self._watch)
+
+        # Sending a stream's samples on to workers pays only if there is work for several of them.
+        has_work = transforms.has_steps("train") or transforms.has_steps("batch") or data.collate is not stack_samples
+        self._stream_fetches = "train" in self.streams and not (workers > 1 and has_work)
+        if self._stream_fetches:
+            self.streams["train"].fetch_with(fetcher_for("train", "train"))
 
         self._training = workers_for("train", "train")
         self._evaluation = {s: workers_for(s, "val" if role_of(s) == "val" else "test") for s in data.datasets}
@@ -355,7 +364,8 @@ class Loader:
     def training(self, timeline: Timeline, order: Order | None, steps: range) -> Iterator[Batch]:
         """Yield the batches of `steps`. `order` is None for a stream."""
         runs = [self.streams["train"].training(timeline, steps)] if order is None else order.shares(timeline, steps)
-        for share, fetched in (each for shares in runs for each in self._training.read(shares)):
+        read = _as_fetched if self._stream_fetches else self._training.read
+        for share, fetched in (each for shares in runs for each in read(shares)):
             if order is None:
                 self.streams["train"].trained_state = share.state
             own = zip(share.own, fetched, strict=True)
@@ -384,6 +394,10 @@ class Loader:
         if split not in self.streams:
             return self._cuts[split]
         return all_reduce_max([self.streams[split].cut_at or 0])[0] or None
+
+
+def _as_fetched(shares: Iterable[Share]) -> Iterator[tuple[Share, Any]]:
+    return ((share, unpacked(share.samples)) for share in shares)
 
 
 def _evaluation_shares(indices: Sequence[int], batching: Batching) -> Iterator[Share]:

@@ -83,6 +83,7 @@ class _Reader:
         self.seeds_each, self._to_seed = seeds_each, 0
         self.split, self.dataset, self._seed, self._packs = split, dataset, seed, packs
         self.position = Position()
+        self.fetcher: Any = None
         self._samples: Iterator[Any] = iter(())
         self._peeked: list[Any] = []
         self._is_restored = False
@@ -158,10 +159,13 @@ class _Reader:
         self._peeked = [sample := self._next(position, repeats)]
         return None if sample is _END else sample_digest(sample)
 
-    def take(self, positions: Sequence[int], names: Sequence[int | None], upcoming: int | None) -> tuple[int, Any, Any]:
+    def take(
+        self, positions: Sequence[int], names: Sequence[int | None], upcoming: int | None, share: Share | None = None
+    ) -> tuple[int, Any, Any]:
         """Read samples. Returns their number, those not named None by their names, and in a worker the state.
 
-        In training, `upcoming` is the position of the next step's first sample. In evaluation it is None.
+        In training, `upcoming` is the position of the next step's first sample. In evaluation it is None. With a
+        `share`, the `fetcher` makes its micro-batches of the samples, and they are returned instead.
         """
         self._state, self._upcoming, repeats = None, upcoming, upcoming is not None
         read, self._to_seed = [], 2
@@ -170,6 +174,8 @@ class _Reader:
                 break
             read.append(sample)
         kept = {name: sample for name, sample in zip(names, read, strict=False) if name is not None}
+        if share is not None:
+            kept = self.fetcher[replace(share, samples=kept)]
         return (len(read), _packed(kept), repeats and _packed(self.state())) if self._packs else (len(read), kept, None)
 
     def state(self) -> tuple[Position, Any]:
@@ -241,10 +247,16 @@ class Stream:
         """A step's share, without samples; the positions that seed what is read for it; and which of that is kept."""
         in_epoch, before = timeline.positions(step), (timeline.epoch_of(step) - 1) * timeline.samples
         share = Share.of(positions := range(before + in_epoch.start, before + in_epoch.stop), self._batching)
+        if len(share.own) == len(share.groups):
+            return share, positions, positions
         wanted = [position for number in share.own for position in share.groups[number]]
         if (self._split_among or 1) > 1:
             return share, [positions[0], *wanted[1:]], wanted
         return share, positions, [p if wanted and wanted[0] <= p <= wanted[-1] else None for p in positions]
+
+    def fetch_with(self, fetcher: Any) -> None:
+        """Make the training micro-batches where the stream is read. They take the place of a share's `samples`."""
+        self._reader.fetcher = fetcher
 
     def training(self, timeline: Timeline, steps: range) -> Iterator[Share]:
         if steps and self._split_among != world_size():
@@ -253,7 +265,11 @@ class Stream:
             if splits_itself:
                 self._mention_splitting(timeline)
         sent, kept = itertools.tee(self._plan(timeline, step) for step in steps)
-        answers = self._call(("take", positions, names, share.indices[-1] + 1) for share, positions, names in sent)
+        fetches = self._reader.fetcher is not None
+        answers = self._call(
+            ("take", positions, names, share.indices[-1] + 1, share if fetches else None)
+            for share, positions, names in sent
+        )
         for (_, samples, state), (share, *_) in zip(answers, kept, strict=True):
             yield replace(share, samples=samples, state=state)
 

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeGuard
@@ -25,7 +26,7 @@ from expt.tasks.metrics import Accuracy, ConfusionMatrix, IoU, Labelling, MeanCl
 from expt.tasks.protocols import Metric, Output
 
 log = logging.getLogger(__name__)
-_MOST_COUNTED, _DRAWN_TO_COUNT = 2**24, 2**18  # samples of a train split; of a larger one, a fixed random choice
+_MOST_COUNTED, _DRAWN_TO_COUNT = 2**24, 2**18  # samples of a train split; and labels, drawn from a larger one
 Weighting = Literal["inverse", "inverse_sqrt", "inverse_log"]
 Report = Sequence[Literal["mean_class_acc", "miou", "iou", "confusion"]]
 ClassWeights = Sequence[NonNegativeAmount] | Weighting | None
@@ -72,10 +73,10 @@ def count_classes(data: Splits, ignore_index: int) -> list[int]:
         raise ConfigError(f"The train split is a stream, whose classes cannot be counted ahead. {_GIVE_NUMBERS}")
     counts: Counter[int] = Counter()
     by_name = {name: number for number, name in enumerate(data.class_names)}
-    rows = range(len(train))
+    rows, enough = range(len(train)), math.inf
     if len(train) > _MOST_COUNTED:
-        log.info("The class weights follow from %d of the %d training samples.", _DRAWN_TO_COUNT, len(train))
-        rows = np.sort(Scrambled(len(train), 0)[:_DRAWN_TO_COUNT]).tolist()
+        log.info("The class weights follow from a random choice of %d training labels.", enough := _DRAWN_TO_COUNT)
+        rows = Scrambled(len(train), 0)[:_DRAWN_TO_COUNT].tolist()
     with own_random_state(), progress("Counting the training labels", len(rows)) as advance:
         for index in rows:
             seed_globals(derive_seed(0, Draw.EVAL_SAMPLE, minor=index))  # a data set may crop at random
@@ -83,6 +84,8 @@ def count_classes(data: Splits, ignore_index: int) -> list[int]:
                 labels, numbers = np.unique(_labels_of(train[index], by_name), return_counts=True)
             counts.update(dict(zip(labels.tolist(), numbers.tolist(), strict=True)))
             advance(1)
+            if (enough := enough - numbers.sum()) <= 0:
+                break
     del counts[ignore_index]
     if not counts:
         raise DataError("Every training label is the ignored one, so no class has a weight. Check task.ignore_index.")
