@@ -47,7 +47,7 @@ SEEDERS: dict[str, Callable[[int], object]] = {
 
 def _numpys_state() -> object:
     """NumPy's `get_state` takes twenty times as long as a copy of the memory that its public interface points to."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return str(bits.state)
     return ctypes.string_at(bits.ctypes.state_address, _MT_BYTES)

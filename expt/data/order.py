@@ -112,7 +112,7 @@ class Scrambled:
             hashed = (right ^ key) * np.uint64(0x9E3779B97F4A7C15)
             hashed = (hashed ^ hashed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
             left, right = right, left ^ (hashed >> np.uint64(32) & mask)
-        return left << self._half | right
+        return np.asarray(left << self._half | right)
 
     def __getitem__(self, places: slice) -> NDArray[np.uint64]:
         start, stop, _ = places.indices(self._size)

@@ -65,7 +65,7 @@ def least_to_stack(dataset: Any) -> float:
 
 def reads_many(dataset: Any) -> bool:
     """Whether `read_many` can read it, and gains by that."""
-    others = [type(leaf) for leaf in _leaves(dataset) if not _is_array(leaf)]
+    others: list[Any] = [type(leaf) for leaf in _leaves(dataset) if not _is_array(leaf)]
     return bool(others) and all(map(_has_getitems, others))
 
 
