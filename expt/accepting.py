@@ -17,6 +17,7 @@ REFUSALS = {
     "predicted_labels": "labels that are a model's predictions",
     "untrained_class": "held-out classes that have no training sample",
     "void_label": "a class made of a label that seems to mean no label",
+    "carried_state": "a recurrent state that passes from one sequence to another",
     "no_steps": "the scores of a model that no step has changed",
     "repeated_samples": "a stream that repeats or skips samples after a resume on other ranks",
     "unstepped_parameters": "parameters that get gradients and stay as they are",

@@ -179,7 +179,8 @@ class TrainState:
 
 def _state_of_other_ranks(state: dict[str, Any]) -> dict[str, Any]:
     """The state of the user's objects, where it differs from rank 0's."""
-    names = [name for name in state if name in ("task", "task.attributes") or name.startswith(("stream", "callbacks."))]
+    of_users = "task", "task.attributes", "carried"
+    names = [name for name in state if name in of_users or name.startswith(("stream", "callbacks."))]
     first, *others = all_gather_objects(Snapshots().take({name: state[name] for name in names}))
     differing = [{name: own[name] for name in names if not is_same(own[name], first[name])} for own in others]
     return {"other_ranks": differing} if any(differing) else {}

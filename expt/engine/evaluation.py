@@ -28,6 +28,7 @@ from expt.dist.collectives import Averages, all_gather_objects, all_reduce_max, 
 from expt.dist.environment import rank, task_pass, world_size
 from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision
+from expt.engine.carried import CarriedState
 from expt.engine.ema import Ema
 from expt.engine.task_parts import module_of
 from expt.errors import ConfigError, DataError
@@ -61,6 +62,7 @@ class EvalModule:
         self.task_parts = module_of(task, model)
         self._roots = [model] if self.task_parts is None else [model, self.task_parts.to(self.device)]
         self._generators, self._has_half_inputs = OwnGenerators({"model": model, "task": task}), False
+        self.carried = CarriedState(model, task, self.device)
         self._first_modes, self._is_evaluating = self._modes(), False
         self._first_shapes: list[tuple[torch.Size, ...]] = []
 
@@ -340,9 +342,10 @@ def evaluate(
             scores.add(f"{prefix}/{name}", value, class_names)
 
     with module.evaluating(), torch.no_grad():
-        score(split)
+        with module.carried.for_a_split():
+            score(split)
         if module.ema is not None:
-            with module.ema.applied():
+            with module.ema.applied(), module.carried.for_a_split():
                 score(ema_prefix(split))
     return scores
 
@@ -357,7 +360,7 @@ def collect(module: EvalModule, batches: Batches, function: Callable[[nn.Module,
     def task(model: nn.Module, batch: Any) -> Output:
         return Output(torch.zeros(()), 0.0, function(model, batch))
 
-    with module.evaluating(), torch.no_grad():
+    with module.evaluating(), torch.no_grad(), module.carried.for_a_split():
         outputs = _outputs(module, batches, task)
         own = {b.number: (len(b.indices), on_cpu(output.prediction)) for b, output in outputs if b and output}
     found = dict(item for each in all_gather_objects(own) for item in each.items())

@@ -13,6 +13,7 @@ from expt._base.trees import members
 from expt.accepting import refuse
 from expt.ckpt.state import Stateful
 from expt.ckpt.widening import fit_to
+from expt.engine.carried import CarriedState
 from expt.engine.optimizers import Optimizer
 from expt.engine.task_state import attributes_of
 from expt.errors import ConfigError
@@ -116,7 +117,7 @@ def trained_part(task: Any, model: nn.Module | None = None) -> nn.Module | None:
 
 def load_task(task: Any, checkpoint: Mapping[str, Any], averaged: bool = False) -> None:
     """Give a task as it was built the state that a checkpoint has of it, with its raw or its averaged weights."""
-    module = module_of(task)
+    module, carried = module_of(task), CarriedState(None, task)
     owners = {
         "task": task,
         "task.parameters": None if module is task else module,
@@ -127,6 +128,8 @@ def load_task(task: Any, checkpoint: Mapping[str, Any], averaged: bool = False) 
             if isinstance(owner, nn.Module):
                 fit_to(owner, checkpoint[key])
             owner.load_state_dict(checkpoint[key])
+    carried.follow(checkpoint)
+    carried.begin_anew()
     if averaged and module is not None:
         tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
         for name, average in checkpoint["ema"].get("task", {}).items():

@@ -18,7 +18,8 @@ from expt.ckpt.resume import Resume
 from expt.ckpt.settings import as_list
 from expt.ckpt.state import ModelState
 from expt.ckpt.widening import widen_to_train
-from expt.data.loader import Batch
+from expt.data.loader import Batch, MicroBatch
+from expt.data.order import Shuffled
 from expt.dist.collectives import all_gather_objects, all_reduce_max
 from expt.dist.environment import rank, world_size
 from expt.dist.strategies import parallelize
@@ -132,6 +133,10 @@ class TrainModule(EvalModule):
         if settings.checkpoint_activations is not None:
             self._undo.enter_context(modules.recomputing(model, as_list(settings.checkpoint_activations), device))
         self._undo.enter_context(self.precision.float32_products())
+        self._undo.callback(self.carried.begin_anew)
+        if resume is not None:
+            self.carried.follow(resume.checkpoint)
+            self._check_carried()
 
     def close(self) -> None:
         """Put the model and torch's settings back as the user left them."""
@@ -227,6 +232,15 @@ class TrainModule(EvalModule):
         seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, 0, number)
         self.forward(data, seed, range(world_size()), self.evaluation_task)
 
+    def _try_evaluating(self, batch: MicroBatch) -> None:
+        with super().evaluating(), torch.no_grad(), modules.unchanged_buffers(self.model):
+            self._pass_beside_the_steps(batch.data, 0)
+
+    def _check_carried(self) -> None:
+        experiment = self._experiment
+        is_shuffled = isinstance(experiment.order, Shuffled) and not experiment.settings.overfit_batch
+        self.carried.check(experiment.batching, is_shuffled)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         with self.giving_result(), super().evaluating():
@@ -237,7 +251,8 @@ class TrainModule(EvalModule):
         objects: dict[str, Any] = {"model": ModelState(self.model), "task": self.task}
         objects["task.parameters"] = None if self.task_parts is self.task else self.task_parts
         objects |= {"ema": self.ema, "scaler": self.precision.scaler, "freezing": self.freezing}
-        objects |= {"task.attributes": self._task_attributes, "training_statistics": self._statistics}
+        objects |= {"task.attributes": self._task_attributes, "carried": self.carried}
+        objects["training_statistics"] = self._statistics
         for name, optimizer in self.optimizers.items():
             suffix = "" if name == "main" else f".{name}"
             objects |= {f"optimizer{suffix}": optimizer, f"sched{suffix}": optimizer.schedule}
@@ -288,6 +303,11 @@ class TrainModule(EvalModule):
         self._last_result, self._may_change_precision = result, False
         if self.ema is not None:
             self.ema.update(self._ema_decay(step), skipped)
+        if self.carried.awaits_trial:
+            restore_task = saved_state(self.task, self.device)
+            self.carried.find_recurrent(self._try_evaluating)
+            restore_task()
+            self._check_carried()
         if self.task_module is not None or world_size() > 1:  # a task may make one when it first sees the model
             refuse_hidden_optimizer(self.task, self.task_module, world_size())
         return result
@@ -300,6 +320,7 @@ class TrainModule(EvalModule):
             return totals
         log.info("%s %s, so engine.precision=auto trains in fp32.", self.precision.name, cause)
         restore_task()
+        self.carried.take_back_first_step()
         self._buffers.restore()
         self.precision, self._may_change_precision = Precision("fp32", self.device), False
         self._undo.enter_context(self.precision.float32_products())
@@ -316,7 +337,7 @@ class TrainModule(EvalModule):
         for micro_batch in micro_batches:
             with self.strategy.accumulating(is_last=micro_batch is micro_batches[-1]):
                 seed = derive_seed(self._seed, Draw.TRAIN_FORWARD, step, phase.number << 32 | micro_batch.number)
-                with self._unstepped.watching(step):
+                with self._unstepped.watching(step), self.carried.watching(micro_batch, step):
                     output = self.forward(micro_batch.data, seed, range(batch.count), phase.task)
                 self._unstepped.check(output.loss, step)
                 if not output.loss.requires_grad:

@@ -37,6 +37,7 @@ from expt.dist.environment import world_size
 from expt.dist.settings import Dist
 from expt.dist.strategies import Strategy
 from expt.engine.backend import Precision, backend_settings, check_can_compile, choose_precision
+from expt.engine.carried import CarriedState
 from expt.engine.evaluation import EvalModule, ema_prefix, evaluate
 from expt.engine.scoring import Scoring, as_averaged
 from expt.engine.settings import Settings
@@ -271,6 +272,12 @@ class Scorer:
         self._module = EvalModule(model, _VotingTask(task), strategy, self.precision, self._settings.compile)
         if one_at_a_time:
             self._settings = dataclasses.replace(self._settings, micro_batch=1)
+        self._module.carried = carried = CarriedState(model, task)
+        carried.follow(self.stored.checkpoint)
+        batch_size = self.stored.config["engine"]["batch_size"]
+        carried.check(
+            dataclasses.replace(self._settings.batching, batch_size=batch_size, whole=self._module.whole_batch)
+        )
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -336,7 +343,7 @@ class Scorer:
         metrics = {name: value for split in splits.values() for name, value in split.metrics.items()}
         metrics = {name.replace("_ema", "", int(is_averaged)): value for name, value in metrics.items()}
         module = EvalModule(self.model, self._task, self._module.strategy, self.precision, settings.compile)
-        module.absent_iou = data.absent_iou
+        module.absent_iou, module.carried = data.absent_iou, self._module.carried
         batching = dataclasses.replace(settings.batching, whole=module.whole_batch)
         workers = usual_workers(data, self.device) if settings.workers == "auto" else settings.workers
         seed, timeout = stored.checkpoint["seed"], self._dist.timeout
