@@ -14,6 +14,12 @@ Value = Tensor | float
 _sources: weakref.WeakKeyDictionary[Any, tuple[Tensor, object, object]] = weakref.WeakKeyDictionary()
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """The memory of a tensor as a row of bytes, which it shares if it is contiguous."""
+    flat = tensor.contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one member, or none, may have any stride
+
+
 def remember_source(moved: Tensor, source: Tensor) -> Tensor:
     """Note for `on_host` which tensor `moved` was copied from, and return `moved`."""
     counts_changes = not (moved.is_inference() or source.is_inference())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from expt._base.transfers import bytes_of
 from expt.ckpt.widening import HALF
 from expt.errors import ConfigError
 
@@ -21,7 +22,7 @@ _KEPT = "kept_in_checkpoints"
 
 def digest_of(tensor: Tensor) -> str:
     digest = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    digest.update(bytes_of(tensor.detach().cpu()).numpy().data)
     return digest.hexdigest()[:32]
 
 

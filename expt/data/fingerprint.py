@@ -13,6 +13,7 @@ from PIL.Image import Image
 from torch.utils.data import Dataset
 
 from expt._base.seeding import Draw, derive_seed, seed_globals
+from expt._base.transfers import bytes_of
 from expt._base.trees import members
 from expt.data.batches import named_fields
 from expt.data.protocol import has_own_reader
@@ -54,7 +55,7 @@ def _content(value: Any, depth: int = 0) -> Iterator[bytes]:
     elif is_tensor:
         rows = torch.atleast_1d(value.detach())
         rows = _spaced(rows, _BYTES * len(rows) // max(1, rows.nbytes)).cpu().flatten().clone()
-        yield rows.view(torch.uint8).numpy().tobytes()
+        yield bytes_of(rows).numpy().tobytes()
     elif is_array:
         array = np.atleast_1d(value)
         yield _spaced(array, _BYTES * len(array) // max(1, array.nbytes)).tobytes()

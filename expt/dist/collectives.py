@@ -16,7 +16,7 @@ import torch
 import torch.distributed as c10d
 from torch import Tensor
 
-from expt._base.transfers import Value, read_back
+from expt._base.transfers import Value, bytes_of, read_back
 from expt.dist.environment import current_pass, environment, is_standing_in, rank, world_size
 from expt.dist.group import init_group, no_timeout
 from expt.errors import ConfigError
@@ -206,7 +206,7 @@ def broadcast(item: Item, source: int = 0) -> Item:
         unpacker = _Unpacker(io.BytesIO(box[0]))
         item, tensors = unpacker.load(), unpacker.tensors
     for tensor in tensors:
-        c10d.broadcast(tensor.view(-1).view(torch.uint8), source, group.control)
+        c10d.broadcast(bytes_of(tensor), source, group.control)
     return item
 
 

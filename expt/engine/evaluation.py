@@ -332,7 +332,7 @@ def evaluate(
         has_weight = bool(all_sum(float(sum(weights))))
         means = averages.take() | ({} if has_weight else by_samples.take())  # a task may have values and no loss
         found = {name: torch.tensor(value, dtype=torch.float64) for name, value in means.items()}
-        found = broadcast(found | totals.scores())  # a user's metric may differ between ranks
+        found = broadcast(found | totals.scores(class_names))  # a user's metric may differ between ranks
         if found["loss"].isnan() and not has_weight and _has_no_labels(found, metrics):
             if prefix == split:
                 log.warning("The %s split has no labels, so it has no scores.", split)

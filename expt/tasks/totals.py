@@ -5,7 +5,7 @@ import copy
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -233,6 +233,20 @@ class _Updated:
         return {key: self._members[key].readable(each) if key in self._members else each for key, each in score.items()}
 
 
+def _by_class(score: Any, class_names: Sequence[str]) -> Any:
+    """Name the values of a result that covers only the `classes` that it has met, as a detector's mAP does."""
+    if not (isinstance(score, Mapping) and isinstance(score.get("classes"), Tensor)):
+        return score
+    classes = score["classes"].flatten().tolist()
+    has_names = all(each in range(len(class_names)) for each in classes)
+    labels = [class_names[int(each)] if has_names else each for each in classes]
+    named = {key: each for key, each in score.items() if key != "classes"}
+    for key, each in named.items():
+        if key.endswith("per_class") and isinstance(each, Tensor) and each.numel() == len(labels):
+            named[key] = dict(zip(labels, each.flatten(), strict=True))
+    return named
+
+
 def _named(name: str, score: Any) -> Iterator[tuple[str, Tensor]]:
     """Yield a score with its name, or the members of a dict or a tuple with theirs."""
     if isinstance(score, tuple):
@@ -340,7 +354,7 @@ class MetricTotals:
         places = [1] * (pairs[0][1].ndim - 1)
         return (rows.reshape(*rows.shape, *places), labels.reshape(-1, *places)) if len(labels) else None
 
-    def scores(self) -> dict[str, Tensor]:
+    def scores(self, class_names: Sequence[str] = ()) -> dict[str, Tensor]:
         """Compute the scores, one for each member of a dict or a tuple. All ranks call it, and rank 0's count."""
         own = {name: total.cpu().double() for name, total in self._sums.items()} | self._cells
         sums, doubts = zip(*all_gather_objects((own, self._doubts)), strict=True)
@@ -352,7 +366,7 @@ class MetricTotals:
         whole, scores = self._whole_split() if self._gathers else None, dict[str, Tensor]()
         for name, metric in self._metrics.items():
             if name in self._updated:
-                score = {} if rank() else self._updated[name].score()
+                score = {} if rank() else _by_class(self._updated[name].score(), class_names)
             elif isinstance(metric, Gathered):
                 score = torch.nan if whole is None else metric.function(*whole)
             elif not (parts := [each[name] for each in sums if name in each]):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import expt
-from expt.data.fingerprint import data_changes, fingerprint
+from expt.data.fingerprint import data_changes, fingerprint, sample_digest
 
 
 class Table(torch.utils.data.Dataset):
@@ -63,3 +63,8 @@ def test_a_huge_array_is_read_in_a_few_places(tmp_path, form):
     tokens[2**31 + 5] = 1
     assert list(data_changes(before, fingerprint(expt.Splits(Table(form(tokens)))))) == ["train content"]
     assert not data_changes(before | {"train content": "one of spaced rows"}, before)
+
+
+@pytest.mark.parametrize("labels", [torch.tensor(np.zeros(0, np.int64)), torch.tensor([[7, 8]])[:, 0]])
+def test_an_image_may_have_one_box_or_none(labels):
+    assert sample_digest({"labels": labels}) == sample_digest({"labels": torch.tensor(labels.tolist()).long()})

@@ -260,3 +260,26 @@ def test_a_split_its_rows_and_its_classes_have_the_datas_miou(tmp_path, absent, 
     found = result.metrics["val/miou"], split.metrics["val/miou"], split.samples[0]["miou"]
     assert found == pytest.approx([expected] * 3)
     assert [row["iou"] for row in split.classes] == [None, 0.5, 0.5, None]
+
+
+class OfClassesMet:
+    """Answers as torchmetrics' MeanAveragePrecision does, which needs a backend."""
+
+    def reset(self):
+        self.met = set()
+
+    def update(self, detections, truths):
+        self.met.update(label for each in truths for label in each["labels"])
+
+    def compute(self):
+        classes = torch.tensor(sorted(self.met))
+        return {"map_per_class": (classes / 4).squeeze(), "classes": classes.squeeze()}
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"), [([0, 2], {"a": 0, "c": 0.5}), ([1], {"b": 0.25}), ([1, 2, 3], {1: 0.25, 2: 0.5, 3: 0.75})]
+)
+def test_a_detectors_scores_are_named_by_the_classes_that_it_has_met(labels, expected):
+    totals = MetricTotals({"coco": OfClassesMet()}, torch.device("cpu"))
+    totals.add(0, ([{}, {}], [{"labels": labels}, {"labels": []}]))
+    assert totals.scores(["a", "b", "c"]) == {f"coco/map_per_class/{name}": each for name, each in expected.items()}
