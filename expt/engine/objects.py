@@ -90,10 +90,18 @@ def _attributes(value: Any) -> dict[str, Any]:
     patched = {"forward": own["forward"]} if "forward" in own else {}
     if (defaults := _defaults_of(kind.__init__)) is None:
         return patched | {name: item for name, item in own.items() if name[:1] != "_" and isinstance(item, _PLAIN)}
-    given = {name: item for name, item in own.items() if name in defaults}
+    # Some keep their arguments together, as diffusers' schedulers do in their config.
+    holders = [*(each for each in own.values() if isinstance(each, dict)), own]
+    given = {name: item for each in holders for name, item in members(each, _MOST_MEMBERS) if name in defaults}
     return patched | {
         name: item for name, item in given.items() if not (isinstance(item, _PLAIN) and item == defaults[name])
     }
+
+
+def _is_bookkeeping(key: Any, value: Any) -> bool:
+    """Whether it is a config's private list of names, which may have come from a set and so in any order."""
+    is_private = isinstance(key, str) and key.startswith("_") and not key.endswith("_")
+    return is_private and isinstance(value, list) and all(isinstance(each, str) for each in value)
 
 
 def _is_options(value: Any) -> bool:
@@ -170,7 +178,7 @@ class _Walk:
         for key, item in members(value, _MOST_MEMBERS if is_cheap else _MOST_OF_DATA):
             if isinstance(value, dict) and self._with_values:
                 yield from self._parts(key)
-            yield from self._of_value(item)
+            yield from self._of_value(set(item) if _is_bookkeeping(key, item) else item)
 
     def _of_object(self, value: Any) -> Iterator[Any]:
         if isinstance(value, tuple):

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import inspect
 import json
 import re
 import subprocess
@@ -67,6 +68,18 @@ def test_other_objects_train_again_and_the_same_ones_do_not(tmp_path, caplog, na
     fit(tmp_path, **objects(1))
     assert name in caplog.text.partition("Inputs have changed")[2].partition("Training again")[0]
     assert (tmp_path / "previous/1").exists()
+
+
+@pytest.mark.parametrize("module", [__name__, "torch"], ids=["editable", "installed"])
+def test_an_object_that_keeps_its_arguments_in_a_config_is_known_by_them(module):
+    class Scheduler:
+        def __init__(self, steps=10, **bookkeeping):
+            self._internal = {"steps": steps} | bookkeeping
+
+    Scheduler.__module__, Scheduler.__init__.__signature__ = module, inspect.signature(lambda self, steps=10: None)
+    first = definition_hash(Scheduler(_use_default_values=["a", "b"]))
+    assert definition_hash(Scheduler(_use_default_values=["b", "a"])) == first
+    assert definition_hash(Scheduler(20, _use_default_values=["a", "b"])) != first
 
 
 @dataclasses.dataclass(slots=True)
