@@ -87,7 +87,7 @@ def begin_attempt(experiment: Experiment, run: RunFolder, stack: ExitStack) -> L
     if resume and resume.is_own:
         saver.resumed_from(resume.path)
         recorded_step = progress.step - progress.is_mid_step
-    reporter = Reporter(timeline, data.class_names, components.device)
+    reporter = Reporter(timeline, data.class_names, components.device, experiment.monitor.name)
     stack.enter_context(reporter.closing(run))
     begin_records = functools.partial(_begin_records, experiment, run, open_log, reporter, recorded_step, samples)
     if not run.replaces:  # else the loop does, once the first step has shown that this attempt can train

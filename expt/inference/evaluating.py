@@ -98,7 +98,8 @@ def run_evaluation(options: EvaluationOptions) -> Evaluation:
         from_rank_zero(lambda: check_files(folder, chosen, scorer.stored.path, options.out is None))
         splits = scorer.score(data, chosen)
         scorer.add_scores_of_callbacks(data, splits, folder)
-        evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts)
+        monitor = scorer.stored.config.get("ckpt", {}).get("monitor")
+        evaluation = Evaluation(folder=folder, splits=splits, facts=scorer.facts, monitor=monitor)
     from_rank_zero(lambda: write_files(evaluation))
     return evaluation
 

@@ -166,6 +166,7 @@ class Evaluation:
     folder: Path
     splits: dict[str, SplitScores]
     facts: dict[str, Any]  # what was scored, and how
+    monitor: str | None = None  # the score that chose the checkpoint
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -187,7 +188,7 @@ class Evaluation:
                 cells = ([as_cell(row[key]) for key in ("file", "points", "acc", "miou")] for row in rows)
                 parts.append(aligned([f"{name}: file", "points", "acc", "miou"], cells))
         counts = " and ".join(f"{len(split.samples):,} samples of {name}" for name, split in self.splits.items())
-        scores = [f"  {name} {text}" for name, text in shown_scores(self.metrics).items()]
+        scores = [f"  {name} {text}" for name, text in shown_scores(self.metrics, self.monitor).items()]
         if "code" in self.facts:
             parts.append("These scores are of the code as it is now, and not the run's own.")
         for fact, title in {"changed": "Changed since training", "accepted": "Accepted"}.items():

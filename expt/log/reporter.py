@@ -103,9 +103,11 @@ class Trackers:
 class Reporter:
     """Shows and records a run's values. On other ranks than 0 it only logs."""
 
-    def __init__(self, timeline: Timeline, class_names: Sequence[str], device: torch.device) -> None:
+    def __init__(
+        self, timeline: Timeline, class_names: Sequence[str], device: torch.device, monitor: str | None = None
+    ) -> None:
         self.throughput = Throughput(device)
-        self._timeline, self._class_names = timeline, class_names
+        self._timeline, self._class_names, self._monitor = timeline, class_names, monitor
         self._metrics: MetricsFile | None = None
         self._trackers = Trackers()
         self._bar: Bar | None = None
@@ -193,7 +195,7 @@ class Reporter:
     def record(self, step: int, values: Mapping[str, float], matrices: Mapping[str, Tensor]) -> None:
         if self._metrics:
             self._metrics.append(self._row(step, values, matrices))
-        shown = {key: f"{key} {text}" for key, text in shown_scores(values).items()}
+        shown = {key: f"{key} {text}" for key, text in shown_scores(values, self._monitor).items()}
         scores = [shown.pop(key) for key in list(shown) if key.startswith(("val/", "val_ema/"))]
         line = [self._position(step), *shown.values(), *self.throughput.describe(self._timeline.total_steps - step)]
         log.info("%s", "  ".join(line), extra=FILE_ONLY if self._bar else None)

@@ -26,11 +26,14 @@ def number(value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1e5 else f"{value:.3g}"
 
 
-def shown_scores(scores: Mapping[str, Any]) -> dict[str, str]:
-    """The scores of whole splits as text, by name. One that covers only a part of its split says so."""
-    shown = {}
+def shown_scores(scores: Mapping[str, Any], monitor: str | None) -> dict[str, str]:
+    """The scores of whole splits as text, by name. One that covers only a part of its split says so.
+
+    Of a metric with several values, as in `val/coco/map`, that is the monitored one.
+    """
+    shown, monitored = {}, monitor and monitor.partition("/")[2]
     for name, value in scores.items():
-        if is_summary(name, scores) and not name.endswith(f"/{CUT_AT}"):
+        if (is_summary(name, scores) or name.partition("/")[2] == monitored) and not name.endswith(f"/{CUT_AT}"):
             shown[name] = number(value) + (f" (cut at {cut:,} samples)" if (cut := cut_of(name, scores)) else "")
     return shown
 
@@ -38,7 +41,7 @@ def shown_scores(scores: Mapping[str, Any]) -> dict[str, str]:
 def show_result(result: Result, heading: str) -> None:
     scored = "the last step" if result.best_step is None else f"best.pt (step {result.best_step})"
     heading = f"{heading} after {result.step} steps." + (f" Scores of {scored}:" if result.metrics else "")
-    scores = shown_scores(result.metrics)
+    scores = shown_scores(result.metrics, result.monitor)
     lines = "\n".join([heading, *(f"  {key} {value}" for key, value in scores.items())])
     log.info("%s", lines, extra=FILE_ONLY)
     if rank():
