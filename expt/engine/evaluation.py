@@ -82,6 +82,11 @@ class EvalModule:
         if splits := [samples for samples in splits if samples]:
             task.try_on_samples(self.model, splits, lambda each: to_device(data.collate(each), self.device), within)
 
+    @property
+    def may_gather(self) -> bool:
+        """Whether each rank may answer for the whole batch. A task with a recurrent state answers for its own rows."""
+        return self.whole_batch and not self.carried.recurrent
+
     def _modes(self) -> dict[nn.Module, bool]:
         return {module: module.training for root in self._roots for module in root.modules()}
 
@@ -308,7 +313,7 @@ def evaluate(
         totals = MetricTotals(metrics, module.device, module.absent_iou)
         weights: list[Tensor | float] = []
         for batch, output in _outputs(module, batches()):
-            whole = _of_whole_batch(batch, output) if module.whole_batch else None
+            whole = _of_whole_batch(batch, output) if module.may_gather else None
             loss, weight, share, repeats = whole or (None, None, None, False)
             if batch is None or output is None:
                 totals.add(0, None)

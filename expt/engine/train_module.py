@@ -412,10 +412,10 @@ class TrainModule(EvalModule):
         # Each rank may have given the loss of a whole batch, which would weigh a step by its ranks.
         size, sums = totals.batch_size, []
         for (name, is_as_loss), mean, count in zip(totals.names, means[::2], means[1::2], strict=True):
-            share = count * size / weight if self.whole_batch and is_as_loss and weight else count
+            share = count * size / weight if self.may_gather and is_as_loss and weight else count
             sums.append((name, mean * share if share else 0.0, share))
         if rank() == 0:
-            own_loss = ("loss", result.loss * size, size) if self.whole_batch else ("loss", loss, weight)
+            own_loss = ("loss", result.loss * size, size) if self.may_gather else ("loss", loss, weight)
             sums = [own_loss, *sums, ("grad_norm", norm, 1.0)]
             sums += [(f"grad_norm/{each.name}", n, 1.0) for each, n in zip(phase.optimizers[1:], others, strict=True)]
         result.sums += [(phase.logged_as(name), total, count) for name, total, count in sums]

@@ -121,3 +121,14 @@ class Keeps:
 def test_other_tensors_that_a_task_keeps_are_no_recurrent_state(tmp_path):
     state = checkpoint(fit(tmp_path, mlp(), task=Keeps(), micro_batch=4).folder)["carried"]
     assert (state["names"], state["recurrent"]) == (["task.centres", "task.running"], [])
+
+
+class Weighs(Carries):
+    def __call__(self, model, batch):
+        return expt.Output(super().__call__(model, batch).loss, (batch[1] > 0).sum())
+
+
+def test_whole_batches_leave_the_weights_of_a_recurrent_task(tmp_path):
+    expected = fit(tmp_path / "usual", Net(), texts(), task=Weighs())
+    (task := Weighs()).whole_batch = True
+    assert fit(tmp_path / "whole", Net(), texts(), task=task).metrics == pytest.approx(expected.metrics)

@@ -184,7 +184,8 @@ def test_one_class_can_be_monitored_by_its_iou(tmp_path, capsys):
     result = fit(tmp_path, task=tasks.Classification(report=["iou"]), ckpt=expt.Checkpoints("val/iou/1"))
     assert result.metrics["val/iou/1"] == max(row["val/iou/1"] for row in rows(tmp_path) if "val/iou/1" in row)
     shown = capsys.readouterr().out
-    assert "test/iou/1 " in shown and "iou/2" not in shown
+    assert "test/iou/1 " in shown
+    assert "iou/2" not in shown
 
 
 PIXELS = torch.rand(12, 3, 4, 5, generator=DRAWS) * 1.1  # most of which torchmetrics would take for probabilities
