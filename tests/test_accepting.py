@@ -37,6 +37,8 @@ def test_what_is_accepted_is_stored_and_is_outside_the_id(project):
     assert "already finished" in project.run(*command).out
 
 
-def test_each_name_has_a_refusal():
+def test_each_name_has_a_refusal_and_stands_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    assert [name for name in REFUSALS if f"| `{name}` |" not in manual] == []
     source = "".join(path.read_text() for path in Path(expt.__file__).parent.rglob("*.py"))
     assert set(re.findall(r'\brefuse\(\s*"(\w+)"', source)) <= set(REFUSALS)
