@@ -180,7 +180,9 @@ class RunFolder:
         if self._recorder is None:
             earlier = manifest_for(self.record, self.spec) if self.record.files else None
             self._recorder = Recorder(earlier, self.spec, self.path, since)
-        if executed := [each.path for each in accesses if each.kind == "run"]:
+        # A few Python files that are read as text may be run by `exec`. Many are a corpus.
+        read = [each.path for each in accesses if each.kind == "read" and each.path.endswith(".py")]
+        if executed := [each.path for each in accesses if each.kind == "run"] + (read if len(read) < 10 else []):
             self.note(imported=imported_hashes(self.spec, self.record.imported, executed))
         texts = texts_in(self.spec.sources.values())
         if self._recorder.record(accesses, texts, _SECONDS_OF_LAST_HASHING if is_last else _SECONDS_OF_HASHING):

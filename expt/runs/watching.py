@@ -36,6 +36,7 @@ _BOOKKEEPERS = re.compile(
     r"(importlib\.(_bootstrap_external|metadata)|linecache|runpy|pkgutil|pkg_resources|expt\.(runs|log|launch|dist)|hydra|submitit|dotenv"
     r"|wandb|mlflow|tensorboard|git|matplotlib|numba|triton|torch\._(dynamo|inductor))(\.|$)"
 )
+_PACKAGE_DATA_READERS = ("importlib._bootstrap_external", "pkgutil", "pkg_resources")
 _SETTINGS = (".json", ".yaml", ".yml", ".toml")
 
 
@@ -72,9 +73,11 @@ def _is_bookkeeper(module: str) -> bool | None:
     return None if module.partition(".")[0] in sys.stdlib_module_names or module.startswith("expt._base") else False
 
 
-def _is_bookkeeping(frame: FrameType | None) -> bool:
+def _is_bookkeeping(frame: FrameType | None, is_of_import: bool) -> bool:
     while frame is not None:
-        if (verdict := _is_bookkeeper(str(frame.f_globals.get("__name__")))) is not None:
+        module = str(frame.f_globals.get("__name__"))
+        reads_for_caller = module in _PACKAGE_DATA_READERS and not is_of_import
+        if not reads_for_caller and (verdict := _is_bookkeeper(module)) is not None:
             return verdict
         frame = frame.f_back
     return False
@@ -123,7 +126,7 @@ class Watch:
             return
         elif kind in ("write", "run"):
             access = Access(kind, path)
-        elif _is_bookkeeping(sys._getframe(2)):
+        elif _is_bookkeeping(sys._getframe(2), is_of_import=kind == "list" or name.endswith((".py", ".pyc"))):
             return
         elif kind == "list":
             access = Access(kind, path)

@@ -201,6 +201,22 @@ def test_files_and_code_that_only_another_process_uses_count(project, place):
     assert "gain.py" in result(project.latest)["imported"]
 
 
+@pytest.mark.parametrize(
+    ("name", "reading"),
+    [("gain.py", "exec(open('gain.py').read())"), ("gain.txt", "pkgutil.get_data('odd', 'gain.txt')")],
+)
+def test_a_file_that_is_read_in_an_unusual_way_counts(project, name, reading):
+    write(project.folder / "a")
+    put(
+        project.folder / "odd.py",
+        f"import pkgutil, tables\ndef load(root):\n    {reading}\n    return tables.load(root)",
+    )
+    for gain in (1, 2):
+        put(project.folder / name, f"gain = {gain}")
+        job = project.run(RUN, "data._target_=odd.load")
+    assert f"{name}. Training again" in job.err
+
+
 def test_one_rule_for_a_run_and_a_sweep(project):
     write(project.folder / "a")
     project.run("-m", RUN, "seed=0,1")
