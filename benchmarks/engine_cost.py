@@ -24,7 +24,7 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, StackDa
 from benchmarks.project.mine import Net, Vectors
 from benchmarks.side_by_side import Row, take_turns
 
-UNTIMED, ROUNDS = 5, 5
+UNTIMED, ROUNDS = 5, 3
 
 
 def tensors(size):
@@ -179,12 +179,12 @@ def with_lightning(data, case, clock):
 
 
 def contender(train, cases):
-    """Takes the cases in turn, one in each round."""
+    """Takes the cases in turn, one in each round after the warm-up."""
     multiprocessing.set_start_method(None, force=True)  # the platform's own, and not that of this process
     data = functools.cache(Case.data)
 
     def one_round(number):
-        case, clock = cases[number % len(cases)], Clock()
+        case, clock = cases[(number - 1) % len(cases)], Clock()
         with (
             tempfile.TemporaryDirectory() as folder,
             contextlib.chdir(folder),
@@ -200,7 +200,7 @@ def contender(train, cases):
 def seconds(trainers, cases):
     """Each trainer's seconds for a step, as a list of rounds for each case."""
     contenders = {name: functools.partial(contender, train, cases) for name, train in trainers.items()}
-    found = take_turns(contenders, rounds=ROUNDS * len(cases), warm_up=len(cases))
+    found = take_turns(contenders, rounds=ROUNDS * len(cases))
     return {name: [each.seconds[n :: len(cases)] for n in range(len(cases))] for name, each in found.items()}
 
 
