@@ -132,8 +132,9 @@ class CarriedState:
         if with_rows := set(filter(has_rows, self._saved)):
             with self._observed() as carried:
                 evaluate(batch)
+            after = self._values()  # what grows is a record of the passes, such as their predictions
+            self.recurrent = {name for name in carried & with_rows if _shapes(after[name]) == _shapes(values[name])}
             self._set(replaced | self._replaced, values)
-            self.recurrent = carried & with_rows
 
     def check(self, batching: Batching, is_shuffled: bool = False) -> None:
         """Refuse batches in which a recurrent state would reach other sequences than its own."""

@@ -106,12 +106,14 @@ class Keeps:
 
     def __init__(self):
         self.shown = self.centres = self.blank = None
-        self.running = torch.zeros(4, 4)
+        self.running, self.history = torch.zeros(4, 4), []
 
     def __call__(self, model, batch):
         self.shown = model(batch[0])
         self.blank = torch.zeros_like(self.shown if self.blank is None else self.blank)
         self.running = self.running.lerp(self.shown.detach().mean(0), 0.1)
+        self.history.append(self.shown.detach())
+        self.spread = torch.cat(self.history).std().item()
         if model.training:
             self.centres = self.running if self.centres is None else self.centres.lerp(self.running, 0.5)
         logits = self.shown @ (torch.eye(4) + self.centres)
@@ -120,7 +122,7 @@ class Keeps:
 
 def test_other_tensors_that_a_task_keeps_are_no_recurrent_state(tmp_path):
     state = checkpoint(fit(tmp_path, mlp(), task=Keeps(), micro_batch=4).folder)["carried"]
-    assert (state["names"], state["recurrent"]) == (["task.centres", "task.running"], [])
+    assert (state["names"], state["recurrent"]) == (["task.centres", "task.history", "task.running"], [])
 
 
 class Weighs(Carries):
