@@ -35,6 +35,7 @@ def essence(folder):
     for path in (folder / "checkpoints").glob("*.pt"):
         if not path.name.startswith("step-"):
             checkpoint = torch.load(path, weights_only=True)
+            checkpoint["trained_on"] = [marks for _, marks in checkpoint.get("trained_on", ())]  # without the runs' ids
             learnt = checkpoint.keys() - {"config", "origin"}  # which tell how the run was started
             found |= {f"{path.name}: {key}": as_bits(checkpoint[key]) for key in learnt}
     return found

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.utils import env_override
 
 from expt._base.masking import hidden_arguments, masked
-from expt.ckpt.resume import notes_on_data
+from expt.ckpt.resume import last_checkpoint, notes_on_data
 from expt.ckpt.settings import Checkpoints
 from expt.config.build import build, build_data, checked
 from expt.config.jobs import Job
@@ -19,6 +19,7 @@ from expt.data.fingerprint import data_changes, fingerprint
 from expt.data.protocol import check_members, declared, settled
 from expt.data.splits import Splits
 from expt.dist.collectives import from_rank_zero
+from expt.dist.group import no_timeout
 from expt.engine.objects import definition_hash
 from expt.errors import ConfigError, DataError
 from expt.runs.changes import checking_files_once
@@ -74,6 +75,7 @@ class Locator:
         folder_of = functools.partial(placement.folder, stored["name"])
         location = declared(data_target, "location_argument") or "root"
         found = from_rank_zero(lambda: self._find(job, spec, folder_of, f"data.{location}"))
+        found = _by_fingerprint(found, config)
         _refuse_other_defaults(found, config)
         return found
 
@@ -101,6 +103,22 @@ class Locator:
                 config = checked(job.config)
             self._stages[key] = self.locate(job, config, build(config["ckpt"], "ckpt"))
         return self._stages[key]
+
+
+def _by_fingerprint(found: Found, config: dict[str, Any]) -> Found:
+    """Adopt a run that has no manifest and whose data is gone from its place, if this data has its fingerprint."""
+    for stored in found.unlisted:
+        checkpoint = last_checkpoint(stored.folder)
+        with no_timeout():
+            data = as_begun(build_data(config, stored.seed), config, stored.seed, checkpoint)
+        if from_rank_zero(functools.partial(_has_fingerprint_of, checkpoint, data)):
+            notice = f"The data has the fingerprint of {stored.folder.name}. If it is other data, add name=LABEL."
+            return found.adopt(stored, [notice])
+    return found
+
+
+def _has_fingerprint_of(checkpoint: Path, data: Splits) -> bool:
+    return (notes := notes_on_data(checkpoint)) is not None and not data_changes(notes[0], fingerprint(data))
 
 
 def _refuse_other_defaults(found: Found, config: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ class Found:
     folder: Path
     spec: RunSpec
     warnings: list[str] = field(default_factory=list)
+    unlisted: list[RunRecord] = field(default_factory=list)  # runs without a manifest whose data may have moved here
     implied: dict[str, Any] = field(default_factory=dict)  # of the stored run that it was found to be
 
     def adopt(self, record: RunRecord, warnings: list[str]) -> "Found":
@@ -175,6 +176,10 @@ def find_run(
                 f"{record.folder.name}. For a run of its own, add name=LABEL."
             )
             return found.adopt(record, [notice])
+        elif others == [movable] and not changed and record.files is None and record.step:
+            old, new = (_place(str(each[others[0]])) for each in (stored, settings))
+            if new.exists() and not old.exists():
+                found.unlisted.append(record)
     return found
 
 

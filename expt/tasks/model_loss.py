@@ -299,7 +299,7 @@ class ModelLoss:
     default_monitor = "val/loss"
     _divisor: _Divisor | None = None  # as a trial has found
     _layout: _Layout | None = None
-    _is_catching = False
+    is_catching = False
 
     def __init__(
         self,
@@ -331,7 +331,7 @@ class ModelLoss:
     def _as_called(self, model: nn.Module, batch: Any) -> tuple[nn.Module, Any]:
         """The model and the batch as a subclass would pass them on. None for the batch if it does not."""
         catching = copy.copy(self)
-        catching._is_catching = True
+        catching.is_catching = True
         try:
             catching(model, batch)
         except _Caught as caught:
@@ -390,7 +390,7 @@ class ModelLoss:
         return self._divisor
 
     def __call__(self, model: nn.Module, batch: Any) -> Output:
-        if self._is_catching:
+        if self.is_catching:
             raise _Caught(model, batch)
         divisor = self._divisor_for(model, batch) if named_fields(batch) is not None else _Divisor()
         own, count = _loss_of(output := call_by_name(model, batch), batch), divisor.of(batch)

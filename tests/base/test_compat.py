@@ -88,7 +88,7 @@ def test_private_names_of_other_libraries_stand_only_in_compat():
     trees = {path: ast.parse(path.read_text()) for path in Path(expt.__file__).parent.rglob("*.py")}
     nodes = [(path.name, node) for path, tree in trees.items() for node in ast.walk(tree) if path.name != "compat.py"]
     own = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    of_python_and_configs = {"_exit", "_current_frames", "_fields", "_replace", "_target_"}
+    of_python_and_configs = {"_exit", "_current_frames", "_getframe", "_fields", "_replace", "_target_"}
     attributes = {
         (file, node.attr)
         for file, node in nodes

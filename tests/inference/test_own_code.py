@@ -66,7 +66,7 @@ def trained(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     np.save(folder / "a.npy", X[0].numpy())
-    Project(folder).run(*RUN)
+    assert Project(folder).start(*RUN).wait().status == 0  # apart, or it would record other tests' modules as its own
     return folder
 
 
