@@ -40,6 +40,8 @@ _NOT_OF_THE_CODE = "__firstlineno__", "__slotnames__", "__annotations__"  # Pyth
 _PLAIN = int | float | str | bytes | None
 _KNOWN_BY_REPR = (_PLAIN, numbers.Number, enum.Enum, torch.dtype, range, slice, operator.itemgetter)
 _OF_THE_MOMENT = re.compile(r"(.*_)?(time|clock|pid|t0|start|started|begin|began|since|at)", re.IGNORECASE)
+_OF_A_SESSION = re.compile(r"(.*_)?(session|run|request|trace)_?(uu)?id", re.IGNORECASE)
+_RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[\da-f]{4}-?[\da-f]{12}")
 _HOOKS = re.compile(r"_(for|back)ward_\w*hooks\w*")
 _YEAR = 365 * 24 * 3600
 _OF_ANY_MODULE = set(vars(nn.Module()))
@@ -69,7 +71,12 @@ def _defaults_of(constructor: Any) -> dict[str, Any] | None:
 
 
 def _is_of_the_moment(name: str, value: Any) -> bool:
-    """Whether a variable holds a clock's reading or a process id. A round or a small number is a setting."""
+    """Whether a variable holds the reading of a clock, or the id of a process or a session.
+
+    A round or a small number is a setting.
+    """
+    if isinstance(value, str):
+        return bool(_OF_A_SESSION.fullmatch(name) and _RANDOM_UUID.fullmatch(value))
     is_named_so = _OF_THE_MOMENT.fullmatch(name) is not None
     if isinstance(value, float):
         return abs(time.time() - value) < _YEAR or (is_named_so and value > 1 and value != round(value, 4))

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,14 @@ def test_an_object_that_keeps_its_arguments_in_a_config_is_known_by_them(module)
     first = definition_hash(Scheduler(_use_default_values=["a", "b"]))
     assert definition_hash(Scheduler(_use_default_values=["b", "a"])) == first
     assert definition_hash(Scheduler(20, _use_default_values=["a", "b"])) != first
+
+
+@pytest.mark.parametrize(("name", "counts"), [("SESSION_ID", False), ("dataset_id", True)])
+def test_an_id_that_is_drawn_for_each_session_does_not_count(name, counts):
+    first, second = layer(0), layer(0)
+    for model in (first, second):
+        setattr(model, name, uuid.uuid4().hex)
+    assert (definition_hash(first) != definition_hash(second)) == counts
 
 
 @dataclasses.dataclass(slots=True)
