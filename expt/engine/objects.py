@@ -21,8 +21,6 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from omegaconf import DictConfig, ListConfig
-from omegaconf.errors import OmegaConfBaseException
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
@@ -112,7 +110,8 @@ def _is_bookkeeping(key: Any, value: Any) -> bool:
 
 
 def _is_options(value: Any) -> bool:
-    return isinstance(value, DictConfig) or type(value).__name__.endswith("Namespace")
+    """Whether it holds a script's options, as argparse or OmegaConf gives them."""
+    return type(value).__name__.endswith(("Namespace", "DictConfig"))
 
 
 def _is_array(value: Any) -> bool:
@@ -175,9 +174,9 @@ class _Walk:
     def _of_options(self, options: Any) -> Iterator[Any]:
         """The parts of those options that the code names, which leaves out such as `--workers` and `--resume`."""
         takes_all = bool(self._names & {"vars", "__dict__", "to_container", "instantiate"})
-        for name in list(options if isinstance(options, DictConfig) else vars(options)):
+        for name in list(options if isinstance(options, Mapping) else vars(options)):
             if takes_all or name in self._names:
-                with contextlib.suppress(OmegaConfBaseException):  # it has no value
+                with contextlib.suppress(Exception):  # it has no value, or its resolver fails
                     yield name, list(self._of_value(getattr(options, str(name))))
 
     def _of_container(self, value: list[Any] | dict[Any, Any]) -> Iterator[Any]:
@@ -192,7 +191,7 @@ class _Walk:
             yield list(self._of_all(value[:_MOST_MEMBERS]))
         elif isinstance(value, list | dict):
             yield list(self._of_container(value))
-        elif isinstance(value, deque | ListConfig):
+        elif isinstance(value, deque) or type(value).__name__ == "ListConfig":
             yield isinstance(value, deque) and value.maxlen, list(self._of_container(list(value)))
         elif isinstance(value, staticmethod | classmethod | property):
             yield from self._parts(value.fget if isinstance(value, property) else value.__func__)

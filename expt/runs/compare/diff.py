@@ -86,7 +86,7 @@ def _data(first: RunRecord, second: RunRecord, most_files: int | None) -> Iterat
         yield f"and {more:,} more files, which --all lists"
     if first.data and second.data and first.data.get("whole") != second.data.get("whole"):
         if first.data.get("outline") != second.data.get("outline"):
-            yield "the number of samples, the classes or the files in data.path differ"
+            yield "the number of samples or the classes differ"
         elif first.seed != second.seed and first.data.get("is_drawn") is not False:
             yield "the samples or their splits differ, as they do where the seed draws them"
         elif not files:
