@@ -282,6 +282,13 @@ def _predicts_next_token(model: Any) -> bool:
     return generates and not getattr(model.config, "is_encoder_decoder", False)
 
 
+def _takes_sequences(metric: Any, ignored: int) -> bool:
+    """Whether a metric is the user's own, and leaves out the ignored labels itself."""
+    bases = {kind.__module__ for kind in type(metric).__mro__} - {"torchmetrics.metric"}
+    is_own = not any(module.startswith(("expt.", "torchmetrics.")) for module in bases)
+    return is_own and getattr(metric, "ignore_index", None) == ignored
+
+
 class ModelLoss:
     """The task for a model that computes its own loss, as Hugging Face's do.
 
@@ -293,7 +300,8 @@ class ModelLoss:
             is then divided by the samples. `auto` finds out, from the losses of a few samples alone and in pairs.
         ignore_index: The label that does not count.
         extra_metrics: Metrics by name, expt's or torchmetrics'. They get the output's `logits` and the `labels`, with a
-            row for each token that counts.
+            row for each token that counts. If one of your own has the same `ignore_index` as an attribute, they get
+            whole sequences as from `Classification`, with the classes on the second axis.
     """
 
     default_monitor = "val/loss"
@@ -418,6 +426,8 @@ class ModelLoss:
             return logits, labels
         if pair[1].ndim == 1:
             return pair[0].float(), Labelling(ignored).attached_to(pair[1])
+        if any(_takes_sequences(metric, ignored) for metric in self.metrics.values()):
+            return pair[0].float().movedim(-1, 1), Labelling(ignored).attached_to(pair[1])
         counted = pair[1] != ignored
         labelling = Labelling(ignored, counted.flatten(1).sum(dim=1))
         return pair[0][counted].float(), labelling.attached_to(pair[1][counted])

@@ -9,6 +9,7 @@ from torch import nn
 
 import expt
 from expt.tasks import Accuracy, ModelLoss
+from expt.tasks.totals import MetricTotals
 from tests.small import fit
 
 IDS = torch.randint(20, (19, 6), generator=torch.Generator().manual_seed(0))
@@ -161,3 +162,26 @@ def test_a_field_reaches_the_model_through_pefts_wrapper(task):
     inputs = {"input_ids": IDS, "token_type_ids": IDS % 2}
     output = task(model.eval(), inputs | {"label": IDS[:, 0] % 2})
     assert output.prediction.equal(model(**inputs).logits)
+
+
+def test_a_metric_that_knows_the_ignored_label_gets_whole_sequences():
+    class Tagger(torch.nn.Module):
+        def forward(self, x, labels):
+            return {"logits": x, "loss": torch.nn.functional.cross_entropy(x.movedim(-1, 1), labels)}
+
+    class WholeSentences:
+        ignore_index, higher_is_better = -100, True
+
+        def sums(self, scores, labels):
+            right = ((scores.argmax(1) == labels) | (labels == -100)).all(dim=1)
+            return torch.tensor([right.sum(), len(right)])
+
+        def score(self, sums):
+            return sums[0] / sums[1]
+
+    task = ModelLoss(mean_over="tokens", extra_metrics={"whole": WholeSentences(), "acc": Accuracy()})
+    said, labels = torch.tensor([[0, 1, 1], [1, 1, 0]]), torch.tensor([[0, 1, -100], [1, 0, 0]])
+    output = task(Tagger().eval(), {"x": torch.eye(2)[said], "labels": labels})
+    totals = MetricTotals(task.metrics, torch.device("cpu"))
+    totals.add(0, (output.prediction, output.target))
+    assert {name: float(score) for name, score in totals.scores().items()} == {"whole": 0.5, "acc": 0.8}
