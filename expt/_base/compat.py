@@ -225,3 +225,10 @@ def load_numba_internals() -> SimpleNamespace:
         get_or_insert_function=cgutils.get_or_insert_function,
         cpu_features=registry.cpu_target.target_context.codegen().magic_tuple()[2],
     )
+
+
+def ctc_frames(model: Any, lengths: Any) -> Any:
+    """How many frames one of transformers' CTC models gives for inputs of these lengths. None for any other model."""
+    count = getattr(model, "_get_feat_extract_output_lengths", None)
+    is_ctc = hasattr(getattr(model, "config", None), "ctc_loss_reduction")
+    return count(lengths) if count is not None and is_ctc else None

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from expt._base.compat import ctc_frames
 from expt._base.seeding import Draw, derive_seed, seed_globals
 from expt._base.validation import Label, check_value
 from expt.data.batches import is_graph, named_fields
@@ -282,6 +283,18 @@ def _predicts_next_token(model: Any) -> bool:
     return generates and not getattr(model.config, "is_encoder_decoder", False)
 
 
+def _blank_in_padding(model: Any, logits: Any, mask: Any) -> Any:
+    """Make a CTC model's frames beyond the end of each input blank, or a decoder would read letters in the padding."""
+    if not isinstance(mask, Tensor) or getattr(logits, "ndim", 0) != 3:
+        return logits
+    if (frames := ctc_frames(model, mask.sum(dim=-1))) is None or model.config.pad_token_id is None:
+        return logits
+    blank = logits.new_full(logits.shape[-1:], -1e4)
+    blank[model.config.pad_token_id] = 0
+    is_padding = torch.arange(logits.shape[1], device=logits.device) >= frames[:, None]
+    return torch.where(is_padding[..., None], blank, logits)
+
+
 def _takes_sequences(metric: Any, ignored: int) -> bool:
     """Whether a metric is the user's own, and leaves out the ignored labels itself."""
     bases = {kind.__module__ for kind in type(metric).__mro__} - {"torchmetrics.metric"}
@@ -409,6 +422,8 @@ class ModelLoss:
             labels = fields.get(_labels_name(fields))
             has_tokens = isinstance(labels, Tensor) and labels.ndim > 1 and not labels.is_floating_point()
             return Output(loss, count) if has_tokens else Output(loss, count, logits, labels)
+        if divisor.field is None:
+            logits = _blank_in_padding(unwrapped(model), logits, fields.get("attention_mask"))
         return Output(loss, count, *self._for_metrics(logits, fields, divisor, mean))
 
     def _for_metrics(self, logits: Any, fields: Fields, divisor: _Divisor, mean: Tensor) -> tuple[Any, Any]:

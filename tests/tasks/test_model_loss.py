@@ -185,3 +185,15 @@ def test_a_metric_that_knows_the_ignored_label_gets_whole_sequences():
     totals = MetricTotals(task.metrics, torch.device("cpu"))
     totals.add(0, (output.prediction, output.target))
     assert {name: float(score) for name, score in totals.scores().items()} == {"whole": 0.5, "acc": 0.8}
+
+
+def test_a_ctc_models_frames_in_the_padding_are_blank_for_metrics():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    convolutions = {"conv_dim": [8], "conv_stride": [10], "conv_kernel": [10], "num_conv_pos_embeddings": 2}
+    model = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=4, **sizes, **convolutions)).eval()
+    model.lm_head.bias.data[3] = 100
+    mask = (torch.arange(60) < torch.tensor([[60], [30]])).long()
+    batch = {"input_values": torch.randn(2, 60), "attention_mask": mask, "labels": torch.tensor([[1], [2]])}
+    output = ModelLoss(mean_over="nothing", extra_metrics={"unused": Accuracy()})(model, batch)
+    assert output.prediction.argmax(-1).tolist() == [[3] * 6, [3, 3, 3, 0, 0, 0]]
