@@ -26,6 +26,8 @@ def test_the_default_learns_generated_shapes_and_fills_its_folder(tmp_path):
         "config.yaml",
         "result.json",
         "metrics.jsonl",
+        "inputs.json",
+        "samples.safetensors",
         "checkpoints",
         "logs",
         "tensorboard",

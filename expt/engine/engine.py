@@ -168,9 +168,10 @@ class Engine:
                     yield run
 
         def build(run: RunFolder) -> Experiment:
-            if not run.record.attempts:
-                refuse_unused(unused_in_config(components.typed(settings), config))
-            return Experiment(model, data, components, run.seed)
+            typed = {} if run.record.attempts else components.typed(settings)  # a run goes on as it began
+            refuse_unused(unused_in_config(typed, config))
+            refuse_unused((experiment := Experiment(model, data, components, run.seed)).unused(typed))
+            return experiment
 
         self._plan = RunPlan(components, open_folder, build, model=model, accept=checked_names(accept))
 

@@ -272,6 +272,9 @@ class Experiment:
 
     def unused(self, typed: Mapping[str, Any]) -> Iterator[Unused]:
         """Find the typed settings that the data turns out to overrule."""
+        epochs, steps = typed.get("engine.epochs"), self.settings.max_steps
+        if epochs and steps and self.timeline.epochs > epochs:  # two limits agree if the run keeps to both
+            yield Unused("engine.epochs", f"engine.max_steps={steps} would train for longer. Leave one of the two out")
         if self.data.draws_splits and typed.keys() & {"data.val_fraction", "data.test_fraction"}:
             files = (file for dataset in self.data.datasets.values() for file in files_of(dataset) or ())
             folders = {name for file in files for name in splits_in_path(file)}

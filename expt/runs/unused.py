@@ -47,7 +47,7 @@ def _has_weights(values: Values) -> bool:
 
 # A key, and those that overrule it once they have a value.
 _OVERRULED_BY = {
-    "engine.epochs": ("engine.max_steps", "engine.overfit_batch"),
+    "engine.epochs": ("engine.overfit_batch",),
     "engine.eval_every_epochs": ("engine.eval_every_steps",),
     "sched.warmup_epochs": ("sched.warmup_steps",),
     "optim.lr": ("sched.scheduler.max_lr",),

@@ -27,7 +27,7 @@ def test_a_typed_key_beats_a_files_other_way_to_say_it(project):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("engine.epochs=3 engine.max_steps=2", "engine.epochs would do nothing: engine.max_steps=2 overrules it"),
+        ("engine.epochs=1 engine.max_steps=99", "engine.epochs would do nothing: engine.max_steps=99 would train"),
         ("engine.eval_every_epochs=2 engine.eval_every_steps=2", "engine.eval_every_steps=2 overrules it"),
         ("engine.clip_norm_type=1", "it needs engine.clip_norm"),
         ("sched.warmup_start_lr=0.1 sched.warmup_epochs=0", "it needs sched.warmup_epochs"),
@@ -47,7 +47,7 @@ def test_a_group_whose_class_the_experiment_replaces_is_refused(project):
 
 
 def test_it_can_be_accepted(project):
-    project.run(*RUN, "engine.epochs=3", "engine.max_steps=2", "accept=[unused_setting]")
+    project.run(*RUN, "engine.epochs=1", "engine.max_steps=9", "accept=[unused_setting]")
     assert result(project.latest)["accepted"] == ["unused_setting"]
 
 
@@ -60,7 +60,7 @@ def test_a_sweep_needs_only_one_job_that_uses_it(project):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"epochs": 3, "max_steps": 2},
+        {"epochs": 1, "max_steps": 99},
         {"ema_end": 1.0},
         {"sched": expt.sched.Cosine(warmup_epochs=1, warmup_steps=2)},
         {"ckpt": expt.Checkpoints(init=expt.InitialWeights(strict=True))},
@@ -71,3 +71,8 @@ def test_a_sweep_needs_only_one_job_that_uses_it(project):
 def test_so_it_is_from_python(tmp_path, arguments):
     with pytest.raises(expt.ConfigError, match="would do nothing"):
         fit(tmp_path, **arguments)
+
+
+def test_a_limit_in_steps_may_end_the_typed_epochs_early(project):
+    project.run(*RUN, "engine.epochs=3", "engine.max_steps=2")
+    assert result(project.latest)["step"] == 2

@@ -7,7 +7,7 @@ import re
 import torch
 
 from tests.datasets import benchmarks, copies
-from tests.datasets.folders import CLASSES, cloud, filled, put
+from tests.datasets.folders import CLASSES, cloud, filled, picture, put
 from tests.formats import writers
 from tests.manual.pages import File, shown
 from tests.surveys import tiles
@@ -29,9 +29,14 @@ def _surveys(path):
         put(path, f"{number}.txt", writers.text(*(f"P{at} {xyz} {at} {rest}" for at, (xyz, rest) in enumerate(rows))))
 
 
-def _scans(path, count):
+def _loose_photos(path):
+    for label, number in itertools.product(range(len(CLASSES)), range(20, 30)):  # others than those of `photos`
+        put(path, f"{label}-{number}.png", picture(label, number))
+
+
+def _scans(path, numbers):
     for label, name in enumerate(CLASSES):
-        for number in range(count):
+        for number in numbers:
             put(path, f"{name}/{number}.npy", writers.npy(cloud(label, number).points))
 
 
@@ -81,18 +86,18 @@ _MAKERS = {
     "chair.pcd": lambda path: path.write_bytes(writers.pcd(cloud(0, 0))),
     "learning3d.t7": _learning3d,
     "lidarhd": tiles.survey,
-    "loose_photos": lambda path: filled(path, "{name}{number}", "a.png"),
+    "loose_photos": _loose_photos,
     "main_split": _hdf5,
     "mine.py": _own_project,
     "moco.pth": _weights(**{"module.encoder_q.layer1.0.conv1.weight": _CONVOLUTION}),
     "new_photos": lambda path: filled(path, kind="a.png", count=1),
-    "new_scans": lambda path: _scans(path, 2),
+    "new_scans": lambda path: _scans(path, range(10, 12)),
     "old.pth": _weights(**{"stage1.0.conv.weight": _CONVOLUTION, "bn1.gamma": 64, "decoder.weight": 2}),
     "photos": lambda path: filled(path, kind="a.png"),
     "reviews.csv": _reviews,
     "rooms": _labelled,
     "rooms.zip": lambda path: copies.zipped(_labelled(path.with_suffix(""))),
-    "scans": lambda path: _scans(path, 10),
+    "scans": lambda path: _scans(path, range(10)),
     "surveys": _surveys,
     "tile.laz": lambda path: tiles.saved(tiles.tile(seed=9), path),
     "tiles": tiles.survey,

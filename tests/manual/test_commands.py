@@ -57,7 +57,7 @@ def shortened(words):
     is_short = re.search(r"engine.max_steps=\d\d?\b", line)
     added = ["engine.batch_size=8", "engine.eval_batches=1", "engine.final_eval_batches=1"]
     if not is_short:
-        added += ["engine.epochs=null", f"engine.max_steps={4 if continues else 2}"]
+        added.append(f"engine.max_steps={4 if continues else 2}")
     if not continues:
         added.append("ckpt.resume=never")
     if re.search(r"modelnet|learning3d|s3dis|scannet|semantickitti|shapenet_part", line):  # whose stand-ins are small
