@@ -22,8 +22,8 @@ from expt.data.protocol import FileReader
 from expt.data.splits import Splits, Transforms
 from expt.datasets.arguments import Axis
 from expt.datasets.features import may_be_named
-from expt.datasets.folders import point_labels
 from expt.datasets.labels import Classes, label_file
+from expt.datasets.parts import point_labels
 from expt.datasets.sample_readers import CloudReader, NumpyReader, PartsReader, Reading, SampleReader
 from expt.errors import ConfigError
 from expt.formats.geometry import NamedLabels

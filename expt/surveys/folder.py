@@ -18,7 +18,6 @@ from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Axis, Scales, built_in
 from expt.datasets.cache import CacheError, is_cached, reading, refuse_bad_files
 from expt.datasets.features import gap_remarks, scales_from, standardised
-from expt.datasets.folders import point_labels
 from expt.datasets.labels import (
     LABEL_SUFFIX,
     Classes,
@@ -28,6 +27,7 @@ from expt.datasets.labels import (
     numbered_classes,
     void_label,
 )
+from expt.datasets.parts import point_labels
 from expt.datasets.predictions import is_prediction, refuse_predictions
 from expt.datasets.sample_readers import PartsReader, Reading
 from expt.datasets.splitting import Splitter

@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, We
 
 import expt
 from expt.data import order
-from expt.datasets.folders import balanced_sampler
+from expt.datasets.labels import balanced_sampler
 from tests.harness import result as record
 from tests.small import Interrupts, assert_resumes_exactly, blobs, fit, mlp, splits
 

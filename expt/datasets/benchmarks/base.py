@@ -18,7 +18,7 @@ from expt._base.files import expanded
 from expt.data.folds import Folds, Rows
 from expt.data.splits import Splits
 from expt.datasets.arguments import Scales
-from expt.datasets.folders import LabelledClouds
+from expt.datasets.parts import LabelledClouds
 from expt.datasets.published import check_whole
 from expt.datasets.sample_readers import PartsReader
 from expt.datasets.store import Contents, FileList, Samples

@@ -12,8 +12,8 @@ import numpy as np
 from expt.data.folds import FoldCount, Folds
 from expt.datasets.arguments import Axis, Features, Normalisation, Scales, built_in
 from expt.datasets.benchmarks.base import Benchmark, BenchmarkFiles, BenchmarkReader, Labels, Layout
-from expt.datasets.folders import point_labels
 from expt.datasets.labels import label_file
+from expt.datasets.parts import point_labels
 from expt.datasets.sample_readers import Reading
 from expt.errors import DataError
 from expt.formats import read_shape
