@@ -29,6 +29,7 @@ from expt.runs.watching import Access, Stamp, is_tools, present_stamp, stamp_of,
 log = logging.getLogger(__name__)
 
 _HASHED_BYTES = 2**30  # of a run's files, the smallest first
+_BLOCK = 4096  # which a disk reads for even the smallest file
 # The entries of a named folder that are looked at, beyond those that the run lists itself. One in which the run is seen
 # to read may be a root that many data sets share.
 _MOST_ENTRIES, _MOST_BESIDE_READS = 5_000_000, 250_000
@@ -236,7 +237,7 @@ class Recorder:
         """Hash files, and return whether any was. One that has changed since it was read keeps only its old stamp."""
         room, deadline, has_hashed = _HASHED_BYTES, time.monotonic() + seconds, False
         for path, entry in sorted(self.manifest.files(), key=lambda file: file[1][0]):
-            if (room := room - entry[0]) < 0 or time.monotonic() > deadline:
+            if (room := room - max(entry[0], _BLOCK)) < 0 or time.monotonic() > deadline:
                 break
             if (
                 entry[3] is None
