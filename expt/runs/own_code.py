@@ -11,7 +11,7 @@ import psutil
 
 from expt._base.terminal import printable
 from expt.runs.code import CODE_FOLDER, hash_of, kept_source, source_at
-from expt.runs.sources import is_installed, loaded_modules, paths_of, syntax_digest
+from expt.runs.sources import is_installed, is_users_source, loaded_modules, paths_of, syntax_digest
 from expt.runs.stored_modules import Source, StoredModules, stored_modules
 
 USE_PRESENT = 'To use the code as it is now, add --code present (in Python, code="present").'
@@ -53,7 +53,7 @@ class OwnCode:
         self._files: dict[str, _File] = {}
         stores = [store for store in stores if store.is_dir()]
         for name, digest in hashes.items():
-            if not name.endswith(".py"):
+            if not is_users_source(name):
                 continue
             present = source_at(path := place_of(name))
             if present is not None and hash_of(present) == digest:

@@ -72,6 +72,11 @@ def _imports(source: bytes, package: str) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+def is_users_source(name: str) -> bool:
+    """Whether a name is a Python file's, other than those that some versions of torch write into a temporary folder."""
+    return name.endswith(".py") and not Path(name).name.startswith("_remote_module_")
+
+
 def is_installed(path: Path | str) -> bool:
     """Whether a file is of an installed package, also in a folder that a cluster's modules add to the path."""
     return str(path).startswith(installed_folders()) or f"{os.sep}site-packages{os.sep}" in str(path)
@@ -132,7 +137,7 @@ def imported_hashes(spec: RunSpec, known: Mapping[str, str], executed: Iterable[
         return hashes
     modules = dict.fromkeys(executed, "") | {file: module for module, file, _ in loaded_modules()}
     for file, module in modules.items():
-        if file.endswith(".py") and not is_installed(file) and is_watched(module):
+        if is_users_source(file) and not is_installed(file) and is_watched(module):
             path = Path(file).absolute()
             imported_as = _name_of(module, path) if module else _name_on_path(path)
             name = str(path.relative_to(spec.project)) if path.is_relative_to(spec.project) else imported_as
