@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import shutil
+import site
 import stat
+import sysconfig
 import tempfile
 from collections import deque
 from collections.abc import Iterator
@@ -82,6 +85,12 @@ def expanded(path: str | Path) -> Path:
 
 def cache_root() -> Path:
     return expanded(os.environ.get("EXPT_CACHE") or platformdirs.user_cache_path("expt")).absolute()
+
+
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return tuple(f"{Path(folder)}{os.sep}" for folder in folders)
 
 
 def last_relink(path: Path, depth: int = 8) -> float:

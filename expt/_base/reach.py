@@ -4,8 +4,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import site
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,21 +13,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from expt._base.files import installed_folders
+
 Place = tuple[str, ...]  # the names and keys on the way to an object
 _DEPTH = 12
 _MOST_MEMBERS = 64  # of a container in which nothing is found, as it may hold the whole data
 _PLAIN = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, Tensor, ModuleType)
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 @functools.cache
 def _is_library_file(file: str) -> bool:
-    folders = (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        Path(__file__).parents[1],
-    )
+    folders = (*installed_folders(), Path(__file__).parents[1])
     return file.startswith("<frozen") or any(Path(file).is_relative_to(str(each)) for each in folders)
 
 
@@ -142,7 +137,7 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, nn.Module):
         # FSDP keeps its state under a name with two underscores, which no attribute of a user's has.
         own = [
-            (name, each) for name, each in found.items() if name not in _OF_EVERY_MODULE and not name.startswith("__")
+            (name, each) for name, each in found.items() if name not in OF_EVERY_MODULE and not name.startswith("__")
         ]
         return [*value.named_parameters(recurse=False), *own]
     return list(found.items())

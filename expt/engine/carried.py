@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from expt._base.reach import OF_EVERY_MODULE
 from expt._base.trees import members, walk
 from expt.accepting import refuse
 from expt.data.batches import map_tensors, tensors_in
@@ -17,7 +18,6 @@ from expt.dist.environment import world_size
 from expt.errors import ConfigError
 
 _MOST_MEMBERS = 64  # of a list or a dict that may be a state
-_OF_ANY_MODULE = set(vars(nn.Module()))
 _NOT_WATCHING = contextlib.nullcontext()
 
 
@@ -72,7 +72,7 @@ class CarriedState:
             f"{owner}.{name}": map_tensors(lambda tensor: tensor, value)
             for owner, attributes in self._owners.items()
             for name, value in attributes.items()
-            if name not in _OF_ANY_MODULE and _is_state(value)
+            if name not in OF_EVERY_MODULE and _is_state(value)
         }
 
     def _set(self, names: Iterable[str], values: Mapping[str, Any]) -> None:

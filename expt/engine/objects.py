@@ -25,6 +25,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
 from expt._base.constructors import is_expts, public_name
+from expt._base.reach import OF_EVERY_MODULE
 from expt._base.seeding import own_random_state
 from expt._base.trees import members
 from expt.data.fingerprint import fingerprint, sample_digest
@@ -42,7 +43,6 @@ _OF_A_SESSION = re.compile(r"(.*_)?(session|run|request|trace)_?(uu)?id", re.IGN
 _RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[\da-f]{4}-?[\da-f]{12}")
 _HOOKS = re.compile(r"_(for|back)ward_\w*hooks\w*")
 _YEAR = 365 * 24 * 3600
-_OF_ANY_MODULE = set(vars(nn.Module()))
 _MOST_MEMBERS = 4096  # of a container
 _MOST_OF_DATA = 16  # whose content is the fingerprint's matter
 _MOST_PATHS = 64
@@ -88,7 +88,7 @@ def _attributes(value: Any) -> dict[str, Any]:
         own |= {
             name: getattr(value, name, None) for name, each in vars(base).items() if inspect.ismemberdescriptor(each)
         }
-    passed_over = {"training", "_constructor", *(_OF_ANY_MODULE if isinstance(value, nn.Module) else ())}
+    passed_over = {"training", "_constructor", *(OF_EVERY_MODULE if isinstance(value, nn.Module) else ())}
     own = {name: item for name, item in own.items() if not (name in passed_over or _is_of_the_moment(name, item))}
     if _is_users(kind.__module__):
         return own

@@ -19,10 +19,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from expt._base.files import installed_folders
 from expt.runs.code import CODE_FOLDER, STORED_PREFIX, find_below, hash_of, keep_copies, kept_source, source_at
 from expt.runs.identity import RunSpec
 from expt.runs.records import RunRecord
-from expt.runs.watching import installed_folders, present_stamp, read_on_import
+from expt.runs.watching import present_stamp, read_on_import
 
 _FRAMEWORK = ("expt", "torch", "hydra_plugins")  # versions are recorded instead
 _hashed_sources: dict[str, tuple[Path, bytes]] = {}  # by their hashes

@@ -8,10 +8,8 @@ import functools
 import json
 import os
 import re
-import site
 import stat
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from expt._base.files import cache_root
+from expt._base.files import cache_root, installed_folders
 
 Stamp = tuple[int, int, int]  # a file's size, and the times of its last write and of any change, in nanoseconds
 Kind = Literal["read", "update", "write", "list", "run", "revision"]
@@ -57,12 +55,6 @@ def present_stamp(path: str) -> Stamp | None:
     except (OSError, ValueError):
         return None
     return stamp_of(status) if stat.S_ISREG(status.st_mode) else None
-
-
-@functools.cache
-def installed_folders() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return tuple(f"{Path(folder)}{os.sep}" for folder in folders)
 
 
 @functools.cache
