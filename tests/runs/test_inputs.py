@@ -26,6 +26,9 @@ RUN = "experiment=tables"
 def here(tmp_path, monkeypatch):
     (folder := tmp_path / "here").mkdir()
     monkeypatch.chdir(folder)
+    # Libraries that earlier tests have imported would make more kinds of file count.
+    monkeypatch.setattr(recording, "_UNSEEN_WITH", {})
+    monkeypatch.setattr(recording, "_SPAWNERS", ())
     for name in ("d/a/1.txt", "d/a/2.txt", "d/b/1.txt", "d/images/1.png", "d/README.md", "other.txt", "cache/x.txt"):
         put(name, name)
     return folder
